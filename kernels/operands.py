@@ -1,0 +1,76 @@
+"""What the attention and recurrence kernels are told about a layer and a step."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+Pool = tuple[Array, ...]
+"""One layer's cache. Each array's first axis counts pages; the rest is private to the kernels that asked for it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionShape:
+    """One layer's attention on one device."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    scale: float
+    cache_dtype: Literal["float32", "bfloat16", "int8"]
+    latent: bool = False
+    """The values are the first `value_dim` elements of the keys, and are not stored again."""
+    window: int | None = None
+    """A query sees this many keys, its own included."""
+    aligned_window: bool = False
+    """The window is the fixed chunk that the query falls in, and does not slide."""
+    cap: float | None = None
+    """Scaled scores pass through `cap * tanh(score / cap)`."""
+    sinks: bool = False
+    alibi: bool = False
+
+    def first_visible(self, positions: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
+        if self.window is None:
+            return jnp.zeros_like(positions)
+        if self.aligned_window:
+            return positions - positions % self.window
+        return jnp.maximum(positions - self.window + 1, 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Which rows of a packed step belong to which sequence.
+
+    Sequence `s` owns rows `offsets[s]` up to `offsets[s + 1]`, and they are the last of its `lengths[s]` tokens. Rows
+    from `offsets[-1]` on are padding, as are sequences with no rows. When `decoding`, row `s` is sequence `s`.
+    """
+
+    offsets: Int[Array, " bounds"]
+    lengths: Int[Array, " sequences"]
+    owners: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    decoding: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls, offsets: Int[Array, " bounds"], lengths: Int[Array, " sequences"], tokens: int, decoding: bool
+    ) -> "Batch":
+        rows = jnp.arange(tokens, dtype=jnp.int32)
+        if decoding:
+            owners, positions = rows, lengths - 1
+        else:
+            owners = jnp.sum(rows[:, None] >= offsets[None, 1:-1], axis=1, dtype=jnp.int32)
+            positions = lengths[owners] - (offsets[owners + 1] - rows)
+        return cls(offsets, lengths, owners, jnp.where(rows < offsets[-1], positions, 0), decoding)
+
+    @property
+    def live(self) -> Int[Array, ""]:
+        return self.offsets[-1]
+
+    @property
+    def is_live(self) -> Bool[Array, " tokens"]:
+        return jnp.arange(self.positions.size) < self.live

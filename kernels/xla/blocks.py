@@ -1,0 +1,37 @@
+"""A loop over ragged runs of rows, whose work follows the rows that are there and not the bucket."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+Carry = TypeVar("Carry")
+
+
+def for_each_block(
+    offsets: Int[Array, " bounds"],
+    size: int,
+    visit: Callable[[Int[Array, ""], Int[Array, " size"], Bool[Array, " size"], Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    """Cut each run `offsets[r]:offsets[r + 1]` into blocks, and call `visit(run, rows, inside, carry)` on each in order.
+
+    Where a block overhangs its run, `rows` repeats the run's last row and `inside` is false.
+    """
+    counts = (jnp.diff(offsets) + size - 1) // size
+    ends = jnp.cumsum(counts)
+
+    def step(block: Int[Array, ""], carry: Carry) -> Carry:
+        run = jnp.sum(ends <= block)
+        rows = offsets[run] + (block - ends[run] + counts[run]) * size + jnp.arange(size)
+        stop = offsets[run + 1]
+        return visit(run, jnp.minimum(rows, stop - 1), rows < stop, carry)
+
+    result: Carry = jax.lax.fori_loop(0, ends[-1], step, carry)
+    return result
+
+
+def set_rows(target: Array, rows: Int[Array, " size"], inside: Bool[Array, " size"], values: Array) -> Array:
+    return target.at[jnp.where(inside, rows, target.shape[0])].set(values.astype(target.dtype), mode="drop")

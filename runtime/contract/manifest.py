@@ -1,0 +1,170 @@
+"""What the runtime knows about a model. All of it is derived from the plan, and none of it names an architecture."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from pydantic import BaseModel, ConfigDict
+
+from tomlm.kernels.choice import KernelChoice
+from tomlm.kernels.matrix import Encoding, Matrix
+
+Phase = Literal["prefill", "decode"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class PageArray(Record):
+    """One page of one cache array on one device."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class CacheGroup(Record):
+    """Layers that share a page table. Each array of the group has one more, leading axis, which counts pages.
+
+    Position `p` lives in page `table[p // page_size % table_width]`. A `paged` sequence may hold any pages, and a
+    `contiguous` one holds a single run. A `ring` holds only those that its window still covers. A `state` group is one
+    page for each sequence, whatever its length; a step that starts at position 0 ignores what that page held.
+    """
+
+    layout: Literal["paged", "contiguous", "ring", "state"]
+    page_size: int
+    table_width: int
+    window: int | None
+    """For a ring, how many tokens a query sees, its own included."""
+    arrays: tuple[PageArray, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        """On each device."""
+        return sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in self.arrays)
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.layout in ("ring", "state")
+
+    def pages_for(self, tokens: int) -> int:
+        """The most pages that a sequence holds at once on its way to this length."""
+        return min(-(-tokens // self.page_size), self.table_width)
+
+
+class Split(Record):
+    """How one axis of a weight is shared out over one axis of the mesh.
+
+    The axis is a row of parts, each `(size, units)`, where a unit (a head, say) is never cut. A device takes its share
+    of the units of every part. With fewer units than devices, neighbouring devices hold copies of the same unit.
+    """
+
+    axis: int
+    over: Literal["tp", "ep"]
+    parts: tuple[tuple[int, int], ...]
+
+    def ranges(self, index: int, devices: int) -> list[range]:
+        """What device `index` of `devices` holds."""
+        shares, start = [], 0
+        for size, units in self.parts:
+            first = start + index * units // devices * (size // units)
+            shares.append(range(first, first + max(units // devices, 1) * (size // units)))
+            start += size
+        return shares
+
+
+class WeightInfo(Record):
+    """A weight in its durable form: whole and untiled."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    encoding: Encoding | None = None
+    """Set for a `Matrix`, and None for a bare array."""
+    group: int = 0
+    splits: tuple[Split, ...] = ()
+
+    def abstract(self) -> Matrix | jax.ShapeDtypeStruct:
+        if self.encoding is None:
+            return jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return Matrix.abstract(self.shape, self.dtype, self.encoding, self.group)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.abstract()))
+
+
+class Rows(Record):
+    """Some rows of a stored tensor: `size` of them from `start`, in each of `groups` runs of `stride` rows."""
+
+    groups: int
+    stride: int
+    start: int
+    size: int
+
+    def indices(self) -> list[int]:
+        return [group * self.stride + self.start + row for group in range(self.groups) for row in range(self.size)]
+
+
+class AdapterSite(Record):
+    """A place for a low-rank update: one part of one linear map."""
+
+    modules: tuple[str, ...]
+    """The names that a checkpoint, and so an adapter, may give the stored module."""
+    rows: Rows
+    """Which of the module's outputs are this part's."""
+    inputs: int
+
+    @property
+    def outputs(self) -> int:
+        return self.rows.groups * self.rows.size
+
+
+class Identity(Record):
+    spec: str
+    weights: str
+    tokenizer: str | None
+
+
+class Bucket(Record):
+    """The shapes of one program."""
+
+    phase: Phase
+    tokens: int
+    sequences: int
+
+
+class Manifest(Record):
+    format: Literal[1] = 1
+    identity: Identity
+    vocab_size: int
+    hidden_size: int
+    max_context: int
+    stop_ids: tuple[int, ...]
+    prefill_again_past: int | None
+    """Cached tokens mean one thing while a sequence is at most this long and another after, so it is prefilled again."""
+    buckets: tuple[Bucket, ...]
+    """For each phase, in rising size."""
+    cache_groups: tuple[CacheGroup, ...]
+    weights: dict[str, WeightInfo]
+    adapter_sites: dict[str, AdapterSite]
+    adapter_slots: int
+    adapter_rank: int
+    kernels: KernelChoice
+    attention_kernels: dict[Phase, tuple[str, ...]]
+    tp: int
+    ep: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(info.nbytes for info in self.weights.values())
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """The part of a sequence's cache that grows with its length, on each device."""
+        return sum(group.page_bytes // group.page_size for group in self.cache_groups if not group.is_bounded)
+
+    @property
+    def state_bytes_per_sequence(self) -> int:
+        """The part that does not: rings and recurrent state."""
+        return sum(group.page_bytes * group.table_width for group in self.cache_groups if group.is_bounded)
