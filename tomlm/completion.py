@@ -1,0 +1,52 @@
+"""What a request yields: deltas while it runs, and a completion for each sample."""
+
+import dataclasses
+from typing import Any
+
+from tomlm.runtime.request import FinishReason, Token
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    """Seconds count from submission, so they include queueing, and compiling if a shape is new."""
+
+    first_token_seconds: float
+    total_seconds: float
+    decode_tokens_per_second: float | None
+    """From the first token to the last, so None for fewer than two."""
+    cached_tokens: int
+    """How much of the prompt came from the prefix cache."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    prompt_ids: list[int]
+    token_ids: list[int]
+    """They include the token that stopped the sample, which `text` leaves out."""
+    text: str | None
+    """None if the model has no tokenizer."""
+    finish_reason: FinishReason
+    timings: Timings
+    token_logprobs: list[float] | None = None
+    prompt_logprobs: list[float] | None = None
+    """One for each prompt token after the first."""
+    top_logprobs: list[dict[int, float]] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. Log-probs are there only if they were asked for."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None or name == "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Delta:
+    """News of one sample. Its texts, joined, are the completion's; text may lag behind tokens."""
+
+    sample: int
+    text: str = ""
+    tokens: tuple[Token, ...] = ()
+    prompt: tuple[Token, ...] | None = None
+    """On a sample's first delta, with `logprobs`: each prompt token after the first."""
+    completion: Completion | None = None
+    """On a sample's last delta, and only there."""
+    error: Exception | None = None
+    """Set if the completion's `finish_reason` is "error"."""
