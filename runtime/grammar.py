@@ -1,0 +1,171 @@
+"""Token masks for JSON Schemas, regular expressions and lists of choices, by llguidance."""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt32
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.runtime.request import Grammar
+
+MAX_GRAMMAR_BYTES = 2**20
+# Room for indented JSON, but not for a model that would write blanks for ever.
+_WHITESPACE = r" |\n[ \t]{0,20}"
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+_HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
+_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_RULES = {
+    *("type", "enum", "const", "$ref", "required", "minProperties", "maxProperties", "minItems", "maxItems"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+ANNOTATIONS = {
+    *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
+    *("$schema", "$id", "$anchor", "$comment", "discriminator", "contentEncoding", "contentMediaType"),
+}
+_KEYWORDS = _HOLD_SCHEMAS | _HOLD_NAMED_SCHEMAS | _RULES | ANNOTATIONS
+
+
+class Grammars:
+    """Compiles grammars for one tokenizer. Building this takes about half a second, so keep it."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, stop_ids: Collection[int]) -> None:
+        if not stop_ids:
+            raise TomlmError("Structured output needs a token to end on. Set eos_token_id in the model's config.json.")
+        whole_text = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
+        try:
+            self._tokenizer = LLTokenizer(json.dumps(whole_text), eos_token=sorted(stop_ids))
+        except ValueError as error:
+            raise TomlmError(f"Structured output does not work with this model's tokenizer: {error}") from None
+        ids = np.arange(-(-self._tokenizer.vocab_size // 32) * 32)
+        self._stop_ids = frozenset(stop_ids)
+        self._stop_mask = _pack(np.isin(ids, list(stop_ids)))
+        self._text_mask = _pack(ids < vocab_size) & ~self._stop_mask
+        self._start = functools.lru_cache(maxsize=64)(self._build)
+
+    def compile(
+        self,
+        *,
+        json_schema: Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+    ) -> Callable[[], Grammar]:
+        """A maker of grammars for one kind of output, each at its start."""
+        if json_schema is not None and regex is None and choices is None:
+            start = self._start("JSON Schema", _from_json_schema(json_schema))
+        elif regex is not None and json_schema is None and choices is None:
+            start = self._start("regular expression", _from_regex(regex))
+        elif choices is not None and json_schema is None and regex is None:
+            start = self._start("list of choices", _from_choices(choices))
+        else:
+            raise TomlmError("Give exactly one of json_schema, regex and choices.")
+        return lambda: _Place(start.deep_copy(), self._stop_ids, self._stop_mask, self._text_mask)
+
+    def _build(self, kind: str, grammar: str) -> LLMatcher:
+        if len(grammar) > MAX_GRAMMAR_BYTES:
+            raise TomlmError(f"This {kind} is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes. Simplify it.")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # Shows a grammar that nothing matches now, and not in the middle of a step.
+        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+            raise TomlmError(f"This {kind} cannot be enforced: {problem.strip()}\nCorrect or simplify it.")
+        return matcher
+
+
+class _Place:
+    """Stop ids are counted here and never shown to the matcher, which can roll back some of them and not others."""
+
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        stop_ids: frozenset[int],
+        stop_mask: UInt32[np.ndarray, " words"],
+        text_mask: UInt32[np.ndarray, " words"],
+    ) -> None:
+        self._matcher = matcher
+        self._stop_ids = stop_ids
+        self._stop_mask = stop_mask
+        self._text_mask = text_mask
+        self._stops_taken = 0
+
+    def allowed(self) -> UInt32[np.ndarray, " words"]:
+        if self._stops_taken:
+            return self._stop_mask
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)] & self._text_mask
+        self._require(not self._matcher.is_error())
+        return mask | self._stop_mask if self._matcher.is_accepting() else mask
+
+    def advance(self, token: int) -> None:
+        if token in self._stop_ids:
+            self._require(self._matcher.is_accepting())
+            self._stops_taken += 1
+        else:
+            self._require(not self._stops_taken and self._matcher.consume_token(token))
+
+    def rewind(self, tokens: int) -> None:
+        stops = min(tokens, self._stops_taken)
+        self._stops_taken -= stops
+        if tokens > stops:
+            self._require(self._matcher.rollback(tokens - stops))
+
+    def _require(self, success: bool) -> None:
+        if not success:
+            cause = self._matcher.get_error().strip() or "a token came that it does not allow"
+            raise TomlmError(f"The grammar could not be followed: {cause}. Simplify the schema or pattern.")
+
+
+def _pack(flags: np.ndarray) -> UInt32[np.ndarray, " words"]:
+    return np.packbits(flags, bitorder="little").view(np.uint32)
+
+
+def _from_json_schema(schema: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps(schema, allow_nan=False)
+        grammar = LLMatcher.grammar_from_json_schema(text, overrides={"whitespace_pattern": _WHITESPACE})
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TomlmError(f"This JSON Schema is not plain JSON, or is nested too deeply: {error}") from None
+    _refuse_unknown_keywords(schema, "#")
+    return grammar
+
+
+def _refuse_unknown_keywords(schema: object, path: str) -> None:
+    """llguidance refuses the standard keywords that it lacks, but would skip a misspelt one."""
+    if isinstance(schema, list):
+        for index, item in enumerate(schema):
+            _refuse_unknown_keywords(item, f"{path}/{index}")
+    if not isinstance(schema, Mapping):
+        return
+    for keyword, value in schema.items():
+        if keyword in _HOLD_SCHEMAS:
+            _refuse_unknown_keywords(value, f"{path}/{keyword}")
+        elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping):
+            for name, member in value.items():
+                _refuse_unknown_keywords(member, f"{path}/{keyword}/{name}")
+        elif keyword not in _KEYWORDS and not is_extension(str(keyword)):
+            repair = did_you_mean(str(keyword), _KEYWORDS) or " Remove it."
+            raise TomlmError(f"The JSON Schema keyword '{keyword}' at {path} cannot be enforced.{repair}")
+
+
+def is_extension(keyword: str) -> bool:
+    """A note for some other tool. `x-guidance` is not one, since it could switch llguidance's checks off."""
+    return keyword.startswith("x-") and keyword != "x-guidance"
+
+
+def _from_regex(regex: str) -> str:
+    return LLMatcher.grammar_from_regex(_unicode(regex))
+
+
+def _from_choices(choices: Sequence[str]) -> str:
+    if isinstance(choices, str) or not choices:
+        raise TomlmError("choices must be a list of one or more strings.")
+    return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(json.dumps(_unicode(c)) for c in choices))
+
+
+def _unicode(text: str) -> str:
+    if text.encode(errors="replace").decode() != text:
+        raise TomlmError(f"{text!r} holds half of a surrogate pair, which is not a character. Remove it.")
+    return text
