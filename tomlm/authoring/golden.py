@@ -1,0 +1,131 @@
+"""A golden: the recipe for a tiny random checkpoint, and what an outside reference computed from it."""
+
+import hashlib
+import json
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pydantic
+import safetensors.numpy
+from jaxtyping import Float32
+
+from tomlm.authoring import patterns
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.files import read_json
+
+FORMAT = 1
+MAX_PARAMETERS = 20_000_000
+
+Tensors = dict[str, Float32[np.ndarray, "..."]]
+
+
+class Normal(NamedTuple):
+    """How one tensor is drawn."""
+
+    shape: tuple[pydantic.PositiveInt, ...]
+    mean: pydantic.FiniteFloat
+    scale: pydantic.FiniteFloat
+
+
+class Golden(pydantic.BaseModel):
+    """Written and read as a few KB of JSON. docs/goldens.md describes each field."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1]
+    reference: str
+    config: dict[str, Any]
+    tensors: dict[str, Normal]
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)]
+    checksum: str
+    prompt_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=2)]
+    prompt_logprobs: tuple[pydantic.FiniteFloat, ...]
+    greedy_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=1)]
+    greedy_logprobs: tuple[pydantic.FiniteFloat, ...]
+
+    @pydantic.model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if len(self.prompt_logprobs) != len(self.prompt_ids) - 1 or len(self.greedy_logprobs) != len(self.greedy_ids):
+            raise ValueError("every token but the prompt's first needs one log-prob")
+        return self
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        fields = read_json(Path(path))
+        if fields.get("format") != FORMAT:
+            raise TomlmError(
+                f"{path} is not a golden of format {FORMAT}: its 'format' is {fields.get('format')!r}. "
+                "Check that it is the right file, or upgrade tomlm."
+            )
+        try:
+            return cls.model_validate(fields)
+        except pydantic.ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, e['loc'])) or 'golden'}: {e['msg']}" for e in error.errors()[:5])
+            raise TomlmError(f"{path} is not a valid golden ({faults}). Record it again.") from None
+
+    def write(self, path: str | Path) -> None:
+        """One line for each field, config key and tensor pattern, so that diffs are readable."""
+
+        def render(value: Any) -> str:
+            if not isinstance(value, dict):
+                return json.dumps(value, separators=(",", ":"))
+            return (
+                "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n }"
+            )
+
+        lines = [f' "{field}": {render(value)}' for field, value in self.model_dump(mode="json").items()]
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        except OSError as error:
+            raise TomlmError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+    def write_checkpoint(self, folder: str | Path) -> Path:
+        """Write config.json and model.safetensors, exactly as the reference saw them."""
+        tensors = draw(self.tensors, self.seed)
+        if checksum(tensors) != self.checksum:
+            raise TomlmError(
+                "The weights drawn from this golden do not match its checksum, so its tensors or seed were edited. "
+                "Record it again with `tomlm spec record`."
+            )
+        return save_checkpoint(Path(folder), self.config, tensors)
+
+
+def compress(normals: Mapping[str, Normal]) -> dict[str, Normal]:
+    """One entry for each tensor that repeats across layers and experts."""
+    names = defaultdict(list)
+    for name, normal in normals.items():
+        names[normal].append(name)
+    return dict(sorted((pattern, normal) for normal, alike in names.items() for pattern in patterns.compress(alike)))
+
+
+def draw(normals: Mapping[str, Normal], seed: int) -> Tensors:
+    """Each tensor has its own stream of `RandomState`, whose output NumPy promises never to change."""
+    tensors, parameters = {}, 0
+    for pattern, (shape, mean, scale) in normals.items():
+        for name in patterns.expand(pattern):
+            parameters += math.prod(shape)
+            if parameters > MAX_PARAMETERS:
+                raise TomlmError(f"A golden may have at most {MAX_PARAMETERS:,} parameters. Shrink its config.")
+            noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
+            tensors[name] = np.asarray(mean + scale * noise, dtype="<f4")
+    return tensors
+
+
+def checksum(tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].tobytes())
+    return digest.hexdigest()
+
+
+def save_checkpoint(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

@@ -1,0 +1,89 @@
+"""Record a golden from any function that turns token ids into logits."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from tomlm.authoring.golden import Golden, Normal, checksum, compress, draw, save_checkpoint
+from tomlm.runtime.contract.errors import TomlmError
+
+PROMPT_TOKENS = 61  # Several prefill chunks and a ragged last one: enough to wrap a ring.
+GREEDY_TOKENS = 12
+MIN_DISTINCT_TOKENS = 5
+MIN_MARGIN = 5e-3  # Two log-probs that each err by the tolerance cannot swap places.
+MAX_DRIFT = 2e-4
+SEEDS_TRIED = 20
+FIRST_ORDINARY_ID = 3  # Below it are padding, BOS and EOS.
+
+Logits = Callable[[list[int]], Any]
+"""One full pass: an array with a row of logits for each id."""
+
+
+def record_golden(
+    config: Mapping[str, Any],
+    tensors: Mapping[str, tuple[Sequence[int], float, float]],
+    load: Callable[[Path], Logits],
+    *,
+    reference: str,
+    seed: int = 0,
+    prompt_tokens: int = PROMPT_TOKENS,
+) -> Golden:
+    """Draw a checkpoint and record what the reference computes from it.
+
+    `tensors` gives each stored tensor's shape, mean and scale. `load` takes a folder that holds config.json and
+    model.safetensors, and returns the reference's ids-to-logits function. Seeds are tried from `seed` upwards until the
+    greedy output is varied and none of its choices is close.
+    """
+    normals = compress({name: Normal(tuple(shape), mean, scale) for name, (shape, mean, scale) in tensors.items()})
+    for attempt in range(seed, seed + SEEDS_TRIED):
+        weights = draw(normals, attempt)
+        with tempfile.TemporaryDirectory() as folder:
+            outputs = _outputs(load(save_checkpoint(Path(folder), config, weights)), attempt, prompt_tokens)
+        if isinstance(outputs, dict):
+            recipe = {"config": config, "tensors": normals, "seed": attempt, "checksum": checksum(weights)}
+            return Golden.model_validate({"format": 1, "reference": reference, **recipe, **outputs})
+    raise TomlmError(
+        f"None of {SEEDS_TRIED} seeds gave a trustworthy golden; with the last, {outputs}. "
+        "Choose scales and multipliers that keep activations and logits near unit size."
+    )
+
+
+def log_softmax(logits: Any) -> Float[np.ndarray, "tokens vocab"]:
+    shifted = np.array(logits, np.float64)
+    shifted -= shifted.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted
+
+
+def _outputs(logits: Logits, seed: int, prompt_tokens: int) -> dict[str, Any] | str:
+    """The golden's expected outputs, or the reason to try another seed."""
+    shape = np.shape(logits([0, 1]))
+    if len(shape) != 2 or shape[0] != 2:
+        raise TomlmError(f"For 2 ids the reference returned shape {shape}. It must return (2, vocabulary size).")
+    ids = np.random.RandomState(seed).randint(FIRST_ORDINARY_ID, shape[1], prompt_tokens).tolist()
+    passes = []
+    for _ in range(GREEDY_TOKENS):
+        passes.append(log_softmax(logits(ids)))
+        ids = [*ids, int(passes[-1][-1].argmax())]
+    stepwise = np.concatenate([passes[0], [rows[-1] for rows in passes[1:]]])
+    chosen = stepwise[np.arange(len(stepwise)), ids[1:]]
+    if not np.isfinite(chosen).all():
+        return "the log-probs were not finite"
+    second, best = np.sort(stepwise[-GREEDY_TOKENS:])[:, -2:].T
+    if (best - second).min() < MIN_MARGIN:
+        return "a greedy choice was nearly a tie"
+    if len(set(ids[prompt_tokens:])) < MIN_DISTINCT_TOKENS:
+        return "the greedy output repeated itself"
+    if not np.allclose(passes[-1], stepwise, rtol=0, atol=MAX_DRIFT):
+        return "later tokens changed the log-probs of earlier ones"
+    logprobs = chosen.round(5).tolist()
+    return {
+        "prompt_ids": ids[:prompt_tokens],
+        "prompt_logprobs": logprobs[:-GREEDY_TOKENS],
+        "greedy_ids": ids[prompt_tokens:],
+        "greedy_logprobs": logprobs[-GREEDY_TOKENS:],
+    }

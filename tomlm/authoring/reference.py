@@ -1,0 +1,164 @@
+"""transformers as the outside reference. Only this module and its importers need torch."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Normal
+from tomlm.authoring.record import PROMPT_TOKENS, Logits, record_golden
+from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.runtime.contract.files import read_json
+
+try:
+    import torch
+    import transformers
+except ImportError as error:
+    raise TomlmError(f"This needs torch and transformers ({error}). Run `pip install 'tomlm[reference]'`.") from None
+
+logger = logging.getLogger(__name__)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+NAME = f"transformers {transformers.__version__}"
+WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
+SAVED_CONSTANTS = ("beta", "eps")
+SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
+
+
+def parse_config(config: Mapping[str, Any]) -> Any:
+    model_type, known = config.get("model_type"), transformers.CONFIG_MAPPING.keys()
+    if model_type not in known:
+        raise TomlmError(
+            f"{NAME} has no model type {model_type!r}.{did_you_mean(str(model_type), known)} "
+            "To record from another implementation, call tomlm.authoring.record_golden."
+        )
+    try:
+        with tempfile.TemporaryDirectory() as folder:  # Only its file reader knows all of transformers' spellings.
+            Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each config class validates in its own way.
+        raise TomlmError(f"{NAME} refuses this config: {error}") from error
+
+
+def default_config(model_type: str) -> dict[str, Any]:
+    """The config.json that transformers writes for a type's defaults."""
+    return dict(json.loads(parse_config({"model_type": model_type}).to_json_string()))
+
+
+def load(folder: Path) -> Any:
+    """The checkpoint in float32, with plain attention. No code of the checkpoint's own is run."""
+    config = parse_config(read_json(folder / "config.json"))
+    model, report = _model_class(config).from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        use_safetensors=True,
+        trust_remote_code=False,
+        local_files_only=True,
+        output_loading_info=True,
+    )
+    if faults := {kind: sorted(map(str, names))[:3] for kind, names in report.items() if names}:
+        raise TomlmError(f"{NAME} does not load this checkpoint cleanly, so it is no reference for it: {faults}")
+    return model.eval().requires_grad_(False)
+
+
+def logits_of(model: Any) -> Logits:
+    return lambda ids: model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
+
+
+def count_parameters(config: Mapping[str, Any]) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in _build(config).parameters())
+
+
+def record(config: Mapping[str, Any], seed: int = 0) -> Golden:
+    """A golden for this config.json, which is stored as given: old spellings and omitted keys stay that way."""
+    if (parameters := count_parameters(config)) > MAX_PARAMETERS:
+        raise TomlmError(
+            f"This config has {parameters:,} parameters, and a golden at most {MAX_PARAMETERS:,}. "
+            "Make its sizes smaller with --set KEY=VALUE."
+        )
+    text = parse_config(config).get_text_config().to_dict()
+    for key in WINDOW_KEYS:
+        if isinstance(text.get(key), int) and text[key] >= PROMPT_TOKENS:
+            logger.warning("The prompt of %d tokens does not test %s = %d.", PROMPT_TOKENS, key, text[key])
+    return record_golden(config, stored_tensors(config), lambda path: logits_of(load(path)), reference=NAME, seed=seed)
+
+
+def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
+    """How to draw each tensor that `save_pretrained` writes.
+
+    Saving renames, splits and joins parameters. So each is filled with the number of its distribution, and the saved
+    file shows where that went.
+    """
+    torch.manual_seed(0)
+    model = _build(config)
+    state = model.state_dict(keep_vars=True)
+    owned = [*model.named_parameters(), *(item for item in model.named_buffers() if item[0] in state)]
+    distributions: list[tuple[float, float]] = []
+    for name, tensor in owned:
+        if not tensor.is_floating_point():
+            raise TomlmError(f"A golden holds only floating-point tensors, and {name} is {tensor.dtype}.")
+        distribution = _distribution(name, model.get_submodule(name.rpartition(".")[0]), tensor.detach())
+        if distribution not in distributions:
+            distributions.append(distribution)
+        tensor.data = torch.full(tensor.shape, float(distributions.index(distribution)))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        saved = safetensors.numpy.load_file(Path(folder, "model.safetensors"))
+    return {name: Normal(marks.shape, *distributions[int(marks.flat[0])]) for name, marks in saved.items()}
+
+
+def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
+    """A mean and scale that keep activations near unit size, and make the tensor matter to the output."""
+    leaf = name.rpartition(".")[2]
+    first = float(initial.flatten()[0])
+    level = float(f"{first:.6g}") if bool((initial == first).all()) else 0.0
+    if leaf in SAVED_CONSTANTS:
+        return level, 0.0
+    if leaf == "A_log":  # Slow decay, so that recurrent state outlives a few tokens.
+        return -1.0, 0.7
+    if leaf == "dt_bias" or name.endswith("dt_proj.bias"):
+        return -1.0, 0.5
+    if leaf in SELECTION_BIASES:
+        return 0.0, 0.15
+    if leaf == "sinks":
+        return 1.0, 1.0
+    if isinstance(owner, torch.nn.Embedding):
+        return 0.0, 0.25
+    if leaf.endswith("bias"):  # Larger biases drown the input, and the output settles on one token.
+        return 0.0, 0.08
+    if isinstance(owner, torch.nn.Conv1d):
+        return 0.0, round(initial[0].numel() ** -0.5, 3)
+    if initial.squeeze().ndim >= 2 and level != 1.0:
+        inputs = initial.shape[0 if isinstance(owner, transformers.Conv1D) else -1]
+        return 0.0, round(inputs**-0.5, 3)
+    if leaf == "weight" and initial.ndim == 1 and not any(part.isdigit() for part in name.split(".")):
+        # Gains of either sign on the final norm stop a tied head from predicting its own input for ever.
+        return level - 1.0, 1.0
+    return level, round(0.3 * abs(level or 1.0), 6)
+
+
+def _model_class(config: Any) -> Any:
+    """A multimodal wrapper is built whole, so that its tensors have the names that people download."""
+    if "text_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    raise TomlmError(f"{NAME} has no causal language model of type {config.model_type!r}.")
+
+
+def _build(config: Mapping[str, Any]) -> Any:
+    parsed = parse_config(config)
+    model_class = _model_class(parsed)
+    try:
+        return model_class.from_config(
+            parsed, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+        )
+    except Exception as error:  # Each model validates in its own way.
+        raise TomlmError(f"{NAME} cannot build a model from this config: {error!r}") from error
