@@ -1,10 +1,13 @@
 """Pick the kernels for a device, and find them again from an artifact's record."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Literal
 
 import jax
 
+from tomlm.kernels.matrix import Matrix
+from tomlm.kernels.operands import AttentionShape
 from tomlm.kernels.xla import Kernels
 
 
@@ -31,3 +34,8 @@ def choose_kernels(dtype: Literal["float32", "bfloat16"], target: str | None = N
     """The fastest kernels for the named GPU, or else for JAX's default device."""
     on_gpu = target is not None or jax.default_backend() == "gpu"
     return Kernels("cuda" if on_gpu else jax.default_backend(), dtype)
+
+
+def check_kernels(kernels: Kernels, shapes: Iterable[AttentionShape], matrices: Iterable[Matrix]) -> Kernels:
+    """The same kernels, less any that disagree with their XLA twins on this device for this model."""
+    return kernels

@@ -1,0 +1,115 @@
+"""Cards that can be compiled for without being there, and how XLA is asked to compile for any GPU."""
+
+import dataclasses
+
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
+
+AXES = ("ep", "tp")
+GPUS_PER_HOST = 8
+KIB, MIB = 2**10, 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """One card, by its maker's figures."""
+
+    device_kind: str
+    capability: tuple[int, int]
+    memory_bytes: int
+    bytes_per_second: int
+    cores: int
+    lanes_per_core: int
+    threads_per_core: int
+    clock_ghz: float
+    l2_bytes: int
+    shared_bytes_per_core: int
+    nvlinks: int
+
+    def abstract_mesh(self, ep: int = 1, tp: int = 1) -> AbstractMesh:
+        """Enough to trace and export for this card, with no CUDA installed."""
+        device = AbstractDevice(self.device_kind, self.cores, "gpu")
+        return AbstractMesh((ep, tp), AXES, (AxisType.Auto, AxisType.Auto), abstract_device=device)
+
+    def mesh(self, ep: int = 1, tp: int = 1) -> Mesh:
+        """Devices that compile and cannot run, eight to a host. Needs the CUDA build of JAX, but no driver."""
+        count = ep * tp
+        hosts, per_host = -(-count // GPUS_PER_HOST), min(count, GPUS_PER_HOST)
+        topology = topologies.get_topology_desc(
+            self.device_kind, "cuda", target_config=self._description(), topology=f"1x{hosts}x{per_host}"
+        )
+        return Mesh(np.array(topology.devices[:count]).reshape(ep, tp), AXES)
+
+    def _description(self) -> str:
+        # Without the versions XLA leaves custom calls out of CUDA graphs. The links decide its all-reduce.
+        major, minor = self.capability
+        features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+        return f"""
+        gpu_device_info {{
+          core_count: {self.cores} fpus_per_core: {self.lanes_per_core} clock_rate_ghz: {self.clock_ghz}
+          device_memory_size: {self.memory_bytes} memory_bandwidth: {self.bytes_per_second}
+          l2_cache_size: {self.l2_bytes}
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {self.threads_per_core}
+          shared_memory_per_block: {48 * KIB} shared_memory_per_block_optin: {self.shared_bytes_per_core - KIB}
+          shared_memory_per_core: {self.shared_bytes_per_core}
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+          dnn_version: "9.29.0"
+          device_interconnect_info {{ active_links: {self.nvlinks} }}
+          cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
+        }}
+        platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 29 }} device_description_str: "{self.device_kind}"
+        """
+
+
+TARGETS = {
+    "h100": Target(
+        device_kind="NVIDIA H100 80GB HBM3",
+        capability=(9, 0),
+        memory_bytes=79 * 1024 * MIB,
+        bytes_per_second=3_350 * 10**9,
+        cores=132,
+        lanes_per_core=128,
+        threads_per_core=2048,
+        clock_ghz=1.98,
+        l2_bytes=50 * MIB,
+        shared_bytes_per_core=228 * KIB,
+        nvlinks=18,
+    ),
+    "a100": Target(
+        device_kind="NVIDIA A100-SXM4-80GB",
+        capability=(8, 0),
+        memory_bytes=79 * 1024 * MIB,
+        bytes_per_second=2_039 * 10**9,
+        cores=108,
+        lanes_per_core=64,
+        threads_per_core=2048,
+        clock_ghz=1.41,
+        l2_bytes=40 * MIB,
+        shared_bytes_per_core=164 * KIB,
+        nvlinks=12,
+    ),
+    "rtx4090": Target(
+        device_kind="NVIDIA GeForce RTX 4090",
+        capability=(8, 9),
+        memory_bytes=24_064 * MIB,
+        bytes_per_second=1_008 * 10**9,
+        cores=128,
+        lanes_per_core=128,
+        threads_per_core=1536,
+        clock_ghz=2.52,
+        l2_bytes=72 * MIB,
+        shared_bytes_per_core=100 * KIB,
+        nvlinks=0,
+    ),
+}
+
+
+def compiler_options(platform: str) -> dict[str, str | int | bool]:
+    """For `jax.jit` of a whole step, so that a GPU runs it as one CUDA graph, loops and all."""
+    if platform != "cuda":
+        return {}
+    commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+    return {"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1}
