@@ -45,6 +45,11 @@ def parse_config(config: Mapping[str, Any]) -> Any:
         raise TomlmError(f"{NAME} refuses this config: {error}") from error
 
 
+def resolve(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with every default spelled out."""
+    return dict(json.loads(parse_config(config).to_json_string(use_diff=False)))
+
+
 def default_config(model_type: str) -> dict[str, Any]:
     """The config.json that transformers writes for a type's defaults."""
     return dict(json.loads(parse_config({"model_type": model_type}).to_json_string()))

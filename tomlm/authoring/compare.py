@@ -1,0 +1,60 @@
+"""Check a spec against a golden, through the path that every request takes. It needs no torch."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tomlm
+from tomlm.authoring.golden import Golden
+
+TOLERANCE = 1e-3
+STEP_TOKENS = 16
+"""One small prefill program, run several times. It compiles fast, and a ring of this size wraps within the prompt."""
+
+
+class GoldenMismatch(AssertionError):
+    """The spec compiles, but does not compute what the reference did."""
+
+
+def check_golden(golden: Golden | str | Path, spec: str | Path | None = None, **compile_options: Any) -> float:
+    """Raise `GoldenMismatch` unless chunked prefill and cached greedy decoding give the golden's log-probs.
+
+    `spec` is a file, and defaults to the shipped spec for the golden's model type. Returns the largest gap.
+    """
+    if not isinstance(golden, Golden):
+        golden = Golden.read(golden)
+    context = len(golden.prompt_ids) + len(golden.greedy_ids)
+    options = {"dtype": "float32", "max_context": context, "max_step_tokens": STEP_TOKENS, "max_sequences": 1}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tomlm.load(golden.write_checkpoint(folder), spec=spec, **options | compile_options) as model,
+    ):
+        (completion,) = model.generate(
+            [list(golden.prompt_ids)],
+            max_new_tokens=len(golden.greedy_ids),
+            temperature=0,
+            ignore_eos=True,
+            logprobs=True,
+        )
+    prompt_gap = _largest_gap("prompt", completion.prompt_logprobs, golden.prompt_logprobs, first_position=1)
+    if tuple(completion.token_ids) != golden.greedy_ids:
+        raise GoldenMismatch(
+            f"The prompt's log-probs match, but greedy decoding gave {list(completion.token_ids)} "
+            f"where the reference gave {list(golden.greedy_ids)}."
+        )
+    greedy_gap = _largest_gap("greedy", completion.token_logprobs, golden.greedy_logprobs, len(golden.prompt_ids))
+    return max(prompt_gap, greedy_gap)
+
+
+def _largest_gap(phase: str, ours: Sequence[float] | None, expected: Sequence[float], first_position: int) -> float:
+    gaps = np.abs(np.subtract(ours or (), expected))
+    wrong = np.flatnonzero(~(gaps <= TOLERANCE))  # NaN is wrong too.
+    if wrong.size:
+        raise GoldenMismatch(
+            f"{wrong.size} of {gaps.size} {phase} log-probs are off by more than {TOLERANCE:g}, and one by "
+            f"{gaps.max():.2g}. The first is that of the token at position {first_position + wrong[0]}."
+        )
+    return float(gaps.max())
