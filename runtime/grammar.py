@@ -13,6 +13,7 @@ from tomlm.runtime.contract.errors import TomlmError, did_you_mean
 from tomlm.runtime.request import Grammar
 
 MAX_GRAMMAR_BYTES = 2**20
+MAX_SCHEMA_DEPTH = 100
 # Room for indented JSON, but not for a model that would write blanks for ever.
 _WHITESPACE = r" |\n[ \t]{0,20}"
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -24,11 +25,11 @@ _RULES = {
     *("minLength", "maxLength", "pattern", "format"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
-ANNOTATIONS = {
+_ANNOTATIONS = {
     *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
     *("$schema", "$id", "$anchor", "$comment", "discriminator", "contentEncoding", "contentMediaType"),
 }
-_KEYWORDS = _HOLD_SCHEMAS | _HOLD_NAMED_SCHEMAS | _RULES | ANNOTATIONS
+_KEYWORDS = _HOLD_SCHEMAS | _HOLD_NAMED_SCHEMAS | _RULES | _ANNOTATIONS
 
 
 class Grammars:
@@ -46,6 +47,12 @@ class Grammars:
         self._stop_ids = frozenset(stop_ids)
         self._stop_mask = _pack(np.isin(ids, list(stop_ids)))
         self._text_mask = _pack(ids < vocab_size) & ~self._stop_mask
+        self.special_tokens: dict[str, int] = {
+            token["content"]: token["id"]
+            for token in whole_text.get("added_tokens", ())
+            if self._tokenizer.is_special_token(token["id"])
+        }
+        """Tokens that a Lark grammar matches only by id, as `<[id]>`, and never by their text."""
         self._start = functools.lru_cache(maxsize=64)(self._build)
 
     def compile(
@@ -54,17 +61,25 @@ class Grammars:
         json_schema: Mapping[str, Any] | None = None,
         regex: str | None = None,
         choices: Sequence[str] | None = None,
+        lark: str | None = None,
     ) -> Callable[[], Grammar]:
         """A maker of grammars for one kind of output, each at its start."""
-        if json_schema is not None and regex is None and choices is None:
-            start = self._start("JSON Schema", _from_json_schema(json_schema))
-        elif regex is not None and json_schema is None and choices is None:
-            start = self._start("regular expression", _from_regex(regex))
-        elif choices is not None and json_schema is None and regex is None:
-            start = self._start("list of choices", _from_choices(choices))
+        if sum(form is not None for form in (json_schema, regex, choices, lark)) > 1:
+            raise TomlmError("Give only one of json_schema, regex and choices.")
+        if json_schema is not None:
+            start = self._start("JSON Schema", LLMatcher.grammar_from_json_schema(_checked_schema(json_schema)))
+        elif regex is not None:
+            start = self._start("regular expression", LLMatcher.grammar_from_regex(_unicode(regex)))
+        elif lark is not None:
+            start = self._start("grammar", LLMatcher.grammar_from_lark(_unicode(lark)))
         else:
-            raise TomlmError("Give exactly one of json_schema, regex and choices.")
+            start = self._start("list of choices", LLMatcher.grammar_from_lark(_lark_choices(choices)))
         return lambda: _Place(start.deep_copy(), self._stop_ids, self._stop_mask, self._text_mask)
+
+    @staticmethod
+    def lark_json(schema: Mapping[str, Any]) -> str:
+        """The body of a Lark rule that matches what `compile(json_schema=schema)` does."""
+        return f"%json {_checked_schema(schema)}"
 
     def _build(self, kind: str, grammar: str) -> LLMatcher:
         if len(grammar) > MAX_GRAMMAR_BYTES:
@@ -122,47 +137,47 @@ def _pack(flags: np.ndarray) -> UInt32[np.ndarray, " words"]:
     return np.packbits(flags, bitorder="little").view(np.uint32)
 
 
-def _from_json_schema(schema: Mapping[str, Any]) -> str:
+def _checked_schema(schema: Mapping[str, Any]) -> str:
+    """The schema as llguidance should see it."""
+    _refuse_unknown_keywords(schema, ())
     try:
-        text = json.dumps(schema, allow_nan=False)
-        grammar = LLMatcher.grammar_from_json_schema(text, overrides={"whitespace_pattern": _WHITESPACE})
+        text = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _WHITESPACE}}, allow_nan=False)
+        LLMatcher.grammar_from_json_schema(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise TomlmError(f"This JSON Schema is not plain JSON, or is nested too deeply: {error}") from None
-    _refuse_unknown_keywords(schema, "#")
-    return grammar
+    return text
 
 
-def _refuse_unknown_keywords(schema: object, path: str) -> None:
+def _refuse_unknown_keywords(schema: object, path: tuple[object, ...]) -> None:
     """llguidance refuses the standard keywords that it lacks, but would skip a misspelt one."""
+    if len(path) > MAX_SCHEMA_DEPTH:
+        raise TomlmError(f"This JSON Schema is nested more than {MAX_SCHEMA_DEPTH} deep. Flatten it with $defs.")
     if isinstance(schema, list):
         for index, item in enumerate(schema):
-            _refuse_unknown_keywords(item, f"{path}/{index}")
+            _refuse_unknown_keywords(item, (*path, index))
     if not isinstance(schema, Mapping):
         return
     for keyword, value in schema.items():
         if keyword in _HOLD_SCHEMAS:
-            _refuse_unknown_keywords(value, f"{path}/{keyword}")
+            _refuse_unknown_keywords(value, (*path, keyword))
         elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping):
             for name, member in value.items():
-                _refuse_unknown_keywords(member, f"{path}/{keyword}/{name}")
-        elif keyword not in _KEYWORDS and not is_extension(str(keyword)):
+                _refuse_unknown_keywords(member, (*path, keyword, name))
+        elif keyword not in _KEYWORDS and not is_annotation(str(keyword)):
             repair = did_you_mean(str(keyword), _KEYWORDS) or " Remove it."
-            raise TomlmError(f"The JSON Schema keyword '{keyword}' at {path} cannot be enforced.{repair}")
+            place = "/".join(map(str, ("#", *path)))
+            raise TomlmError(f"The JSON Schema keyword '{keyword}' at {place} cannot be enforced.{repair}")
 
 
-def is_extension(keyword: str) -> bool:
-    """A note for some other tool. `x-guidance` is not one, since it could switch llguidance's checks off."""
-    return keyword.startswith("x-") and keyword != "x-guidance"
+def is_annotation(keyword: str) -> bool:
+    """Whether a keyword leaves the valid values as they are. `x-guidance` could switch llguidance's checks off."""
+    return keyword in _ANNOTATIONS or (keyword.startswith("x-") and keyword != "x-guidance")
 
 
-def _from_regex(regex: str) -> str:
-    return LLMatcher.grammar_from_regex(_unicode(regex))
-
-
-def _from_choices(choices: Sequence[str]) -> str:
+def _lark_choices(choices: Sequence[str] | None) -> str:
     if isinstance(choices, str) or not choices:
         raise TomlmError("choices must be a list of one or more strings.")
-    return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(json.dumps(_unicode(c)) for c in choices))
+    return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(_unicode(choice)) for choice in choices)
 
 
 def _unicode(text: str) -> str:

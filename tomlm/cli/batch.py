@@ -1,0 +1,27 @@
+"""`tomlm batch`."""
+
+import functools
+from typing import Any
+
+from tomlm.cli.job import InputOption, OutputOption, run_with_progress
+from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
+
+
+@compile_flags
+def batch(
+    model: ModelArgument = DEFAULT_MODEL,
+    *,
+    input_path: InputOption,
+    output_path: OutputOption,
+    compile_options: dict[str, Any],
+) -> None:
+    """Answer a file of requests in OpenAI's batch format. Run it again to resume."""
+    from tomlm.jobs.batch import answer_lines
+    from tomlm.jobs.runner import model_identity, open_job
+    from tomlm.protocol import Service
+
+    with open_job(input_path, output_path) as job, load_model(model, compile_options) as loaded:
+        # With a second batch waiting, the engine never has to run short.
+        window = 2 * max(bucket.sequences for bucket in loaded.manifest.buckets)
+        work = functools.partial(answer_lines, answer=Service(loaded).answer, window=window)
+        run_with_progress(job, {"command": "batch", **model_identity(loaded.manifest)}, work)

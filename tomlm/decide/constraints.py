@@ -1,0 +1,141 @@
+"""Rules between fields, and the most probable answers that keep them, found exactly as an integer program."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+import pydantic
+from jaxtyping import Float
+
+from tomlm.decide.fields import Answers, Choice, Field, Question, field_named
+from tomlm.runtime.contract.errors import TomlmError
+
+MAX_SOLVE_SECONDS = 10
+_INFEASIBLE = 2
+
+Condition = Annotated[dict[str, Choice | list[Choice]], pydantic.Field(min_length=1)]
+"""Values by field. A list means any of those values, or for a multi-select field each of them."""
+
+
+class _Rule(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+
+class Implies(_Rule):
+    """If all of `when` holds, all of `then` does."""
+
+    type: Literal["implies"] = "implies"
+    when: Condition
+    then: Condition
+
+
+class Excludes(_Rule):
+    """If all of `when` holds, none of `then` does."""
+
+    type: Literal["excludes"] = "excludes"
+    when: Condition
+    then: Condition
+
+
+class AtMost(_Rule):
+    type: Literal["at_most"] = "at_most"
+    count: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+    of: Condition
+
+
+class AtLeast(_Rule):
+    type: Literal["at_least"] = "at_least"
+    count: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+    of: Condition
+
+
+Constraint = Annotated[Implies | Excludes | AtMost | AtLeast, pydantic.Field(discriminator="type")]
+
+_Term = tuple[Question, frozenset[int]]
+"""Counts 1 if the question has one of these answers, and 0 if not."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Inequality:
+    """The terms of `plus`, less those of `minus`, come to at most `limit`."""
+
+    plus: Sequence[_Term]
+    minus: Sequence[_Term]
+    limit: int
+
+    def holds(self, answers: Answers) -> bool:
+        plus, minus = (sum(answers[question] in met for question, met in side) for side in (self.plus, self.minus))
+        return plus - minus <= self.limit
+
+
+class Solver:
+    def __init__(self, fields: Mapping[str, Field], constraints: Sequence[Constraint]) -> None:
+        self._rules = [rule for constraint in constraints for rule in _inequalities(constraint, fields)]
+        for field in fields.values():
+            if field.count is not None:
+                selected = _terms({field.name: list(field.choices)}, fields)
+                self._rules += [_Inequality(selected, (), field.count[-1]), _Inequality((), selected, -field.count[0])]
+        self.best({question: np.zeros(len(question.answers)) for f in fields.values() for question in f.questions}, {})
+
+    def best(self, logprobs: Mapping[Question, Float[np.ndarray, " _answers"]], settled: Answers) -> Answers:
+        """The most probable answers that keep every rule, and leave the settled ones as they are."""
+        favourites = {question: int(scores.argmax()) for question, scores in logprobs.items()} | dict(settled)
+        if all(rule.holds(favourites) for rule in self._rules):
+            return favourites
+        pins = [_Inequality((), [(question, frozenset([answer]))], -1) for question, answer in settled.items()]
+        return _optimise(logprobs, self._rules + pins)
+
+
+def _inequalities(constraint: Constraint, fields: Mapping[str, Field]) -> Iterator[_Inequality]:
+    if isinstance(constraint, AtMost):
+        yield _Inequality(_terms(constraint.of, fields), (), constraint.count)
+    elif isinstance(constraint, AtLeast):
+        yield _Inequality((), _terms(constraint.of, fields), -constraint.count)
+    else:
+        when = _terms(constraint.when, fields)
+        for term in _terms(constraint.then, fields):
+            if isinstance(constraint, Implies):
+                yield _Inequality(when, [term], len(when) - 1)
+            else:
+                yield _Inequality([*when, term], (), len(when))
+
+
+def _terms(condition: Mapping[str, Choice | list[Choice]], fields: Mapping[str, Field]) -> list[_Term]:
+    terms: list[_Term] = []
+    for name, values in condition.items():
+        field = field_named(fields, name)
+        indices = frozenset(map(field.index, values if isinstance(values, list) else [values]))
+        if not indices:
+            raise TomlmError(f"A constraint gives the field '{name}' an empty list. Name at least one of its choices.")
+        questions = field.questions
+        terms += [(questions[0], indices)] if field.count is None else [(questions[i], frozenset([0])) for i in indices]
+    return terms
+
+
+def _optimise(logprobs: Mapping[Question, Float[np.ndarray, " _answers"]], rules: Sequence[_Inequality]) -> Answers:
+    """One binary variable for each answer of each question."""
+    from scipy import optimize, sparse  # Slow to import, and most schemas never need it.
+
+    starts = np.cumsum([0, *map(len, logprobs.values())])
+    start_of = dict(zip(logprobs, starts, strict=False))
+    one_each = sparse.block_diag([np.ones((1, len(scores))) for scores in logprobs.values()])
+    weights = sparse.dok_array((len(rules), starts[-1]))
+    for row, rule in enumerate(rules):
+        for sign, side in ((1, rule.plus), (-1, rule.minus)):
+            for question, met in side:
+                for answer in met:
+                    weights[row, start_of[question] + answer] += sign
+    result = optimize.milp(
+        -np.concatenate(list(logprobs.values())),
+        integrality=1,
+        bounds=(0, 1),
+        constraints=[(one_each, 1, 1), (weights, -np.inf, [rule.limit for rule in rules])],
+        options={"mip_rel_gap": 0, "time_limit": MAX_SOLVE_SECONDS},
+    )
+    if result.status == _INFEASIBLE:
+        raise TomlmError("No values of the fields satisfy all the constraints together. Remove or loosen one.")
+    if not result.success:
+        raise TomlmError(f"The constraints were not solved within {MAX_SOLVE_SECONDS} s. Use fewer or simpler ones.")
+    chosen = np.split(result.x, starts[1:-1])
+    return {question: int(flags.argmax()) for question, flags in zip(logprobs, chosen, strict=True)}

@@ -1,0 +1,238 @@
+"""Decide a schema's fields for many contexts: build rows, prefill, score, assemble."""
+
+import dataclasses
+import functools
+import graphlib
+import json
+import logging
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+
+from tomlm.decide.constraints import Solver
+from tomlm.decide.decision import Decision, Telemetry, field_decision
+from tomlm.decide.fields import Answers, Field, Question, field_named, read_fields
+from tomlm.decide.layout import Layout
+from tomlm.decide.options import DecideOptions
+from tomlm.decide.prompt import Prompt
+from tomlm.decide.rows import Ids, Rows, Scores
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.request import Probe, ProbeResult
+
+if TYPE_CHECKING:
+    from tomlm.model import Model
+
+logger = logging.getLogger(__name__)
+
+LOW_ALLOWED_MASS = 0.1
+MAX_CONTEXTS_PER_PASS = 64
+_LOW_MASS = (
+    "The choices of '%s' got only %.2g%% of the model's probability, so their ranking may mean little. "
+    "Describe the field, or give examples."
+)
+
+Schema = type[pydantic.BaseModel] | Mapping[str, Any]
+
+
+@dataclasses.dataclass
+class _Case:
+    """One context on its way through the stages."""
+
+    context_ids: Ids = ()
+    error: TomlmError | None = None
+    rows: Mapping[Question, Rows] = dataclasses.field(default_factory=dict)
+    pending: Future[ProbeResult] | None = None
+    results: list[ProbeResult] = dataclasses.field(default_factory=list)
+    scores: dict[Question, Scores] = dataclasses.field(default_factory=dict)
+    answers: Answers = dataclasses.field(default_factory=dict)
+    settled: dict[Question, int] = dataclasses.field(default_factory=dict)
+    scored_tokens: int = 0
+    assemble_seconds: float = 0.0
+
+
+class Decider:
+    """One schema on one model. Whatever is wrong with the schema or the options is raised here, before any scoring."""
+
+    def __init__(self, model: "Model", schema: Schema, /, **options: Any) -> None:
+        start = time.perf_counter()
+        self._model, self._options = model, DecideOptions.parse(**options)
+        self._class = schema if isinstance(schema, type) else None
+        json_schema = _json_schema(schema)
+        self._fields = read_fields(json_schema)
+        self._waves = _waves(self._fields, self._options.depends_on)
+        self._solver = Solver(self._fields, self._options.constraints)
+        template_args = {"enable_thinking": False} | self._options.chat_template_kwargs
+        self._layout = Layout(
+            Prompt(self._fields, str(json_schema.get("description", "")), self._options),
+            [question for field in self._fields.values() for question in field.questions],
+            functools.partial(model.chat_template.render, add_generation_prompt=False, **template_args),
+            functools.partial(model.tokenizer.encode, add_special_tokens=False),
+        )
+        self._empty_context = self._layout.context_ids("")
+        self._rows_seconds = time.perf_counter() - start
+        self._adapter = model.adapter(self._options.adapter) if self._options.adapter else None
+        self._priors: weakref.WeakKeyDictionary[Rows, Scores] = weakref.WeakKeyDictionary()
+        self._warned: set[str] = set()
+
+    def decide(self, context: str) -> Decision[Any]:
+        (decision,) = self.decide_many([context])
+        return decision
+
+    def decide_many(self, contexts: Iterable[str]) -> Iterator[Decision[Any]]:
+        if isinstance(contexts, str):
+            raise TomlmError("decide_many takes many texts. Put this one in a list, or call decide.")
+        return map(_or_raise, self.outcomes(contexts))
+
+    def outcomes(self, contexts: Iterable[str | TomlmError]) -> Iterator[Decision[Any] | TomlmError]:
+        """In input order, with a bad context's error in its place. An error among the contexts is passed on."""
+        for group in self._groups(map(self._case, contexts)):
+            self._start(group, wave=0)
+            for wave in range(1, len(self._waves)):
+                for case in group:
+                    self._collect(case)
+                self._start(group, wave)
+            for case in group:
+                self._collect(case)
+                yield case.error or self._assemble(case, len(group))
+
+    def _case(self, context: object) -> _Case:
+        if isinstance(context, TomlmError):
+            return _Case(error=context)
+        try:
+            if not isinstance(context, str):
+                raise TomlmError(f"A context must be a string, not {context!r:.80}.")
+            return _Case(self._layout.context_ids(context))
+        except TomlmError as error:
+            return _Case(error=error)
+
+    def _groups(self, cases: Iterator[_Case]) -> Iterator[list[_Case]]:
+        """The first context goes alone, and leaves the menu in the prefix cache for all the others."""
+        branches = sum(len(rows.branches) for rows in self._layout.rows.values())
+        group: list[_Case] = []
+        longest, limit = 1, 1
+        for case in cases:
+            group.append(case)
+            longest = max(longest, len(case.context_ids))
+            if len(group) >= min(limit, self._capacity(longest, branches)):
+                yield group
+                group, longest, limit = [], 1, MAX_CONTEXTS_PER_PASS
+        if group:
+            yield group
+
+    def _capacity(self, tokens: int, branches: int) -> int:
+        """How many contexts fit the pool at once, when each branch takes a page of its own."""
+        page_size = max(group.page_size for group in self._model.manifest.cache_groups)
+        return self._model.engine.capacity(tokens + branches * page_size)
+
+    def _start(self, group: Sequence[_Case], wave: int) -> None:
+        live = [case for case in group if not case.error]
+        for case in live:
+            case.rows = self._rows_after_parents(case, self._waves[wave]) if wave else self._layout.rows
+        with self._model.engine.together():
+            for case in live:
+                try:
+                    case.pending = self._probe(case.context_ids, case.rows.values())
+                except TomlmError as error:
+                    case.error = error
+
+    def _rows_after_parents(self, case: _Case, fields: Sequence[Field]) -> dict[Question, Rows]:
+        rows = {}
+        for field in fields:
+            parent = self._fields[self._options.depends_on[field.name]]
+            case.settled |= {question: case.answers[question] for question in parent.questions}
+            given = {parent.name: parent.value(case.answers)}
+            rows |= {question: self._layout.rows_given(question, given) for question in field.questions}
+        return rows
+
+    def _probe(self, context_ids: Ids, all_rows: Iterable[Rows]) -> Future[ProbeResult]:
+        branches = tuple(branch for rows in all_rows for branch in rows.branches)
+        if branches:
+            return self._model.score(Probe(context_ids, branches, self._adapter))
+        nothing_to_choose: Future[ProbeResult] = Future()
+        nothing_to_choose.set_result(ProbeResult((), 0, 0.0, 0.0))
+        return nothing_to_choose
+
+    def _collect(self, case: _Case) -> None:
+        if case.error or not case.pending:
+            return
+        try:
+            result = case.pending.result()
+            priors = self._priors_of(case.rows.values()) if self._options.subtract_prior else {}
+            start = time.perf_counter()
+            for (question, rows), scores in zip(case.rows.items(), _scores(case.rows.values(), result), strict=True):
+                case.scores[question] = scores.without(priors[rows]) if priors else scores
+                case.scored_tokens += sum(len(branch.ids) for branch in rows.branches)
+            case.answers = self._solver.best({q: scores.logprobs for q, scores in case.scores.items()}, case.settled)
+            case.results.append(result)
+            case.assemble_seconds += time.perf_counter() - start
+        except TomlmError as error:
+            case.error = error
+
+    def _priors_of(self, all_rows: Iterable[Rows]) -> Mapping[Rows, Scores]:
+        if missing := [rows for rows in all_rows if rows not in self._priors]:
+            result = self._probe(self._empty_context, missing).result()
+            self._priors.update(zip(missing, _scores(missing, result), strict=True))
+        return self._priors
+
+    def _assemble(self, case: _Case, contexts_per_pass: int) -> Decision[Any] | TomlmError:
+        fields = {name: field_decision(field, case.scores, case.answers) for name, field in self._fields.items()}
+        for name, field in fields.items():
+            if field.allowed_mass < LOW_ALLOWED_MASS and name not in self._warned:
+                self._warned.add(name)
+                logger.warning(_LOW_MASS, name, 100 * field.allowed_mass)
+        telemetry = Telemetry(
+            rows_seconds=self._rows_seconds,
+            prefill_seconds=sum(result.prefill_seconds for result in case.results),
+            score_seconds=sum(result.score_seconds for result in case.results),
+            assemble_seconds=case.assemble_seconds,
+            contexts_per_pass=contexts_per_pass,
+            prompt_tokens=len(case.context_ids),
+            cached_tokens=case.results[0].cached_tokens,
+            scored_tokens=case.scored_tokens,
+        )
+        value = {name: field.value for name, field in fields.items()}
+        try:
+            typed = self._class.model_validate_json(json.dumps(value)) if self._class else value
+        except pydantic.ValidationError as error:
+            return TomlmError(f"The schema's class refuses {value}: {error.errors()[0]['msg']}. Add a constraint.")
+        return Decision(typed, fields, telemetry)
+
+
+def _json_schema(schema: object) -> Mapping[str, Any]:
+    if isinstance(schema, Mapping):
+        return schema
+    if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
+        return schema.model_json_schema()
+    raise TomlmError(f"A schema must be a Pydantic class or a JSON Schema as a dict, not {schema!r:.80}.")
+
+
+def _waves(fields: Mapping[str, Field], depends_on: Mapping[str, str]) -> list[list[Field]]:
+    """The fields that depend on none, then those that depend on them, and so on."""
+    order = graphlib.TopologicalSorter[str](dict.fromkeys(fields, ()))
+    for child, parent in depends_on.items():
+        order.add(field_named(fields, child).name, field_named(fields, parent).name)
+    try:
+        order.prepare()
+    except graphlib.CycleError as error:
+        raise TomlmError(f"depends_on goes round in a circle: {' -> '.join(error.args[1])}. Remove a link.") from None
+    waves = []
+    while ready := order.get_ready():
+        waves.append([fields[name] for name in ready])
+        order.done(*ready)
+    return waves
+
+
+def _scores(all_rows: Iterable[Rows], result: ProbeResult) -> Iterator[Scores]:
+    by_branch = iter(result.logprobs)
+    for rows in all_rows:
+        yield rows.scores([next(by_branch) for _ in rows.branches])
+
+
+def _or_raise(outcome: Decision[Any] | TomlmError) -> Decision[Any]:
+    if isinstance(outcome, TomlmError):
+        raise outcome
+    return outcome

@@ -1,0 +1,65 @@
+"""What a decision returns."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tomlm.decide.fields import Answers, Choice, Field, Question, label
+from tomlm.decide.rows import Scores
+
+Value = TypeVar("Value")
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldDecision:
+    value: Choice | list[Choice]
+    probabilities: dict[Choice, float]
+    """Before constraints. For a multi-select field, each choice's own chance of being selected."""
+    margin: float
+    """The value's probability less its best rival's, so negative if a constraint overruled the model."""
+    allowed_mass: float
+    """The least share of the model's probability that fell on allowed tokens, on the way to the value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Telemetry:
+    rows_seconds: float
+    """Spent once for the schema."""
+    prefill_seconds: float
+    score_seconds: float
+    """Like `prefill_seconds`, wall time, which the contexts of one pass spend together."""
+    assemble_seconds: float
+    contexts_per_pass: int
+    prompt_tokens: int
+    cached_tokens: int
+    """How many of the prompt's tokens were not computed again."""
+    scored_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision(Generic[Value]):
+    value: Value
+    """An instance of the Pydantic class, or a dict if the schema was JSON."""
+    fields: dict[str, FieldDecision]
+    telemetry: Telemetry
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {
+            name: dataclasses.asdict(field) | {"probabilities": {label(c): p for c, p in field.probabilities.items()}}
+            for name, field in self.fields.items()
+        }
+        value = {name: field.value for name, field in self.fields.items()}
+        return {"value": value, "fields": fields, "telemetry": dataclasses.asdict(self.telemetry)}
+
+
+def field_decision(field: Field, scores: Mapping[Question, Scores], answers: Answers) -> FieldDecision:
+    chances, margins, masses = [], [], []
+    for question in field.questions:
+        probabilities, answer = np.exp(scores[question].logprobs), answers[question]
+        chances += probabilities.tolist() if field.count is None else [float(probabilities[0])]
+        margins.append(probabilities[answer] - np.delete(probabilities, answer).max(initial=0))
+        masses.append(scores[question].allowed_mass[answer])
+    by_choice = dict(zip(field.choices, chances, strict=True))
+    return FieldDecision(field.value(answers), by_choice, float(min(margins)), float(min(masses)))

@@ -1,0 +1,68 @@
+"""The words of a decision: a menu of the fields, any examples, the context, and the start of an answer in JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tomlm.decide.fields import Choice, Field, Question, field_named, label
+from tomlm.decide.options import DecideOptions
+from tomlm.runtime.contract.errors import TomlmError
+
+Messages = list[dict[str, Any]]
+
+
+class Prompt:
+    def __init__(self, fields: Mapping[str, Field], description: str, options: DecideOptions) -> None:
+        self._fields = fields
+        menu = "\n".join(map(_menu_line, fields.values()))
+        task = "Read the text, and answer with a JSON object that has these fields:"
+        self._preamble = "\n\n".join(filter(None, (description, options.instructions, f"{task}\n{menu}")))
+        self._examples = [(text, f"{{{self._members(value)}}}") for text, value in options.examples]
+
+    def messages(self, context: str) -> Messages:
+        """Not every template has a system role, so the menu opens the first user message."""
+        messages: Messages = []
+        for text, answer in self._examples:
+            messages += [_asking(text), {"role": "assistant", "content": answer}]
+        messages.append(_asking(context))
+        messages[0]["content"] = f"{self._preamble}\n\n{messages[0]['content']}"
+        return messages
+
+    def answers(self, question: Question, given: Mapping[str, Any]) -> list[str]:
+        """The reply that gives each answer, as far as the mark that ends it: "new" is no prefix of "new york"."""
+        keys = [question.field] if question.member is None else [question.field, question.member]
+        opening = "{" + (f"{self._members(given)}, " if given else "") + "{".join(f"{_json(key)}: " for key in keys)
+        siblings = self._fields if question.member is None else self._fields[question.field].choices
+        ending = "," if len(siblings) > 1 else "}"
+        return [opening + _json(answer) + ending for answer in question.answers]
+
+    def _members(self, values: Mapping[str, Any]) -> str:
+        return _json({name: _spelt(field_named(self._fields, name), value) for name, value in values.items()})[1:-1]
+
+
+def _asking(text: str) -> dict[str, Any]:
+    return {"role": "user", "content": f"Text: {text}"}
+
+
+def _spelt(field: Field, value: object) -> Choice | dict[str, bool]:
+    """A field's value as the model is asked to write it."""
+    if field.count is None:
+        return field.choices[field.index(value)]
+    if not isinstance(value, list | tuple | set):
+        raise TomlmError(f"The field '{field.name}' is multi-select, so give it a list and not {value!r:.80}.")
+    selected = set(map(field.index, value))
+    return {label(choice): index in selected for index, choice in enumerate(field.choices)}
+
+
+def _menu_line(field: Field) -> str:
+    spell = _json if field.count is None else lambda choice: _json(label(choice))
+    choices = ", ".join(
+        f"{spell(choice)} ({note})" if note else spell(choice)
+        for choice, note in zip(field.choices, field.notes, strict=True)
+    )
+    kind = "One of" if field.count is None else "An object with true or false for each of"
+    return " ".join(filter(None, (f"- {_json(field.name)}:", field.description, f"{kind} {choices}.")))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""Jobs over JSONL files: streamed in constant memory, and resumable after a kill."""
