@@ -55,7 +55,7 @@ class RequestOptions(BaseModel):
     chat_template_kwargs: dict[str, Any] = {}
 
     @classmethod
-    def parse(cls, **options: Any) -> Self:
+    def parse(cls, /, **options: Any) -> Self:
         """An option given as None counts as left out."""
         for name in options.keys() - cls.model_fields.keys():
             raise TomlmError(f"There is no request option '{name}'.{did_you_mean(name, cls.model_fields)}")
@@ -79,9 +79,15 @@ class RequestOptions(BaseModel):
     def _one_constraint(self) -> Self:
         if len(self.constraint) > 1:
             raise TomlmError(f"{' and '.join(self.constraint)} each fix the form of the output. Give only one.")
+        if self.constraint and self.ignore_eos:
+            raise TomlmError(
+                f"Output under {next(iter(self.constraint))} ends with a stop token. Leave out ignore_eos."
+            )
         return self
 
     @property
     def constraint(self) -> dict[str, Any]:
         """The option that fixes the form of the output, if any, by name."""
-        return {name: value for name in ("json_schema", "regex", "choices") if (value := getattr(self, name)) is not None}
+        return {
+            name: value for name in ("json_schema", "regex", "choices") if (value := getattr(self, name)) is not None
+        }

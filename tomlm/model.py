@@ -1,0 +1,261 @@
+"""A loaded model, and the one path that every request takes: `prepare`, then `submit`."""
+
+import functools
+import logging
+import operator
+import os
+import queue
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from tomlm.adapters import AdapterFolders
+from tomlm.completion import Completion, Delta
+from tomlm.generation import Generation, Prepared
+from tomlm.options import RequestOptions
+from tomlm.runtime.contract.compiled import CompiledSpec
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.manifest import Manifest
+from tomlm.runtime.request import Adapter, Grammar, Probe, ProbeResult, Request
+from tomlm.runtime.text.assets import TextAssets
+from tomlm.runtime.text.template import ChatTemplate, Message, check_template_args
+from tomlm.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tomlm.decide import Decision
+    from tomlm.runtime.engine import Engine
+    from tomlm.runtime.grammar import Grammars
+
+logger = logging.getLogger(__name__)
+
+RAW_NEW_TOKENS = 256
+"""The default for a raw prompt. Unlike a chat, it seldom ends by itself."""
+
+Prompt = str | Sequence[int] | Sequence[Message]
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Model:
+    """Made by `tomlm.load`. Requests from any number of threads share one batch.
+
+    `generate`, `chat`, `stream`, `decide`, `decide_many` and `close` are public. The rest serves the CLI and the server.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        engine: "Engine",
+        text: TextAssets,
+        with_adapter_slots: Callable[[int], CompiledSpec | None],
+        model_type: str | None = None,
+    ) -> None:
+        self.name = name
+        self.engine = engine
+        self.model_type = model_type
+        self.stop_ids = text.stop_ids.union(engine.manifest.stop_ids)
+        self._text = text
+        self._with_adapter_slots = with_adapter_slots
+        self._adapters = AdapterFolders(self._make_adapter_room)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order."""
+        checked = RequestOptions.parse(**options)
+        return self._complete([self.prepare(prompt, checked) for prompt in _each_prompt(prompts)])
+
+    def chat(self, messages: Sequence[Message], *, tools: Tools | None = None, **options: Any) -> Completion:
+        """The assistant's next message."""
+        return self._complete([self.prepare_chat(messages, _one_sample("chat", options), tools)])[0]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Pieces of text as they come. Closing the iterator cancels the request."""
+        self.tokenizer  # noqa: B018 - Refuse now, and not at the first piece.
+        deltas = self.deltas(self.prepare(prompt, _one_sample("stream", options)))
+        return (delta.text for delta in deltas if delta.text)
+
+    def decide(self, schema: Any, context: str, **options: Any) -> "Decision[Any]":
+        """Typed values with probabilities for the fields of a Pydantic class or a JSON Schema. No text is generated."""
+        from tomlm.decide import Decider
+
+        return Decider(self, schema, **options).decide(context)
+
+    def decide_many(self, schema: Any, contexts: Iterable[str], **options: Any) -> "Iterator[Decision[Any]]":
+        """A decision for each context, in order."""
+        from tomlm.decide import Decider
+
+        return Decider(self, schema, **options).decide_many(contexts)
+
+    def close(self) -> None:
+        """Cancel what is running, and free the weights and the cache."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tomlm.Model {self.name}>"
+
+    def prepare(self, prompt: Prompt, options: RequestOptions) -> Prepared:
+        """Do all of a request's slow work on the caller's thread."""
+        if _is_chat(prompt):
+            return self.prepare_chat(prompt, options)  # type: ignore[arg-type]
+        if options.system is not None or options.chat_template_kwargs:
+            raise TomlmError("A system message and template arguments need a chat. Leave them out of a raw prompt.")
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_ids(prompt)
+        return self._prepare(ids, options, RAW_NEW_TOKENS)
+
+    def prepare_chat(
+        self, messages: Sequence[Message], options: RequestOptions, tools: Tools | None = None
+    ) -> Prepared:
+        if options.system is not None and _is_chat(messages):
+            if messages[0].get("role") == "system":
+                raise TomlmError("The chat already starts with a system message. Leave out the system option.")
+            messages = [{"role": "system", "content": options.system}, *messages]
+        check_template_args(options.chat_template_kwargs)
+        text = self.chat_template.render(messages, tools, **options.chat_template_kwargs)
+        return self._prepare(self.tokenizer.encode(text, add_special_tokens=False), options, self.engine.max_context)
+
+    def submit(self, prepared: Prepared, on_delta: Callable[[Delta], object] | None = None) -> Generation:
+        """Never blocks. `on_delta` runs on the engine's thread, so it must be quick."""
+        return Generation(prepared, self._text.tokenizer, self.engine.submit, on_delta)
+
+    def deltas(self, prepared: Prepared) -> Iterator[Delta]:
+        """Submit a request, and wait for each of its deltas."""
+        arrived: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
+        generation = self.submit(prepared, arrived.put)
+        generation.future.add_done_callback(lambda _: arrived.put(None))
+        try:
+            while delta := arrived.get():
+                yield delta
+            generation.future.result()
+        finally:
+            generation.cancel()
+
+    def score(self, probe: Probe) -> Future[ProbeResult]:
+        return self.engine.score(probe)
+
+    def adapter(self, folder: str | os.PathLike[str]) -> Adapter:
+        return self._adapters.get(Path(folder))
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.engine.manifest
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._text.tokenizer is not None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._text.chat_template is not None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._text.tokenizer is None:
+            raise TomlmError(
+                f"{self.name} has no tokenizer.json, so it cannot read or write text. "
+                "Give it token ids (--prompt-ids), or name a tokenizer (--tokenizer)."
+            )
+        return self._text.tokenizer
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        if self._text.chat_template is None:
+            raise TomlmError(
+                f"{self.name} has no chat template, so it cannot chat. "
+                "Give it a raw prompt, use an instruction-tuned model, or add a chat_template.jinja to its folder."
+            )
+        return self._text.chat_template
+
+    @functools.cached_property
+    def grammars(self) -> "Grammars":
+        from tomlm.runtime.grammar import Grammars
+
+        return Grammars(self.tokenizer.json, self.manifest.vocab_size, self.stop_ids)
+
+    def _prepare(self, ids: Sequence[int], options: RequestOptions, default_new_tokens: int) -> Prepared:
+        if not ids:
+            raise TomlmError("The prompt is empty. Give at least one token.")
+        if options.stop:
+            self.tokenizer  # noqa: B018 - Stop strings need one.
+        wanted = self._text.defaults.max_new_tokens or default_new_tokens
+        ids, new_tokens = _fit(ids, options, wanted, self.engine.max_context)
+        request = Request(
+            prompt_ids=tuple(ids),
+            max_new_tokens=new_tokens,
+            sampling=self._text.defaults.sampling(dict(options)),
+            n=options.n,
+            stop_ids=frozenset() if options.ignore_eos else self.stop_ids,
+            top_logprobs=options.top_logprobs,
+            prompt_logprobs=options.logprobs,
+            adapter=options.adapter and self.adapter(options.adapter),
+            new_grammar=self._grammar(options),
+        )
+        return Prepared(request, options)
+
+    def _grammar(self, options: RequestOptions) -> Callable[[], Grammar] | None:
+        return self.grammars.compile(**options.constraint) if options.constraint else None
+
+    def _make_adapter_room(self, rank: int) -> Manifest:
+        if (not self.manifest.adapter_slots or rank > self.manifest.adapter_rank) and (
+            roomier := self._with_adapter_slots(rank)
+        ):
+            self.engine.replace_functions(roomier)
+        return self.manifest
+
+    def _complete(self, requests: Sequence[Prepared]) -> list[Completion]:
+        generations: list[Generation] = []
+        try:
+            with self.engine.together():
+                generations.extend(self.submit(prepared) for prepared in requests)
+            return [completion for generation in generations for completion in generation.future.result()]
+        except BaseException:
+            for generation in generations:
+                generation.cancel()
+            raise
+
+
+def _fit(ids: Sequence[int], options: RequestOptions, default_new_tokens: int, limit: int) -> tuple[Sequence[int], int]:
+    """The prompt and the number of new tokens, such that both fit the context. Only a default is cut unasked."""
+    asked = options.max_new_tokens
+    reserved = asked if asked is not None else min(default_new_tokens, RAW_NEW_TOKENS, limit // 2)
+    needed = 1 if asked is None else asked
+    if len(ids) + needed > limit:
+        if not options.crop_prompt or reserved >= limit:
+            raise TomlmError(
+                f"The prompt's {len(ids):,} tokens and {needed:,} new ones exceed the context of {limit:,} tokens. "
+                "Shorten the prompt, lower max_new_tokens, or set crop_prompt (--crop-prompt) to drop the prompt's start."
+            )
+        logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) + reserved - limit, len(ids))
+        ids = ids[reserved - limit :]
+    return ids, min(default_new_tokens, limit - len(ids)) if asked is None else asked
+
+
+def _one_sample(method: str, options: dict[str, Any]) -> RequestOptions:
+    checked = RequestOptions.parse(**options)
+    if checked.n > 1:
+        raise TomlmError(f"{method} gives one sample. For n={checked.n}, use generate, which takes chats too.")
+    return checked
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _each_prompt(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]  # type: ignore[list-item]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [items] if items and isinstance(items[0], Mapping | int) else items
+
+
+def _as_ids(prompt: Any) -> list[int]:
+    try:
+        if not isinstance(prompt, bytes):
+            return [operator.index(id) for id in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
+    except TypeError:
+        pass
+    raise TomlmError(f"A prompt is a string, a list of token ids or a list of messages, not {prompt!r:.80}.")
