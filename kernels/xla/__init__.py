@@ -58,7 +58,7 @@ class Kernels:
 
     def page_shapes(self, shape: AttentionShape) -> tuple[jax.ShapeDtypeStruct, ...]:
         """One page of each array in a layer's pool."""
-        return attention.page_shapes(shape, self.page_size)
+        return attention.page_shapes(shape, self.page_size, self.platform)
 
     def attend(
         self,

@@ -12,12 +12,12 @@ QUERY_BLOCK, KEY_BLOCK = 128, 256
 MASKED = -1e30  # Finite, so that a block with no visible key makes no NaN.
 
 
-def page_shapes(shape: AttentionShape, page_size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+def page_shapes(shape: AttentionShape, page_size: int, platform: str = "cpu") -> tuple[jax.ShapeDtypeStruct, ...]:
     """Each token's key then its value, and for int8 a scale for each of the two."""
     parts = 1 if shape.latent else 2
     width = shape.key_dim + (0 if shape.latent else shape.value_dim)
     # XLA:CPU rewrites the whole pool to scatter into bfloat16, so the bits are kept as integers.
-    stored = "uint16" if shape.cache_dtype == "bfloat16" else shape.cache_dtype
+    stored = "uint16" if (shape.cache_dtype, platform) == ("bfloat16", "cpu") else shape.cache_dtype
     entries = jax.ShapeDtypeStruct((page_size, shape.kv_heads, width), stored)
     scales = jax.ShapeDtypeStruct((page_size, shape.kv_heads, parts), jnp.float32)
     return (entries, scales) if stored == "int8" else (entries,)
@@ -35,7 +35,9 @@ def write(
     page = table[batch.owners, batch.positions // page_size % table.shape[1]]
     page, slot = jnp.where(batch.is_live, page, pages), batch.positions % page_size
     stored = _encode(shape, [keys] if values is None else [keys, values])
-    return tuple(array.at[page, slot].set(new, mode="drop") for array, new in zip(pool, stored, strict=True))
+    return tuple(
+        array.at[page, slot].set(new.view(array.dtype), mode="drop") for array, new in zip(pool, stored, strict=True)
+    )
 
 
 def read(
@@ -113,8 +115,7 @@ def _encode(shape: AttentionShape, parts: list[Array]) -> Pool:
         scales = [jnp.maximum(jnp.abs(part).max(-1, keepdims=True).astype(jnp.float32), 1e-30) / 127 for part in parts]
         codes = [jnp.round(part.astype(jnp.float32) / scale) for part, scale in zip(parts, scales, strict=True)]
         return jnp.concatenate(codes, -1).astype(jnp.int8), jnp.concatenate(scales, -1)
-    entries = jnp.concatenate(parts, -1).astype(shape.cache_dtype)
-    return (entries.view(jnp.uint16) if shape.cache_dtype == "bfloat16" else entries,)
+    return (jnp.concatenate(parts, -1).astype(shape.cache_dtype),)
 
 
 def _decode(shape: AttentionShape, stored: list[Array]) -> Array:

@@ -1,0 +1,247 @@
+"""Paged attention for Hopper. One kernel serves both phases.
+
+A block takes 64 rows of queries that share a key head (some tokens of one sequence, times the heads of the group) and
+one share of the pages that they see. The shares are merged afterwards by their log-sums, and so are the sinks.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from tomlm.kernels.cuda import mosaic
+from tomlm.kernels.cuda.mosaic import ROWS, Ref, spread
+from tomlm.kernels.cuda.tiles import Tiles
+from tomlm.kernels.operands import AttentionShape, Batch
+from tomlm.kernels.xla.attention import MASKED
+
+PAGE = 64
+LOG2_E = math.log2(math.e)
+MAX_VALUE_COLUMNS = 256  # A wider sum does not fit a warpgroup's registers, so blocks share it out.
+MAX_SHARED_BYTES = 224 * 1024
+
+
+def obstacle(shape: AttentionShape) -> str | None:
+    """Why the kernel does not cover this shape, if it does not."""
+    if shape.cache_dtype != "bfloat16":
+        return f"the cache is {shape.cache_dtype}"
+    if shape.key_dim % 64 or shape.value_dim % 64:
+        return f"head sizes {shape.key_dim} and {shape.value_dim} are not both multiples of 64"
+    if shape.value_dim > shape.key_dim:
+        return "values are wider than keys"
+    if _page_bytes(shape) * 2 + ROWS * shape.key_dim * 2 > MAX_SHARED_BYTES:
+        return f"two pages of head size {shape.key_dim} do not fit in shared memory"
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def read(
+    shape: AttentionShape,
+    queries: Float[Array, "tokens heads key_dim"],
+    entries: Float[Array, "pages page kv_heads width"],
+    table: Int[Array, "sequences table_width"],
+    batch: Batch,
+    sinks: Float[Array, " heads"] | None,
+    slopes: Float[Array, " heads"] | None,
+) -> Float[Array, "tokens heads value_dim"]:
+    tokens = queries.shape[0]
+    fold = mosaic.largest_divisor(shape.heads // shape.kv_heads, ROWS)
+    folds = shape.heads // fold
+    span = 1 if batch.decoding else min(ROWS // fold, tokens)
+    if batch.decoding:
+        sequences, live, positions, tiled = jnp.arange(tokens), batch.is_live, batch.positions[:, None], queries
+    else:
+        tiles = Tiles.cut(jnp.diff(batch.offsets), tokens, span)
+        sequences, live, positions, tiled = (
+            tiles.runs,
+            tiles.filled > 0,
+            batch.positions[tiles.rows],
+            queries[tiles.rows],
+        )
+    count, used = sequences.size, span * fold
+
+    tiled = tiled.reshape(count, span, folds, fold, -1).swapaxes(1, 2).reshape(count, folds, used, -1)
+    firsts = shape.first_visible(positions)
+    blocks = -(-tokens // span) * folds * (shape.value_dim // _value_columns(shape))
+    longest = table.shape[1] if shape.window is None else min(table.shape[1], shape.window // PAGE + 2)
+    mixed, log_sums = _launch(
+        shape,
+        min(-(-mosaic.BLOCKS_TO_FILL // blocks), longest),
+        _Operands(
+            queries=_pad(tiled, 2, mosaic.round_up(used, 8)),
+            entries=entries.reshape(entries.shape[0] * PAGE, -1),
+            table=table,
+            reach=jnp.stack([sequences, firsts[:, 0], jnp.where(live, positions[:, -1] + 1, 0)], axis=1),
+            sight=_pad(jnp.repeat(jnp.stack([firsts, positions + 1], axis=1), fold, axis=2), 2, ROWS),
+            slopes=None if slopes is None else _pad(jnp.tile(slopes.reshape(folds, fold), span), 1, ROWS),
+        ),
+    )
+
+    def by_token(rows: Array) -> Array:
+        slots = rows[:, :, :, :used].reshape(-1, count, folds, span, fold, *rows.shape[4:]).swapaxes(2, 3)
+        slots = slots.reshape(-1, count * span, shape.heads, *rows.shape[4:])
+        return slots if batch.decoding else slots[:, tiles.slots]
+
+    return _merge(by_token(mixed), by_token(log_sums), sinks).astype(queries.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Operands:
+    queries: Ref
+    """[tiles, folds, rows, key_dim], where a fold is the heads that one block takes."""
+    entries: Ref
+    """[pages * PAGE, kv_heads * width]"""
+    table: Ref
+    reach: Ref
+    """[tiles, 3]: the tile's sequence, then the start and the stop of the keys that any of its rows sees."""
+    sight: Ref
+    """[tiles, 2, ROWS]: the start and the stop for each row."""
+    slopes: Ref | None
+    """[folds, ROWS]"""
+
+
+def _launch(shape: AttentionShape, splits: int, operands: _Operands) -> tuple[Array, Array]:
+    """Each split's attention output, and the base-2 logarithm of the sum that it was divided by."""
+    count, folds, rows, _ = operands.queries.shape
+    columns = _value_columns(shape)
+    slots = min(max((mosaic.SHARED_BYTES - ROWS * shape.key_dim * 2) // _page_bytes(shape), 2), 4)
+    mixed, log_sums = plgpu.kernel(
+        functools.partial(_kernel, shape, splits),
+        out_type=(
+            jax.ShapeDtypeStruct((splits, count, folds, rows, shape.value_dim), jnp.bfloat16),
+            jax.ShapeDtypeStruct((splits, count, folds, ROWS), jnp.float32),
+        ),
+        scratch_types=(
+            mosaic.shared((ROWS, shape.key_dim), jnp.bfloat16),
+            mosaic.shared((slots, PAGE, shape.key_dim), jnp.bfloat16),
+            None if shape.latent else mosaic.shared((slots, PAGE, columns), jnp.bfloat16),
+            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=1 if shape.latent else 2, num_barriers=slots),
+        ),
+        # Blocks that read the same pages are neighbours, and so meet in the L2 cache.
+        grid=(count, splits, folds * (shape.value_dim // columns)),
+        grid_names=("tile", "split", "piece"),
+        kernel_name="paged_attention",
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+    )(operands)
+    return mixed, log_sums
+
+
+def _kernel(
+    shape: AttentionShape,
+    splits: int,
+    given: _Operands,
+    mixed_out: Ref,
+    log_sums_out: Ref,
+    queries: Ref,
+    keys: Ref,
+    values: Ref | None,
+    queries_arrived: Ref,
+    pages_arrived: Ref,
+) -> None:
+    _, folds, rows, _ = given.queries.shape
+    columns = _value_columns(shape)
+    tile, split, piece = (lax.axis_index(name) for name in ("tile", "split", "piece"))
+    fold, part = lax.div(piece, shape.value_dim // columns), lax.rem(piece, shape.value_dim // columns)
+    head_column = lax.div(fold, folds // shape.kv_heads) * (given.entries.shape[1] // shape.kv_heads)
+    plgpu.copy_gmem_to_smem(given.queries.at[tile, fold], queries.at[:rows], queries_arrived)
+
+    sequence, start, stop = (given.reach[tile, index] for index in range(3))
+    first_page, stop_page = lax.div(start, PAGE), lax.div(stop + PAGE - 1, PAGE)
+    share = lax.div(stop_page - first_page + splits - 1, splits)
+    first_page += split * share
+    row_starts, row_stops = (mosaic.load_column(given.sight.at[tile, index]) for index in range(2))
+    slopes = None if given.slopes is None else mosaic.load_column(given.slopes.at[fold])
+
+    def fetch(step: Array, slot: Array) -> None:
+        page = pl.ds(given.table[sequence, lax.rem(first_page + step, given.table.shape[1])] * PAGE, PAGE)
+        source = given.entries.at[page, pl.ds(head_column, shape.key_dim)]
+        plgpu.copy_gmem_to_smem(source, keys.at[slot], pages_arrived.at[slot])
+        if values is not None:
+            source = given.entries.at[page, pl.ds(head_column + shape.key_dim + part * columns, columns)]
+            plgpu.copy_gmem_to_smem(source, values.at[slot], pages_arrived.at[slot])
+
+    def visit(step: Array, slot: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        mixed, top, total = carry
+        origin = (first_page + step) * PAGE
+        page_values = keys.at[slot, :, pl.ds(part * columns, columns)] if values is None else values.at[slot]
+        pl.when((origin < start) | (origin + PAGE > stop))(lambda: _clear(page_values, start - origin, stop - origin))
+
+        scores = mosaic.multiply_add(mosaic.full((ROWS, PAGE), 0), queries, keys.at[slot].transpose((1, 0)))
+        scores = _scale(shape, scores)
+        key = mosaic.iota((ROWS, PAGE), 1)
+        ahead = key - spread(row_stops - 1 - origin, PAGE)
+        if slopes is not None:
+            scores += spread(slopes * LOG2_E, PAGE) * ahead.astype(jnp.float32)
+        scores = jnp.where((ahead <= 0) & (key >= spread(row_starts - origin, PAGE)), scores, MASKED)
+
+        new_top = jnp.maximum(top, scores.max(1))
+        weights, decay = jnp.exp2(scores - spread(new_top, PAGE)), jnp.exp2(top - new_top)
+        total = total * decay + weights.sum(1)
+        mixed = mosaic.multiply_add(mixed * spread(decay, columns), weights.astype(jnp.bfloat16), page_values)
+        return mixed, new_top, total
+
+    # A row that sees no key keeps a log-sum near MASKED, and so counts for nothing when the splits are merged.
+    empty = mosaic.full((ROWS, columns), 0), mosaic.full((ROWS,), MASKED), mosaic.full((ROWS,), 1)
+    plgpu.barrier_wait(queries_arrived)
+    steps = jnp.clip(stop_page - first_page, 0, share)
+    mixed, top, total = mosaic.pipeline(steps, pages_arrived, fetch, visit, empty)
+
+    @pl.when(part == 0)
+    def store_log_sums() -> None:
+        log_sums_out[split, tile, fold] = top + jnp.log2(total)
+
+    queries[:, :columns] = (mixed * spread(1 / total, columns)).astype(jnp.bfloat16)
+    plgpu.commit_smem()
+    for row in range(0, rows, 8):  # A copy's source must be contiguous, and eight rows are.
+        target = mixed_out.at[split, tile, fold, row : row + 8, pl.ds(part * columns, columns)]
+        plgpu.copy_smem_to_gmem(queries.at[row : row + 8, :columns], target)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _scale(shape: AttentionShape, products: Array) -> Array:
+    """Scores in base 2."""
+    if shape.cap is None:
+        return products * (shape.scale * LOG2_E)
+    # The hardware's tanh has only 11 bits, which the cap would magnify.
+    tanh = 1 - 2 / (jnp.exp2(products * (2 * LOG2_E * shape.scale / shape.cap)) + 1)
+    return tanh * (shape.cap * LOG2_E)
+
+
+def _clear(page: Ref, start: Array, stop: Array) -> None:
+    """Zero the slots outside `start:stop`. They may hold NaN, which a zero weight would not cancel."""
+    slot = mosaic.iota((PAGE, 64), 0)
+    for column in range(0, page.shape[1], 64):
+        piece = page.at[:, column : column + 64]
+        piece[...] = jnp.where((slot >= start) & (slot < stop), piece[...], 0)
+    plgpu.commit_smem()
+
+
+def _merge(
+    mixed: Float[Array, "splits tokens heads value_dim"],
+    log_sums: Float[Array, "splits tokens heads"],
+    sinks: Float[Array, " heads"] | None,
+) -> Float[Array, "tokens heads value_dim"]:
+    top = log_sums.max(0)
+    weights = jnp.exp2(log_sums - top)
+    total = weights.sum(0) + (0 if sinks is None else jnp.exp2(sinks * LOG2_E - top))
+    return (mixed.astype(jnp.float32) * (weights / total)[..., None]).sum(0)
+
+
+def _value_columns(shape: AttentionShape) -> int:
+    return 64 * mosaic.largest_divisor(shape.value_dim // 64, MAX_VALUE_COLUMNS // 64)
+
+
+def _page_bytes(shape: AttentionShape) -> int:
+    return PAGE * (shape.key_dim + (0 if shape.latent else _value_columns(shape))) * 2
+
+
+def _pad(array: Array, axis: int, size: int) -> Array:
+    return jnp.pad(array, [(0, size - length if index == axis else 0) for index, length in enumerate(array.shape)])
