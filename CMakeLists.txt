@@ -1,0 +1,44 @@
+# Builds the CPU kernels, once for each instruction set. With no C++ compiler it builds nothing, and tomlm runs on XLA.
+cmake_minimum_required(VERSION 3.18)
+project(tomlm LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "Found neither GCC nor Clang, so tomlm will use its slower XLA kernels on a CPU.")
+  return()
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Threads REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SHARED_MODULE_SUFFIX .so)
+set(CMAKE_CXX_FLAGS_RELEASE "-O3 -DNDEBUG")
+add_compile_options(-Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
+set(src kernels/cpu/src)
+
+add_library(common OBJECT ${src}/handlers.cc ${src}/workers.cc)
+target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
+target_compile_options(common PRIVATE -O2)
+
+# Separate libraries, so that the linker can never hand one build a function compiled for another.
+function(add_kernels name)
+  add_library(${name} MODULE ${src}/attention.cc ${src}/linear.cc ${src}/store.cc)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE common Threads::Threads)
+  install(TARGETS ${name} DESTINATION tomlm/kernels/cpu)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()

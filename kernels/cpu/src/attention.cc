@@ -1,0 +1,279 @@
+// Paged attention with an online softmax.
+//
+// The queries that share a KV head, of all heads in its group and of neighbouring tokens, are the rows of one small
+// matrix product, so the cache is read once for them all.
+#include <cmath>
+
+#include "pages.h"
+#include "workers.h"
+
+namespace tomlm {
+namespace {
+
+constexpr int kTileRows = 6, kBandRows = 96;
+constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPanel;
+// A lone token has too few rows to occupy the threads, so its keys are cut into spans.
+constexpr int64_t kMostSpans = 8, kLeastSpanKeys = 256;
+constexpr float kMasked = -1e30f;  // Finite, so that a span with no visible key makes no NaN.
+
+// Rows of one sequence and KV head, against the keys from `first_key` up to `stop_key`.
+struct Task {
+  int64_t sequence, head, first_row, rows, first_key, stop_key;
+  int64_t span, spans;  // The spans of the same rows are neighbours in the list of tasks.
+  int64_t first_state;
+};
+
+// The softmax so far of one row. The weighted sum of values follows it in memory.
+struct alignas(kLine) State {
+  float top, total;
+  float* mixed() { return reinterpret_cast<float*>(this + 1); }
+};
+
+// sums[row] += a[row][i] * b[i] for each i below `count`, where each b[i] is a panel's width.
+template <int kRows, class Entry>
+INLINE void Accumulate(Floats (&sums)[kRows][kParts], const float* a, int64_t a_stride, const Entry* b, int64_t b_stride,
+                       int64_t count, const Entry* ahead) {
+  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, b += b_stride, ahead += kPanel) {
+    __builtin_prefetch(ahead);
+    Floats entries[kParts];
+    UNROLL for (int part = 0; part < kParts; ++part) entries[part] = Load(b + part * kLanes);
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      const Floats factor = Splat(a[row * a_stride + i]);
+      UNROLL for (int part = 0; part < kParts; ++part) sums[row][part] += factor * entries[part];
+    }
+  }
+}
+
+template <class Entry>
+class Attender {
+ public:
+  Attender(const Attention& attention, const Pool& pool, const Batch& batch)
+      : attention_(attention), pool_(pool), batch_(batch), group_(attention.heads / attention.kv_heads),
+        state_lines_(1 + CeilDiv(attention.value_dim, kPanel)) {}
+
+  void Run(const float* queries, float* out) {
+    const std::vector<Task> tasks = Plan();
+    if (tasks.empty()) return;
+    static thread_local Scratch<State> states;
+    states_ = states.Reserve((tasks.back().first_state + tasks.back().rows) * state_lines_);
+    ParallelFor(tasks.size(), [&](int64_t index) {
+      Visit(tasks[index], queries);
+      if (tasks[index].spans == 1) Finish(tasks[index], out);
+    });
+    for (const Task& task : tasks) {
+      if (task.spans > 1 && task.span == 0) Finish(task, out);
+    }
+  }
+
+ private:
+  using Page = typename Pages<Entry>::Page;
+  static constexpr bool kScaled = std::is_same_v<Entry, int8_t>;
+
+  // The pages of the keys from `start` on, and those of the next block to prefetch.
+  struct Block {
+    int64_t start;
+    Page pages[2 * kBlockPages];
+  };
+
+  int64_t Token(const Task& task, int64_t row) const {
+    return batch_.offsets[task.sequence] + (task.first_row + row) / group_;
+  }
+  int64_t Head(const Task& task, int64_t row) const { return task.head * group_ + (task.first_row + row) % group_; }
+  int64_t Position(const Task& task, int64_t row) const {
+    return batch_.lengths[task.sequence] - (batch_.offsets[task.sequence + 1] - Token(task, row));
+  }
+  int64_t FirstVisible(int64_t position) const {
+    if (attention_.window == 0) return 0;
+    if (attention_.aligned_window) return position - position % attention_.window;
+    return std::max<int64_t>(position - attention_.window + 1, 0);
+  }
+  State& StateOf(const Task& task, int64_t row) const { return states_[(task.first_state + row) * state_lines_]; }
+
+  std::vector<Task> Plan() const {
+    std::vector<Task> tasks;
+    int64_t states = 0;
+    for (int64_t sequence = 0; sequence < batch_.sequences; ++sequence) {
+      const int64_t tokens = batch_.offsets[sequence + 1] - batch_.offsets[sequence], rows = tokens * group_;
+      for (int64_t head = 0; head < attention_.kv_heads; ++head) {
+        for (int64_t first_row = 0; first_row < rows; first_row += kBandRows) {
+          Task task = {sequence, head, first_row, std::min<int64_t>(kBandRows, rows - first_row)};
+          const int64_t first = FirstVisible(Position(task, 0)), stop = Position(task, task.rows - 1) + 1;
+          task.spans = tokens == 1 ? std::clamp<int64_t>((stop - first) / kLeastSpanKeys, 1, kMostSpans) : 1;
+          const int64_t step = RoundUp(CeilDiv(stop - first, task.spans), kPanel);
+          for (task.span = 0; task.span < task.spans; ++task.span, states += task.rows) {
+            task.first_key = first + task.span * step;
+            task.stop_key = std::min(task.first_key + step, stop);
+            task.first_state = states;
+            tasks.push_back(task);
+          }
+        }
+      }
+    }
+    return tasks;
+  }
+
+  void Visit(const Task& task, const float* queries) const {
+    const int64_t key_dim = attention_.key_dim;
+    static thread_local Scratch<float> scaling;
+    float* scaled = scaling.Reserve(task.rows * key_dim);
+    int64_t positions[kBandRows];
+    for (int64_t row = 0; row < task.rows; ++row) {
+      const float* query = queries + (Token(task, row) * attention_.heads + Head(task, row)) * key_dim;
+      for (int64_t i = 0; i < key_dim; ++i) scaled[row * key_dim + i] = query[i] * attention_.scale;
+      positions[row] = Position(task, row);
+      State& state = StateOf(task, row);
+      const bool sink = attention_.sinks && task.span == 0;
+      state.top = sink ? attention_.sinks[Head(task, row)] : kMasked;
+      state.total = sink;
+      std::fill_n(state.mixed(), (state_lines_ - 1) * kPanel, 0.0f);
+    }
+    for (int64_t start = task.first_key / kPanel * kPanel; start < task.stop_key; start += kBlockKeys) {
+      const Block block = Open(task, start);
+      for (int64_t row = 0; row < task.rows; row += kTileRows) {
+        WithConstant<kTileRows>(task.rows - row, [&](auto rows) {
+          VisitTile<rows>(task, block, row, scaled + row * key_dim, positions + row);
+        });
+      }
+    }
+  }
+
+  Block Open(const Task& task, int64_t start) const {
+    const Pages<Entry> pages(attention_, pool_, batch_, task.sequence, task.head);
+    const int64_t first = start / kPanel, last = (task.stop_key - 1) / kPanel, value_dim = attention_.value_dim;
+    Block block;
+    block.start = start;
+    for (int i = 0; i < 2 * kBlockPages; ++i) block.pages[i] = first + i > last ? block.pages[i - 1] : pages[first + i];
+    if (!attention_.latent) return block;
+    // The values are the keys' first elements, turned the other way. A last panel of them may be read past its end.
+    static thread_local Scratch<Entry> turning;
+    Entry* turned = turning.Reserve(kBlockKeys * value_dim + kPanel);
+    for (int i = 0; i < kBlockPages && first + i <= last; ++i) {
+      block.pages[i].values = turned;
+      for (int slot = 0; slot < kPanel; ++slot) {
+        for (int64_t dim = 0; dim < value_dim; ++dim) *turned++ = block.pages[i].keys[dim * kPanel + slot];
+      }
+    }
+    return block;
+  }
+
+  template <int kRows>
+  void VisitTile(const Task& task, const Block& block, int64_t first_row, const float* queries,
+                 const int64_t* positions) const {
+    // Keys are counted from the start of the block. Only slots that some row sees are known to be finite.
+    const int64_t first = std::max({FirstVisible(positions[0]), task.first_key, block.start}) - block.start;
+    const int64_t stop = std::min({positions[kRows - 1] + 1, task.stop_key, block.start + kBlockKeys}) - block.start;
+    if (first >= stop) return;
+    const int64_t first_page = first / kPanel, stop_page = CeilDiv(stop, kPanel);
+    const int64_t key_dim = attention_.key_dim, value_dim = attention_.value_dim;
+
+    alignas(kLine) float weights[kRows][kBlockKeys];
+    for (int64_t index = first_page; index < stop_page; ++index) {
+      const Page& page = block.pages[index];
+      Floats scores[kRows][kParts] = {};
+      Accumulate(scores, queries, key_dim, page.keys, kPanel, key_dim, page.values);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        UNROLL for (int part = 0; part < kParts; ++part) {
+          if constexpr (kScaled) scores[row][part] *= Load(page.key_scales + part * kLanes);
+          Write(&weights[row][index * kPanel + part * kLanes], scores[row][part]);
+        }
+      }
+    }
+
+    float decays[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      const int64_t own = positions[row] - block.start, seen_from = FirstVisible(positions[row]) - block.start;
+      Adjust(weights[row], first_page * kPanel, stop_page * kPanel, own, task, first_row + row);
+      std::fill(weights[row] + first_page * kPanel, weights[row] + std::clamp(seen_from, first, stop), -INFINITY);
+      std::fill(weights[row] + std::clamp(own + 1, first, stop), weights[row] + stop_page * kPanel, -INFINITY);
+      decays[row] = Soften(weights[row], first_page * kPanel, stop_page * kPanel, StateOf(task, first_row + row));
+      for (int64_t key = first; kScaled && key < stop; ++key) {
+        weights[row][key] *= block.pages[key / kPanel].value_scales[key % kPanel];
+      }
+    }
+
+    // A last panel of dimensions may run past the values and into the keys. Those lanes are never used.
+    for (int64_t dim = 0; dim < value_dim; dim += kPanel) {
+      Floats mixed[kRows][kParts];
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const float* before = StateOf(task, first_row + row).mixed() + dim;
+        UNROLL for (int part = 0; part < kParts; ++part) mixed[row][part] = Load(before + part * kLanes) * decays[row];
+      }
+      for (int64_t index = first_page; index < stop_page; ++index) {
+        const int64_t from = std::max(first, index * kPanel), count = std::min(stop, (index + 1) * kPanel) - from;
+        const Entry* values = block.pages[index].values + from % kPanel * value_dim + dim;
+        const Entry* ahead = block.pages[index + kBlockPages].keys + dim * kPanel;
+        Accumulate(mixed, &weights[0][from], kBlockKeys, values, value_dim, count, ahead);
+      }
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        float* after = StateOf(task, first_row + row).mixed() + dim;
+        UNROLL for (int part = 0; part < kParts; ++part) Write(after + part * kLanes, mixed[row][part]);
+      }
+    }
+  }
+
+  // Applies the cap and the slope to the scores of a row whose own key is number `own`.
+  INLINE void Adjust(float* scores, int64_t first, int64_t stop, int64_t own, const Task& task, int64_t row) const {
+    if (const float cap = attention_.cap) {
+      for (int64_t key = first; key < stop; key += kLanes) {
+        Write(scores + key, cap - 2 * cap / (Exp(Load(scores + key) * (2 / cap)) + 1));
+      }
+    }
+    if (attention_.slopes) {
+      const float slope = attention_.slopes[Head(task, row)];
+      for (int64_t key = first; key < stop; key += kLanes) {
+        Write(scores + key, Load(scores + key) + slope * ToFloats(LaneNumbers() + static_cast<int32_t>(key - own)));
+      }
+    }
+  }
+
+  // Turns scores into weights, and returns the factor by which the row's earlier weights shrink.
+  static float Soften(float* scores, int64_t first, int64_t stop, State& state) {
+    Floats tops = Splat(state.top), totals = {};
+    for (int64_t key = first; key < stop; key += kLanes) tops = Max(tops, Load(scores + key));
+    const float top = MaxOf(tops), decay = Exp(Splat(state.top - top))[0];
+    for (int64_t key = first; key < stop; key += kLanes) {
+      const Floats weights = Exp(Load(scores + key) - top);
+      Write(scores + key, weights);
+      totals += weights;
+    }
+    state.top = top;
+    state.total = state.total * decay + SumOf(totals);
+    return decay;
+  }
+
+  // Joins the spans that start with `task`, and divides by the total weight.
+  void Finish(const Task& task, float* out) const {
+    const int64_t value_dim = attention_.value_dim;
+    for (int64_t row = 0; row < task.rows; ++row) {
+      State& state = StateOf(task, row);
+      float* mixed = state.mixed();
+      for (int64_t span = 1; span < task.spans; ++span) {
+        State& other = StateOf(task, span * task.rows + row);
+        const float top = std::max(state.top, other.top);
+        const float ours = std::exp(state.top - top), theirs = std::exp(other.top - top);
+        for (int64_t dim = 0; dim < value_dim; ++dim) mixed[dim] = mixed[dim] * ours + other.mixed()[dim] * theirs;
+        state.total = state.total * ours + other.total * theirs;
+        state.top = top;
+      }
+      float* to = out + (Token(task, row) * attention_.heads + Head(task, row)) * value_dim;
+      const float inverse = 1 / state.total;
+      for (int64_t dim = 0; dim < value_dim; ++dim) to[dim] = mixed[dim] * inverse;
+    }
+  }
+
+  const Attention& attention_;
+  const Pool& pool_;
+  const Batch& batch_;
+  const int64_t group_, state_lines_;
+  State* states_ = nullptr;
+};
+
+}  // namespace
+
+void Attend(const Attention& attention, const Pool& pool, const Batch& batch, const float* queries, float* out) {
+  const int64_t width = attention.heads * attention.value_dim;
+  std::fill(out + batch.offsets[batch.sequences] * width, out + batch.rows * width, 0.0f);
+  WithEntry(pool.encoding, [&](auto entry) { Attender<decltype(entry)>(attention, pool, batch).Run(queries, out); });
+}
+
+}  // namespace tomlm

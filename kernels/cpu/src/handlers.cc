@@ -1,0 +1,103 @@
+// What XLA and library.py call. Shapes are right by construction in Python. Indices are data, and are checked here.
+#include <algorithm>
+
+#include "kernels.h"
+#include "workers.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace tomlm {
+namespace {
+
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+
+ffi::Error WrongTiling() { return ffi::Error::InvalidArgument("tomlm: the matrix was not tiled for these kernels"); }
+
+ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out, int64_t encoding, int64_t group,
+                      bool exact) {
+  const Matrix matrix = {static_cast<const uint8_t*>(tiles.untyped_data()), Encoding(encoding), int64_t(sizes.element_count()),
+                         out->dimensions()[1], x.dimensions()[1], group};
+  if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
+  Linear(matrix, x.typed_data(), x.dimensions()[0], sizes.typed_data(), exact, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error EmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, int64_t encoding, int64_t group, int64_t outputs) {
+  const Matrix matrix = {static_cast<const uint8_t*>(tiles.untyped_data()), Encoding(encoding), 1, outputs, out->dimensions()[1], group};
+  if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
+  Embed(matrix, ids.typed_data(), ids.element_count(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+bool IsValid(const Batch& batch, int64_t pages) {
+  if (batch.offsets[0] != 0 || batch.offsets[batch.sequences] > batch.rows) return false;
+  for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
+    const int64_t tokens = int64_t{batch.offsets[sequence + 1]} - batch.offsets[sequence];
+    if (tokens == 0) continue;
+    const int64_t length = batch.lengths[sequence];
+    if (tokens < 0 || tokens > length) return false;
+    const int32_t* table = batch.table + sequence * batch.table_width;
+    const int64_t used = std::min((length + kPanel - 1) / kPanel, batch.table_width);
+    if (std::any_of(table, table + used, [&](int32_t page) { return page < 0 || page >= pages; })) return false;
+  }
+  return true;
+}
+
+// An operand that a layer lacks is passed empty.
+const float* OrNull(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+
+// The pool's arrays are the last arguments. When there are keys to store, they are also the last results, in place.
+ffi::Error AttendCall(Floats queries, Floats keys, Floats values, Floats sinks, Floats slopes, Ints offsets,
+                      Ints lengths, Ints table, ffi::RemainingArgs arrays, ffi::Result<Floats> out, ffi::RemainingRets,
+                      int64_t encoding, int64_t window, bool aligned_window, bool latent, float scale, float cap) {
+  const ffi::AnyBuffer entries = *arrays.get<ffi::AnyBuffer>(0);
+  const Pool pool = {entries.untyped_data(), arrays.size() > 1 ? arrays.get<Floats>(1)->typed_data() : nullptr,
+                     Encoding(encoding)};
+  const Attention attention = {queries.dimensions()[1], entries.dimensions()[1], queries.dimensions()[2],
+                               out->dimensions()[2], window, aligned_window, latent, scale, cap, OrNull(sinks),
+                               OrNull(slopes)};
+  const Batch batch = {offsets.typed_data(), lengths.typed_data(), table.typed_data(), queries.dimensions()[0],
+                       table.dimensions()[0], table.dimensions()[1]};
+  if (!IsValid(batch, entries.dimensions()[0])) {
+    return ffi::Error::InvalidArgument("tomlm: a step names rows or pages that don't exist");
+  }
+  if (OrNull(keys)) Store(attention, pool, batch, keys.typed_data(), OrNull(values));
+  Attend(attention, pool, batch, queries.typed_data(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace tomlm
+
+using tomlm::Floats, tomlm::Ints;
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_linear, tomlm::LinearCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<bool>("exact"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_embed, tomlm::EmbedCall,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<int64_t>("outputs"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
+                                  .Attr<int64_t>("encoding").Attr<int64_t>("window").Attr<bool>("aligned_window")
+                                  .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
+
+extern "C" void tomlm_set_threads(int threads) { tomlm::SetThreads(threads); }
+
+// This file is built for the baseline instruction set, so it is safe to ask on any CPU.
+extern "C" int tomlm_cpu_has_avx2() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return 0;
+#endif
+}
+
+#pragma GCC visibility pop

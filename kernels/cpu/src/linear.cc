@@ -1,0 +1,164 @@
+// Cuts a dense or grouped linear map into tasks for the workers, and each task into tiles for products.h.
+#include "products.h"
+#include "workers.h"
+
+namespace tomlm {
+namespace {
+
+// A core reads memory half as fast again from several places at once, so a task takes panels that lie far apart. The
+// next task continues each of those streams.
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+#ifndef DISTANCE
+#define DISTANCE 1024
+#endif
+constexpr int kStreams = STREAMS;
+constexpr int64_t kPrefetchDistance = DISTANCE;
+// Staged inputs that a task multiplies by each of its panels. They should stay in the second-level cache.
+constexpr int64_t kBandBytes = 192 << 10;
+
+// Neighbouring rows that go to one expert.
+struct Band {
+  int64_t expert, first, rows;
+};
+
+// Writes a panel as if it were float32, with a line for each staged input.
+template <class Format>
+void Unpack(const Layout& layout, const uint8_t* weights, float* to) {
+  for (int64_t block = 0; block < layout.blocks; ++block) {
+    Floats scales[kParts];
+    for (int part = 0; part < kParts; ++part) scales[part] = Format::Scales(weights + part * kLanes * Format::kScaleBytes);
+    weights += kPanel * Format::kScaleBytes;
+    for (int64_t line = 0; line < layout.lines; ++line, weights += kLine) {
+      __builtin_prefetch(weights + kPrefetchDistance);
+      UNROLL for (int field = 0; field < Format::kFields; ++field) {
+        UNROLL for (int part = 0; part < kParts; ++part, to += kLanes) {
+          Write(to, Format::Field(Read<Words>(weights + part * sizeof(Words)), field) * scales[part]);
+        }
+      }
+    }
+  }
+}
+
+// All of a band's rows times one panel, of which `width` outputs are real. Meanwhile the panel after it is fetched.
+template <class Product>
+void MultiplyPanel(Tile<typename Product::Input> tile, int64_t rows, int64_t width, int64_t panel_bytes) {
+  const int64_t tiles = CeilDiv(rows, Product::kMostRows), out_stride = tile.out_stride;
+  float* out = tile.out;
+  float partial[Product::kMostRows][kPanel];
+  if (width < kPanel) tile.out_stride = kPanel;
+  if (tiles > 1) tile.pace = CeilDiv(kLine, tiles);
+  for (int64_t index = 0; index < tiles; ++index) {
+    const int64_t count = CeilDiv(rows, tiles - index);
+    if (tiles > 1) tile.ahead = tile.weights + panel_bytes + panel_bytes * index / tiles;
+    tile.out = width < kPanel ? partial[0] : out;
+    WithConstant<Product::kMostRows>(count, [&](auto constant) { Product::template Multiply<constant, 1>(tile); });
+    for (int64_t row = 0; width < kPanel && row < count; ++row) std::copy_n(partial[row], width, out + row * out_stride);
+    tile.x += count * tile.x_stride;
+    out += count * out_stride;
+    rows -= count;
+  }
+}
+
+template <template <class> class ProductOf, class Format>
+void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, float* out) {
+  using Product = ProductOf<Format>;
+  using Input = typename Product::Input;
+  const Layout layout = Layout::Of<Format>(matrix);
+  // Rows an odd number of lines apart don't crowd into the same sets of the cache.
+  const int64_t length = Product::StagedLength(layout);
+  const int64_t stride = std::is_same_v<Input, float> ? (CeilDiv(length, kPanel) | 1) * kPanel : length;
+
+  std::vector<Band> bands;
+  const int64_t most = std::max<int64_t>(kBandBytes / (stride * sizeof(Input)) / 12, 2) * 12;
+  int64_t live = 0;
+  for (int64_t expert = 0; expert < matrix.experts; ++expert) {
+    const int64_t stop = live + std::clamp<int64_t>(sizes[expert], 0, rows - live);
+    for (; live < stop; live += bands.back().rows) bands.push_back({expert, live, std::min(most, stop - live)});
+  }
+  std::fill(out + live * matrix.outputs, out + rows * matrix.outputs, 0.0f);
+
+  static thread_local Scratch<Input> staging;
+  Input* const staged = staging.Reserve(live * stride);
+  ParallelFor(CeilDiv(live, 8), [&](int64_t task) {
+    for (int64_t row = task * 8; row < std::min(task * 8 + 8, live); ++row) {
+      Product::Stage(matrix, layout, x + row * matrix.inputs, staged + row * stride);
+    }
+  });
+
+  const int64_t columns = CeilDiv(layout.panels, kStreams);
+  ParallelFor(bands.size() * columns, [&](int64_t task) {
+    const Band& band = bands[task / columns];
+    const auto tile_at = [&](int64_t panel) {
+      const uint8_t* weights = matrix.data + (band.expert * layout.panels + panel) * layout.panel_bytes;
+      return Tile<Input>{staged + band.first * stride, stride, weights, columns * layout.panel_bytes,
+                         weights + kPrefetchDistance, kLine, layout.blocks, layout.lines,
+                         out + band.first * matrix.outputs + panel * kPanel, matrix.outputs, columns * kPanel};
+    };
+    int64_t panel = task % columns;
+    const auto are_whole = [&](int count) { return (panel + (count - 1) * columns + 1) * kPanel <= matrix.outputs; };
+    if (band.rows == 1 && are_whole(kStreams)) return Product::template Multiply<1, kStreams>(tile_at(panel));
+    for (; band.rows <= 3 && are_whole(2); panel += 2 * columns) {
+      WithConstant<3>(band.rows, [&](auto constant) { Product::template Multiply<constant, 2>(tile_at(panel)); });
+    }
+    for (; panel < layout.panels; panel += columns) {
+      Tile<Input> tile = tile_at(panel);
+      const int64_t width = std::min<int64_t>(kPanel, matrix.outputs - panel * kPanel);
+      if constexpr (std::is_same_v<Input, float> && Format::kScaleBytes > 0) {
+        if (band.rows > Product::kMostRows) {  // Unpack once for all the tiles.
+          static thread_local Scratch<float> unpacking;
+          float* unpacked = unpacking.Reserve(length * kPanel);
+          Unpack<Format>(layout, tile.weights, unpacked);
+          tile.ahead = tile.weights = reinterpret_cast<uint8_t*>(unpacked);
+          tile.blocks = 1;
+          tile.lines = length;
+          MultiplyPanel<FloatProduct<Float32Format>>(tile, band.rows, width, 0);
+          continue;
+        }
+      }
+      MultiplyPanel<Product>(tile, band.rows, width, layout.panel_bytes);
+    }
+  });
+}
+
+}  // namespace
+
+int64_t TiledBytes(const Matrix& matrix) {
+  const Layout layout = WithFormat(matrix.encoding, [&](auto format) { return Layout::Of<decltype(format)>(matrix); });
+  return matrix.experts * layout.panels * layout.panel_bytes;
+}
+
+void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, [[maybe_unused]] bool exact,
+            float* out) {
+  WithFormat(matrix.encoding, [&](auto format) {
+    using Format = decltype(format);
+#ifdef __AVX2__
+    if constexpr (Format::kScaleBytes > 0 && !std::is_same_v<Format, Fp8Format>) {
+      if (!exact && matrix.group == IntegerProduct<Format>::kGroup) {
+        return Run<IntegerProduct, Format>(matrix, x, rows, sizes, out);
+      }
+    }
+#endif
+    Run<FloatProduct, Format>(matrix, x, rows, sizes, out);
+  });
+}
+
+void Embed(const Matrix& matrix, const int32_t* ids, int64_t rows, float* out) {
+  WithFormat(matrix.encoding, [&](auto format) {
+    const Layout layout = Layout::Of<decltype(format)>(matrix);
+    ParallelFor(rows, [&](int64_t row) {
+      static thread_local Scratch<float> unpacking;
+      float* unpacked = unpacking.Reserve(layout.blocks * layout.span * kPanel);
+      const int64_t id = std::clamp<int64_t>(ids[row], 0, matrix.outputs - 1);
+      Unpack<decltype(format)>(layout, matrix.data + id / kPanel * layout.panel_bytes, unpacked);
+      for (int64_t start = 0; start < matrix.inputs; start += matrix.group, unpacked += layout.span * kPanel) {
+        for (int64_t i = 0; i < std::min(matrix.group, matrix.inputs - start); ++i) {
+          out[row * matrix.inputs + start + i] = unpacked[i * kPanel + id % kPanel];
+        }
+      }
+    });
+  });
+}
+
+}  // namespace tomlm

@@ -1,0 +1,140 @@
+// Vectors of the widest kind that this build has, and the few helpers that all kernels use.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "kernels.h"
+
+// Accumulators stay in registers only if the loops that index them vanish.
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+
+namespace tomlm {
+
+#ifdef __AVX2__
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;  // NEON and SSE2.
+#endif
+constexpr int kParts = kPanel / kLanes;
+constexpr int kLine = 64;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+
+template <class T>
+INLINE T Read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void Write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats Splat(float value) { return value - Floats{}; }
+INLINE Floats ToFloats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats Select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
+INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
+
+INLINE Ints LaneNumbers() {
+  Ints lanes{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// Reads one narrow integer into each lane.
+template <class Narrow>
+INLINE Ints Widen(const void* from) {
+#ifdef __AVX2__  // GCC splits the generic form in two.
+  if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm256_cvtepu16_epi32(Read<__m128i>(from)));
+  if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+  if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#endif
+  typedef Narrow Vector __attribute__((vector_size(sizeof(Narrow) * kLanes)));
+  return __builtin_convertvector(Read<Vector>(from), Ints);
+}
+
+INLINE Floats Load(const float* from) { return Read<Floats>(from); }
+INLINE Floats Load(const Bfloat16* from) { return Floats(Words(Widen<uint16_t>(from)) << 16); }
+INLINE Floats Load(const int8_t* from) { return ToFloats(Widen<int8_t>(from)); }
+
+// Finite float16 values.
+INLINE Floats LoadHalves(const void* from) {
+#ifdef __AVX2__
+  return _mm256_cvtph_ps(Read<__m128i>(from));
+#else
+  const Ints bits = Widen<uint16_t>(from), size = bits & 0x7fff;
+  const Floats magnitude = Select(size < 0x400, ToFloats(size) * 0x1p-24f, Floats((size << 13) + (112 << 23)));
+  return Floats(Words(magnitude) | Words(bits & 0x8000) << 16);
+#endif
+}
+
+INLINE float SumOf(Floats values) {
+  float sum = 0;
+  UNROLL for (int lane = 0; lane < kLanes / 2; ++lane) sum += values[lane] + values[lane + kLanes / 2];
+  return sum;
+}
+
+INLINE float MaxOf(Floats values) {
+  float top = values[0];
+  UNROLL for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, values[lane]);
+  return top;
+}
+
+// Within two units in the last place, zero below -87, capped at exp(88), and NaN for NaN.
+INLINE Floats Exp(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  const Floats capped = Min(Splat(88), x), shifted = capped * 1.44269504f + kRounder, twos = shifted - kRounder;
+  const Floats rest = capped - twos * 0.693359375f + twos * 2.12194440e-4f;
+  Floats series = Splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + term;
+  return Select(x < -87, Floats{}, series * Floats((Words(shifted) + 127) << 23));
+}
+
+// Calls `body` with `count`, from 1 to kMost, as a compile-time constant.
+template <int kMost, class Body>
+INLINE void WithConstant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return WithConstant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
+// Memory aligned to a cache line that only grows. Kernels keep one for each use and thread, so steps allocate nothing.
+template <class T>
+class Scratch {
+ public:
+  T* Reserve(int64_t count) {
+    const size_t needed = CeilDiv(count * sizeof(T), kLine);
+    if (lines_.size() < needed) lines_ = std::vector<Line>(needed);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(kLine) Line {
+    char bytes[kLine];
+  };
+  std::vector<Line> lines_;
+};
+
+}  // namespace tomlm

@@ -1,0 +1,154 @@
+// A decode step is hundreds of loops of a few microseconds, so workers spin between loops and sleep only when steps
+// stop. No loop waits for a worker to arrive: whoever is running steals the tasks of whoever is not.
+#include "workers.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace tomlm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kSpin = std::chrono::microseconds(20);        // Then each look at the flag offers the core to others.
+constexpr auto kPatience = std::chrono::microseconds(1500);  // Then the thread sleeps.
+
+void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Lets threads wait for a condition on atomics, at no cost to the notifier while none of them sleeps.
+class Signal {
+ public:
+  template <class Ready>
+  void Await(const Ready& ready) {
+    const auto start = Clock::now();
+    while (!ready()) {
+      const auto waited = Clock::now() - start;
+      if (waited < kSpin) {
+        Relax();
+      } else if (waited < kPatience) {
+        std::this_thread::yield();
+      } else {
+        std::unique_lock lock(mutex_);
+        ++sleepers_;
+        wake_.wait(lock, ready);
+        --sleepers_;
+      }
+    }
+  }
+
+  void Notify() {
+    if (sleepers_ == 0) return;
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+
+ private:
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+// One thread's run of tasks. The owner takes from the front and thieves from the back.
+class alignas(128) Share {
+ public:
+  void Assign(uint64_t front, uint64_t back) { bounds_.store(back << 32 | front, std::memory_order_release); }
+
+  // A task, or -1 if none is left.
+  int64_t Take(bool own) {
+    for (uint64_t bounds = bounds_.load(std::memory_order_relaxed);;) {
+      const uint32_t front = bounds, back = bounds >> 32;
+      if (front == back) return -1;
+      if (bounds_.compare_exchange_weak(bounds, own ? bounds + 1 : bounds - (uint64_t{1} << 32))) {
+        return own ? front : back - 1;
+      }
+    }
+  }
+
+ private:
+  std::atomic<uint64_t> bounds_{0};
+};
+
+class Workers {
+ public:
+  explicit Workers(int threads) : shares_(threads) {
+    try {
+      for (int self = 1; self < threads; ++self) std::thread([this, self] { Serve(self); }).detach();
+    } catch (const std::system_error&) {
+      // The shares of threads that the system refused get stolen.
+    }
+  }
+
+  // False if another caller has the workers.
+  bool TryRun(int64_t count, void (*run)(const void*, int64_t), const void* context) {
+    std::unique_lock lock(caller_, std::try_to_lock);
+    if (!lock) return false;
+    run_ = run;
+    context_ = context;
+    unfinished_.store(count, std::memory_order_relaxed);
+    const int64_t threads = shares_.size();
+    for (int64_t i = 0; i < threads; ++i) shares_[i].Assign(CeilShare(count, i), CeilShare(count, i + 1));
+    ++loops_;
+    started_.Notify();
+    Drain(0);
+    finished_.Await([this] { return unfinished_ == 0; });
+    return true;
+  }
+
+ private:
+  // Rounding up favours the caller, who starts first.
+  int64_t CeilShare(int64_t count, int64_t thread) const {
+    return (count * thread + shares_.size() - 1) / shares_.size();
+  }
+
+  void Serve(int self) {
+    for (uint64_t seen = 0;;) {
+      started_.Await([&] { return loops_ != seen; });
+      seen = loops_;
+      Drain(self);
+    }
+  }
+
+  // A loop can't end while a task is taken and not reported, so `run_` is safe to read exactly then.
+  void Drain(int self) {
+    int64_t done = 0;
+    for (size_t step = 0; step < shares_.size(); ++step) {
+      Share& share = shares_[(self + step) % shares_.size()];
+      for (int64_t task; (task = share.Take(step == 0)) >= 0; ++done) run_(context_, task);
+    }
+    if (done > 0 && (unfinished_ -= done) == 0) finished_.Notify();
+  }
+
+  std::vector<Share> shares_;
+  alignas(128) std::mutex caller_;
+  alignas(128) std::atomic<uint64_t> loops_{0};
+  void (*run_)(const void*, int64_t) = nullptr;
+  const void* context_ = nullptr;
+  alignas(128) std::atomic<int64_t> unfinished_{0};
+  alignas(128) Signal started_, finished_;
+};
+
+std::atomic<int> thread_count{1};
+
+}  // namespace
+
+void SetThreads(int threads) { thread_count = std::max(threads, 1); }
+
+void RunTasks(int64_t count, void (*run)(const void*, int64_t), const void* context) {
+  // Never destroyed, since its threads outlive main. They inherit XLA's rounding and denormal modes from this caller.
+  static Workers* const workers = new Workers(thread_count);
+  if (count > 1 && workers->TryRun(count, run, context)) return;
+  for (int64_t task = 0; task < count; ++task) run(context, task);
+}
+
+}  // namespace tomlm
