@@ -8,6 +8,7 @@ from typing import Literal
 
 import jax
 
+from tomlm.kernels.cpu import available_kernels
 from tomlm.kernels.cuda.targets import TARGETS
 from tomlm.kernels.cuda.trials import AttentionTrial, MatrixTrial, Trial, failure
 from tomlm.kernels.matrix import Matrix
@@ -103,7 +104,7 @@ def _forced() -> str | None:
 def _cpu_kernels(dtype: Dtype) -> Kernels:
     if reason := _forced():
         return _Fallback("cpu", dtype, reason)
-    return Kernels("cpu", dtype)
+    return available_kernels(dtype) or _Fallback("cpu", dtype, "the C++ kernels were not built")
 
 
 def _gpu_kernels(dtype: Dtype, capability: tuple[int, ...]) -> Kernels:
