@@ -1,0 +1,100 @@
+"""`tomlm bench`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tomlm.bench.workload import VOCABULARY, Workload, parse_workload
+from tomlm.cli.shared import DEFAULT_MODEL, compile_flags, load_model
+from tomlm.runtime.contract.errors import TomlmError
+
+if TYPE_CHECKING:
+    from tomlm.bench.results import Run
+
+_SERVER = "For a URL"
+
+
+@compile_flags
+def bench(
+    model: Annotated[
+        str, typer.Argument(help="A model to load, a server's URL, or the .json of an earlier run to show again.")
+    ] = DEFAULT_MODEL,
+    *,
+    preset: Annotated[str, typer.Option(help="cpu, 1k/1k, 1k/8k, 8k/1k, or input/output lengths: 512/128.")] = "cpu",
+    concurrency: Annotated[str | None, typer.Option(help="Numbers of users, such as 1,4,16.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the results as JSON.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Draw the curve, as .png, .svg or .pdf.")] = None,
+    compare: Annotated[list[Path] | None, typer.Option(help="An earlier run's JSON to show too. Repeatable.")] = None,
+    label: Annotated[str | None, typer.Option(help="This run's name on a chart.")] = None,
+    vocab_size: Annotated[int, typer.Option(min=1, help="Prompts use ids below this.")] = VOCABULARY,
+    name: Annotated[str | None, typer.Option(help="The model to ask for.", rich_help_panel=_SERVER)] = None,
+    api_key: Annotated[str | None, typer.Option(help="The server's key.", rich_help_panel=_SERVER)] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="How many it uses.", rich_help_panel=_SERVER)] = None,
+    compile_options: dict[str, Any],
+) -> None:
+    """Measure latency and throughput as the number of users grows."""
+    from tomlm.bench.chart import draw
+    from tomlm.bench.results import Run
+    from tomlm.bench.sweep import sweep
+    from tomlm.bench.targets import over_http
+
+    workload, others = parse_workload(preset, concurrency), [Run.read(path) for path in compare or ()]
+    if chart and chart.suffix not in (".png", ".svg", ".pdf"):
+        raise TomlmError(f"Cannot draw {chart}. End its name with .png, .svg or .pdf.")
+    for path in filter(None, (output, chart)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise TomlmError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+    is_url, is_earlier_run = model.startswith(("http://", "https://")), model.endswith(".json")
+    if not is_url and (name, api_key, devices) != (None, None, None):
+        raise TomlmError("--name, --api-key and --devices describe a server. Give its URL, or leave them out.")
+    if (is_url or is_earlier_run) and compile_options:
+        flag = "--" + next(iter(compile_options)).replace("_", "-")
+        raise TomlmError(f"{flag} applies only to a model that this command loads. Leave it out.")
+
+    if is_earlier_run:
+        run = Run.read(Path(model))
+    elif is_url:
+        run = sweep(over_http(model, name, api_key, devices or 1), workload, vocab_size)
+    else:
+        run = _measure_model(model, compile_options, workload, vocab_size)
+    run = run.model_copy(update={"label": label or run.label})
+
+    if output:
+        output.write_text(run.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    for shown in (run, *others):
+        Console().print(_table(shown))
+    if chart:
+        draw([run, *others], chart)
+
+
+def _measure_model(model: str, compile_options: dict[str, Any], workload: Workload, vocabulary: int) -> "Run":
+    from tomlm.bench.sweep import sweep
+    from tomlm.bench.targets import in_process
+
+    with load_model(model, compile_options) as loaded:
+        if (longest := workload.input_tokens + workload.output_tokens) > loaded.engine.max_context:
+            raise TomlmError(
+                f"This preset needs a context of {longest:,} tokens, and the model has {loaded.engine.max_context:,}. "
+                "Choose a shorter one, or raise --max-context or --kv-memory."
+            )
+        loaded.engine.warm_up()
+        return sweep(in_process(loaded), workload, min(vocabulary, loaded.manifest.vocab_size))
+
+
+def _table(run: "Run") -> Table:
+    title = f"{run.label}: {run.input_tokens} tokens in, {run.output_tokens} out"
+    table = Table(title=Text(title), caption="Times are in ms: median / p99.", box=box.SIMPLE_HEAD)
+    for heading in ("Users", "Input tok/s", "Output tok/s", "First token", "Per token", "End to end"):
+        table.add_column(heading, justify="right")
+    for point in run.points:
+        rates = (point.input_tokens_per_second, point.output_tokens_per_second)
+        spreads = (point.first_token_seconds, point.output_token_seconds, point.latency_seconds)
+        times = (f"{1000 * spread.median:.1f} / {1000 * spread.p99:.1f}" for spread in spreads)
+        table.add_row(str(point.concurrency), *(f"{rate:.1f}" for rate in rates), *times)
+    return table

@@ -1,0 +1,55 @@
+"""`tomlm serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
+from tomlm.runtime.contract.errors import TomlmError
+
+
+@compile_flags
+def serve(
+    model: ModelArgument = DEFAULT_MODEL,
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="TOMLM_API_KEY", help="Require this bearer token everywhere but /health.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="What requests call the model. By default, MODEL.")] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=DIR", help="Serve a LoRA adapter as the model NAME. Repeatable.")
+    ] = None,
+    chat_format: Annotated[
+        str | None, typer.Option(help="How tool calls and reasoning are marked: a shipped name or a TOML file.")
+    ] = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="Open requests beyond this many get a 429.")] = 512,
+    compile_options: dict[str, Any],
+) -> None:
+    """Serve OpenAI's API over HTTP."""
+    from tomlm.protocol import Service
+    from tomlm.protocol.chat_format import read_format
+    from tomlm.server.process import claim, run
+
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise TomlmError("The API key is empty, or has white space at an end, so no client could send it. Set another.")
+    adapters = _parse_adapters(adapter or [])
+    if chat_format is not None:
+        read_format(chat_format)  # Find a mistake before the model loads.
+    with claim(host, port) as socket, load_model(model, compile_options) as loaded:
+        service = Service(loaded, name=name or model, adapters=adapters, chat_format=chat_format)
+        run(service, socket, api_key=api_key, max_requests=max_requests)
+
+
+def _parse_adapters(pairs: list[str]) -> dict[str, Path]:
+    adapters: dict[str, Path] = {}
+    for pair in pairs:
+        name, _, folder = pair.partition("=")
+        if not name or not folder:
+            raise TomlmError(f"--adapter takes NAME=DIR, such as sql=./adapters/sql, not '{pair}'.")
+        if name in adapters:
+            raise TomlmError(f"Two adapters are named '{name}'. Give each its own name.")
+        adapters[name] = Path(folder).expanduser()
+    return adapters

@@ -1,0 +1,1 @@
+"""The HTTP server: `tomlm.protocol` behind FastAPI and uvicorn."""
