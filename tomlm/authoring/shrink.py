@@ -1,4 +1,4 @@
-"""Turn a real config into a tiny one with the same switches. Only the names of keys are used, never the model's type."""
+"""Turn a real config into a tiny one with the same switches, going by the names of its keys alone."""
 
 import itertools
 from collections.abc import Mapping
