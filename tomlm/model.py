@@ -61,11 +61,11 @@ class Model:
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order."""
         checked = RequestOptions.parse(**options)
-        return self._complete([self.prepare(prompt, checked) for prompt in _each_prompt(prompts)])
+        return self.complete([self.prepare(prompt, checked) for prompt in _each_prompt(prompts)])
 
     def chat(self, messages: Sequence[Message], *, tools: Tools | None = None, **options: Any) -> Completion:
         """The assistant's next message."""
-        return self._complete([self.prepare_chat(messages, _one_sample("chat", options), tools)])[0]
+        return self.complete([self.prepare_chat(messages, _one_sample("chat", options), tools)])[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of text as they come. Closing the iterator cancels the request."""
@@ -206,7 +206,7 @@ class Model:
             self.engine.replace_functions(roomier)
         return self.manifest
 
-    def _complete(self, requests: Sequence[Prepared]) -> list[Completion]:
+    def complete(self, requests: Sequence[Prepared]) -> list[Completion]:
         generations: list[Generation] = []
         try:
             with self.engine.together():

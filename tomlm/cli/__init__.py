@@ -1,0 +1,77 @@
+"""The `tomlm` and `compile-and-run` commands. Each command imports JAX only once it runs."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import typer
+from typer.core import TyperGroup
+
+from tomlm.cli import batch, compile, decide, run
+from tomlm.cli.console import show_notices, stderr
+from tomlm.runtime.contract.errors import TomlmError
+
+BAD_INPUT = 2
+INTERRUPTED = 128 + signal.SIGINT
+PIPE_CLOSED = 128 + signal.SIGPIPE
+_TOO_LITTLE_MEMORY = "Out of memory. Try --quantize int8, or a smaller --kv-memory, --max-context or model."
+
+
+class _Commands(TyperGroup):
+    """Turns the failures that are not bugs into messages and exit statuses."""
+
+    def invoke(self, ctx: Any) -> Any:
+        show_notices()
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise typer.Exit(PIPE_CLOSED) from None
+        except TomlmError as error:
+            _fail(str(error))
+        except OSError as error:
+            _fail(f"{error.filename or 'The system reports'}: {error.strerror or error}.")
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                _fail(_TOO_LITTLE_MEMORY)
+            raise
+
+
+def _fail(message: str) -> NoReturn:
+    stderr.print(f"error: {message}", style="red", markup=False)
+    raise typer.Exit(BAD_INPUT)
+
+
+app = typer.Typer(
+    cls=_Commands,
+    help="An LLM inference engine in JAX in which a model is a TOML file.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, compile.compile, batch.batch, decide.decide):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # JAX takes three quarters of a GPU by default. A command has the card to itself, and the pool can use the rest.
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        app(arguments, prog_name="tomlm")
+    except SystemExit as ending:
+        if ending.code in (INTERRUPTED, PIPE_CLOSED):
+            # A normal exit would wait for downloads and compilations in other threads, and flush to the dead pipe.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(int(ending.code))
+        raise
+
+
+def compile_and_run() -> None:
+    main(["run", *sys.argv[1:]])
