@@ -7,13 +7,13 @@ import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import ml_dtypes
 import numpy as np
 import safetensors
 from jaxtyping import Float
-from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from tomlm.runtime.contract.errors import TomlmError, did_you_mean
@@ -24,7 +24,9 @@ from tomlm.runtime.request import Adapter
 CONFIG_FILE = "adapter_config.json"
 TENSOR_FILE = "adapter_model.safetensors"
 MAX_ADAPTER_BYTES = 16 * 2**30
+MAX_RANK = 1024
 
+_Rank = Annotated[int, Field(ge=1, le=MAX_RANK)]
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _DTYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
@@ -35,7 +37,7 @@ _INERT = {
     *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "ensure_weight_tying", "velora_config"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
-_MERGE = "Merge it into its base with PEFT's merge_and_unload(), and run the merged checkpoint."
+_MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and run the merged checkpoint."
 
 
 class _Config(BaseModel):
@@ -45,10 +47,10 @@ class _Config(BaseModel):
 
     peft_type: Literal["LORA"] = "LORA"
     task_type: Literal["CAUSAL_LM"] | None = None
-    r: PositiveInt = 8
+    r: _Rank = 8
     lora_alpha: FiniteFloat = 8
     use_rslora: bool = False
-    rank_pattern: dict[str, PositiveInt] | None = None
+    rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, FiniteFloat] | None = None
     bias: Literal["none"] = "none"
     # The other initialisations, such as PiSSA and LoftQ, also rewrite the base's weights.
@@ -129,7 +131,7 @@ def _read_config(folder: Path) -> _Config:
 
 
 def _unsupported(path: Path, option: str, value: object) -> TomlmError:
-    return TomlmError(f"{path}: {option} = {json.dumps(value)} is not supported; only plain LoRA is. {_MERGE}")
+    return TomlmError(f"{path}: {option} = {json.dumps(value)} is not supported. {_MERGE}")
 
 
 def _for_module(patterns: dict[str, Any] | None, module: str, default: float) -> float:

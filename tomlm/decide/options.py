@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tomlm.decide.constraints import Constraint
 from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.runtime.text.template import check_template_args
 
 MAX_CONSTRAINTS = 1024
 
@@ -39,3 +40,8 @@ class DecideOptions(BaseModel):
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
             raise TomlmError(f"Bad value for {place}: {fault['input']!r:.80}. {fault['msg']}.") from None
+
+    @model_validator(mode="after")
+    def _template_args_are_free(self) -> Self:
+        check_template_args(self.chat_template_kwargs)
+        return self

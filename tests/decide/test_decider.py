@@ -1,0 +1,193 @@
+import itertools
+import json
+import runpy
+import sys
+from typing import Literal
+
+import numpy as np
+import pydantic
+import pytest
+
+import tomlm
+from tests.support_text import CHATML, tiny_model, tiny_text_checkpoint
+from tomlm.decide import DecideOptions, Decider
+from tomlm.decide.fields import read_fields
+from tomlm.decide.prompt import Prompt
+
+CITIES = ("new", "new york", "newark", "york", "yé")
+TEXT = "A parcel from New York."
+FLAG = {"properties": {"ok": {"type": "boolean"}}}
+
+
+class Parcel(pydantic.BaseModel):
+    city: Literal[CITIES] = pydantic.Field(description="Where from.")
+    late: bool
+    size: Literal[1, 10] | None
+    tags: list[Literal["a", "b"]]
+
+
+def brute_force(score, model, context, openings, choices, **options):
+    """Each whole reply goes through the model alone. At each token, its rivals are the other replies' tokens there."""
+    prompt = Prompt(read_fields(Parcel.model_json_schema()), "", DecideOptions(**options))
+    before = model.chat_template.render(prompt.messages(context))
+    texts = [f"{before}{openings}{json.dumps(choice, ensure_ascii=False)}," for choice in choices]
+    replies = [model.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    chances = [np.exp([0, *score(ids)]) for ids in replies]
+    probabilities, masses = np.ones(len(choices)), np.ones(len(choices))
+    for index, ids in enumerate(replies):
+        for at in range(len(ids)):
+            rivals = {r[at]: p[at] for r, p in zip(replies, chances, strict=True) if r[:at] == ids[:at]}
+            probabilities[index] *= rivals[ids[at]] / sum(rivals.values())
+            masses[index] = min(masses[index], sum(rivals.values()) if len(rivals) > 1 else 1)
+    return probabilities, masses
+
+
+def uncached(model):
+    def score(ids):
+        reused = model.engine.stats().reused_tokens
+        (completion,) = model.generate([ids], max_new_tokens=0, logprobs=True)
+        assert model.engine.stats().reused_tokens == reused
+        return completion.prompt_logprobs
+
+    return score
+
+
+def assert_as_brute_force(model, score, **options):
+    decision = model.decide(Parcel, TEXT, **options)
+    for name, choices in (("city", CITIES), ("late", (True, False)), ("size", (1, 10, None))):
+        field = decision.fields[name]
+        expected, masses = brute_force(score, model, TEXT, f'{{"{name}": ', choices, **options)
+        assert field.probabilities == pytest.approx(dict(zip(choices, expected, strict=True)), abs=1e-4)
+        assert field.value == getattr(decision.value, name) == choices[expected.argmax()]
+        assert field.margin == pytest.approx(np.diff(np.sort(expected))[-1], abs=2e-4)
+        assert field.allowed_mass == pytest.approx(masses[expected.argmax()], rel=1e-3)
+    tags = {t: brute_force(score, model, TEXT, f'{{"tags": {{"{t}": ', (True, False), **options)[0][0] for t in "ab"}
+    assert decision.fields["tags"].probabilities == pytest.approx(tags, abs=1e-4)
+    assert decision.value.tags == [tag for tag in "ab" if tags[tag] > 0.5]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_probabilities_equal_brute_force(name):
+    assert_as_brute_force(tiny_model(name), uncached(tiny_model(name)))
+
+
+@pytest.mark.reference
+def test_probabilities_equal_transformers_with_a_real_tokenizer():
+    import torch
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def score(ids):
+        with torch.no_grad():
+            return reference(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+
+    with tomlm.load(name, dtype="float32") as model:
+        assert_as_brute_force(model, score, examples=[("From York.", {"city": "york", "tags": ["b"]})])
+
+
+def test_a_dependent_field_is_scored_again_after_its_parents_final_value():
+    model = tiny_model()
+    overruled = not model.decide(Parcel, TEXT).value.late
+    rule = tomlm.AtLeast(count=1, of={"late": overruled})
+    decision = model.decide(Parcel, TEXT, depends_on={"city": "late"}, constraints=[rule])
+    expected, _ = brute_force(uncached(model), model, TEXT, f'{{"late": {json.dumps(overruled)}, "city": ', CITIES)
+    assert decision.value.late == overruled
+    assert decision.fields["late"].margin < 0
+    assert [*decision.fields["city"].probabilities.values()] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_prior_is_subtracted():
+    model = tiny_model()
+    given, prior = (brute_force(uncached(model), model, text, '{"city": ', CITIES)[0] for text in (TEXT, ""))
+    probabilities = model.decide(Parcel, TEXT, subtract_prior=True).fields["city"].probabilities
+    assert [*probabilities.values()] == pytest.approx(given / prior / (given / prior).sum(), abs=1e-4)
+
+
+def test_many_equal_separate_calls_and_share_the_menu():
+    model, texts = tiny_model(), [f"Parcel {'x' * n}" for n in range(6)]
+    options = {"instructions": "Think of parcels.", "depends_on": {"size": "tags", "city": "size"}}
+    together = list(model.decide_many(Parcel, iter(texts), **options))
+    assert [decision.telemetry.contexts_per_pass for decision in together] == [1, 5, 5, 5, 5, 5]
+    page = model.manifest.cache_groups[0].page_size
+    assert all(d.telemetry.prompt_tokens - d.telemetry.cached_tokens < 30 + page for d in together[1:])
+    for text, decision in zip(texts, together, strict=True):
+        alone = model.decide(Parcel, text, **options)
+        assert decision.value == alone.value
+        for name, field in alone.fields.items():
+            assert decision.fields[name].probabilities == pytest.approx(field.probabilities, abs=1e-5)
+
+
+def test_500_contexts_in_a_pool_that_holds_8():
+    texts = [f"{n:03}" for n in range(500)]
+    last = tiny_model().decide(FLAG, texts[-1])
+    tokens = last.telemetry.prompt_tokens + last.telemetry.scored_tokens
+    (group,) = tiny_model().manifest.cache_groups
+    with tomlm.load(tiny_text_checkpoint(), kv_memory=(8 * group.pages_for(tokens) + 1) * group.page_bytes) as model:
+        assert model.engine.capacity(tokens) == 8
+        decisions = list(model.decide_many(FLAG, texts))
+    assert len(decisions) == 500
+    assert 1 < max(decision.telemetry.contexts_per_pass for decision in decisions) <= 8
+    assert decisions[-1].fields["ok"].probabilities == pytest.approx(last.fields["ok"].probabilities, abs=1e-5)
+
+
+def test_contexts_are_taken_as_needed_and_a_bad_one_spoils_only_itself():
+    model = tiny_model()
+    texts = itertools.chain(["a", "x" * model.engine.max_context, 7, "\ud800"], itertools.repeat("b"))
+    outcomes = itertools.islice(Decider(model, FLAG).outcomes(texts), 5)
+    assert [isinstance(outcome, tomlm.TomlmError) for outcome in outcomes] == [False, True, True, True, False]
+
+
+def test_255_choices_and_one():
+    decision = tiny_model().decide({"properties": {"n": {"enum": [*range(255)]}, "k": {"const": "k"}}}, TEXT)
+    assert sum(decision.fields["n"].probabilities.values()) == pytest.approx(1)
+    assert decision.value["k"] == "k"
+    assert tiny_model().decide({"properties": {"k": {"const": None}}}, TEXT).to_json()["fields"] == {
+        "k": {"value": None, "probabilities": {"null": 1}, "margin": 1, "allowed_mass": 1}
+    }
+
+
+def test_a_low_share_is_warned_of_once(caplog):
+    assert all(d.fields["ok"].allowed_mass < 0.1 for d in tiny_model().decide_many(FLAG, ["a", "b"]))
+    assert caplog.text.count("The choices of 'ok' got only") == 1
+
+
+def test_reasoning_is_closed(monkeypatch):
+    template = CHATML.replace("{{ message.content }}", "{{ '<think></think>' * loop.last }}{{ message.content }}")
+    with tomlm.load(tiny_text_checkpoint(chat_template=template + "<think>"), kv_memory="1MiB") as model:
+
+        def show(probe):
+            raise tomlm.TomlmError(model.tokenizer.decode(probe.context_ids + probe.branches[0].ids, True))
+
+        monkeypatch.setattr(model, "score", show)
+        with pytest.raises(tomlm.TomlmError, match=r'assistant\n<think></think>\{"ok": $'):
+            model.decide(FLAG, TEXT)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"constraints": [{"type": "at_least", "count": 3, "of": {"tags": ["a", "b"]}}]}, "No values"),
+        ({"constraints": [{"type": "implies"}]}, "constraints.0.implies.when"),
+        ({"depends_on": {"city": "late", "late": "city"}}, "circle"),
+        ({"depends_on": {"city": "lat"}}, "Did you mean 'late'"),
+        ({"examples": [("a", {"city": "paris"})]}, "'paris' is not a choice"),
+        ({"examples": [("a", {"tags": "a"})]}, "give it a list"),
+        ({"instruction": "a"}, "Did you mean 'instructions'"),
+        ({"chat_template_kwargs": {"messages": []}}, "not a template argument"),
+    ],
+)
+def test_bad_options_are_refused_before_any_model_call(options, message):
+    steps = tiny_model().engine.stats().steps
+    with pytest.raises(tomlm.TomlmError, match=message):
+        tiny_model().decide_many(Parcel, [TEXT], **options)
+    assert tiny_model().engine.stats().steps == steps
+
+
+def test_the_example(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", str(tiny_text_checkpoint())])
+    runpy.run_path("examples/decide.py")
+    tickets = [json.loads(line) for line in capsys.readouterr().out.splitlines()[::2]]
+    assert len(tickets) == 2
+    assert all(ticket["products"] and (ticket["team"] == "billing" or not ticket["refund"]) for ticket in tickets)
