@@ -14,7 +14,7 @@ HANDLERS = ("attend", "embed", "linear")
 
 @functools.cache
 def register(portable: bool) -> str:
-    """Load the best build for this CPU, or else the portable one, and return its name. Raises OSError if it is absent."""
+    """Load the portable build or the best for this CPU, and return its name. Raises OSError if it is absent."""
     build = "avx2" if not portable and _load("portable").tomlm_cpu_has_avx2() else "portable"
     library = _load(build)
     library.tomlm_set_threads(thread_count())

@@ -39,7 +39,7 @@ INLINE void Accumulate(Floats (&sums)[kRows][kParts], const float* a, int64_t a_
     UNROLL for (int part = 0; part < kParts; ++part) entries[part] = Load(b + part * kLanes);
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats factor = Splat(a[row * a_stride + i]);
-      UNROLL for (int part = 0; part < kParts; ++part) sums[row][part] += factor * entries[part];
+      UNROLL for (int part = 0; part < kParts; ++part) MultiplyAdd(sums[row][part], factor, entries[part]);
     }
   }
 }
@@ -114,12 +114,13 @@ class Attender {
 
   void Visit(const Task& task, const float* queries) const {
     const int64_t key_dim = attention_.key_dim;
+    const float scale = attention_.scale;
     static thread_local Scratch<float> scaling;
     float* scaled = scaling.Reserve(task.rows * key_dim);
     int64_t positions[kBandRows];
     for (int64_t row = 0; row < task.rows; ++row) {
       const float* query = queries + (Token(task, row) * attention_.heads + Head(task, row)) * key_dim;
-      for (int64_t i = 0; i < key_dim; ++i) scaled[row * key_dim + i] = query[i] * attention_.scale;
+      for (int64_t i = 0; i < key_dim; ++i) scaled[row * key_dim + i] = query[i] * scale;
       positions[row] = Position(task, row);
       State& state = StateOf(task, row);
       const bool sink = attention_.sinks && task.span == 0;

@@ -21,7 +21,9 @@ struct Float32Format : Unscaled {
 
 struct Bfloat16Format : Unscaled {
   static constexpr int kFields = 2;
-  static INLINE Floats Field(Words word, int field) { return Floats(field == 0 ? word << 16 : word & 0xffff0000); }
+  // Volatile, so that it is fetched when needed: the largest tile has no register to keep it in.
+  static inline const volatile Words kHigh = Words{} + 0xffff0000;
+  static INLINE Floats Field(Words word, int field) { return Floats(field == 0 ? word << 16 : word & kHigh); }
 };
 
 struct Int8Format {

@@ -48,10 +48,12 @@ struct FloatProduct {
   }
 
   template <int kRows, int kPanels>
-  static void Multiply(const Tile<float>& tile) {
+  static NOINLINE void Multiply(const Tile<float> tile) {
     Floats sums[kPanels][kRows][kParts] = {};
     const uint8_t *weights = tile.weights, *ahead = tile.ahead;
-    const float* x = tile.x;
+    const float* x[kRows];
+    UNROLL for (int row = 0; row < kRows; ++row) x[row] = tile.x + row * tile.x_stride;
+    int64_t at = 0;
     for (int64_t block = 0; block < tile.blocks; ++block) {
       Floats scales[kPanels][kParts];
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
@@ -61,7 +63,7 @@ struct FloatProduct {
       }
       weights += kPanel * Format::kScaleBytes;
       ahead += kPanel * Format::kScaleBytes * tile.pace / kLine;
-      for (int64_t line = 0; line < tile.lines; ++line, weights += kLine, ahead += tile.pace, x += Format::kFields) {
+      for (int64_t line = 0; line < tile.lines; ++line, weights += kLine, ahead += tile.pace, at += Format::kFields) {
         UNROLL for (int panel = 0; panel < kPanels; ++panel) {
           __builtin_prefetch(ahead + panel * tile.panel_stride);
           UNROLL for (int field = 0; field < Format::kFields; ++field) {
@@ -72,8 +74,8 @@ struct FloatProduct {
               unpacked[part] = Format::Field(words, field) * scales[panel][part];
             }
             UNROLL for (int row = 0; row < kRows; ++row) {
-              const Floats input = Splat(x[row * tile.x_stride + field]);
-              UNROLL for (int part = 0; part < kParts; ++part) sums[panel][row][part] += input * unpacked[part];
+              const Floats input = Splat(x[row][at + field]);
+              UNROLL for (int part = 0; part < kParts; ++part) MultiplyAdd(sums[panel][row][part], input, unpacked[part]);
             }
           }
         }
@@ -146,7 +148,7 @@ struct IntegerProduct {
   }
 
   template <int kRows, int kPanels>
-  static void Multiply(const Tile<Input>& tile) {
+  static NOINLINE void Multiply(const Tile<Input> tile) {
     constexpr int kScalesBytes = kPanel * Format::kScaleBytes, kBlockBytes = kScalesBytes + kLines * kLine;
     Floats sums[kPanels][kRows][kParts] = {};
     const uint8_t *weights = tile.weights, *ahead = tile.ahead;

@@ -16,6 +16,7 @@
 // Accumulators stay in registers only if the loops that index them vanish.
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 
 namespace tomlm {
 
@@ -48,6 +49,15 @@ INLINE T Read(const void* from) {
 template <class T>
 INLINE void Write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// Left to choose the form of this instruction, GCC moves sums between registers and runs out of them.
+INLINE void MultiplyAdd(Floats& sum, Floats a, Floats b) {
+#ifdef __AVX2__
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum += a * b;
+#endif
 }
 
 INLINE Floats Splat(float value) { return value - Floats{}; }

@@ -1,6 +1,9 @@
-// A decode step is hundreds of loops of a few microseconds, so workers spin between loops and sleep only when steps
-// stop. No loop waits for a worker to arrive: whoever is running steals the tasks of whoever is not.
+// A decode step is hundreds of loops of a few microseconds, so workers spin between loops and sleep only in longer
+// gaps. No loop waits for a worker to arrive: whoever is running steals the tasks of whoever is not.
 #include "workers.h"
+
+#include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -15,8 +18,8 @@ namespace tomlm {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-constexpr auto kSpin = std::chrono::microseconds(20);        // Then each look at the flag offers the core to others.
-constexpr auto kPatience = std::chrono::microseconds(1500);  // Then the thread sleeps.
+// How long a waiting thread spins before it sleeps. It never yields: Linux takes that as giving up its share of the CPU.
+constexpr auto kSpin = std::chrono::microseconds(100);
 
 void Relax() {
 #if defined(__x86_64__)
@@ -31,20 +34,13 @@ class Signal {
  public:
   template <class Ready>
   void Await(const Ready& ready) {
-    const auto start = Clock::now();
-    while (!ready()) {
-      const auto waited = Clock::now() - start;
-      if (waited < kSpin) {
-        Relax();
-      } else if (waited < kPatience) {
-        std::this_thread::yield();
-      } else {
-        std::unique_lock lock(mutex_);
-        ++sleepers_;
-        wake_.wait(lock, ready);
-        --sleepers_;
-      }
+    for (const auto start = Clock::now(); Clock::now() - start < kSpin; Relax()) {
+      if (ready()) return;
     }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    wake_.wait(lock, ready);
+    --sleepers_;
   }
 
   void Notify() {
@@ -79,11 +75,43 @@ class alignas(128) Share {
   std::atomic<uint64_t> bounds_{0};
 };
 
+// Where a worker runs. Linux may leave a worker on its caller's CPU for seconds while another idles, since a thread
+// that never blocks is rarely placed again. So the caller moves it.
+class alignas(128) Seat {
+ public:
+  pthread_t thread = {};
+
+#ifdef __linux__
+  void Note() {
+    if (const int cpu = sched_getcpu(); cpu != cpu_.load(std::memory_order_relaxed)) cpu_ = cpu;
+  }
+
+  void MakeWay() {
+    const int cpu = sched_getcpu();
+    cpu_set_t allowed;
+    if (cpu < 0 || cpu != cpu_ || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    cpu_ = -1;
+    CPU_CLR(cpu, &allowed);
+    pthread_setaffinity_np(thread, sizeof allowed, &allowed);  // Fails harmlessly if no CPU is left.
+  }
+
+ private:
+  std::atomic<int> cpu_{-1};
+#else
+  void Note() {}
+  void MakeWay() {}
+#endif
+};
+
 class Workers {
  public:
-  explicit Workers(int threads) : shares_(threads) {
+  explicit Workers(int threads) : shares_(threads), seats_(threads) {
     try {
-      for (int self = 1; self < threads; ++self) std::thread([this, self] { Serve(self); }).detach();
+      for (int self = 1; self < threads; ++self) {
+        std::thread worker([this, self] { Serve(self); });
+        seats_[self].thread = worker.native_handle();
+        worker.detach();
+      }
     } catch (const std::system_error&) {
       // The shares of threads that the system refused get stolen.
     }
@@ -93,6 +121,7 @@ class Workers {
   bool TryRun(int64_t count, void (*run)(const void*, int64_t), const void* context) {
     std::unique_lock lock(caller_, std::try_to_lock);
     if (!lock) return false;
+    for (Seat& seat : seats_) seat.MakeWay();
     run_ = run;
     context_ = context;
     unfinished_.store(count, std::memory_order_relaxed);
@@ -115,6 +144,7 @@ class Workers {
     for (uint64_t seen = 0;;) {
       started_.Await([&] { return loops_ != seen; });
       seen = loops_;
+      seats_[self].Note();
       Drain(self);
     }
   }
@@ -130,6 +160,7 @@ class Workers {
   }
 
   std::vector<Share> shares_;
+  std::vector<Seat> seats_;
   alignas(128) std::mutex caller_;
   alignas(128) std::atomic<uint64_t> loops_{0};
   void (*run_)(const void*, int64_t) = nullptr;
