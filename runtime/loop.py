@@ -1,0 +1,95 @@
+"""The engine's one loop: plan a step, hand it to the device, and deliver the step before it meanwhile."""
+
+import time
+
+from tomlm.runtime.runner import Flight, Runner
+from tomlm.runtime.scheduler import Scheduler
+from tomlm.runtime.sequence import Sequence
+from tomlm.runtime.speculation.speculator import Speculator
+from tomlm.runtime.tasks import Task
+
+
+class Loop:
+    """Belongs to one thread at a time. Others only read its counters."""
+
+    def __init__(self, runner: Runner, pages: tuple[int, ...], speculator: Speculator | None) -> None:
+        self.runner, self.speculator, self._pages = runner, speculator, pages
+        self.scheduler = Scheduler(runner.compiled.manifest, pages)
+        self.steps = self.prompt_tokens = self.generated_tokens = 0
+        self.host_seconds = 0.0
+        self._tasks: dict[Sequence, Task] = {}
+        self._flight: Flight | None = None
+        runner.allocate(pages)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks and self._flight is None
+
+    def add(self, task: Task) -> None:
+        self._tasks |= dict.fromkeys(task.sequences, task)
+        self.prompt_tokens += task.prompt_tokens
+        self.scheduler.add(task.sequences[0])
+
+    def abort(self, task: Task, error: Exception | None = None) -> None:
+        for sequence in task.live:
+            self._forget(sequence)
+        task.abort(self.scheduler, error)
+
+    def abort_all(self, error: Exception | None = None) -> None:
+        for task in dict.fromkeys(self._tasks.values()):
+            self.abort(task, error)
+
+    def recover(self, error: Exception) -> None:
+        """Fail everything, and start again with an empty cache, since a failed step may have lost the donated one."""
+        self._flight = None
+        self.abort_all(error)
+        fresh = Scheduler(self.runner.compiled.manifest, self._pages)
+        fresh.preemptions, fresh.reused_tokens = self.scheduler.preemptions, self.scheduler.reused_tokens
+        self.scheduler = fresh
+        self.runner.allocate(self._pages)
+
+    def turn(self) -> None:
+        runner, speculator = self.runner, self.speculator
+        start = time.perf_counter() - runner.device_seconds - runner.compile_seconds
+        speculates = speculator is not None and speculator.is_worthwhile(self.scheduler)
+        if self._flight is not None and (speculates or self._flight.step.needs_host):
+            self.land()
+        if speculator is not None and speculates:
+            speculator.draft(self.scheduler)
+        step = self.scheduler.plan()
+        flight = None
+        if step is not None:
+            inputs = runner.pack(step)
+            if not runner.is_compiled(step):  # Nobody should wait for a token that is ready.
+                self.land()
+            flight = runner.launch(step, *inputs)
+            self.steps += 1
+        self.land()
+        self._flight = flight
+        self.host_seconds += time.perf_counter() - runner.device_seconds - runner.compile_seconds - start
+
+    def land(self) -> None:
+        """Wait for the step in flight, and deliver its results."""
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return
+        chunks = flight.step.chunks
+        sampled = self.runner.tokens(flight)
+        readers = [self._tasks[chunk.sequence] for chunk in chunks if chunk.reads and chunk.sequence in self._tasks]
+        readings = self.runner.readings(flight, max(task.top_logprobs for task in readers)) if readers else None
+        for index, (chunk, tokens) in enumerate(zip(chunks, sampled, strict=True)):
+            task = self._tasks.get(chunk.sequence)
+            if task is None:  # It ended after this step was planned.
+                continue
+            if self.speculator is not None and chunk.rows > 1:
+                self.speculator.observe(chunk.sequence, chunk.rows - 1, len(tokens) - 1)
+            before = task.generated_tokens
+            task.receive(self.scheduler, chunk, tokens, readings[index] if readings else [])
+            self.generated_tokens += task.generated_tokens - before
+            if chunk.sequence not in task.live:
+                self._forget(chunk.sequence)
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._tasks.pop(sequence, None)
+        if self.speculator is not None:
+            self.speculator.forget(sequence)

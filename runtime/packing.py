@@ -1,0 +1,98 @@
+"""From a planned step to the arrays that the device takes, and from its results to tokens."""
+
+import numpy as np
+from jaxtyping import Int32
+
+from tomlm.runtime.adapters import BASE
+from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
+from tomlm.runtime.sampler import Edits
+from tomlm.runtime.scheduler import Step
+from tomlm.runtime.step import Layout
+
+
+def pack(step: Step, layout: Layout) -> Int32[np.ndarray, " size"]:
+    buffer = np.zeros(layout.size, np.int32)
+    fields = layout.views(buffer)
+    tables = [fields[f"table{index}"] for index in range(layout.groups)]
+    tokens: list[int] = []
+    offsets, row = [0], 0
+    for index, chunk in enumerate(step.chunks):
+        sequence = chunk.sequence
+        assert sequence.lease is not None
+        tokens += chunk.tokens
+        offsets.append(len(tokens))
+        for table, holding in zip(tables, sequence.lease.holdings, strict=True):
+            first, count, width = holding.first, len(holding.pages), table.shape[1]
+            table[index, np.arange(first, first + count) % width if first else slice(count)] = holding.pages
+        for back in range(chunk.rows - 1, -1, -1):
+            assert sequence.rules is not None
+            fields["rows"][row] = len(tokens) - 1 - back
+            fields["settings"][row, :-1], fields["settings"][row, -1] = sequence.rules.settings, chunk.stop - back
+            row += 1
+    count = len(step.chunks)
+    fields["tokens"][: len(tokens)], fields["live"][0] = tokens, row
+    fields["offsets"][:count], fields["offsets"][count:] = offsets[:-1], offsets[-1]
+    fields["lengths"][:count] = [chunk.stop for chunk in step.chunks]
+    fields["horizons"][:count] = [chunk.horizon for chunk in step.chunks]
+    fields["adapter_slots"][:count], fields["adapter_slots"][count:] = (
+        [chunk.sequence.slot for chunk in step.chunks],
+        BASE,
+    )
+    return buffer
+
+
+def blank_edits(shapes: Edits, name: str) -> np.ndarray:
+    """One of the edits, changing nothing."""
+    shape = getattr(shapes, name)
+    if name == "counts":
+        return np.zeros(shape.shape, shape.dtype)
+    return np.full(shape.shape, np.iinfo(shape.dtype).max, shape.dtype)
+
+
+def pack_edits(step: Step, blank: Edits) -> Edits:
+    """Replace those of the blank edits, which stay on the device, that some row needs."""
+    changed: dict[str, np.ndarray] = {}
+
+    def edit(name: str) -> np.ndarray:
+        if name not in changed:
+            changed[name] = blank_edits(blank, name)
+        return changed[name]
+
+    row = 0
+    for chunk in step.chunks:
+        rules, rows = chunk.sequence.rules, slice(row, row + chunk.rows)
+        if rules is None or not chunk.rows:
+            continue
+        if rules.is_masked:
+            rules.write_allowed(chunk.sequence.tokens, chunk.draft, edit("allowed")[rows])
+        if rules.is_penalised:
+            rules.write_counts(chunk.sequence.tokens, chunk.draft, edit("counts")[rows])
+        if rules.sampling.logit_bias:
+            rules.write_biases(edit("biases")[rows])
+        row += chunk.rows
+    return blank._replace(**changed) if changed else blank
+
+
+def unpack_top(row: Int32[np.ndarray, " results"], count: int) -> tuple[tuple[int, float], ...]:
+    """The top tokens and their log-probs, which end each row of results."""
+    if not count:
+        return ()
+    ids, logprobs = row[-2 * MAX_TOP_LOGPROBS :].reshape(2, -1)[:, :count]
+    return tuple(zip(ids.tolist(), logprobs.view(np.float32).tolist(), strict=True))
+
+
+def unpack_tokens(step: Step, results: Int32[np.ndarray, "rows results"]) -> list[list[Token]]:
+    """For each chunk, what was sampled up to and including the first token that differs from its draft."""
+    live = sum(chunk.rows for chunk in step.chunks)
+    ids, logprobs = results[:live, 0].tolist(), results[:live, 1].view(np.float32).tolist()
+    sampled, first = [], 0
+    for chunk in step.chunks:
+        rules, tokens = chunk.sequence.rules, []
+        if rules is not None and chunk.rows:
+            for row, guess in enumerate([*chunk.draft, None], first):
+                tokens.append(Token(ids[row], logprobs[row], unpack_top(results[row], rules.top_logprobs)))
+                if ids[row] != guess:
+                    break
+        sampled.append(tokens)
+        first += chunk.rows
+    return sampled

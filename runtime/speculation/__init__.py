@@ -1,0 +1,1 @@
+"""Speculative decoding: something cheap guesses the next tokens, and the model checks them all in one pass."""

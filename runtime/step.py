@@ -1,0 +1,159 @@
+"""The programs that the device runs, and the one buffer that describes a step to them."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from tomlm.runtime import sampler
+from tomlm.runtime.contract.compiled import Cache, CompiledSpec, Forward, Head, StepInput
+from tomlm.runtime.contract.manifest import Bucket, Manifest
+from tomlm.runtime.placement import Placement
+from tomlm.runtime.request import MAX_LOGIT_BIASES
+
+READ_ROWS, READ_CANDIDATES = 64, 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where each of a step's inputs lies in one int32 buffer, which is all that the host sends for a plain step."""
+
+    fields: tuple[tuple[str, int, int, tuple[int, ...]], ...]
+    groups: int
+
+    @classmethod
+    def of(cls, manifest: Manifest, bucket: Bucket) -> "Layout":
+        count = bucket.sequences
+        shapes = {"tokens": (bucket.tokens,), "offsets": (count + 1,), "live": (1,)}
+        shapes |= dict.fromkeys(("lengths", "horizons", "adapter_slots", "rows"), (count,))
+        tables = {f"table{index}": (count, group.table_width) for index, group in enumerate(manifest.cache_groups)}
+        fields, start = [], 0
+        for name, shape in {**shapes, "settings": (count, len(sampler.SETTINGS)), **tables}.items():
+            fields.append((name, start, start + math.prod(shape), shape))
+            start += math.prod(shape)
+        return cls(tuple(fields), len(tables))
+
+    @property
+    def size(self) -> int:
+        return self.fields[-1][2]
+
+    def views(self, buffer: Any) -> dict[str, Any]:
+        return {name: buffer[start:stop].reshape(shape) for name, start, stop, shape in self.fields}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Model:
+    """What a program closes over. Weights and adapters come as a flat list, which is quickest to dispatch."""
+
+    forward: Forward
+    head: Head
+    tree: Any
+    is_cpu: bool
+
+
+def abstract_edits(placement: Placement, rows: int, vocab: int) -> sampler.Edits:
+    return sampler.Edits(
+        placement.abstract((rows, -(-vocab // 32)), np.uint32),
+        placement.abstract((rows, vocab), np.uint16),
+        placement.abstract((rows, 2, MAX_LOGIT_BIASES), np.int32),
+    )
+
+
+def abstract_results(placement: Placement) -> jax.ShapeDtypeStruct:
+    """The same for every bucket, since a step's results are an input of the next."""
+    rows = max(bucket.sequences for bucket in placement.manifest.buckets)
+    return placement.abstract((rows, sampler.RESULT_WIDTH), np.int32)
+
+
+def lower_step(
+    compiled: CompiledSpec, bucket: Bucket, pages: tuple[int, ...], placement: Placement, vocab: int | None = None
+) -> jax.stages.Lowered:
+    """Forward pass, head and sampler for one bucket, from abstract arguments. Compile it with `placement.compile`."""
+    leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
+    decoding, layout = bucket.phase == "decode", Layout.of(compiled.manifest, bucket)
+    model = _Model(compiled.decode if decoding else compiled.prefill, compiled.head, tree, placement.is_cpu)
+    cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
+    edits = abstract_edits(placement, bucket.sequences, vocab or compiled.manifest.vocab_size)
+    return placement.lower(_step, model, layout, decoding, leaves, cache, buffer, abstract_results(placement), edits)
+
+
+def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.stages.Lowered:
+    """Log-probs for a block of hidden rows. A whole prompt's logits could take gigabytes."""
+    leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
+    hidden = placement.abstract((READ_ROWS, compiled.manifest.hidden_size), np.float32)
+    candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
+    flags = placement.abstract((), np.bool_), placement.abstract((), np.int32)
+    model = _Model(compiled.prefill, compiled.head, tree, placement.is_cpu)
+    return placement.lower(_read, model, vocab, placement.kernels.activation_dtype, leaves, hidden, candidates, *flags)
+
+
+def lower_copy(placement: Placement, pages: tuple[int, ...], group: int) -> jax.stages.Lowered:
+    page = placement.abstract((), np.int32)
+    return placement.lower(_copy_page, placement.page_axis, placement.abstract_cache(pages)[group], page, page)
+
+
+def lower_fill(placement: Placement) -> jax.stages.Lowered:
+    slots = placement.abstract_adapters()
+    factors = jax.tree.map(lambda leaf: placement.abstract(leaf.shape[1:], leaf.dtype), slots)
+    return placement.lower(_fill_slot, slots, factors, placement.abstract((), np.int32))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="cache")
+def _step(
+    model: _Model,
+    layout: Layout,
+    decoding: bool,
+    leaves: list[Array],
+    cache: Cache,
+    buffer: Int[Array, " size"],
+    previous: Int[Array, "most results"],
+    edits: sampler.Edits,
+) -> tuple[Int[Array, "most results"], Float[Array, "tokens hidden"] | None, Cache]:
+    weights, adapters = jax.tree.unflatten(model.tree, leaves)
+    fields = layout.views(buffer)
+    tokens, live = fields["tokens"], fields["live"][0]
+    tokens = jnp.where(tokens < 0, jnp.maximum(previous[jnp.maximum(~tokens, 0), 0], 0), tokens)
+    tables = tuple(fields[f"table{index}"] for index in range(layout.groups))
+    inputs = StepInput(
+        tokens, fields["offsets"], fields["lengths"], fields["horizons"], tables, fields["adapter_slots"]
+    )
+    hidden, cache = model.forward(weights, adapters, cache, inputs)
+    logits = model.head(weights, hidden[fields["rows"]], live)
+    results = sampler.sample(logits, fields["settings"], edits, live, model.is_cpu)
+    return jnp.pad(results, ((0, len(previous) - len(results)), (0, 0))), None if decoding else hidden, cache
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _read(
+    model: _Model,
+    vocab: int,
+    dtype: Any,
+    leaves: list[Array],
+    hidden: Float[Array, "rows hidden"],
+    candidates: Int[Array, "rows candidates"],
+    wants_top: Bool[Array, ""],
+    live: Int[Array, ""],
+) -> Int[Array, "rows results"]:
+    weights, _ = jax.tree.unflatten(model.tree, leaves)
+    logits = model.head(weights, hidden.astype(dtype), live)
+    return sampler.score(logits, candidates, wants_top, live, vocab, model.is_cpu)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="arrays")
+def _copy_page(
+    axis: int, arrays: tuple[Array, ...], source: Int[Array, ""], target: Int[Array, ""]
+) -> tuple[Array, ...]:
+    pages = (jax.lax.dynamic_index_in_dim(array, source, axis) for array in arrays)
+    return tuple(
+        jax.lax.dynamic_update_index_in_dim(a, page, target, axis) for a, page in zip(arrays, pages, strict=True)
+    )
+
+
+@functools.partial(jax.jit, donate_argnames="slots")
+def _fill_slot(slots: Any, factors: Any, slot: Int[Array, ""]) -> Any:
+    return jax.tree.map(lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, slot, 0), slots, factors)
