@@ -1,7 +1,7 @@
 """Paged attention for Hopper. One kernel serves both phases.
 
 A block takes 64 rows of queries that share a key head (some tokens of one sequence, times the heads of the group) and
-one share of the pages that they see. The shares are merged afterwards by their log-sums, and so are the sinks.
+one split of the keys that they see.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.kernels.cuda import mosaic
 from tomlm.kernels.cuda.mosaic import ROWS, Ref, spread
+from tomlm.kernels.cuda.splits import Splits, merge
 from tomlm.kernels.cuda.tiles import Tiles
 from tomlm.kernels.operands import AttentionShape, Batch
 from tomlm.kernels.xla.attention import MASKED
@@ -55,40 +56,42 @@ def read(
     folds = shape.heads // fold
     span = 1 if batch.decoding else min(ROWS // fold, tokens)
     if batch.decoding:
-        sequences, live, positions, tiled = jnp.arange(tokens), batch.is_live, batch.positions[:, None], queries
+        rows = jnp.arange(tokens)
+        tiles, tiled = Tiles(rows, batch.is_live.astype(jnp.int32), rows[:, None], rows), queries
     else:
         tiles = Tiles.cut(jnp.diff(batch.offsets), tokens, span)
-        sequences, live, positions, tiled = (
-            tiles.runs,
-            tiles.filled > 0,
-            batch.positions[tiles.rows],
-            queries[tiles.rows],
-        )
-    count, used = sequences.size, span * fold
-
+        tiled = queries[tiles.rows]
+    count, used = tiles.runs.size, span * fold
     tiled = tiled.reshape(count, span, folds, fold, -1).swapaxes(1, 2).reshape(count, folds, used, -1)
-    firsts = shape.first_visible(positions)
-    blocks = -(-tokens // span) * folds * (shape.value_dim // _value_columns(shape))
-    longest = table.shape[1] if shape.window is None else min(table.shape[1], shape.window // PAGE + 2)
+    stops = batch.positions[tiles.rows] + 1
+    starts = shape.first_visible(stops - 1)
+
+    wanted = -(-mosaic.BLOCKS_TO_FILL // (folds * shape.value_dim // _value_columns(shape)))
+    # Merging costs in proportion to the most splits that a tile may have, so a bucket with many tiles allows few.
+    most = -(-wanted * (8 if batch.decoding else 2) // -(-tokens // span))
+    splits = Splits.share(
+        starts[:, 0], jnp.where(tiles.filled > 0, stops[:, -1], 0), PAGE, wanted, min(most, wanted, table.shape[1])
+    )
     mixed, log_sums = _launch(
         shape,
-        min(-(-mosaic.BLOCKS_TO_FILL // blocks), longest),
         _Operands(
             queries=_pad(tiled, 2, mosaic.round_up(used, 8)),
             entries=entries.reshape(entries.shape[0] * PAGE, -1),
             table=table,
-            reach=jnp.stack([sequences, firsts[:, 0], jnp.where(live, positions[:, -1] + 1, 0)], axis=1),
-            sight=_pad(jnp.repeat(jnp.stack([firsts, positions + 1], axis=1), fold, axis=2), 2, ROWS),
+            work=jnp.stack([splits.tiles, tiles.runs[splits.tiles], splits.starts, splits.stops], axis=1),
+            sight=_pad(jnp.repeat(jnp.stack([starts, stops], axis=1), fold, axis=2), 2, ROWS),
             slopes=None if slopes is None else _pad(jnp.tile(slopes.reshape(folds, fold), span), 1, ROWS),
         ),
     )
 
-    def by_token(rows: Array) -> Array:
-        slots = rows[:, :, :, :used].reshape(-1, count, folds, span, fold, *rows.shape[4:]).swapaxes(2, 3)
-        slots = slots.reshape(-1, count * span, shape.heads, *rows.shape[4:])
-        return slots if batch.decoding else slots[:, tiles.slots]
+    def by_token(results: Array) -> Array:
+        """From `[splits, folds, rows]` to `[most, tokens, heads]`."""
+        slots = results[:, :, :used].reshape(-1, folds, span, fold, *results.shape[3:])
+        taken = slots[splits.of_tile[:, tiles.slots // span], :, tiles.slots % span]
+        return taken.reshape(-1, tokens, shape.heads, *results.shape[3:])
 
-    return _merge(by_token(mixed), by_token(log_sums), sinks).astype(queries.dtype)
+    is_real = splits.is_real[:, tiles.slots // span]
+    return merge(by_token(mixed), by_token(log_sums), is_real, sinks).astype(queries.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -99,24 +102,29 @@ class _Operands:
     entries: Ref
     """[pages * PAGE, kv_heads * width]"""
     table: Ref
-    reach: Ref
-    """[tiles, 3]: the tile's sequence, then the start and the stop of the keys that any of its rows sees."""
+    work: Ref
+    """[splits, 4]: the tile, its sequence, and the start and the stop of the split's keys."""
     sight: Ref
-    """[tiles, 2, ROWS]: the start and the stop for each row."""
+    """[tiles, 2, ROWS]: the start and the stop of the keys that each row sees."""
     slopes: Ref | None
     """[folds, ROWS]"""
 
 
-def _launch(shape: AttentionShape, splits: int, operands: _Operands) -> tuple[Array, Array]:
-    """Each split's attention output, and the base-2 logarithm of the sum that it was divided by."""
-    count, folds, rows, _ = operands.queries.shape
+def _launch(shape: AttentionShape, operands: _Operands) -> tuple[Array, Array]:
+    """Each split's attention output, and the logarithm of the sum that it was divided by. Empty splits write neither."""
+    splits, (_, folds, rows, _) = operands.work.shape[0], operands.queries.shape
     columns = _value_columns(shape)
     slots = min(max((mosaic.SHARED_BYTES - ROWS * shape.key_dim * 2) // _page_bytes(shape), 2), 4)
+
+    def kernel(given: _Operands, *refs: Ref) -> None:
+        tile, sequence, start, stop = (given.work[lax.axis_index("split"), index] for index in range(4))
+        pl.when(start < stop)(lambda: _attend(shape, tile, sequence, start, stop, given, *refs))
+
     mixed, log_sums = plgpu.kernel(
-        functools.partial(_kernel, shape, splits),
+        kernel,
         out_type=(
-            jax.ShapeDtypeStruct((splits, count, folds, rows, shape.value_dim), jnp.bfloat16),
-            jax.ShapeDtypeStruct((splits, count, folds, ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((splits, folds, rows, shape.value_dim), jnp.bfloat16),
+            jax.ShapeDtypeStruct((splits, folds, ROWS), jnp.float32),
         ),
         scratch_types=(
             mosaic.shared((ROWS, shape.key_dim), jnp.bfloat16),
@@ -126,17 +134,20 @@ def _launch(shape: AttentionShape, splits: int, operands: _Operands) -> tuple[Ar
             plgpu.Barrier(num_arrivals=1 if shape.latent else 2, num_barriers=slots),
         ),
         # Blocks that read the same pages are neighbours, and so meet in the L2 cache.
-        grid=(count, splits, folds * (shape.value_dim // columns)),
-        grid_names=("tile", "split", "piece"),
+        grid=(splits, folds * (shape.value_dim // columns)),
+        grid_names=("split", "piece"),
         kernel_name="paged_attention",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )(operands)
     return mixed, log_sums
 
 
-def _kernel(
+def _attend(
     shape: AttentionShape,
-    splits: int,
+    tile: Array,
+    sequence: Array,
+    start: Array,
+    stop: Array,
     given: _Operands,
     mixed_out: Ref,
     log_sums_out: Ref,
@@ -148,15 +159,12 @@ def _kernel(
 ) -> None:
     _, folds, rows, _ = given.queries.shape
     columns = _value_columns(shape)
-    tile, split, piece = (lax.axis_index(name) for name in ("tile", "split", "piece"))
+    split, piece = lax.axis_index("split"), lax.axis_index("piece")
     fold, part = lax.div(piece, shape.value_dim // columns), lax.rem(piece, shape.value_dim // columns)
     head_column = lax.div(fold, folds // shape.kv_heads) * (given.entries.shape[1] // shape.kv_heads)
     plgpu.copy_gmem_to_smem(given.queries.at[tile, fold], queries.at[:rows], queries_arrived)
 
-    sequence, start, stop = (given.reach[tile, index] for index in range(3))
-    first_page, stop_page = lax.div(start, PAGE), lax.div(stop + PAGE - 1, PAGE)
-    share = lax.div(stop_page - first_page + splits - 1, splits)
-    first_page += split * share
+    first_page = lax.div(start, PAGE)
     row_starts, row_stops = (mosaic.load_column(given.sight.at[tile, index]) for index in range(2))
     slopes = None if given.slopes is None else mosaic.load_column(given.slopes.at[fold])
 
@@ -191,17 +199,17 @@ def _kernel(
     # A row that sees no key keeps a log-sum near MASKED, and so counts for nothing when the splits are merged.
     empty = mosaic.full((ROWS, columns), 0), mosaic.full((ROWS,), MASKED), mosaic.full((ROWS,), 1)
     plgpu.barrier_wait(queries_arrived)
-    steps = jnp.clip(stop_page - first_page, 0, share)
+    steps = lax.div(stop + PAGE - 1, PAGE) - first_page
     mixed, top, total = mosaic.pipeline(steps, pages_arrived, fetch, visit, empty)
 
     @pl.when(part == 0)
     def store_log_sums() -> None:
-        log_sums_out[split, tile, fold] = top + jnp.log2(total)
+        log_sums_out[split, fold] = (top + jnp.log2(total)) / LOG2_E
 
     queries[:, :columns] = (mixed * spread(1 / total, columns)).astype(jnp.bfloat16)
     plgpu.commit_smem()
     for row in range(0, rows, 8):  # A copy's source must be contiguous, and eight rows are.
-        target = mixed_out.at[split, tile, fold, row : row + 8, pl.ds(part * columns, columns)]
+        target = mixed_out.at[split, fold, row : row + 8, pl.ds(part * columns, columns)]
         plgpu.copy_smem_to_gmem(queries.at[row : row + 8, :columns], target)
     plgpu.wait_smem_to_gmem(0)
 
@@ -222,17 +230,6 @@ def _clear(page: Ref, start: Array, stop: Array) -> None:
         piece = page.at[:, column : column + 64]
         piece[...] = jnp.where((slot >= start) & (slot < stop), piece[...], 0)
     plgpu.commit_smem()
-
-
-def _merge(
-    mixed: Float[Array, "splits tokens heads value_dim"],
-    log_sums: Float[Array, "splits tokens heads"],
-    sinks: Float[Array, " heads"] | None,
-) -> Float[Array, "tokens heads value_dim"]:
-    top = log_sums.max(0)
-    weights = jnp.exp2(log_sums - top)
-    total = weights.sum(0) + (0 if sinks is None else jnp.exp2(sinks * LOG2_E - top))
-    return (mixed.astype(jnp.float32) * (weights / total)[..., None]).sum(0)
 
 
 def _value_columns(shape: AttentionShape) -> int:
