@@ -182,7 +182,7 @@ def _explain(repo: str, error: BaseException) -> str:
             "tomlm reads only safetensors: name a copy of the model in that format."
         )
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        return f"'{repo}' is not a path here, and the hub offers no such model. Check its spelling. If it is private, {log_in}."
+        return f"'{repo}' is neither a path nor a model on the hub. Check its spelling. If it is private, {log_in}."
     if constants.HF_HUB_OFFLINE:
         return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one run, or name a local folder."
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):

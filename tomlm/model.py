@@ -39,7 +39,7 @@ Tools = Sequence[Mapping[str, Any]]
 class Model:
     """Made by `tomlm.load`. Requests from any number of threads share one batch.
 
-    `generate`, `chat`, `stream`, `decide`, `decide_many` and `close` are public. The rest serves the CLI and the server.
+    `generate`, `chat`, `stream`, `decide`, `decide_many` and `close` are public. The rest serves the commands.
     """
 
     def __init__(
@@ -227,7 +227,7 @@ def _fit(ids: Sequence[int], options: RequestOptions, default_new_tokens: int, l
         if not options.crop_prompt or reserved >= limit:
             raise TomlmError(
                 f"The prompt's {len(ids):,} tokens and {needed:,} new ones exceed the context of {limit:,} tokens. "
-                "Shorten the prompt, lower max_new_tokens, or set crop_prompt (--crop-prompt) to drop the prompt's start."
+                "Shorten the prompt, lower max_new_tokens, or drop the prompt's start with crop_prompt (--crop-prompt)."
             )
         logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) + reserved - limit, len(ids))
         ids = ids[reserved - limit :]

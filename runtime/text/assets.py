@@ -118,14 +118,13 @@ def _add_tokens(backend: tokenizers.Tokenizer, files: dict[str, Path], config: d
     plain = read_json(files["added_tokens.json"]) if "added_tokens.json" in files else {}
     listed = {id: {"content": text} for text, id in plain.items()}
     listed |= {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()}
-    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    new = [tokenizers.AddedToken(**token) for _, token in sorted(listed.items()) if token["content"] not in known]
-    backend.add_tokens(new)
-    known |= {token.content: token for token in new}
     extra = [config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
     unnamed = [_content(token) for tokens in extra if isinstance(tokens, list) for token in tokens]
-    special = [*_named_tokens(config).values(), *unnamed]
-    backend.add_special_tokens([text for text in special if text and text not in known])
+    special = [text for text in (*_named_tokens(config).values(), *unnamed) if text]
+    tokens = {token["content"]: token for _, token in sorted(listed.items())}
+    tokens |= {text: tokens.get(text, {"content": text}) | {"special": True} for text in special}
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([tokenizers.AddedToken(**token) for text, token in tokens.items() if text not in known])
 
 
 def _read_template(files: dict[str, Path], config: dict[str, Any], tokens: dict[str, str]) -> ChatTemplate | None:

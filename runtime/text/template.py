@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ _LIMITS = {
     "output": f"{MAX_CHARACTERS:,} characters of output",
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ASKS_FOR_NULL_CONTENT = re.compile(r"""message(\.content|\[['"]content['"]\]) is none""")
 _SET_BY_RENDER = ("messages", "tools", "add_generation_prompt")
 
 Message = Mapping[str, Any]
@@ -32,7 +34,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], origin: str, tool_source: str | None = None):
         self.source = source
-        self._tool_source = tool_source or source
+        self.tool_source = tool_source or source
         self._special_tokens = special_tokens
         self._origin = origin
         self._lock = threading.Lock()
@@ -47,9 +49,11 @@ class ChatTemplate:
     ) -> str:
         """The text holds its own special tokens, so encode it without adding any."""
         variables = {"documents": None, **self._special_tokens, **template_args}
-        variables |= {"messages": _tidy(messages), "tools": tools, "add_generation_prompt": add_generation_prompt}
+        source = self.source if tools is None else self.tool_source
+        messages = _tidy(messages, keep_null_content=bool(_ASKS_FOR_NULL_CONTENT.search(source)))
+        variables |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            question = json.dumps([self.source if tools is None else self._tool_source, variables], default=_plain)
+            question = json.dumps([source, variables], default=_plain)
         except (TypeError, ValueError, RecursionError) as error:
             raise TomlmError(f"Messages, tools and template arguments must be plain JSON data: {error}.") from None
         match self._ask(question):
@@ -120,8 +124,11 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} is not")
 
 
-def _tidy(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Drop null fields, and offer reasoning under each name that templates read."""
+def _tidy(messages: Sequence[Message], keep_null_content: bool) -> list[dict[str, Any]]:
+    """Drop null fields, and offer reasoning under each name that templates read.
+
+    Some templates show a message's tool calls only if its content is null, so for them that one null stays.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise TomlmError("A chat is a list of one or more messages, such as [{'role': 'user', 'content': 'Hello'}].")
     tidied = []
@@ -131,5 +138,5 @@ def _tidy(messages: Sequence[Message]) -> list[dict[str, Any]]:
         fields = {key: value for key, value in message.items() if value is not None}
         if (reasoning := next((fields[key] for key in _REASONING_KEYS if key in fields), None)) is not None:
             fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
-        tidied.append(fields)
+        tidied.append({"content": None} | fields if keep_null_content and "content" in message else fields)
     return tidied

@@ -45,7 +45,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise TomlmError(f"Character {error.start} of the prompt is not valid Unicode. Send UTF-8 text.") from None
         try:
-            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+            # Unlike `encode`, this lets go of the GIL, so a long prompt doesn't stall the engine.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         except Exception as error:  # The library raises nothing narrower.
             raise TomlmError(f"The tokenizer cannot encode this text: {error}. Check its tokenizer.json.") from None
 

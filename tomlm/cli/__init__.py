@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from tomlm.cli import batch, compile, decide, run
+from tomlm.cli import batch, bench, compile, decide, run, serve
 from tomlm.cli.console import show_notices, stderr
 from tomlm.runtime.contract.errors import TomlmError
 
@@ -52,7 +53,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, compile.compile, batch.batch, decide.decide):
+for command in (run.run, compile.compile, serve.serve, batch.batch, decide.decide, bench.bench):
     app.command()(command)
 
 
@@ -62,6 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    logging.getLogger("tomlm").propagate = False  # Libraries add root handlers, which would repeat each notice.
     try:
         app(arguments, prog_name="tomlm")
     except SystemExit as ending:
