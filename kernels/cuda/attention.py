@@ -111,7 +111,7 @@ class _Operands:
 
 
 def _launch(shape: AttentionShape, operands: _Operands) -> tuple[Array, Array]:
-    """Each split's attention output, and the logarithm of the sum that it was divided by. Empty splits write neither."""
+    """Each split's attention output, and the log of the sum that it was divided by. Empty splits write neither."""
     splits, (_, folds, rows, _) = operands.work.shape[0], operands.queries.shape
     columns = _value_columns(shape)
     slots = min(max((mosaic.SHARED_BYTES - ROWS * shape.key_dim * 2) // _page_bytes(shape), 2), 4)

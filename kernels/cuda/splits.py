@@ -53,8 +53,8 @@ def merge(
 ) -> Float[Array, "tokens heads value_dim"]:
     """The splits' mean, weighted by their sums.
 
-    A softmax would take four launches. This is one reduction over (log-sum, mean) pairs, held as complex numbers because
-    XLA fuses nothing after a reduction that has two results.
+    A softmax would take four launches. This is one reduction over (log-sum, mean) pairs, held as complex numbers
+    because XLA fuses nothing after a reduction that has two results.
     """
 
     def join(left: Array, right: Array) -> Array:

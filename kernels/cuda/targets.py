@@ -107,9 +107,14 @@ TARGETS = {
 }
 
 
-def compiler_options(platform: str) -> dict[str, str | int | bool]:
+def compiler_options(platform: str, kernels: str = "xla") -> dict[str, str | int | bool]:
     """For `jax.jit` of a whole step, so that a GPU runs it as one CUDA graph, loops and all."""
     if platform != "cuda":
         return {}
     commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-    return {"xla_gpu_enable_command_buffer": commands, "xla_gpu_graph_min_graph_size": 1}
+    return {
+        "xla_gpu_enable_command_buffer": commands,
+        "xla_gpu_graph_min_graph_size": 1,
+        # Only the plain kernels need Triton, to fuse unpacking. cuBLAS adds the residual too, which saves a launch.
+        "xla_gpu_enable_triton_gemm": kernels == "xla",
+    }
