@@ -28,9 +28,9 @@ HISTORY = [
 ]
 # As DeepSeek's do, it shows calls only beside a null content, joins arguments as a string, and never lists the tools.
 STRING_TEMPLATE = (
-    "{% for m in messages %}{% if m.content is none %}{% for c in m.tool_calls %}"
+    "{% for message in messages %}{% if message.content is none %}{% for c in message.tool_calls %}"
     "{{ '<｜tool▁calls▁begin｜>' + c.function.name + c.function.arguments }}{% endfor %}"
-    "{% else %}[{{ m.content }}]{% endif %}{% endfor %}"
+    "{% else %}[{{ message.content }}]{% endif %}{% endfor %}"
 )
 THINKING_TEMPLATE = CHATML + "{# <think> <|channel|>analysis<|message|> #}"
 

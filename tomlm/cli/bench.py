@@ -90,11 +90,15 @@ def _measure_model(model: str, compile_options: dict[str, Any], workload: Worklo
 def _table(run: "Run") -> Table:
     title = f"{run.label}: {run.input_tokens} tokens in, {run.output_tokens} out"
     table = Table(title=Text(title), caption="Times are in ms: median / p99.", box=box.SIMPLE_HEAD)
-    for heading in ("Users", "Input tok/s", "Output tok/s", "First token", "Per token", "End to end"):
+    for heading in ("Users", "In tok/s", "Out tok/s", "First token", "Per token", "End to end"):
         table.add_column(heading, justify="right")
     for point in run.points:
         rates = (point.input_tokens_per_second, point.output_tokens_per_second)
         spreads = (point.first_token_seconds, point.output_token_seconds, point.latency_seconds)
-        times = (f"{1000 * spread.median:.1f} / {1000 * spread.p99:.1f}" for spread in spreads)
+        times = (f"{_milliseconds(spread.median)} / {_milliseconds(spread.p99)}" for spread in spreads)
         table.add_row(str(point.concurrency), *(f"{rate:.1f}" for rate in rates), *times)
     return table
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.{1 if seconds < 0.1 else 0}f}"

@@ -25,7 +25,7 @@ def open_chat(
     model: "Model", name: str, adapter: Path | None, body: ChatBody, tools: list[Json], form: ChatFormat | None
 ) -> Exchange:
     """`tools` is the body's, as the client wrote it: a template prints them key by key."""
-    template = model.chat_template.source
+    template = model.chat_template.tool_source if body.tools else model.chat_template.source
     if body.tools and not form:
         raise RequestError(
             "No chat format fits this model's template, so its tool calls cannot be read. "

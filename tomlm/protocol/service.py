@@ -40,7 +40,7 @@ class Service:
         for folder in self._adapters.values():
             model.adapter(folder)
         if chat_format is None and model.has_chat_template:
-            chat_format = detect_format(model.chat_template.source)
+            chat_format = detect_format(model.chat_template.tool_source)
         self.chat_format = chat_format
         self._form = None if chat_format is None else read_format(chat_format)
         self._created = int(time.time())
