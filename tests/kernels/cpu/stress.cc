@@ -1,0 +1,103 @@
+// Runs the kernels on random odd shapes from two threads at once, for the sanitizers to watch. Every buffer has exactly
+// the size that Python would give it. Each call is made twice, and must give the same bits however it was shared out.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "kernels.h"
+#include "workers.h"
+
+using namespace tomlm;
+
+struct Stress {
+  std::mt19937 random;
+
+  int Between(int low, int high) { return low + random() % (high - low + 1); }
+
+  std::vector<float> Floats(int64_t count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = Between(-1000, 1000) / 500.0f;
+    return values;
+  }
+
+  template <class Call>
+  void Twice(int64_t count, const Call& call) {
+    std::vector<float> first(count, 1), second(count, 2);
+    call(first.data());
+    call(second.data());
+    if (std::memcmp(first.data(), second.data(), count * sizeof(float)) == 0) return;
+    std::puts("two equal calls gave different results");
+    std::exit(1);
+  }
+
+  void Matrices() {
+    Matrix matrix = {nullptr, Encoding(Between(0, 5)), Between(1, 4), Between(1, 150), Between(1, 100), 32};
+    if (matrix.encoding <= Encoding::kBfloat16) matrix.group = matrix.inputs;
+    if (matrix.encoding == Encoding::kFp8) matrix.group = Between(1, 40);
+    std::vector<uint8_t> tiles(TiledBytes(matrix));
+    for (uint8_t& byte : tiles) byte = Between(32, 63);
+    matrix.data = tiles.data();
+    const int rows = Between(1, 20);
+    const bool exact = Between(0, 1);
+    std::vector<int32_t> sizes(matrix.experts), ids(rows);
+    for (int32_t& size : sizes) size = Between(-1, 9);  // They may claim more rows than there are.
+    for (int32_t& id : ids) id = Between(-1, matrix.outputs);
+    const auto x = Floats(rows * matrix.inputs);
+    Twice(rows * matrix.outputs, [&](float* out) { Linear(matrix, x.data(), rows, sizes.data(), exact, out); });
+    Twice(rows * matrix.inputs, [&](float* out) { Embed(matrix, ids.data(), rows, out); });
+  }
+
+  void Attentions() {
+    Attention shape = {0, Between(1, 3), Between(1, 24), 0, Between(0, 1) * Between(1, 600)};
+    shape.heads = shape.kv_heads * Between(1, 7);
+    shape.aligned_window = Between(0, 1);
+    shape.latent = Between(0, 1);
+    shape.value_dim = Between(1, shape.latent ? shape.key_dim : 24);
+    shape.scale = 0.3f;
+    shape.cap = Between(0, 1) * 5;
+    const auto extras = Floats(shape.heads);
+    shape.sinks = Between(0, 1) ? extras.data() : nullptr;
+    shape.slopes = Between(0, 1) ? extras.data() : nullptr;
+
+    const int sequences = Between(1, 3), longest = Between(0, 3) ? 60 : 600, width = longest / kPanel + 1;
+    std::vector<int32_t> offsets(sequences + 1), lengths(sequences), table(sequences * width);
+    std::iota(table.rbegin(), table.rend(), 0);
+    for (int sequence = 0; sequence < sequences; ++sequence) {
+      const int tokens = Between(0, 1) ? 1 : Between(0, longest == 60 ? 20 : 2);
+      offsets[sequence + 1] = offsets[sequence] + tokens;
+      lengths[sequence] = Between(tokens, longest);
+    }
+    const int rows = offsets.back() + Between(1, 2), kind = Between(0, 2);
+    const Batch batch = {offsets.data(), lengths.data(), table.data(), rows, sequences, width};
+    const int64_t slots = table.size() * shape.kv_heads * kPanel;
+    std::vector<uint8_t> entries(slots * (shape.key_dim + (shape.latent ? 0 : shape.value_dim)) * (4 >> kind), 0x3c);
+    std::vector<float> scales(kind == 2 ? slots * (shape.latent ? 1 : 2) : 0, 0.01f);
+    const Pool pool = {entries.data(), scales.data(), Encoding(kind)};
+    const auto queries = Floats(rows * shape.heads * shape.key_dim), keys = Floats(rows * shape.kv_heads * shape.key_dim);
+    const auto values = Floats(shape.latent ? 0 : rows * shape.kv_heads * shape.value_dim);
+    Twice(rows * shape.heads * shape.value_dim, [&](float* out) {
+      Store(shape, pool, batch, keys.data(), values.data());
+      Attend(shape, pool, batch, queries.data(), out);
+    });
+  }
+};
+
+int main(int, char** arguments) {
+  SetThreads(3);
+  for (int round = 0; round < std::atoi(arguments[1]); ++round) {
+    // New threads have no scratch yet, so it too gets its exact size.
+    const auto run = [round](unsigned caller) {
+      Stress stress = {std::mt19937(2 * round + caller)};
+      stress.Matrices();
+      stress.Attentions();
+    };
+    std::thread first(run, 0), second(run, 1);
+    first.join();
+    second.join();
+  }
+  std::puts("done");
+}

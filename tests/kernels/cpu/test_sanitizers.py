@@ -1,0 +1,39 @@
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import tomlm.kernels.cpu
+
+SOURCES = Path(tomlm.kernels.cpu.__file__).parent / "src"
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+@pytest.mark.parametrize(
+    ("sanitizer", "portable", "rounds"),
+    [
+        ("address", False, 150),
+        ("thread", False, 30),
+        pytest.param("address,undefined", False, 2000, marks=pytest.mark.full),
+        pytest.param("address,undefined", True, 2000, marks=pytest.mark.full),
+        pytest.param("thread", True, 500, marks=pytest.mark.full),
+    ],
+)
+def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, portable, rounds):
+    flags = ["-std=c++17", "-O0", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
+    flags += AVX2 if builds[portable].build == "avx2" else []
+    # As one unit, the standard headers are read once.
+    units = [f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "store", "workers")]
+    program = tmp_path / "stress"
+    subprocess.run(
+        ["c++", *flags, f"-I{SOURCES}", *units, Path(__file__).with_name("stress.cc"), "-o", program], check=True
+    )
+    # The sanitizers' fixed memory maps can clash with address randomisation.
+    fixed = ["setarch", platform.machine(), "-R"]
+    if not shutil.which("setarch") or subprocess.run([*fixed, "true"], capture_output=True).returncode:
+        fixed = []
+    run = subprocess.run([*fixed, program, str(rounds)], capture_output=True, text=True, timeout=600)
+    assert (run.returncode, run.stdout) == (0, "done\n"), run.stderr
