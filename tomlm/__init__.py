@@ -25,6 +25,8 @@ __all__ = [
     "load",
 ]
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 # Names are imported on first use, so that `import tomlm` and `tomlm --help` don't wait for JAX.
 _HOMES = {"Completion": "completion", "Timings": "completion", "Model": "model", "load": "loading"}
 _HOMES |= dict.fromkeys(("AtLeast", "AtMost", "Decision", "Excludes", "FieldDecision", "Implies"), "decide")

@@ -86,7 +86,7 @@ class Model:
         return Decider(self, schema, **options).decide_many(contexts)
 
     def close(self) -> None:
-        """Cancel what is running, and free the weights and the cache."""
+        """Cancel what is running. Memory is freed once nothing refers to the model."""
         self.engine.close()
 
     def __enter__(self) -> Self:

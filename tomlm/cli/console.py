@@ -35,7 +35,7 @@ class Progress:
         if self._muted or done >= total:
             self._status.stop()
         elif stderr.is_terminal:
-            self._status.update(f"{stage} ({done + 1} of {total})" if total > 1 else stage)
+            self._status.update(f"{stage} ({done / total:.0%})" if total > 1 else stage)
             self._status.start()
         elif stage != self._stage:
             stderr.print(stage, markup=False)

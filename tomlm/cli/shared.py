@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tomlm import DEFAULT_MODEL as DEFAULT_MODEL
 from tomlm.cli import flags
 from tomlm.cli.console import Progress
 from tomlm.runtime.contract.errors import TomlmError
@@ -16,8 +17,6 @@ from tomlm.runtime.contract.files import read_json
 
 if TYPE_CHECKING:
     from tomlm.model import Model
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, an artifact folder or a spec file.")

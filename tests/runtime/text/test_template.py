@@ -25,7 +25,8 @@ EVERY_FEATURE = """{{ bos_token }}{% set seen = namespace(count=0) %}
   {% for message in messages %}
     {% if message.role == "system" %}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
-    {% generation %}{{ message.content | trim }}|{{ message.reasoning_content }}|{{ message.thinking }}{% endgeneration %}
+    {% generation %}{{ message.content | trim }}{% endgeneration %}
+    {{ message.reasoning_content }}|{{ message.thinking }}
   {% endfor %}
 {{ seen.count }} {{ tools | tojson(indent=1) }} {{ documents is none }} {{ strftime_now("%Y") | length }} {{ mood }}
 {{ eos_token }}

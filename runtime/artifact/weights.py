@@ -1,0 +1,92 @@
+"""An artifact's weights: a row of Orbax checkpoints, each small enough to hold in memory while it is written."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore
+
+from tomlm.kernels.matrix import Matrix
+from tomlm.runtime.artifact.folder import COMPILE_AGAIN
+from tomlm.runtime.contract.compiled import CompiledSpec
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.manifest import WeightInfo
+
+WEIGHTS = "weights"
+PART_BYTES = 128 * 2**20
+
+
+def write_weights(artifact: Path, compiled: CompiledSpec, advance: Callable[[int, int], None]) -> None:
+    import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").addFilter(_is_about_us)
+    parts = list(_parts(compiled.manifest.weights))
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)) as checkpointer:
+        for index, names in enumerate(parts):
+            advance(index, len(parts))
+            tree = {name: _arrays(compiled.read_weight(name)) for name in names}
+            checkpointer.save(artifact / WEIGHTS / f"{index:04}", tree)
+    advance(len(parts), len(parts))
+
+
+class StoredWeights:
+    """Reads one weight at a time, through Orbax's own storage library. Orbax itself takes seconds to import."""
+
+    def __init__(self, artifact: Path, files: Sequence[str], weights: Mapping[str, WeightInfo]) -> None:
+        self._artifact = artifact
+        self._weights = weights
+        self._files = frozenset(files)
+        headers = [Path(name) for name in files if name.startswith(f"{WEIGHTS}/") and name.endswith("/.zarray")]
+        self._places = {header.parent.name: header.parent for header in headers}
+
+    def __call__(self, name: str) -> Any:
+        if name not in self._weights:
+            raise TomlmError(f"{self._artifact} lacks the weight {name}. {COMPILE_AGAIN}")
+        expected = self._weights[name].abstract()
+        if not isinstance(expected, Matrix):
+            return self._read(name, expected)
+        arrays = {part: self._read(f"{name}.{part}", shape) for part, shape in _arrays(expected).items()}
+        return dataclasses.replace(expected, **arrays)
+
+    def _read(self, name: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
+        damaged = TomlmError(f"{self._artifact} does not hold {name} as its manifest describes it. {COMPILE_AGAIN}")
+        if name not in self._places:
+            raise damaged
+        place = self._artifact / self._places[name]
+        if any(path.relative_to(self._artifact).as_posix() not in self._files for path in place.glob("[0-9]*")):
+            raise damaged
+        spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(place.resolve())}}
+        try:
+            store = tensorstore.open(
+                spec | {"fill_missing_data_reads": False}, read=True, shape=expected.shape, dtype=expected.dtype
+            )
+            return np.asarray(store.result().read().result())
+        except ValueError:
+            raise damaged from None
+
+
+def _parts(weights: Mapping[str, WeightInfo]) -> Iterator[list[str]]:
+    names: list[str] = []
+    size = 0
+    for name, info in weights.items():
+        if names and size + info.nbytes > PART_BYTES:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += info.nbytes
+    yield names
+
+
+def _arrays(weight: Any) -> Any:
+    if not isinstance(weight, Matrix):
+        return weight
+    return {"values": weight.values} | ({} if weight.scales is None else {"scales": weight.scales})
+
+
+def _is_about_us(record: logging.LogRecord) -> bool:
+    """Orbax warns that a format we turned off is not there."""
+    return "Skipping merge of OCDBT" not in str(record.msg)

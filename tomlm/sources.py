@@ -1,0 +1,126 @@
+"""From whatever MODEL names to a compiled spec. The compiler is imported only if it is needed."""
+
+import dataclasses
+import functools
+import importlib.util
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tomlm import hub
+from tomlm.runtime.artifact import Artifact, is_artifact
+from tomlm.runtime.contract.compiled import CompiledSpec
+from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.runtime.contract.files import member, read_json
+
+logger = logging.getLogger(__name__)
+
+Options = dict[str, Any]
+_CHOOSE_WEIGHTS = ("spec", "random_weights")
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    compiled: CompiledSpec
+    options: Options
+    """The compile options behind it."""
+    folder: Path | None
+    """Where its tokenizer would be."""
+    model_type: str | None
+    kv_memory: int | None = None
+    """What an artifact was compiled for."""
+
+    def lowered_again(self, why: str, **changes: Any) -> CompiledSpec:
+        return _relower(self.compiled, self.options | changes, why)
+
+
+def open_source(model: Any, options: Options, config: Any = None, relower: bool = False) -> Opened:
+    """`model` is a hub id, the path of a checkpoint, an artifact or a spec, or a tree of arrays."""
+    path = locate(model, weights=not options.get("random_weights")) if isinstance(model, str | os.PathLike) else None
+    if path and is_artifact(path):
+        if config is not None:
+            raise TomlmError(f"{path} is an artifact, which has its own plan. Leave out the config.")
+        return _open_artifact(path, options, relower)
+    _need_compiler(f"{path or 'A tree of weights'} is not an artifact")
+    from tomlm.compiler.options import CompileOptions
+    from tomlm.compiler.pipeline import compile_model
+    from tomlm.compiler.source import Source
+
+    folder = path if path and path.is_dir() else None
+    if config is not None:
+        config = _read_config(config)
+        compiled = compile_model(Source(config, path or model), CompileOptions(**options))
+    elif path:
+        compiled = compile_model(path, CompileOptions(**options))
+        config = read_json(member(folder, "config.json")) if folder and (folder / "config.json").exists() else {}
+    elif isinstance(model, Mapping):
+        raise TomlmError("A tree of weights needs its config: pass config= as a dict, a file, or a hub id.")
+    else:
+        raise TomlmError(f"A model is a hub id, a path or a nested dict of arrays, not {model!r:.80}.")
+    model_type = config.get("model_type")
+    return Opened(compiled, options, folder, model_type if isinstance(model_type, str) else None)
+
+
+def locate(name: str | os.PathLike[str], weights: bool) -> Path:
+    """A path that exists, or else the hub's files of that name."""
+    text = os.fspath(name)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+    if text and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
+        if path.is_file() and path.suffix != ".toml":
+            raise TomlmError(f"{path} is a file. Name a folder of safetensors and config.json, or a .toml spec.")
+        return path
+    if isinstance(name, str) and hub.is_hub_id(name) and path.suffix != ".toml":
+        return hub.fetch(name, weights)
+    neighbours = [other.name for other in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
+    raise TomlmError(f"There is no file or folder '{text}'.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
+
+
+def _read_config(config: Any) -> dict[str, Any]:
+    if isinstance(config, Mapping):
+        return dict(config)
+    if not isinstance(config, str | os.PathLike):
+        raise TomlmError(f"config is a dict, a file, a folder or a hub id, not {config!r:.80}.")
+    is_file = os.fspath(config).endswith(".json")
+    return read_json(Path(config) if is_file else member(locate(config, weights=False), "config.json"))
+
+
+def _open_artifact(folder: Path, given: Options, relower: bool) -> Opened:
+    artifact = Artifact(folder, functions=not relower)
+    manifest, stored = artifact.manifest, artifact.build.options
+    in_effect = stored | {"dtype": manifest.kernels.dtype, "max_context": manifest.max_context}
+    in_effect |= {"tp": manifest.tp, "ep": manifest.ep, "max_adapters": manifest.adapter_slots}
+    changed = [name for name, value in given.items() if in_effect.get(name) != value]
+    for name in set(changed).intersection(_CHOOSE_WEIGHTS):
+        raise TomlmError(f"{folder} is an artifact, whose spec and weights are fixed. Leave out {name}.")
+    options = {name: value for name, value in stored.items() if name != "target"} | given
+    again: Callable[[str], CompiledSpec] = functools.partial(_relower, artifact, options)
+    if relower:
+        compiled = again(f"{folder} is opened with relower")
+    elif changed:
+        compiled = again(f"{folder} was compiled with another {changed[0]}")
+    elif obstacle := artifact.obstacle():
+        compiled = again(f"The functions in {folder} can't be used: {obstacle}")
+    else:
+        compiled = artifact.compiled(lambda: again(f"{folder} was compiled for another size of cache"))
+    return Opened(compiled, options, folder, artifact.build.model_type, artifact.build.kv_memory)
+
+
+def _relower(model: CompiledSpec | Artifact, options: Options, why: str) -> CompiledSpec:
+    _need_compiler(why)
+    from tomlm.compiler.options import CompileOptions
+    from tomlm.compiler.pipeline import relower
+
+    names = {field.name for field in dataclasses.fields(CompileOptions)}
+    for name in options.keys() - names:
+        raise TomlmError(f"The artifact was compiled with {name}, which this tomlm lacks. Upgrade tomlm.")
+    logger.info("%s, so its plan is lowered again", why)
+    kept = {name: value for name, value in options.items() if name not in _CHOOSE_WEIGHTS}
+    return relower(model.plan, model.manifest, model.read_weight, CompileOptions(**kept))
+
+
+def _need_compiler(why: str) -> None:
+    found = importlib.util.find_spec("tomlm.compiler")
+    if found is None or found.origin is None:
+        raise TomlmError(f"{why}, and this installation has no compiler. Use `tomlm compile` where there is one.")
