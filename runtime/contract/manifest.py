@@ -11,6 +11,7 @@ from tomlm.kernels.choice import KernelChoice
 from tomlm.kernels.matrix import Encoding, Matrix
 
 Phase = Literal["prefill", "decode"]
+MESH_AXES = ("ep", "tp")
 
 
 class Record(BaseModel):
@@ -85,9 +86,18 @@ class WeightInfo(Record):
     splits: tuple[Split, ...] = ()
 
     def abstract(self) -> Matrix | jax.ShapeDtypeStruct:
+        return self.share(tp=1, ep=1)
+
+    def share(self, tp: int, ep: int) -> Matrix | jax.ShapeDtypeStruct:
+        """The form of one device's share."""
+        shape = list(self.shape)
+        for split in self.splits:
+            shape[split.axis] = sum(map(len, split.ranges(0, tp if split.over == "tp" else ep)))
         if self.encoding is None:
-            return jax.ShapeDtypeStruct(self.shape, self.dtype)
-        return Matrix.abstract(self.shape, self.dtype, self.encoding, self.group)
+            return jax.ShapeDtypeStruct(shape, self.dtype)
+        return Matrix.abstract(
+            tuple(shape), self.dtype, self.encoding, min(self.group, shape[-1]) if self.splits else self.group
+        )
 
     @property
     def nbytes(self) -> int:
@@ -154,6 +164,10 @@ class Manifest(Record):
     attention_kernels: dict[Phase, tuple[str, ...]]
     tp: int
     ep: int
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.ep
 
     @property
     def weight_bytes(self) -> int:

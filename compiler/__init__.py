@@ -1,0 +1,1 @@
+"""Turns a spec and a config into a plan, and a plan into `prefill`, `decode` and `head`. Start at `pipeline`."""

@@ -1,0 +1,1 @@
+"""Flax NNX layers, built from the plan."""

@@ -1,0 +1,43 @@
+"""A linear map: several roles fused into one product, with any adapters and any sum over devices."""
+
+import itertools
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from tomlm.compiler.layers.step import Step
+from tomlm.compiler.layers.weight import Part, Slot, Weight
+from tomlm.kernels.xla.linear import contract
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, *parts: Part, bias: bool = False, input_units: int = 0, exact: bool = False):
+        self.slot = Slot("exact" if exact else "linear", parts, inputs, input_units)
+        self.matrix = Weight(self.slot)
+        self.bias = Weight(Slot("bias", parts)) if bias else None
+
+    def __call__(self, x: Float[Array, "tokens inputs"], step: Step) -> Float[Array, "tokens outputs"]:
+        """In float32."""
+        y = step.devices.kernels.linear(x, self.matrix.get_value(), step.batch.live)
+        if self.slot.parts[0].role in step.adapters:
+            y += jnp.concatenate([self._adapt(x, part, step) for part in self.slot.parts], axis=-1)
+        if self.slot.input_units:
+            y = step.devices.sum(y, "tp")
+        return y if self.bias is None else y + self.bias.get_value()[None]
+
+    def each(self, x: Float[Array, "tokens inputs"], step: Step) -> list[Float[Array, "tokens _part"]]:
+        """The result for each part."""
+        return split(self(x, step), self.slot.parts, step)
+
+    def _adapt(self, x: Float[Array, "tokens inputs"], part: Part, step: Step) -> Float[Array, "tokens outputs"]:
+        down, up = step.adapters[part.role]
+        assert step.adapter_slots is not None
+        low = contract("ti,sri->tsr", x.astype(jnp.float32), step.devices.share(down, 2, self.slot.input_units))
+        is_chosen = step.adapter_slots[:, None] == jnp.arange(down.shape[0])[None, :]
+        return contract("tsr,sor->to", jnp.where(is_chosen[..., None], low, 0), step.devices.share(up, 1, part.units))
+
+
+def split(y: Float[Array, "tokens outputs"], parts: tuple[Part, ...], step: Step) -> list[Float[Array, "tokens _part"]]:
+    sizes = [step.devices.size_here(part) for part in parts]
+    return jnp.split(y, list(itertools.accumulate(sizes[:-1])), axis=-1)

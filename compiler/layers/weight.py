@@ -1,0 +1,52 @@
+"""How a layer asks for a weight. Loading, sharding, quantising and adapters all follow from this one declaration."""
+
+import dataclasses
+from typing import Any, Literal
+
+from flax import nnx
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Rows of a weight that play one role in the spec's weight map."""
+
+    role: str
+    size: int
+    units: int = 0
+    """How many pieces (heads, say) devices may share the rows out in. With 0, every device holds them all."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """A weight of shape `[*experts, rows, *inputs]`, whose rows are its parts end to end."""
+
+    kind: Literal["linear", "table", "exact", "operand", "array", "bias"]
+    """`linear` is a `Matrix` that may be quantised, `table` one that keeps at least 8 bits, and `exact` one that stays
+    float32. `operand` is a bare array in the activations' dtype; `array` and `bias` are bare and float32."""
+    parts: tuple[Part, ...]
+    inputs: int = 0
+    input_units: int = 0
+    experts: int = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shape_with(self.rows)
+
+    @property
+    def row_axis(self) -> int:
+        return 1 if self.experts else 0
+
+    def shape_with(self, rows: int) -> tuple[int, ...]:
+        return tuple(size for size in (self.experts, rows, self.inputs) if size)
+
+
+class Weight(nnx.Param[Any]):
+    """Holds a `Slot` until the step is traced, and then this device's share of the weight."""
+
+
+def vector(role: str, size: int, units: int = 0) -> Weight:
+    return Weight(Slot("array", (Part(role, size, units),)))

@@ -1,0 +1,159 @@
+"""The compiler, end to end: find the spec, bind it, match the weights, and lower."""
+
+import collections
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from pydantic import ValidationError
+
+from tomlm.compiler.layers.step import Devices
+from tomlm.compiler.lower import Provenance, lower
+from tomlm.compiler.network import Network, layer_prefix
+from tomlm.compiler.options import CompileOptions
+from tomlm.compiler.plan.model import Plan
+from tomlm.compiler.source import Source
+from tomlm.compiler.spec.bind import Bound, bind
+from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.spec.problems import SpecError
+from tomlm.compiler.weights.match import Matching, Names
+from tomlm.compiler.weights.published import Packing
+from tomlm.compiler.weights.stores import Header, Store
+from tomlm.compiler.weights.supply import Supply, at_random, from_store, unpacked
+from tomlm.kernels.choice import choose_kernels
+from tomlm.kernels.xla import Kernels
+from tomlm.runtime.contract.compiled import CompiledSpec
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.manifest import AdapterSite, Identity, Manifest, Rows
+
+log = logging.getLogger(__name__)
+
+HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
+
+
+def compile_model(source: Path | Source, options: CompileOptions | None = None) -> CompiledSpec:
+    """`source` may be a checkpoint's folder, or a spec file with literal sizes. No weight is read until it is asked for."""
+    options = options or CompileOptions()
+    if isinstance(source, Path):
+        if source.is_file():
+            source, options = Source({}), dataclasses.replace(options, spec=options.spec or source)
+        else:
+            source = Source.of(source)
+    bound = bind_source(source, options)
+    plan, packing = bound.plan, Packing.of(source.config)
+
+    if options.random_weights:
+        stated = [config.get(key) for config in (source.config, bound.scope.config) for key in ("dtype", "torch_dtype")]
+        network = build_network(plan, options, str(next(filter(None, stated), "float32")))
+        supplies = {each.name: at_random(each, packing) for each in network.wanted()}
+        fingerprint = "random"
+    else:
+        store = source.open()
+        plan, matching = _match(bound, store, packing)
+        network = build_network(plan, options, _stored_dtype(store))
+        supplies = {each.name: from_store(store, matching.pieces[each.name], each.slot) for each in network.wanted()}
+        fingerprint = store.fingerprint()
+    if options.quantize and packing.encoding != "plain":
+        log.info("Weights stored as %s stay so; only the others become %s.", packing.encoding, options.quantize)
+
+    identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
+    stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < plan.model.vocab)
+    return lower(network, supplies, Provenance(identity, stop_ids, _adapter_sites(bound, network)), options)
+
+
+def relower(plan: str, manifest: Manifest, read_weight: Callable[[str], Any], options: CompileOptions) -> CompiledSpec:
+    """Lower a compiled model again, for this machine and these options, from its plan and its durable weights."""
+    try:
+        network = build_network(Plan.model_validate_json(plan), options, manifest.kernels.dtype)
+    except ValidationError as error:
+        raise TomlmError(
+            f"The stored plan is not valid ({error.errors()[0]['msg']}). Compile the model again."
+        ) from None
+    if {each.name: each.slot.shape for each in network.wanted()} != {n: i.shape for n, i in manifest.weights.items()}:
+        raise TomlmError("The stored plan and the stored weights do not belong together. Compile the model again.")
+    supplies = {
+        name: Supply(functools.partial(read_weight, name), info.encoding or "plain", info.group)
+        for name, info in manifest.weights.items()
+    }
+    return lower(network, supplies, Provenance(manifest.identity, manifest.stop_ids, manifest.adapter_sites), options)
+
+
+def bind_source(source: Source, options: CompileOptions) -> Bound:
+    spec = find_spec(source.config, options.spec, source.folder)
+    log.info("Using the spec %s.", spec.path)
+    bound = bind(spec, source.config)
+    if bound.unread_keys:
+        log.warning(
+            "The spec '%s' does not read these config keys: %s. If one changes the model, the output will be wrong; "
+            "if none does, list them under `inert`.",
+            spec.name,
+            ", ".join(bound.unread_keys),
+        )
+    return bound
+
+
+def build_network(plan: Plan, options: CompileOptions, stored_dtype: str) -> Network:
+    on_cpu = options.target is None and jax.default_backend() == "cpu"
+    dtype: Literal["float32", "bfloat16"] = options.dtype or (
+        "bfloat16" if stored_dtype == "bfloat16" or (stored_dtype == "float16" and not on_cpu) else "float32"
+    )
+    if options.dtype is None and stored_dtype != dtype:
+        log.info("The weights are stored as %s, and run as %s.", stored_dtype, dtype)
+    return Network(
+        plan, Devices(choose_kernels(dtype, options.target), options.tp, options.ep), options.kv_dtype or dtype
+    )
+
+
+def match_headers(bound: Bound, headers: Mapping[str, Header], packing: Packing) -> tuple[Plan, Matching]:
+    """Match stored tensors to a plan. A tied head that is stored all the same is matched too, in an untied plan."""
+    plans = [bound.plan]
+    if bound.plan.model.tied_head:
+        plans.insert(
+            0, bound.plan.model_copy(update={"model": bound.plan.model.model_copy(update={"tied_head": False})})
+        )
+    for plan in plans:
+        network = Network(plan, Devices(Kernels("cpu", "float32")), "float32")
+        matching = Names(bound.scope, network.wanted()).match(headers, packing, plan.model.layers)
+        if HEAD in matching.pieces:
+            break
+    return plan, matching
+
+
+def _match(bound: Bound, store: Store, packing: Packing) -> tuple[Plan, Matching]:
+    plan, matching = match_headers(bound, store.headers, packing)
+    if matching.problems:
+        raise SpecError(matching.problems)
+    if plan != bound.plan:
+        head, embedding = (unpacked(matching.pieces[name][0].tensors[0].read(store)) for name in (HEAD, EMBEDDING))
+        if np.array_equal(head, embedding):
+            return bound.plan, matching
+        log.warning("The config ties the head to the embedding, but the stored head differs. Using the stored head.")
+    return plan, matching
+
+
+def _stored_dtype(store: Store) -> str:
+    sizes: collections.Counter[str] = collections.Counter()
+    for header in store.headers.values():
+        if "float" in header.dtype.name and header.dtype.itemsize > 1:
+            sizes[header.dtype.name] += math.prod(header.shape)
+    return sizes.most_common(1)[0][0]
+
+
+def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
+    names, sites = Names(bound.scope, network.wanted()), {}
+    for wanted in names.wanted:
+        if wanted.layer is not None and wanted.slot.kind == "linear" and not wanted.slot.experts:
+            for part in wanted.slot.parts:
+                candidates = list(names.candidates(wanted.layer, part))
+                modules = [module for each in candidates if each.rows == candidates[0].rows for module in each.modules]
+                rows = candidates[0].rows if candidates else Rows(groups=1, stride=part.size, start=0, size=part.size)
+                sites[layer_prefix(wanted.layer) + part.role] = AdapterSite(
+                    modules=tuple(modules), rows=rows, inputs=wanted.slot.inputs
+                )
+    return sites

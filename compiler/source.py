@@ -1,0 +1,71 @@
+"""What is compiled: a config, weights, and the folder that they came from."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from tomlm.compiler.weights.safetensors import SafetensorsStore
+from tomlm.compiler.weights.stores import Store, TreeStore, is_orbax, open_orbax
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.files import member, read_json
+
+MAX_CONFIG_BYTES = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    config: dict[str, Any]
+    weights: Any = None
+    """A folder of safetensors or from Orbax, a pytree, or None."""
+    tokenizer: Path | None = None
+    """The folder with the tokenizer, if that is not the one with the weights."""
+
+    @classmethod
+    def of(cls, folder: Path) -> "Source":
+        if not (folder / "config.json").exists():
+            raise TomlmError(f"{folder} has no config.json. Give a checkpoint's folder, an artifact or a hub id.")
+        return cls(read_json(member(folder, "config.json"), MAX_CONFIG_BYTES), folder)
+
+    @property
+    def folder(self) -> Path | None:
+        return self.weights if isinstance(self.weights, Path) else None
+
+    def open(self) -> Store:
+        if self.weights is None:
+            raise TomlmError("A spec alone has no weights. Give a checkpoint with --spec, or pass --random-weights.")
+        if self.folder is None:
+            return TreeStore(self.weights)
+        return open_orbax(self.folder) if is_orbax(self.folder) else SafetensorsStore(self.folder)
+
+    def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
+        configs = [self.config, decoder_config]
+        if generation := self._file("generation_config.json"):
+            configs.append(read_json(generation, MAX_CONFIG_BYTES))
+        listed = [config.get("eos_token_id") for config in configs]
+        ids = [
+            each for value in listed if value is not None for each in (value if isinstance(value, list) else [value])
+        ]
+        if not all(type(each) is int for each in ids):
+            raise TomlmError(f"The config's eos_token_id must be an id or a list of ids, but it holds {ids}.")
+        return tuple(sorted(set(ids)))
+
+    def tokenizer_identity(self) -> str | None:
+        """A hash of what each id means, so that the layout of the file does not matter."""
+        if file := self._file("tokenizer.json"):
+            tokenizer = read_json(file)
+            model, added = tokenizer.get("model"), tokenizer.get("added_tokens")
+            try:
+                meaning: Any = [model and model["vocab"], [(token["id"], token["content"]) for token in added or ()]]
+            except (KeyError, TypeError):
+                raise TomlmError(f"{file} is not a tokenizer: it lacks a vocabulary. Download it again.") from None
+        elif file := self._file("vocab.json"):
+            meaning = [read_json(file), []]
+        else:
+            return None
+        return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
+
+    def _file(self, name: str) -> Path | None:
+        folder = self.tokenizer or self.folder
+        return member(folder, name) if folder and (folder / name).exists() else None

@@ -1,0 +1,1 @@
+"""Reading a spec, and binding it to a config."""

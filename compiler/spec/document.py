@@ -1,0 +1,91 @@
+"""One TOML file, with the line that each key stands on."""
+
+import dataclasses
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tomlm.compiler.spec.problems import Origin, Problem, SpecError
+from tomlm.runtime.contract.files import read_text
+
+MAX_BYTES, MAX_NESTING = 2**18, 16
+
+Key = tuple[str, ...]
+_PART = r"""[\w-]+|"[^"]*"|'[^']*'"""
+_DOTTED = rf"(?:{_PART})(?:\s*\.\s*(?:{_PART}))*"
+_HEADER = re.compile(rf"\s*(\[\[?)\s*({_DOTTED})\s*\]")
+_ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=(?!=)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A value as written: a literal, or an expression if it is a string that starts with `=`."""
+
+    value: Any
+    origin: Origin
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path, self.text = path, read_text(path, MAX_BYTES)
+        # tomllib takes quadratic time over the parts of one key.
+        if deep := re.search(rf"^[ \t\[]*(?:(?:{_PART})[ \t]*\.[ \t]*){{{MAX_NESTING}}}", self.text, re.MULTILINE):
+            raise self._too_deep(self.text.count("\n", 0, deep.end()) + 1)
+        try:
+            self.data = tomllib.loads(self.text)
+        except RecursionError:
+            raise self._too_deep(1) from None
+        except ValueError as error:
+            line = re.search(r"at line (\d+)", str(error))
+            origin = Origin(str(path), int(line[1]) if line else self.text.count("\n") + 1, "")
+            raise SpecError([Problem(origin, f"this is not valid TOML: {error}.")]) from None
+        if _is_deeper(self.data, MAX_NESTING):
+            raise self._too_deep(1)
+        self._lines = dict(_locate(self.text))
+
+    def _too_deep(self, line: int) -> SpecError:
+        message = f"tables and lists nest more than {MAX_NESTING} deep. No spec needs that."
+        return SpecError([Problem(Origin(str(self.path), line, ""), message)])
+
+    def origin(self, key: Key) -> Origin:
+        """A key inside an inline table is placed at the key that holds the table."""
+        line = next((self._lines[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self._lines), 1)
+        return Origin(str(self.path), line, ".".join(key))
+
+    def entries(self, table: dict[str, Any], at: Key) -> dict[Key, Entry]:
+        """The leaves of the table that stands at `at`, keyed from there."""
+        return {key: Entry(value, self.origin((*at, *key))) for key, value in _leaves(table, ())}
+
+
+def _leaves(table: dict[str, Any], at: Key) -> Iterator[tuple[Key, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*at, name))
+        else:
+            yield (*at, name), value
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels < 0 or any(_is_deeper(child, levels - 1) for child in children)
+
+
+def _locate(text: str) -> Iterator[tuple[Key, int]]:
+    def split(dotted: str) -> Key:
+        return tuple(part.strip("\"'") for part in re.findall(_PART, dotted))
+
+    table: Key = ()
+    items: Counter[Key] = Counter()
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := _HEADER.match(line):
+            table = split(header[2])
+            if header[1] == "[[":
+                items[table] += 1
+            if items[table[:1]]:
+                table = (table[0], str(items[table[:1]] - 1), *table[1:])
+            yield table, number
+        elif assignment := _ASSIGNMENT.match(line):
+            yield (*table, *split(assignment[1])), number

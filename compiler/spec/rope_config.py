@@ -1,0 +1,48 @@
+"""The many spellings of RoPE in configs, brought to one."""
+
+import typing
+from typing import Any
+
+from tomlm.compiler.plan.position import Scaling
+from tomlm.compiler.spec.expressions import ExpressionError, Lookup
+
+KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_OLD_TYPES = {"su": "longrope", "mrope": "default"}
+_SCALING_KEYS = {
+    typing.get_args(scaling.model_fields["type"].annotation)[0]: scaling.model_fields.keys()
+    for scaling in typing.get_args(Scaling)
+}
+_SHARED_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+
+
+def normalise(optional: Lookup, layer: int) -> dict[str, Any] | None:
+    """What expressions see as `rope`: this layer's parameters, with `base`, `fraction` and `scaling`; or null.
+
+    `optional` gives a config key or a named value, and None if there is none.
+    """
+    parameters = optional("rope_scaling") or optional("rope_parameters") or {}
+    if not isinstance(parameters, dict):
+        raise ExpressionError(f"the config's RoPE parameters must be an object, not {parameters!r}.")
+    if any(isinstance(value, dict) for value in parameters.values()):
+        types = optional("layer_types")
+        layer_type = optional("layer_type") or (types[layer] if types else "full_attention")
+        if layer_type not in parameters:
+            raise ExpressionError(f"the config's rope_parameters has no entry for '{layer_type}' layers.")
+        if (parameters := parameters[layer_type]) is None:
+            return None
+
+    given = {key: value for key, value in dict(parameters).items() if value is not None}
+    kind = given.get("rope_type", given.get("type", "default"))
+    kind = _OLD_TYPES.get(kind, kind)
+    longest = optional("max_position_embeddings")
+    original = optional("original_max_position_embeddings") or given.get("original_max_position_embeddings") or longest
+    derived = {"type": kind, "original_max_position_embeddings": original}
+    if kind in ("yarn", "longrope") and "factor" not in given and longest:
+        derived["factor"] = longest / original
+    complete, own_keys = given | derived, _SCALING_KEYS.get(kind, ["type"])
+    return complete | {
+        "base": given.get("rope_theta") or optional("rope_theta"),
+        "fraction": given.get("partial_rotary_factor") or optional("partial_rotary_factor") or 1.0,
+        "scaling": {key: complete[key] for key in own_keys if key in complete},
+        "other": sorted(given.keys() - own_keys - _SHARED_KEYS),
+    }

@@ -1,0 +1,88 @@
+"""Checks that need no config: that each key exists, and that each expression parses and reads known names."""
+
+import functools
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from tomlm.compiler.plan.model import Tables
+from tomlm.compiler.plan.roles import ROLES
+from tomlm.compiler.spec.document import Entry, Key
+from tomlm.compiler.spec.expressions import ExpressionError, free_names, parse
+from tomlm.compiler.spec.model import Spec
+from tomlm.compiler.spec.problems import Problem
+from tomlm.runtime.contract.errors import did_you_mean
+
+BUILT_IN_NAMES = ("layer", "rope")
+Tree = dict[str, "Tree"]
+
+
+def is_expression(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("=")
+
+
+def check(spec: Spec) -> Iterator[Problem]:
+    settings = [item for table in (spec.settings, *(rule.settings for rule in spec.rules)) for item in table.items()]
+    for key, entry in settings:
+        yield from _check_key(key, entry)
+    learned = [entry.value for key, entry in settings if key[-1] == "learned"]
+    for role, alternatives in spec.weights.names.items():
+        table, _, name = role.rpartition(".")
+        origin = alternatives[0].name.origin
+        if table not in ROLES:
+            yield Problem(origin, f"weights has no table '{table}'.{did_you_mean(table, ROLES)}")
+        elif name not in ROLES[table] and not any(name in str(names) for names in learned):
+            hint = did_you_mean(name, ROLES[table]) or f" Expected one of: {', '.join(ROLES[table])}."
+            yield Problem(origin, f"no weight has the role '{name}'.{hint}")
+    for name in spec.lets.keys() & {*spec.config, *BUILT_IN_NAMES}:
+        yield Problem(spec.lets[name].origin, "this name is already a config key or built in. Choose another.")
+    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES]
+    for entry in entries(spec):
+        for value in entry.value if isinstance(entry.value, list) else [entry.value]:
+            try:
+                unknown = free_names(parse(value[1:])) - set(known) if is_expression(value) else set()
+            except ExpressionError as error:
+                yield Problem(entry.origin, str(error))
+                continue
+            for name in sorted(unknown):
+                hint = did_you_mean(name, known) or " Declare it in [config] or [let]."
+                yield Problem(entry.origin, f"'{name}' is not defined.{hint}")
+
+
+def entries(spec: Spec) -> Iterator[Entry]:
+    """Every value that may be an expression."""
+    yield from (key.default for key in spec.config.values() if key.default)
+    yield from spec.lets.values()
+    yield from (refusal.when for refusal in spec.refusals)
+    yield from spec.settings.values()
+    for rule in spec.rules:
+        yield from (rule.when, *rule.settings.values())
+    for alternatives in spec.weights.names.values():
+        yield from (entry for stored in alternatives for entry in (stored.name, stored.groups))
+
+
+def _check_key(key: Key, entry: Entry) -> Iterator[Problem]:
+    known = _keys(Tables)
+    for depth, name in enumerate(key):
+        if name == "when" and known and depth > 1:
+            return
+        if name not in known:
+            hint = did_you_mean(name, known) or (f" Expected one of: {', '.join(known)}." if known else "")
+            yield Problem(entry.origin, f"'{name}' is not a key of {'.'.join(key[:depth]) or 'a spec'}.{hint}")
+            return
+        known = known[name]
+    if len(key) == 1 and entry.value != {}:
+        yield Problem(entry.origin, f"expected a table: write [{key[0]}] and put its keys below.")
+
+
+@functools.cache
+def _keys(node: type[BaseModel]) -> Tree:
+    return {name: _keys_within(field.annotation) for name, field in node.model_fields.items()}
+
+
+def _keys_within(annotation: Any) -> Tree:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return _keys(annotation)
+    return {name: tree for option in typing.get_args(annotation) for name, tree in _keys_within(option).items()}

@@ -1,0 +1,1 @@
+"""From stored tensors to the weights that the layers ask for."""

@@ -1,0 +1,75 @@
+"""Decide each weight's durable form (dtype, encoding, how devices share it), and convert to it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tomlm.compiler.layers.step import Devices
+from tomlm.compiler.layers.weight import Slot
+from tomlm.compiler.weights.supply import Supply, Tensor, unpacked
+from tomlm.kernels.matrix import Encoding, Matrix
+from tomlm.kernels.quantize import group_size, quantize
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.manifest import Split, WeightInfo
+
+
+def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Encoding | None) -> WeightInfo:
+    """A matrix that comes packed stays as it is; rounding it again would only lose more."""
+    dtype = {
+        "linear": devices.kernels.dtype,
+        "table": devices.kernels.dtype,
+        "operand": devices.kernels.activation_dtype,
+    }
+    encoding: Encoding | None = "plain" if slot.kind == "exact" else None
+    group = 0
+    if slot.kind in ("linear", "table"):
+        encoding, group = supply.encoding, supply.group
+        if encoding == "plain" and wanted:
+            encoding = "int8" if wanted == "int4" and (slot.kind == "table" or slot.inputs % 2) else wanted
+            group = group_size(encoding, slot.inputs)
+    return WeightInfo(
+        shape=slot.shape,
+        dtype=jnp.dtype(dtype.get(slot.kind, jnp.float32)).name,
+        encoding=encoding,
+        group=group,
+        splits=_splits(slot, devices, group),
+    )
+
+
+def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
+    if info.encoding in (None, "plain"):
+        values = np.ascontiguousarray(unpacked(tensor), jnp.dtype(info.dtype))
+        return Matrix.plain(values) if info.encoding else values
+    if isinstance(tensor, Matrix) and tensor.encoding == info.encoding:
+        return jax.tree.map(np.ascontiguousarray, tensor)  # type: ignore[no-any-return]
+    try:
+        return quantize(unpacked(tensor), info.encoding)
+    except ValueError as error:
+        raise TomlmError(f"Cannot quantise {name}: {error}. Check that the checkpoint is sound.") from None
+
+
+def _splits(slot: Slot, devices: Devices, group: int) -> tuple[Split, ...]:
+    role, splits = slot.parts[0].role, []
+    if slot.experts and devices.ep > 1:
+        if slot.experts % devices.ep:
+            raise TomlmError(f"--ep {devices.ep} does not divide the {slot.experts} experts. Choose a divisor.")
+        splits.append(Split(axis=0, over="ep", parts=((slot.experts, slot.experts),)))
+    if devices.tp > 1 and any(part.units for part in slot.parts):
+        for part in slot.parts:
+            if part.units % devices.tp and devices.tp % part.units:
+                raise TomlmError(
+                    f"--tp {devices.tp} cannot share out the {part.units} heads or rows of {part.role}. Choose a divisor."
+                )
+        splits.append(Split(axis=slot.row_axis, over="tp", parts=tuple((part.size, part.units) for part in slot.parts)))
+    if devices.tp > 1 and slot.input_units:
+        if slot.input_units % devices.tp:
+            raise TomlmError(
+                f"--tp {devices.tp} does not divide the {slot.input_units} heads or columns of {role}. Choose a divisor."
+            )
+        if 0 < group < slot.inputs and slot.inputs // devices.tp % group:
+            raise TomlmError(
+                f"--tp {devices.tp} would cut through the groups of {group} in which the {slot.inputs} columns of "
+                f"{role} are quantised. Choose a smaller --tp{', and spread the experts with --ep' * bool(slot.experts)}."
+            )
+        splits.append(Split(axis=slot.row_axis + 1, over="tp", parts=((slot.inputs, slot.input_units),)))
+    return tuple(splits)

@@ -1,0 +1,167 @@
+"""Match the weights that a network wants to stored tensors, through the spec's weight map, from headers alone."""
+
+import dataclasses
+import fnmatch
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+
+from tomlm.compiler.layers.weight import Part, Slot
+from tomlm.compiler.network import Wanted
+from tomlm.compiler.spec.model import StoredName
+from tomlm.compiler.spec.problems import Problem, SpecError
+from tomlm.compiler.spec.scope import Scope
+from tomlm.compiler.weights.published import UNUSED_SCALES, Packing, Stored
+from tomlm.compiler.weights.stores import Header
+from tomlm.runtime.contract.errors import did_you_mean
+from tomlm.runtime.contract.manifest import Rows
+
+WEIGHT_ENDINGS, BIAS_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks"), (".bias", "_bias")
+IGNORED_EVERYWHERE = ("*.inv_freq", *UNUSED_SCALES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One way in which a part may be stored."""
+
+    entry: StoredName
+    modules: tuple[str, ...]
+    """Its name under each prefix. `{expert}` or `{head}` may be left in it."""
+    rows: Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """The tensors that hold one part: one, or one for each expert or head."""
+
+    tensors: tuple[Stored, ...]
+    shape: tuple[int, ...]
+    """Of each, as `[*experts, rows, *inputs]`."""
+    transposed: bool
+    rows: Rows
+
+
+@dataclasses.dataclass
+class Matching:
+    pieces: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
+    """For each weight whose parts were all found."""
+    missing: list[Problem] = dataclasses.field(default_factory=list)
+    misshapen: list[Problem] = dataclasses.field(default_factory=list)
+    unused: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def problems(self) -> list[Problem]:
+        advice = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
+        return [*self.missing, *self.misshapen, *(Problem(name, advice) for name in self.unused)]
+
+
+class Names:
+    """A spec's weight map, worked out for one network."""
+
+    def __init__(self, scope: Scope, wanted: Iterable[Wanted]) -> None:
+        self.scope, self.map, self.wanted = scope, scope.spec.weights, list(wanted)
+        self._sizes = {(each.layer, part.role): part.size for each in self.wanted for part in each.slot.parts}
+        self._prefixes = (*self.map.prefixes, "")
+
+    def candidates(self, layer: int | None, part: Part) -> Iterator[Candidate]:
+        for entry in self.map.names.get(part.role, ()):
+            name, groups = self.scope.value(entry.name, layer), self.scope.value(entry.groups, layer)
+            sizes = {role: self._sizes.get((layer, role), 0) for role in entry.roles} | {part.role: part.size}
+            if (
+                not isinstance(name, str)
+                or type(groups) is not int
+                or groups < 1
+                or any(n % groups for n in sizes.values())
+            ):
+                reason = f"expected a name, and groups that divide {list(sizes.values())}; got {name!r} and {groups!r}."
+                raise SpecError([Problem(entry.name.origin, reason)])
+            start = sum(sizes[role] for role in entry.roles[: entry.roles.index(part.role)])
+            rows = Rows(
+                groups=groups, stride=sum(sizes.values()) // groups, start=start // groups, size=part.size // groups
+            )
+            if layer is not None:
+                name = (self.map.layers + name).replace("{layer}", str(layer))
+            yield Candidate(entry, tuple(prefix + name for prefix in self._prefixes), rows)
+
+    def match(self, headers: Mapping[str, Header], packing: Packing, layers: int) -> Matching:
+        result, used, absent = Matching(), set[str](), []
+        for wanted in self.wanted:
+            pieces = []
+            for part in wanted.slot.parts:
+                candidates = list(self.candidates(wanted.layer, part))
+                if not (found := _find(candidates, wanted.slot, part, headers)):
+                    absent.append((wanted.slot, part, candidates))
+                    continue
+                candidate, names = found
+                used.update(names)
+                try:
+                    pieces.append(piece := _piece(candidate, names, wanted.slot, headers, packing))
+                    used.update(tensor.scales for tensor in piece.tensors if tensor.scales)
+                except ValueError as error:
+                    result.misshapen.append(Problem(candidate.entry.name.origin, str(error)))
+            if len(pieces) == len(wanted.slot.parts):
+                result.pieces[wanted.name] = pieces
+        ignored = [*IGNORED_EVERYWHERE, *(each.replace("{layers}", str(layers)) for each in self.map.ignore)]
+        unused = headers.keys() - used
+        for pattern, prefix in itertools.product(ignored, self._prefixes):
+            unused -= set(fnmatch.filter(unused, prefix + pattern))
+        result.unused = sorted(unused)
+        # Suggestions are slow, and only the first few are read.
+        result.missing = [
+            self._missing(*each, result.unused[: 200 * (index < 10)]) for index, each in enumerate(absent)
+        ]
+        return result
+
+    def _missing(self, slot: Slot, part: Part, candidates: list[Candidate], unused: list[str]) -> Problem:
+        if not candidates:
+            return Problem(str(self.scope.spec.path), f"weights.{part.role} is needed. Give it a tensor's name.")
+        names = [each.modules[0] + (".bias" if slot.kind == "bias" else "") for each in candidates]
+        repair = did_you_mean(names[0], unused) or " Correct the name, or the setting that asks for it."
+        listed = " or ".join(map(repr, names))
+        return Problem(candidates[0].entry.name.origin, f"the checkpoint has no {listed}.{repair}")
+
+
+def _find(
+    candidates: list[Candidate], slot: Slot, part: Part, headers: Mapping[str, Header]
+) -> tuple[Candidate, list[str]] | None:
+    for candidate in candidates:
+        for module, ending in itertools.product(
+            candidate.modules, BIAS_ENDINGS if slot.kind == "bias" else WEIGHT_ENDINGS
+        ):
+            mark, count = ("{head}", part.units) if "{head}" in module else ("{expert}", slot.experts)
+            names = [
+                module.replace(mark, str(index)) + ending for index in range(max(count, 1) if mark in module else 1)
+            ]
+            if all(name in headers for name in names):
+                return candidate, names
+    return None
+
+
+def _piece(
+    candidate: Candidate, names: list[str], slot: Slot, headers: Mapping[str, Header], packing: Packing
+) -> Piece:
+    tensors, rows = tuple(Stored.at(name, headers, packing) for name in names), candidate.rows
+    first, *rest = slot.shape_with(rows.groups * rows.stride)
+    shape = tuple(rest) if "{expert}" in candidate.modules[0] and slot.experts else (first // len(names), *rest)
+    # Flax kernels are always [in, out], and packed matrices always [out, in].
+    transposed = bool(slot.inputs) and (candidate.entry.transposed or names[0].endswith(".kernel"))
+    transposed &= tensors[0].encoding != "fp4"
+    expected = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+    for tensor in tensors:
+        if tensor.shape != expected and (tensor.scales or not _regroups(tensor.shape, expected)):
+            is_flipped = tensor.shape == (*expected[:-2], *expected[-2:][::-1])
+            repair = (
+                f"Set transposed = {str(not transposed).lower()}."
+                if is_flipped
+                else "Check the sizes in the spec and the config."
+            )
+            raise ValueError(
+                f"'{tensor.name}' has the shape {list(tensor.shape)}, but {list(expected)} is needed. {repair}"
+            )
+    return Piece(tensors, shape, transposed, rows)
+
+
+def _regroups(stored: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Whether one shape is the other with some neighbouring axes merged."""
+    left, right = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (stored, expected))
+    return 0 not in stored and max(left) == max(right) and (left <= right or right <= left)
