@@ -23,7 +23,7 @@ _LIMITS = {
     "output": f"{MAX_CHARACTERS:,} characters of output",
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ASKS_FOR_NULL_CONTENT = re.compile(r"""message(\.content|\[['"]content['"]\]) is none""")
+_ASKS_FOR_NULL_CONTENT = re.compile(r"""message(\.content|\[['"]content['"]\]) is (not )?none""")
 _SET_BY_RENDER = ("messages", "tools", "add_generation_prompt")
 
 Message = Mapping[str, Any]

@@ -1,0 +1,124 @@
+"""What no release may take away. Adding to these lists is fine; changing or removing an entry breaks users."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import typer
+
+import tomlm
+from tomlm.cli import app
+from tomlm.loading import LoadOptions
+from tomlm.options import RequestOptions
+
+COMPILE = set(
+    [
+        "spec",
+        "dtype",
+        "quantize",
+        "kv_layout",
+        "kv_dtype",
+        "max_context",
+        "kv_memory",
+        "tp",
+        "ep",
+        "draft",
+        "draft_quantize",
+        "max_adapters",
+        "adapter_rank",
+        "random_weights",
+        "target",
+        "config",
+        "tokenizer",
+        "relower",
+    ]
+)
+REQUEST = set(
+    [
+        "max_new_tokens",
+        "n",
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+        "logit_bias",
+        "no_repeat_ngram_size",
+        "seed",
+        "stop",
+        "ignore_eos",
+        "logprobs",
+        "crop_prompt",
+        "adapter",
+        "json_schema",
+        "regex",
+        "system",
+    ]
+)
+
+
+def flags(names):
+    return {f"--{name.replace('_', '-')}" for name in names}
+
+
+def test_names():
+    constraints = ["AtLeast", "AtMost", "Excludes", "Implies"]
+    others = ["Completion", "Decision", "FieldDecision", "Model", "Timings", "TomlmError", "load"]
+    assert tomlm.__all__ == sorted(constraints + others)
+    assert all(getattr(tomlm, name).__name__ == name for name in tomlm.__all__)
+
+
+def test_methods_and_results():
+    expected = {
+        "generate": ["prompts", "options"],
+        "chat": ["messages", "tools", "options"],
+        "stream": ["prompt", "options"],
+        "decide": ["schema", "context", "options"],
+        "decide_many": ["schema", "contexts", "options"],
+        "close": [],
+    }
+    assert {name: list(inspect.signature(getattr(tomlm.Model, name)).parameters)[1:] for name in expected} == expected
+    assert [field.name for field in dataclasses.fields(tomlm.Completion)] == [
+        *("prompt_ids", "token_ids", "text", "finish_reason", "timings"),
+        *("token_logprobs", "prompt_logprobs", "top_logprobs"),
+    ]
+    assert [field.name for field in dataclasses.fields(tomlm.Timings)] == [
+        *("first_token_seconds", "total_seconds", "decode_tokens_per_second", "cached_tokens")
+    ]
+
+
+def test_options():
+    only_in_python = {"choices", "chat_template_kwargs", "top_logprobs", "keep_special_tokens"}
+    assert LoadOptions.__optional_keys__ == COMPILE | {"max_step_tokens", "max_sequences"}
+    assert RequestOptions.model_fields.keys() == REQUEST | only_in_python
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    assert commands.keys() == {"run", "compile", "serve", "batch", "decide", "bench", "spec"}
+    assert commands["spec"].commands.keys() == {"list", "check", "explain", "verify", "new", "schema"}
+    taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
+    assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
+    assert taken["compile"] >= flags(COMPILE) | {"-o"}
+    assert taken["serve"] >= flags({*COMPILE, "host", "port", "api_key"})
+    assert taken["batch"] >= flags(COMPILE) | {"-i", "-o"}
+    assert taken["decide"] >= flags(COMPILE) | {"--schema", "-i", "-o"}
+
+
+def test_j4_import_and_help_start_no_back_end():
+    script = """
+import contextlib, sys
+import tomlm.cli
+with contextlib.suppress(SystemExit):
+    tomlm.cli.main(["run", "--help"])
+assert "jax" not in sys.modules
+from tomlm import *
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+"""
+    result = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "Usage" in result.stdout
