@@ -9,7 +9,7 @@ import jax
 
 from tomlm.kernels.cpu.cores import thread_count
 
-HANDLERS = ("attend", "embed", "linear")
+HANDLERS = ("attend", "embed", "linear", "sample", "score")
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels.h"
+#include "sampler.h"
 #include "workers.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -68,6 +69,28 @@ ffi::Error AttendCall(Floats queries, Floats keys, Floats values, Floats sinks, 
   return ffi::Error::Success();
 }
 
+Logits LiveLogits(const Floats& logits, const Ints& live, int64_t vocab, int64_t top) {
+  const int64_t rows = std::clamp<int64_t>(live.typed_data()[0], 0, logits.dimensions()[0]);
+  return {logits.typed_data(), rows, logits.dimensions()[1], vocab, top};
+}
+
+ffi::Error SampleCall(Floats logits, Ints settings, ffi::Buffer<ffi::U32> allowed, ffi::Buffer<ffi::U16> counts,
+                      Ints biases, Ints live, ffi::Result<Ints> out, int64_t top) {
+  std::fill_n(out->typed_data(), out->element_count(), 0);
+  const Edits edits = {allowed.typed_data(), counts.typed_data(), biases.typed_data(), biases.dimensions()[2]};
+  Sample(LiveLogits(logits, live, counts.dimensions()[1], top), static_cast<const Settings*>(settings.untyped_data()),
+         edits, out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error ScoreCall(Floats logits, Ints candidates, ffi::Buffer<ffi::PRED> wants_top, Ints live, ffi::Result<Ints> out,
+                     int64_t vocab, int64_t top) {
+  std::fill_n(out->typed_data(), out->element_count(), 0);
+  Score(LiveLogits(logits, live, vocab, top), candidates.typed_data(), candidates.dimensions()[1],
+        wants_top.typed_data()[0], out->typed_data());
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace tomlm
 
@@ -88,6 +111,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
                                   .Attr<int64_t>("encoding").Attr<int64_t>("window").Attr<bool>("aligned_window")
                                   .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
+                                  .Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>().Arg<Ints>().Ret<Ints>().Attr<int64_t>("top"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_score, tomlm::ScoreCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>()
+                                  .Ret<Ints>().Attr<int64_t>("vocab").Attr<int64_t>("top"));
 
 extern "C" void tomlm_set_threads(int threads) { tomlm::SetThreads(threads); }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "sampler.h"
 #include "workers.h"
 
 using namespace tomlm;
@@ -84,6 +85,25 @@ struct Stress {
       Attend(shape, pool, batch, queries.data(), out);
     });
   }
+
+  void Samples() {
+    const int rows = Between(1, 5), vocab = Between(1, 70), most = Between(1, 4);
+    const int width = vocab + Between(0, 9), top = Between(1, 20);
+    const auto values = Floats(rows * width);
+    const Logits logits = {values.data(), rows, width, vocab, top};
+    std::vector<Settings> settings(rows);
+    for (Settings& row : settings) {
+      row = {Between(0, 2) / 2.0f, Between(0, 4) / 4.0f, Between(0, 2) / 2.0f, 1.3f, 0.1f, 0.1f, Between(0, 80), Between(0, 1)};
+    }
+    std::vector<uint32_t> allowed(rows * ((vocab + 31) / 32));
+    for (uint32_t& word : allowed) word = Between(0, 3) ? random() : 0;
+    std::vector<uint16_t> counts(rows * vocab);
+    for (uint16_t& count : counts) count = Between(0, 3);
+    std::vector<int32_t> ids(rows * 2 * most), out(rows * (2 * most + 2 * top));
+    for (int32_t& id : ids) id = Between(-1, width);
+    Sample(logits, settings.data(), {allowed.data(), counts.data(), ids.data(), most}, out.data());
+    Score(logits, ids.data(), 2 * most, true, out.data());
+  }
 };
 
 int main(int, char** arguments) {
@@ -94,6 +114,7 @@ int main(int, char** arguments) {
       Stress stress = {std::mt19937(2 * round + caller)};
       stress.Matrices();
       stress.Attentions();
+      stress.Samples();
     };
     std::thread first(run, 0), second(run, 1);
     first.join();

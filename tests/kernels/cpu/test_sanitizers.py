@@ -26,7 +26,7 @@ def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, portable, 
     flags = ["-std=c++17", "-O0", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
     flags += AVX2 if builds[portable].build == "avx2" else []
     # As one unit, the standard headers are read once.
-    units = [f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "store", "workers")]
+    units = [f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "sampler", "store", "workers")]
     program = tmp_path / "stress"
     subprocess.run(
         ["c++", *flags, f"-I{SOURCES}", *units, Path(__file__).with_name("stress.cc"), "-o", program], check=True
