@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 # The CPU kernels skip padding rows, so a few far-apart buckets serve there.
 CPU_BUCKETS = {"prefill": (8, 32, 128, 512), "decode": (1, 4, 16, 32)}
-GPU_BUCKETS = {"prefill": (16, 128, 512, 2048), "decode": (1, 4, 8, 16, 32, 64, 128, 256)}
+# On a GPU, fewer than 8 rows are no faster, and one row takes more launches.
+GPU_BUCKETS = {"prefill": (16, 128, 512, 2048), "decode": (8, 16, 32, 64, 128, 256)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,8 +123,8 @@ def _max_context(plan: Plan, asked: int | None) -> int:
             raise TomlmError(f"--max-context is {asked:,}, but the model has learned only {trained:,} positions.")
         if any(layer.rotation and isinstance(layer.rotation[0].scaling, DynamicScaling) for layer in plan.layers):
             raise TomlmError(
-                f"--max-context is {asked:,}, but dynamic RoPE is supported only up to its original {trained:,} tokens: "
-                "past them, every token would change all cached keys."
+                f"--max-context is {asked:,}, but dynamic RoPE is supported only up to its original {trained:,} "
+                "tokens: past them, every token would change all cached keys."
             )
         log.warning("A context of %d tokens is past the %d that the model was made for.", asked, trained)
     return asked or trained

@@ -38,7 +38,7 @@ HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
 
 
 def compile_model(source: Path | Source, options: CompileOptions | None = None) -> CompiledSpec:
-    """`source` may be a checkpoint's folder, or a spec file with literal sizes. No weight is read until it is asked for."""
+    """A path is a checkpoint's folder, or a spec file with literal sizes. Weights are read when asked for."""
     options = options or CompileOptions()
     if isinstance(source, Path):
         if source.is_file():

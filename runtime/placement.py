@@ -1,74 +1,85 @@
 """Puts weights, adapters and the cache on the device. No other part of the runtime knows what the devices are."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
+from jax.experimental import multihost_utils
 from jax.experimental.buffer_callback import buffer_callback
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from tomlm.kernels.cuda.targets import compiler_options
 from tomlm.kernels.matrix import Matrix
 from tomlm.runtime.contract.compiled import Adapters, Cache, Weights
 from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Manifest
+from tomlm.runtime.contract.manifest import MESH_AXES, Manifest, WeightInfo
+from tomlm.runtime.host_memory import free_host_bytes
+from tomlm.runtime.sharding import cut, find_mesh
 
 Progress = Callable[[str, int, int], None]
 """Told what is being done, how much of it is done, and how much there is."""
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
-
 
 class Placement:
-    """Each `abstract_` method gives the shapes and shardings of what its namesake makes, and touches no device."""
+    """Each `abstract_` method gives the shapes and shardings of what its namesake makes, and touches no device.
 
-    page_axis = 0
-    """The axis of each cache array that counts pages."""
+    With several devices, cache arrays and split weights get a leading axis of devices, and the rest is replicated.
+    `mesh` is for devices that are only compiled for.
+    """
 
-    def __init__(self, manifest: Manifest, device: Any = None) -> None:
+    def __init__(self, manifest: Manifest, mesh: Mesh | AbstractMesh | None = None) -> None:
         kernels = manifest.kernels.restore()
         if kernels is None:
             raise TomlmError(
                 f"This model was compiled for kernels that are not here ({manifest.kernels}). Compile it again."
             )
         self.manifest, self.kernels = manifest, kernels
-        self.device = device or jax.local_devices()[0]
-        self.replicated: Sharding = SingleDeviceSharding(self.device)
-        """How a step's inputs and results are laid out."""
         self.is_cpu = manifest.kernels.platform == "cpu"
-        self.lockstep = False
+        self.lockstep = mesh is None and jax.process_count() > 1
         """Whether other processes run the same steps, so that no decision may depend on timing or chance."""
+        self.mesh: Any = mesh or (find_mesh(manifest) if manifest.devices > 1 or self.lockstep else None)
+        self.replicated: Sharding = (
+            NamedSharding(self.mesh, PartitionSpec()) if self.mesh else SingleDeviceSharding(jax.local_devices()[0])
+        )
+        """How a step's inputs and results are laid out."""
+        self.page_axis = int(manifest.devices > 1)
+        """The axis of each cache array that counts pages."""
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(dict(compiler_options(self.manifest.kernels.platform)) or None)
+    def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
+        return lowered.compile({**compiler_options(self.kernels.platform, self.kernels.name), **(extra or {})} or None)
 
     def lower(self, function: Any, *arguments: Any) -> jax.stages.Lowered:
-        lowered: jax.stages.Lowered = function.lower(*arguments)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.mesh else contextlib.nullcontext():
+            lowered: jax.stages.Lowered = function.lower(*arguments)
         return lowered
 
-    def abstract(self, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    def abstract(self, shape: tuple[int, ...], dtype: Any, *, on_each: bool = False) -> jax.ShapeDtypeStruct:
+        """`on_each` gives every device an array of its own, of this shape."""
+        if on_each and self.manifest.devices > 1:
+            sharding = NamedSharding(self.mesh, PartitionSpec(MESH_AXES))
+            return jax.ShapeDtypeStruct((self.manifest.devices, *shape), dtype, sharding=sharding)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.replicated)
 
     def put(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, self.replicated)
+        if not self.lockstep:
+            return jax.device_put(arrays, self.replicated)
+        # `device_put` would first send each array to the other hosts, to compare.
+        return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, self.replicated, a.__getitem__), arrays)
 
     def abstract_weights(self) -> Weights:
-        tiled = {name: self._tile(info.abstract()) for name, info in self.manifest.weights.items()}
-        weights: Weights = jax.tree.map(lambda leaf: self.abstract(leaf.shape, leaf.dtype), tiled)
-        return weights
+        return {name: self._abstract_weight(info) for name, info in self.manifest.weights.items()}
 
     def weights(self, read_weight: Callable[[str], Any], progress: Progress) -> Weights:
-        """Read one weight at a time, so that the host never holds more than one beside the device's copies."""
+        """Read one weight at a time, so that the host never holds more than one beside the devices' copies."""
         weights, done, total = {}, 0, self.manifest.weight_bytes
         # The largest go first, while there is most room for their copies.
         for name, info in sorted(self.manifest.weights.items(), key=lambda item: -item[1].nbytes):
             progress("Loading weights", done, total)
-            weights[name] = jax.block_until_ready(self.put(self._tile(read_weight(name))))
+            weights[name] = jax.block_until_ready(self._place(read_weight(name), info))
             done += info.nbytes
         progress("Loading weights", total, total)
         return weights
@@ -93,57 +104,57 @@ class Placement:
 
     def abstract_cache(self, pages: tuple[int, ...]) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
         return tuple(
-            tuple(self.abstract((count, *array.shape), array.dtype) for array in group.arrays)
+            tuple(self.abstract((count, *array.shape), array.dtype, on_each=True) for array in group.arrays)
             for group, count in zip(self.manifest.cache_groups, pages, strict=True)
         )
 
     def cache(self, pages: tuple[int, ...]) -> Cache:
-        cache: Cache = _allocator(self.abstract_cache(pages), self.is_cpu)()
+        cache: Cache = _allocator(self.abstract_cache(pages), self.is_cpu and self.mesh is None)()
         return cache
 
     def free_bytes(self) -> int:
-        """What one device can still allocate."""
+        """What the fullest device can still allocate."""
+        devices = self.replicated.addressable_devices
         if self.is_cpu:
-            return min(
-                [int(psutil.virtual_memory().available), *cgroup_headroom(Path("/proc/self/cgroup"), CGROUP_ROOT)]
+            free = free_host_bytes() // len(devices)
+        else:
+            free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))
+        if self.lockstep:  # In MiB, since JAX's integers have 32 bits.
+            free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+        return free
+
+    def _abstract_weight(self, info: WeightInfo) -> Any:
+        share = self._tile(info.share(self.manifest.tp, self.manifest.ep))
+        return jax.tree.map(lambda leaf: self.abstract(leaf.shape, leaf.dtype, on_each=bool(info.splits)), share)
+
+    def _place(self, weight: Any, info: WeightInfo) -> Any:
+        if not info.splits:
+            return self.put(self._tile(weight))
+        shares = [
+            jax.device_put(
+                jax.tree.map(lambda leaf: leaf[None], self._tile(cut(weight, info, self.manifest, index))), device
             )
-        stats = self.device.memory_stats()
-        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+            for index, device in enumerate(self.mesh.devices.flat)
+            if device.process_index == jax.process_index()
+        ]
+        return jax.tree.map(
+            lambda whole, *own: jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(own)),
+            self._abstract_weight(info),
+            *shares,
+        )
 
     def _tile(self, weight: Any) -> Any:
         return self.kernels.tile(weight) if isinstance(weight, Matrix) else weight
 
 
 @functools.lru_cache(maxsize=8)
-def _allocator(shapes: tuple[tuple[jax.ShapeDtypeStruct, ...], ...], is_cpu: bool) -> Any:
+def _allocator(shapes: tuple[tuple[jax.ShapeDtypeStruct, ...], ...], is_one_cpu: bool) -> Any:
     """A program whose outputs are never written, so that the system backs only the pages that get used."""
     bare = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
 
     def allocate() -> Any:
-        if is_cpu:  # Here `lax.empty` writes zeros.
+        if is_one_cpu:  # Here `lax.empty` writes zeros.
             return buffer_callback(lambda context, outputs: None, bare)()
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), bare)
 
     return jax.jit(allocate, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, shapes))
-
-
-def cgroup_headroom(membership: Path, root: Path) -> list[int]:
-    """The bytes left under each memory limit of this process's control groups and their parents."""
-    rooms = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            top, files = root, ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            top, files = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-        else:
-            continue
-        below = Path(group.lstrip("/"))
-        for folder in (top / below, *(top / parent for parent in below.parents)):
-            try:
-                limit, used = (int((folder / name).read_text()) for name in files[:2])
-                stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # No such group in this namespace, or its limit is "max".
-                continue
-            rooms.append(limit - used + int(stats.get(files[2], 0)))
-    return rooms

@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -7,6 +8,11 @@ os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "tomlm-test-programs"))  # noqa: PTH118
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
-from jaxtyping import install_import_hook
+# transformers imports an optional package named `kernels`, and would find our folder.
+sys.modules["kernels"] = None
 
+import jax  # noqa: E402
+from jaxtyping import install_import_hook  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
 install_import_hook(["tomlm.compiler.layers", "tomlm.compiler.network", "tomlm.kernels.xla"], "beartype.beartype")

@@ -1,5 +1,7 @@
 """Decide each weight's durable form (dtype, encoding, how devices share it), and convert to it."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +34,7 @@ def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Encoding | No
         dtype=jnp.dtype(dtype.get(slot.kind, jnp.float32)).name,
         encoding=encoding,
         group=group,
-        splits=_splits(slot, devices, group),
+        splits=tuple(_splits(slot, devices, group)),
     )
 
 
@@ -48,28 +50,27 @@ def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
         raise TomlmError(f"Cannot quantise {name}: {error}. Check that the checkpoint is sound.") from None
 
 
-def _splits(slot: Slot, devices: Devices, group: int) -> tuple[Split, ...]:
-    role, splits = slot.parts[0].role, []
+def _splits(slot: Slot, devices: Devices, group: int) -> Iterator[Split]:
+    role, tp = slot.parts[0].role, devices.tp
     if slot.experts and devices.ep > 1:
         if slot.experts % devices.ep:
             raise TomlmError(f"--ep {devices.ep} does not divide the {slot.experts} experts. Choose a divisor.")
-        splits.append(Split(axis=0, over="ep", parts=((slot.experts, slot.experts),)))
-    if devices.tp > 1 and any(part.units for part in slot.parts):
+        yield Split(axis=0, over="ep", parts=((slot.experts, slot.experts),))
+    if tp > 1 and any(part.units for part in slot.parts):
         for part in slot.parts:
-            if part.units % devices.tp and devices.tp % part.units:
-                raise TomlmError(
-                    f"--tp {devices.tp} cannot share out the {part.units} heads or rows of {part.role}. Choose a divisor."
-                )
-        splits.append(Split(axis=slot.row_axis, over="tp", parts=tuple((part.size, part.units) for part in slot.parts)))
-    if devices.tp > 1 and slot.input_units:
-        if slot.input_units % devices.tp:
+            if part.units % tp and tp % part.units:
+                raise _uneven(tp, part.units, part.role)
+        yield Split(axis=slot.row_axis, over="tp", parts=tuple((part.size, part.units) for part in slot.parts))
+    if tp > 1 and slot.input_units:
+        if slot.input_units % tp:
+            raise _uneven(tp, slot.input_units, role)
+        if 0 < group < slot.inputs and slot.inputs // tp % group:
             raise TomlmError(
-                f"--tp {devices.tp} does not divide the {slot.input_units} heads or columns of {role}. Choose a divisor."
+                f"--tp {tp} would cut through the groups of {group} in which the {slot.inputs} columns of {role} are "
+                f"quantised. Choose a smaller --tp{', and spread the experts with --ep' if slot.experts else ''}."
             )
-        if 0 < group < slot.inputs and slot.inputs // devices.tp % group:
-            raise TomlmError(
-                f"--tp {devices.tp} would cut through the groups of {group} in which the {slot.inputs} columns of "
-                f"{role} are quantised. Choose a smaller --tp{', and spread the experts with --ep' * bool(slot.experts)}."
-            )
-        splits.append(Split(axis=slot.row_axis + 1, over="tp", parts=((slot.inputs, slot.input_units),)))
-    return tuple(splits)
+        yield Split(axis=slot.row_axis + 1, over="tp", parts=((slot.inputs, slot.input_units),))
+
+
+def _uneven(tp: int, units: int, role: str) -> TomlmError:
+    return TomlmError(f"--tp {tp} does not divide the {units} heads or channels of {role}. Choose a divisor.")

@@ -45,9 +45,7 @@ class SafetensorsStore(Store):
         for file in _files(folder):
             for name, located in _read_header(file).items():
                 if self._located.setdefault(name, located) is not located:
-                    raise TomlmError(
-                        f"'{name}' is in both {self._located[name].file} and {file}. Remove the copy that is not wanted."
-                    )
+                    raise TomlmError(f"'{name}' is in both {self._located[name].file} and {file}. Remove one of them.")
         self.headers = self._located
 
     def read(self, name: str) -> np.ndarray:

@@ -95,13 +95,16 @@ class WeightInfo(Record):
             shape[split.axis] = sum(map(len, split.ranges(0, tp if split.over == "tp" else ep)))
         if self.encoding is None:
             return jax.ShapeDtypeStruct(shape, self.dtype)
-        return Matrix.abstract(
-            tuple(shape), self.dtype, self.encoding, min(self.group, shape[-1]) if self.splits else self.group
-        )
+        group = shape[-1] if self.group == self.shape[-1] else self.group  # One scale a row stays one scale a row.
+        return Matrix.abstract(tuple(shape), self.dtype, self.encoding, group)
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.abstract()))
+        return _bytes_of(self.abstract())
+
+
+def _bytes_of(tree: object) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 class Rows(Record):
@@ -172,6 +175,10 @@ class Manifest(Record):
     @property
     def weight_bytes(self) -> int:
         return sum(info.nbytes for info in self.weights.values())
+
+    @property
+    def weight_bytes_per_device(self) -> int:
+        return _bytes_of([info.share(self.tp, self.ep) for info in self.weights.values()])
 
     @property
     def kv_bytes_per_token(self) -> int:

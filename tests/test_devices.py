@@ -1,0 +1,122 @@
+"""Many devices, simulated in one process, and many hosts, as processes on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+import tomlm
+from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
+from tests.support_text import tiny_text_checkpoint
+from tomlm.authoring.compare import check_golden
+from tomlm.compiler.layers.moe import Experts
+from tomlm.compiler.layers.step import Devices, Step
+from tomlm.compiler.network import Blueprint
+from tomlm.compiler.plan.ffn import Moe
+from tomlm.kernels.matrix import Matrix
+from tomlm.kernels.operands import Batch
+from tomlm.kernels.xla import Kernels
+from tomlm.runtime.placement import Placement
+
+full = pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "ep"),
+    [
+        ("llama", 4, 1),  # More devices than KV heads.
+        ("deepseek_v3", 2, 1),
+        ("gpt_oss", 2, 2),
+        *(pytest.param(*case, marks=full) for case in [("llama", 2, 1), ("gpt_oss", 1, 2), ("deepseek_v3", 1, 4)]),
+        *(pytest.param(name, 4, 1, marks=full) for name in ("deepseek_v3", "qwen3_next", "gpt2", "olmo2", "bloom")),
+    ],
+)
+def test_goldens(name, tp, ep):
+    assert check_golden(GOLDENS / f"{name}.json", tp=tp, ep=ep) < 1e-3
+
+
+def test_each_device_holds_only_its_share():
+    compiled = tiny_compiled("gpt_oss", tp=2, ep=2)
+    manifest = compiled.manifest
+    weights = Placement(manifest).weights(compiled.read_weight, lambda *progress: None)
+    for name in ("layers.0.moe.experts.up", "layers.0.moe.experts.down"):
+        held = [shard.data.nbytes for shard in weights[name].values.addressable_shards]
+        assert held == [manifest.weights[name].nbytes // 4] * 4
+
+
+def test_too_few_devices_is_an_error():
+    with pytest.raises(tomlm.TomlmError, match="is 8, but JAX sees 4 devices"):
+        tomlm.load(tiny_checkpoint("gpt_oss"), ep=8)
+
+
+@pytest.mark.parametrize("favourites", [(0, 1), (7, 2), None], ids=["one device", "two devices", "spread"])
+def test_skewed_routing_drops_no_token(favourites):
+    """Expert `e` multiplies by 2 ** e, so each sum shows exactly which experts a token reached."""
+    tokens, width, random = 100, 4, np.random.default_rng(0)
+    blueprint = Blueprint(Experts(Moe(experts=8, active=2, width=width, gated=False, activation="x"), width))
+    chosen = np.array([favourites or random.permutation(8)[:2] for _ in range(tokens)], np.int32)
+    x, eye = random.integers(1, 9, (tokens, width)).astype(np.float32), np.eye(width, dtype=np.float32)
+
+    def on_device(up, down):
+        batch = Batch.of(jnp.array([0, tokens]), jnp.array([tokens]), tokens, decoding=False)
+        experts = blueprint.fill({"up": Matrix.plain(up), "down": Matrix.plain(down)})
+        step = Step(Devices(Kernels("cpu", "float32"), ep=4), batch)
+        return experts(jnp.asarray(x), jnp.asarray(chosen), jnp.ones((tokens, 2)), step)
+
+    mesh, specs = Mesh(jax.devices(), ("ep",)), {"in_specs": PartitionSpec("ep"), "out_specs": PartitionSpec()}
+    run = jax.jit(jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs))
+    result = run(np.stack([eye * 2**expert for expert in range(8)]), np.stack([eye] * 8))
+    np.testing.assert_array_equal(result, x * (2**chosen).sum(1, keepdims=True))
+
+
+def on_two_hosts(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "tomlm", *map(str, arguments), "--max-step-tokens=16", "--max-sequences=1"]
+    command += ["--coordinator", coordinator, "--hosts=2", "--host-index"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
+    hosts = [subprocess.Popen([*command, index], env=os.environ | {"TOMLM_THREADS": "1"}, **pipes) for index in "01"]
+    try:
+        outputs = [host.communicate(timeout=240) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], outputs
+    return [stdout for stdout, _ in outputs]
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [("gpt_oss", "ep"), pytest.param("llama", "tp", marks=full), pytest.param("deepseek_v3", "tp", marks=full)],
+)
+def test_run_on_two_hosts_matches_the_golden(name, axis):
+    expected = golden(name)
+    request = ["--prompt-ids", ",".join(map(str, expected.prompt_ids)), "--max-new-tokens", len(expected.greedy_ids)]
+    request += ["--temperature=0", "--ignore-eos", "--logprobs"]
+    first, second = on_two_hosts("run", tiny_checkpoint(name), f"--{axis}=2", *request)
+    result = json.loads(first)
+    assert (tuple(result["token_ids"]), second) == (expected.greedy_ids, "")
+    logprobs = result["prompt_logprobs"] + result["token_logprobs"]
+    np.testing.assert_allclose(logprobs, expected.prompt_logprobs + expected.greedy_logprobs, atol=1e-3)
+
+
+def test_batch_on_two_hosts_equals_one_device(tmp_path):
+    folder, prompts = tiny_text_checkpoint(), ["a", "bb", "ccc", "dddd", "eeeee"]
+    bodies = [{"prompt": prompt, "max_tokens": 5, "temperature": 0} for prompt in prompts]
+    lines = [json.dumps({"custom_id": body["prompt"], "url": "/v1/completions", "body": body}) for body in bodies]
+    refused = json.dumps({"url": "/nowhere", "body": {}})
+    (tmp_path / "in.jsonl").write_text("\n".join(["null", *lines[:2], refused, *lines[2:]]))
+    on_two_hosts("batch", folder, "--tp=2", "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl")
+    records = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    texts = {each["custom_id"]: each["response"]["body"]["choices"][0]["text"] for each in records if each["response"]}
+    with tomlm.load(folder, max_step_tokens=16, max_sequences=1) as model:
+        expected = [each.text for each in model.generate(prompts, max_new_tokens=5, temperature=0)]
+    assert (texts, len(records)) == (dict(zip(prompts, expected, strict=True)), 7)

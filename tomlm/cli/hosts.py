@@ -1,0 +1,31 @@
+"""The flags that join several hosts."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tomlm.cli.shared import Command, with_flags
+
+
+def _flag(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Several hosts", show_default=False)
+
+
+def host_options(
+    coordinator: Annotated[str | None, _flag("Where the first host listens for the others.", "ADDRESS:PORT")] = None,
+    hosts: Annotated[int | None, _flag("How many hosts run this command.")] = None,
+    host_index: Annotated[int | None, _flag("This host's number, from 0. Host 0 writes the output.")] = None,
+) -> None: ...
+
+
+def host_flags(command: Command) -> Command:
+    """Let a command run on several hosts. It is told this host's index, or None, in `host_options`."""
+    return with_flags(command, host_options, _join)
+
+
+def _join(given: dict[str, Any]) -> Any:
+    if given:
+        from tomlm.hosts import join
+
+        join(given.get("coordinator"), given.get("hosts"), given.get("host_index"))
+    return given.get("host_index")

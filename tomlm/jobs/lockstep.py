@@ -1,0 +1,48 @@
+"""A batch job on several hosts. The first holds the files, and hands each group of requests to the others."""
+
+import concurrent.futures
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tomlm.hosts import from_first_host
+from tomlm.jobs.batch import Answer, answer_lines, read_request
+from tomlm.jobs.reader import Line
+from tomlm.jobs.runner import Record
+from tomlm.protocol.service import DECIDE
+from tomlm.runtime.contract.errors import TomlmError
+
+Together = Callable[[], contextlib.AbstractContextManager[None]]
+Response = concurrent.futures.Future[dict[str, Any]]
+
+
+def lead(lines: Iterator[Line], answer: Answer, together: Together, window: int) -> Iterator[Record]:
+    while group := list(itertools.islice(lines, window)):
+        requests = []
+        for line in group:
+            with contextlib.suppress(TomlmError):  # `answer_lines` meets it again, and records it.
+                requests.append(read_request(line))
+        responses = iter(_start(from_first_host(requests), answer, together))
+        yield from answer_lines(iter(group), lambda url, body, responses=responses: next(responses), window)  # type: ignore[misc]
+    from_first_host(None)
+
+
+def follow(answer: Answer, together: Together) -> None:
+    while (requests := from_first_host(None)) is not None:
+        concurrent.futures.wait(_start(requests, answer, together))
+
+
+def _start(requests: list[tuple[str, dict[str, Any]]], answer: Answer, together: Together) -> list[Response]:
+    def start(url: str, body: dict[str, Any]) -> Response:
+        try:
+            if url == DECIDE:
+                raise TomlmError("Decisions cannot run on several hosts. Run this line on one.")
+            return answer(url, body)
+        except TomlmError as error:
+            refused = Response()
+            refused.set_exception(error)
+            return refused
+
+    with together():
+        return [start(*request) for request in requests]
