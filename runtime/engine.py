@@ -90,12 +90,12 @@ class Engine:
             log.info(message, f"{self._pool.bytes:,}", f"{self.max_context:,}", f"{manifest.max_context:,}")
 
         vocab = min(sampled_vocab or manifest.vocab_size, manifest.vocab_size)
-        runner = Runner(compiled, vocab, progress)
+        runner = Runner(compiled, self._pool.pages, vocab, progress)
         if isinstance(drafter, CompiledSpec):
             drafter = ModelDrafter(drafter, manifest, budgets[1], vocab, progress)
         elif isinstance(drafter, str):
             drafter = NgramDrafter()
-        self._loop = Loop(runner, self._pool.pages, None if drafter is None else Speculator(drafter, manifest))
+        self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest))
 
         self._lockstep = placement.lockstep
         self._seeds = random.Random(0 if self._lockstep else None)
@@ -255,7 +255,7 @@ class Engine:
 def _share_memory(models: list[Manifest], placement: Placement, kv_memory: int | None) -> list[int]:
     """Each model's budget for its cache, such that all hold about as many tokens."""
     free = placement.free_bytes()
-    weights = sum(model.weight_bytes // (model.tp * model.ep) for model in models)
+    weights = sum(model.weight_bytes_per_device for model in models)
     if weights > free:
         raise TomlmError(
             f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."

@@ -1,7 +1,9 @@
 """The engine's one loop: plan a step, hand it to the device, and deliver the step before it meanwhile."""
 
+import math
 import time
 
+from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.runner import Flight, Runner
 from tomlm.runtime.scheduler import Scheduler
 from tomlm.runtime.sequence import Sequence
@@ -12,14 +14,13 @@ from tomlm.runtime.tasks import Task
 class Loop:
     """Belongs to one thread at a time. Others only read its counters."""
 
-    def __init__(self, runner: Runner, pages: tuple[int, ...], speculator: Speculator | None) -> None:
-        self.runner, self.speculator, self._pages = runner, speculator, pages
-        self.scheduler = Scheduler(runner.compiled.manifest, pages)
+    def __init__(self, runner: Runner, speculator: Speculator | None) -> None:
+        self.runner, self.speculator = runner, speculator
+        self.scheduler = Scheduler(runner.compiled.manifest, runner.pages)
         self.steps = self.prompt_tokens = self.generated_tokens = 0
         self.host_seconds = 0.0
         self._tasks: dict[Sequence, Task] = {}
         self._flight: Flight | None = None
-        runner.allocate(pages)
 
     @property
     def is_idle(self) -> bool:
@@ -40,13 +41,13 @@ class Loop:
             self.abort(task, error)
 
     def recover(self, error: Exception) -> None:
-        """Fail everything, and start again with an empty cache, since a failed step may have lost the donated one."""
+        """Fail everything, and start again with an empty cache."""
         self._flight = None
         self.abort_all(error)
-        fresh = Scheduler(self.runner.compiled.manifest, self._pages)
+        fresh = Scheduler(self.runner.compiled.manifest, self.runner.pages)
         fresh.preemptions, fresh.reused_tokens = self.scheduler.preemptions, self.scheduler.reused_tokens
         self.scheduler = fresh
-        self.runner.allocate(self._pages)
+        self.runner.reset()
 
     def turn(self) -> None:
         runner, speculator = self.runner, self.speculator
@@ -64,6 +65,8 @@ class Loop:
                 self.land()
             flight = runner.launch(step, *inputs)
             self.steps += 1
+        elif self._flight is None and self._tasks:
+            raise RuntimeError("The scheduler has work and can run none of it.")
         self.land()
         self._flight = flight
         self.host_seconds += time.perf_counter() - runner.device_seconds - runner.compile_seconds - start
@@ -80,6 +83,9 @@ class Loop:
         for index, (chunk, tokens) in enumerate(zip(chunks, sampled, strict=True)):
             task = self._tasks.get(chunk.sequence)
             if task is None:  # It ended after this step was planned.
+                continue
+            if readings and any(math.isnan(value) for reading in readings[index] for value in reading.logprobs):
+                self.abort(task, TomlmError("The model gave NaN or infinite logits. Check its weights."))
                 continue
             if self.speculator is not None and chunk.rows > 1:
                 self.speculator.observe(chunk.sequence, chunk.rows - 1, len(tokens) - 1)

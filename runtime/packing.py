@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Int32
 
+from tomlm.kernels.sampling import Edits
 from tomlm.runtime.adapters import BASE
 from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
-from tomlm.runtime.sampler import Edits
 from tomlm.runtime.scheduler import Step
 from tomlm.runtime.step import Layout
 
@@ -78,7 +78,8 @@ def unpack_top(row: Int32[np.ndarray, " results"], count: int) -> tuple[tuple[in
     if not count:
         return ()
     ids, logprobs = row[-2 * MAX_TOP_LOGPROBS :].reshape(2, -1)[:, :count]
-    return tuple(zip(ids.tolist(), logprobs.view(np.float32).tolist(), strict=True))
+    pairs = zip(ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
+    return tuple((token, logprob) for token, logprob in pairs if logprob > -np.inf)
 
 
 def unpack_tokens(step: Step, results: Int32[np.ndarray, "rows results"]) -> list[list[Token]]:

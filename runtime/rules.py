@@ -6,8 +6,8 @@ import hashlib
 import numpy as np
 from jaxtyping import Int32, UInt16, UInt32
 
+from tomlm.kernels.sampling import REAL_SETTINGS
 from tomlm.runtime.request import Grammar, Sampling
-from tomlm.runtime.sampler import REAL_SETTINGS
 
 TINY, HUGE = 1e-30, 1e30
 

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from tomlm.kernels.sampling import Edits
 from tomlm.runtime import packing
 from tomlm.runtime import step as programs
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.manifest import Bucket
 from tomlm.runtime.placement import Placement, Progress
 from tomlm.runtime.request import Adapter, Token
-from tomlm.runtime.sampler import Edits
 from tomlm.runtime.scheduler import Step
 from tomlm.runtime.step import READ_CANDIDATES, READ_ROWS, Layout
 
@@ -39,12 +39,13 @@ class Flight:
 class Runner:
     """Programs are compiled ahead of time, so a call can fail but can never compile again."""
 
-    def __init__(self, compiled: CompiledSpec, vocab: int, progress: Progress) -> None:
-        self.vocab, self._progress = vocab, progress
+    def __init__(self, compiled: CompiledSpec, pages: tuple[int, ...], vocab: int, progress: Progress) -> None:
+        self.pages, self.vocab, self._progress = pages, vocab, progress
         self.compilations = 0
         self.device_seconds = self.compile_seconds = 0.0
         self._weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
         self.use_functions(compiled)
+        self._allocate()
 
     def use_functions(self, compiled: CompiledSpec) -> None:
         """Take functions for the same weights and cache. The adapter slots start empty."""
@@ -55,12 +56,11 @@ class Runner:
         self._inputs: dict[Bucket, tuple[Layout, Edits]] = {}
         self._blanks: dict[int, Edits] = {}
 
-    def allocate(self, pages: tuple[int, ...]) -> None:
-        """Start with an empty cache."""
-        self._pages, self._cache = pages, ()  # The old one goes first.
-        self._cache: Any = self.placement.cache(pages)
-        shape = programs.abstract_results(self.placement)
-        self._results = self.placement.put(np.zeros(shape.shape, shape.dtype))
+    def reset(self) -> None:
+        """Drop the cache, which a failed step may have lost. The next step starts with an empty one."""
+        self._cache = None
+        self._adapters = self.placement.adapters()
+        self._leaves = jax.tree.leaves((self._weights, self._adapters))
 
     def warm_up(self, reads: bool = True) -> None:
         manifest = self.compiled.manifest
@@ -83,6 +83,8 @@ class Runner:
         return packing.pack(step, layout), packing.pack_edits(step, blank)
 
     def launch(self, step: Step, buffer: np.ndarray, edits: Edits) -> Flight:
+        if self._cache is None:
+            self._allocate()
         for slot, adapter in step.loads.items():
             self._fill(slot, adapter)
         for group, source, target in step.copies:
@@ -117,6 +119,11 @@ class Runner:
             return Reading(bits.view(np.float32).tolist(), packing.unpack_top(parts[0], top))
 
         return [[answer(len(read.candidates)) for read in chunk.reads] for chunk in chunks]
+
+    def _allocate(self) -> None:
+        shape = programs.abstract_results(self.placement)
+        self._results = self.placement.put(np.zeros(shape.shape, shape.dtype))
+        self._cache: Any = self.placement.cache(self.pages)
 
     def _read(self, hidden: np.ndarray, rows: list[tuple[int, tuple[int, ...]]], wants_top: bool) -> list[np.ndarray]:
         results: list[np.ndarray] = []
@@ -158,7 +165,7 @@ class Runner:
         return self._programs.get(bucket) or self._compile(
             bucket,
             f"{bucket.phase} for {bucket.tokens} {'token' if bucket.tokens == 1 else 'tokens'}",
-            lambda: programs.lower_step(self.compiled, bucket, self._pages, self.placement, self.vocab),
+            lambda: programs.lower_step(self.compiled, bucket, self.pages, self.placement, self.vocab),
         )
 
     def _read_program(self) -> jax.stages.Compiled:
@@ -167,7 +174,7 @@ class Runner:
         )
 
     def _copy_program(self, group: int) -> jax.stages.Compiled:
-        return self._compile(group, "page copies", lambda: programs.lower_copy(self.placement, self._pages, group))
+        return self._compile(group, "page copies", lambda: programs.lower_copy(self.placement, self.pages, group))
 
     def _fill_program(self) -> jax.stages.Compiled:
         return self._compile("fill", "adapter loading", lambda: programs.lower_fill(self.placement))

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tomlm.runtime import sampler
+from tomlm.kernels.cpu.sampler import sampler_for
+from tomlm.kernels.sampling import SETTINGS, Edits
+from tomlm.kernels.xla.sampler import Sampler
 from tomlm.runtime.contract.compiled import Cache, CompiledSpec, Forward, Head, StepInput
 from tomlm.runtime.contract.manifest import Bucket, Manifest
 from tomlm.runtime.placement import Placement
-from tomlm.runtime.request import MAX_LOGIT_BIASES
+from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 
 READ_ROWS, READ_CANDIDATES = 64, 256
 
@@ -33,7 +35,7 @@ class Layout:
         shapes |= dict.fromkeys(("lengths", "horizons", "adapter_slots", "rows"), (count,))
         tables = {f"table{index}": (count, group.table_width) for index, group in enumerate(manifest.cache_groups)}
         fields, start = [], 0
-        for name, shape in {**shapes, "settings": (count, len(sampler.SETTINGS)), **tables}.items():
+        for name, shape in {**shapes, "settings": (count, len(SETTINGS)), **tables}.items():
             fields.append((name, start, start + math.prod(shape), shape))
             start += math.prod(shape)
         return cls(tuple(fields), len(tables))
@@ -53,11 +55,11 @@ class _Model:
     forward: Forward
     head: Head
     tree: Any
-    is_cpu: bool
+    sampler: Sampler
 
 
-def abstract_edits(placement: Placement, rows: int, vocab: int) -> sampler.Edits:
-    return sampler.Edits(
+def abstract_edits(placement: Placement, rows: int, vocab: int) -> Edits:
+    return Edits(
         placement.abstract((rows, -(-vocab // 32)), np.uint32),
         placement.abstract((rows, vocab), np.uint16),
         placement.abstract((rows, 2, MAX_LOGIT_BIASES), np.int32),
@@ -67,7 +69,7 @@ def abstract_edits(placement: Placement, rows: int, vocab: int) -> sampler.Edits
 def abstract_results(placement: Placement) -> jax.ShapeDtypeStruct:
     """The same for every bucket, since a step's results are an input of the next."""
     rows = max(bucket.sequences for bucket in placement.manifest.buckets)
-    return placement.abstract((rows, sampler.RESULT_WIDTH), np.int32)
+    return placement.abstract((rows, 2 + 2 * MAX_TOP_LOGPROBS), np.int32)
 
 
 def lower_step(
@@ -76,9 +78,11 @@ def lower_step(
     """Forward pass, head and sampler for one bucket, from abstract arguments. Compile it with `placement.compile`."""
     leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
     decoding, layout = bucket.phase == "decode", Layout.of(compiled.manifest, bucket)
-    model = _Model(compiled.decode if decoding else compiled.prefill, compiled.head, tree, placement.is_cpu)
+    vocab = vocab or compiled.manifest.vocab_size
+    sampler = sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS)
+    model = _Model(compiled.decode if decoding else compiled.prefill, compiled.head, tree, sampler)
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
-    edits = abstract_edits(placement, bucket.sequences, vocab or compiled.manifest.vocab_size)
+    edits = abstract_edits(placement, bucket.sequences, vocab)
     return placement.lower(_step, model, layout, decoding, leaves, cache, buffer, abstract_results(placement), edits)
 
 
@@ -88,8 +92,8 @@ def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.
     hidden = placement.abstract((READ_ROWS, compiled.manifest.hidden_size), np.float32)
     candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
     flags = placement.abstract((), np.bool_), placement.abstract((), np.int32)
-    model = _Model(compiled.prefill, compiled.head, tree, placement.is_cpu)
-    return placement.lower(_read, model, vocab, placement.kernels.activation_dtype, leaves, hidden, candidates, *flags)
+    model = _Model(compiled.prefill, compiled.head, tree, sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS))
+    return placement.lower(_read, model, placement.kernels.activation_dtype, leaves, hidden, candidates, *flags)
 
 
 def lower_copy(placement: Placement, pages: tuple[int, ...], group: int) -> jax.stages.Lowered:
@@ -112,7 +116,7 @@ def _step(
     cache: Cache,
     buffer: Int[Array, " size"],
     previous: Int[Array, "most results"],
-    edits: sampler.Edits,
+    edits: Edits,
 ) -> tuple[Int[Array, "most results"], Float[Array, "tokens hidden"] | None, Cache]:
     weights, adapters = jax.tree.unflatten(model.tree, leaves)
     fields = layout.views(buffer)
@@ -124,14 +128,13 @@ def _step(
     )
     hidden, cache = model.forward(weights, adapters, cache, inputs)
     logits = model.head(weights, hidden[fields["rows"]], live)
-    results = sampler.sample(logits, fields["settings"], edits, live, model.is_cpu)
+    results = model.sampler.sample(logits, fields["settings"], edits, live)
     return jnp.pad(results, ((0, len(previous) - len(results)), (0, 0))), None if decoding else hidden, cache
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _read(
     model: _Model,
-    vocab: int,
     dtype: Any,
     leaves: list[Array],
     hidden: Float[Array, "rows hidden"],
@@ -141,7 +144,7 @@ def _read(
 ) -> Int[Array, "rows results"]:
     weights, _ = jax.tree.unflatten(model.tree, leaves)
     logits = model.head(weights, hidden.astype(dtype), live)
-    return sampler.score(logits, candidates, wants_top, live, vocab, model.is_cpu)
+    return model.sampler.score(logits, candidates, wants_top, live)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="arrays")

@@ -7,11 +7,11 @@ import dataclasses
 import logging
 import time
 
+from tomlm.kernels.sampling import FAILED
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.request import FinishReason, Listener, Probe, ProbeResult, Request, Token, Update
 from tomlm.runtime.rules import Rules
 from tomlm.runtime.runner import Reading
-from tomlm.runtime.sampler import FAILED
 from tomlm.runtime.scheduler import Chunk, Scheduler
 from tomlm.runtime.sequence import Read, Sequence
 
@@ -184,9 +184,10 @@ class Scoring(Task):
             self._end(scheduler, sequence)
         if not self.live:
             logprobs = tuple(branch.logprobs for branch in self._branches)
+            reused = min(self.sequences[0].reused or 0, self._shared)
             seconds = self._prefilled - self._started, now - self._prefilled
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # Just cancelled.
-                self.future.set_result(ProbeResult(logprobs, self.sequences[0].reused or 0, *seconds))
+                self.future.set_result(ProbeResult(logprobs, reused, *seconds))
 
     def abort(self, scheduler: Scheduler, error: Exception | None) -> None:
         for sequence in list(self.live):

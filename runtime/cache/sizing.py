@@ -87,7 +87,7 @@ def default_budget(manifest: Manifest, free: int) -> int:
     """
     free -= scratch_bytes(manifest)
     if manifest.kernels.platform == "cpu":
-        return int(2 ** ((free * 3 // 4).bit_length() - 1)) if free > 1 else 0
+        return int(2 ** ((free // 2).bit_length() - 1)) if free > 1 else 0
     return free - free % (64 * MIB)
 
 

@@ -4,13 +4,13 @@ import abc
 import dataclasses
 import math
 
+from tomlm.kernels.sampling import FAILED
 from tomlm.runtime.cache.sizing import size_pool
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import Manifest
 from tomlm.runtime.placement import Progress
 from tomlm.runtime.runner import Runner
-from tomlm.runtime.sampler import FAILED
 from tomlm.runtime.scheduler import Scheduler
 from tomlm.runtime.sequence import Sequence
 
@@ -92,8 +92,9 @@ class ModelDrafter(Drafter):
         manifest = compiled.manifest
         self.cost = manifest.weight_bytes / target.weight_bytes
         self._pool = size_pool(manifest, budget)
-        self._runner = Runner(compiled, min(vocab, manifest.vocab_size), progress)
-        self._reset()
+        self._runner = Runner(compiled, self._pool.pages, min(vocab, manifest.vocab_size), progress)
+        self._scheduler = Scheduler(manifest, self._pool.pages)
+        self._shadows: dict[Sequence, Sequence] = {}
 
     def guess(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
         asked = {shadow: sequence for sequence in sequences if (shadow := self._follow(sequence)) is not None}
@@ -104,7 +105,8 @@ class ModelDrafter(Drafter):
         try:
             return self._run(asked)
         except Exception:
-            self._reset()
+            self._runner.reset()
+            self._scheduler, self._shadows = Scheduler(self._runner.compiled.manifest, self._pool.pages), {}
             raise
 
     def forget(self, sequence: Sequence) -> None:
@@ -113,11 +115,6 @@ class ModelDrafter(Drafter):
 
     def warm_up(self) -> None:
         self._runner.warm_up(reads=False)
-
-    def _reset(self) -> None:
-        self._runner.allocate(self._pool.pages)
-        self._scheduler = Scheduler(self._runner.compiled.manifest, self._pool.pages)
-        self._shadows: dict[Sequence, Sequence] = {}
 
     def _run(self, asked: dict[Sequence, Sequence]) -> dict[Sequence, Guess]:
         guesses = {}

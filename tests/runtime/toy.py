@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import queue
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -47,7 +46,7 @@ def toy_manifest(layouts=("paged",), slots=0, threshold=None, context=CONTEXT):
             contract.Bucket(phase="decode", tokens=ROWS, sequences=ROWS),
         ],
         cache_groups=groups,
-        weights={"table": contract.WeightInfo(shape=(STATES, VOCAB), dtype="float32")},
+        weights={"table": contract.WeightInfo(shape=(STATES + 1, VOCAB), dtype="float32")},
         adapter_sites={"site": site},
         adapter_slots=slots,
         adapter_rank=2,
@@ -77,10 +76,8 @@ class Toy:
         self.table = np.resize(np.asarray(rows, np.float32), (STATES, VOCAB))
         manifest = toy_manifest(self.layouts, self.slots, self.threshold)
         forward = _forward(self.layouts, self.threshold)
-        table = np.concatenate([self.table, np.full((1, VOCAB), self.is_bigram, np.float32)])
-        weights = {"table": contract.WeightInfo(shape=table.shape, dtype="float32")}
-        manifest = manifest.model_copy(update={"weights": weights})
-        self.compiled = CompiledSpec(manifest, "{}", forward, forward, _head, lambda name: table)
+        flag = np.full((1, VOCAB), self.is_bigram, np.float32)  # As data, so that both kinds share their programs.
+        self.compiled = CompiledSpec(manifest, "{}", forward, forward, _head, lambda _: np.vstack([self.table, flag]))
 
     def logits(self, tokens, shift=0, horizon=None):
         if self.is_bigram:

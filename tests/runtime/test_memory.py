@@ -1,0 +1,112 @@
+import dataclasses
+import logging
+import math
+import types
+
+import jax
+import psutil
+import pytest
+
+from tests.runtime.toy import CONTEXT, PAGE, ROWS, Toy, generate, toy_manifest
+from tests.support import golden, tiny_compiled
+from tomlm.runtime.cache.sizing import MIB, capacity, default_budget, scratch_bytes, size_pool
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.manifest import PageArray
+from tomlm.runtime.engine import Engine
+from tomlm.runtime.host_memory import cgroup_headroom
+from tomlm.runtime.placement import Placement
+
+PAGE_BYTES = 4 * PAGE
+
+
+def with_pages_of(shape, dtype, context):
+    manifest = toy_manifest(context=context)
+    group = manifest.cache_groups[0].model_copy(update={"arrays": (PageArray(shape=shape, dtype=dtype),)})
+    return manifest.model_copy(update={"cache_groups": (group,)})
+
+
+def test_the_manifests_bytes_are_the_formulas_and_what_is_allocated():
+    grouped, latent = golden("llama").config, golden("deepseek_v3").config
+    floats = {
+        "llama": grouped["num_hidden_layers"] * 2 * grouped["num_key_value_heads"] * grouped["head_dim"],
+        "deepseek_v3": latent["num_hidden_layers"] * (latent["kv_lora_rank"] + latent["qk_rope_head_dim"]),
+    }
+    for name, count in floats.items():
+        compiled = tiny_compiled(name, dtype="float32")
+        assert compiled.manifest.kv_bytes_per_token == 4 * count
+        engine = Engine(compiled, kv_memory=4 * count * 1024 + 1)
+        allocated = sum(array.nbytes for array in jax.tree.leaves(engine._loop.runner._cache))
+        assert allocated == engine.stats().cache_bytes == 4 * count * 1024
+        assert engine.capacity(128) == 8
+
+
+@pytest.mark.parametrize("layouts", [("paged",), ("ring",), ("state",), ("paged", "ring", "state")], ids="+".join)
+def test_a_pool_stays_in_its_budget_and_holds_its_context(layouts):
+    manifest = toy_manifest(layouts)
+    whole = sum(group.pages_for(CONTEXT) * group.page_bytes for group in manifest.cache_groups)
+    for budget in range(200, 12_000, 37):
+        pool = size_pool(manifest, budget)
+        assert pool.bytes <= budget
+        assert capacity(manifest, pool, pool.max_context) >= 1
+        assert (pool.max_context == CONTEXT) == (budget >= whole)
+    assert ROWS <= capacity(manifest, size_pool(manifest, 2**40), CONTEXT) <= 2 * ROWS
+
+
+def test_a_context_that_does_not_fit_shrinks_and_says_so(caplog):
+    with caplog.at_level(logging.INFO, "tomlm"):
+        assert Engine(Toy().compiled, kv_memory=3 * PAGE_BYTES).max_context == 48
+    assert "context is 48 tokens and not 128" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "message"), [(10, "at least 64 bytes, and 10 are"), (2**60, "the weights leave")])
+def test_an_impossible_budget_is_refused_with_the_numbers(size, message):
+    with pytest.raises(TomlmError, match=message):
+        Engine(Toy().compiled, kv_memory=size)
+
+
+def test_a_short_run_does_not_touch_a_large_pool():
+    compiled = tiny_compiled("llama", dtype="float32", max_context=2**16)
+    before = psutil.Process().memory_info().rss
+    engine = Engine(compiled, kv_memory=2**30)
+    generate(engine, [1, 2, 3], 1)
+    assert engine.stats().cache_bytes == 2**30
+    assert psutil.Process().memory_info().rss - before < 2**29
+
+
+def test_j4_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
+    manifest = with_pages_of((2**18,), "float32", context=2**20)
+    placement = Placement(manifest)
+    placement.is_cpu = False
+    device = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 9000 * MIB, "bytes_in_use": 1000 * MIB})
+    placement.replicated = types.SimpleNamespace(addressable_devices=[device])
+    assert placement.free_bytes() == 8000 * MIB
+    on_gpu = manifest.model_copy(update={"kernels": dataclasses.replace(manifest.kernels, platform="cuda")})
+    left = 8000 * MIB - size_pool(on_gpu, default_budget(on_gpu, 8000 * MIB)).bytes
+    assert scratch_bytes(on_gpu) <= left <= scratch_bytes(on_gpu) + 64 * MIB
+
+
+def test_a_cpus_pool_is_the_same_when_free_memory_moves_a_little():
+    assert default_budget(toy_manifest(), 5000 * MIB) == default_budget(toy_manifest(), 7000 * MIB) == 2048 * MIB
+
+
+def test_j5_no_array_reaches_two_to_the_31_elements():
+    shape = (16, 8, 256)
+    (pages,) = size_pool(with_pages_of(shape, "bfloat16", context=2**20), 2**40).pages
+    assert pages * math.prod(shape) < 2**31 == (pages + 1) * math.prod(shape)
+
+
+def test_container_limits_are_found_in_both_versions_and_in_parents(tmp_path):
+    files = {
+        "cgroup": "0::/outer/inner\n4:memory:/old\n3:cpu:/old\n",
+        "outer/inner/memory.max": "max",
+        "outer/memory.max": "1000",
+        "outer/memory.current": "700",
+        "outer/memory.stat": "anon 1\ninactive_file 200",
+        "memory/old/memory.limit_in_bytes": "900",
+        "memory/old/memory.usage_in_bytes": "100",
+        "memory/old/memory.stat": "total_inactive_file 10",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_headroom(tmp_path / "cgroup", tmp_path) == [500, 810]
