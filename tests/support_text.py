@@ -3,11 +3,11 @@
 import functools
 import json
 import shutil
-from pathlib import Path
 
 import tokenizers
 
 import tomlm
+from tests.support import scratch_folder, tiny_checkpoint
 from tomlm.runtime.text.tokenizer import BYTE_OF_LETTER
 
 # UTF-8 never uses these 13 bytes, so their ids are free, and every other byte is its own id.
@@ -53,14 +53,7 @@ def write_tokenizer(folder, chat_template=CHATML, add_bos=False):
 @functools.cache
 def tiny_text_checkpoint(name="llama", chat_template=CHATML, add_bos=False, **config):
     """Shared between tests: copy it before you change it."""
-    import atexit
-    import tempfile
-
-    from tests.support import tiny_checkpoint
-
-    home = Path(tempfile.mkdtemp(prefix="tomlm-"))
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    folder = shutil.copytree(tiny_checkpoint(name, **{"eos_token_id": EOS} | config), home / name)
+    folder = shutil.copytree(tiny_checkpoint(name, **{"eos_token_id": EOS} | config), scratch_folder() / name)
     return write_tokenizer(folder, chat_template, add_bos)
 
 

@@ -13,7 +13,7 @@ class Timings:
     first_token_seconds: float
     total_seconds: float
     decode_tokens_per_second: float | None
-    """From the first token to the last, so None for fewer than two."""
+    """From the second step on, since the first of decoding may have to compile. None if there were too few."""
     cached_tokens: int
     """How much of the prompt came from the prefix cache."""
 

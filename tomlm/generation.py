@@ -81,17 +81,19 @@ class _Sample:
         self._prompt: tuple[Token, ...] = ()
         self._cached_tokens = 0
         self._submitted = time.perf_counter()
-        self._first_news: float | None = None
+        self._first_steps: list[tuple[float, int]] = []
+        """When each of the first two updates came, and how many tokens there were by then."""
 
     def advance(self, update: Update) -> Delta:
-        self._first_news = self._first_news or time.perf_counter()
         self._prompt = update.prompt or self._prompt
         self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
         tokens, text, finish_reason = self._read(update.tokens, update.finish_reason)
         self._tokens += tokens
         self._texts.append(text)
+        if len(self._first_steps) < 2:
+            self._first_steps.append((time.perf_counter(), len(self._tokens)))
         if finish_reason:
-            self.completion = self._complete(finish_reason, self._first_news)
+            self.completion = self._complete(finish_reason)
         return Delta(self.index, text, tuple(tokens), update.prompt, self.completion, update.error)
 
     def _read(
@@ -108,16 +110,20 @@ class _Sample:
                 return tokens[:count], text, "stop"
         return tokens, text + self._detokenizer.flush() if finish_reason else text, finish_reason
 
-    def _complete(self, finish_reason: FinishReason, first_news: float) -> Completion:
-        now, tokens, scored = time.perf_counter(), self._tokens, self._options.logprobs
-        rate = (len(tokens) - 1) / (now - first_news) if len(tokens) > 1 and now > first_news else None
+    def _complete(self, finish_reason: FinishReason) -> Completion:
+        tokens, scored = self._tokens, self._options.logprobs
         return Completion(
             prompt_ids=list(self._request.prompt_ids),
             token_ids=[token.id for token in tokens],
             text="".join(self._texts) if self._detokenizer else None,
             finish_reason=finish_reason,
-            timings=Timings(first_news - self._submitted, now - self._submitted, rate, self._cached_tokens),
+            timings=self._timings(),
             token_logprobs=[token.logprob for token in tokens] if scored else None,
             prompt_logprobs=[token.logprob for token in self._prompt] if scored else None,
             top_logprobs=[dict(token.top) for token in tokens] if self._options.top_logprobs else None,
         )
+
+    def _timings(self) -> Timings:
+        now, (first, _), (second, count) = time.perf_counter(), self._first_steps[0], self._first_steps[-1]
+        rate = (len(self._tokens) - count) / (now - second) if len(self._tokens) > count else None
+        return Timings(first - self._submitted, now - self._submitted, rate, self._cached_tokens)

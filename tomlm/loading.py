@@ -120,15 +120,15 @@ def _given(options: Options) -> Options:
 
 def _open(model: Any, options: Options) -> tuple[Opened, TextAssets]:
     choices = {name: value for name, value in options.items() if name in CompileChoices.__optional_keys__}
-    opened = open_source(model, choices, options.get("config"), "relower" in options)
-    if "tokenizer" not in options:
+    named = options.get("tokenizer")
+    if named is None:
+        opened = open_source(model, choices, options.get("config"), relower="relower" in options)
         return opened, TextAssets.read(opened.folder) if opened.folder else TextAssets()
-    named = Path(options["tokenizer"])
-    folder = named.parent if named.name == "tokenizer.json" else locate(options["tokenizer"], weights=False)
+    folder = Path(named).parent if Path(named).name == "tokenizer.json" else locate(named, weights=False)
     text = TextAssets.read(folder)
     if text.tokenizer is None:
         raise TomlmError(f"{folder} has no tokenizer.json. Name a folder or a hub id that has one.")
-    return opened, text
+    return open_source(model, choices, options.get("config"), folder, "relower" in options), text
 
 
 def _drafter(options: Options) -> Literal["ngram"] | CompiledSpec | None:
@@ -159,5 +159,5 @@ def _fixed_pages(manifest: Manifest, target: str | None, kv_memory: int | None) 
         from tomlm.gpu.report import pool_pages
 
         return pool_pages(manifest, target, kv_memory)
-    free = Placement(manifest).free_bytes() - manifest.weight_bytes // (manifest.tp * manifest.ep)
+    free = Placement(manifest).free_bytes() - manifest.weight_bytes_per_device
     return sizing.size_pool(manifest, kv_memory or sizing.default_budget(manifest, free)).pages

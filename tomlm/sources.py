@@ -36,7 +36,9 @@ class Opened:
         return _relower(self.compiled, self.options | changes, why)
 
 
-def open_source(model: Any, options: Options, config: Any = None, relower: bool = False) -> Opened:
+def open_source(
+    model: Any, options: Options, config: Any = None, tokenizer: Path | None = None, relower: bool = False
+) -> Opened:
     """`model` is a hub id, the path of a checkpoint, an artifact or a spec, or a tree of arrays."""
     path = locate(model, weights=not options.get("random_weights")) if isinstance(model, str | os.PathLike) else None
     if path and is_artifact(path):
@@ -48,19 +50,19 @@ def open_source(model: Any, options: Options, config: Any = None, relower: bool 
     from tomlm.compiler.pipeline import compile_model
     from tomlm.compiler.source import Source
 
-    folder = path if path and path.is_dir() else None
-    if config is not None:
-        config = _read_config(config)
-        compiled = compile_model(Source(config, path or model), CompileOptions(**options))
+    if path and path.is_file():
+        if "spec" in options:
+            raise TomlmError(f"{path} is a spec already. Leave out the spec option, or name a checkpoint.")
+        source, options = Source({} if config is None else _read_config(config)), options | {"spec": path}
+    elif config is not None:
+        source = Source(_read_config(config), path or model)
     elif path:
-        compiled = compile_model(path, CompileOptions(**options))
-        config = read_json(member(folder, "config.json")) if folder and (folder / "config.json").exists() else {}
-    elif isinstance(model, Mapping):
-        raise TomlmError("A tree of weights needs its config: pass config= as a dict, a file, or a hub id.")
+        source = Source.of(path)
     else:
-        raise TomlmError(f"A model is a hub id, a path or a nested dict of arrays, not {model!r:.80}.")
-    model_type = config.get("model_type")
-    return Opened(compiled, options, folder, model_type if isinstance(model_type, str) else None)
+        raise TomlmError(f"A model is a hub id or a path, not a {type(model).__name__}. A pytree also needs config=.")
+    compiled = compile_model(dataclasses.replace(source, tokenizer=tokenizer), CompileOptions(**options))
+    model_type = source.config.get("model_type")
+    return Opened(compiled, options, source.folder, model_type if isinstance(model_type, str) else None)
 
 
 def locate(name: str | os.PathLike[str], weights: bool) -> Path:

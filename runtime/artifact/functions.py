@@ -14,7 +14,7 @@ from tomlm.kernels.cuda.targets import TARGETS
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
 from tomlm.runtime.contract.compiled import Adapters, Cache, CompiledSpec, StepInput, Weights
 from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Bucket, Manifest, Phase
+from tomlm.runtime.contract.manifest import Bucket, Phase
 from tomlm.runtime.placement import Placement
 from tomlm.runtime.step import READ_ROWS
 
@@ -32,18 +32,16 @@ def write_functions(
     manifest = compiled.manifest
     ours = [library.target(handler, portable) for handler in library.HANDLERS for portable in (False, True)]
     checks = [export.DisabledSafetyCheck.custom_call(name) for name in ours if manifest.kernels.platform == "cpu"]
-    programs = list(_programs(compiled, pages))
+    placement = Placement(manifest, TARGETS[target].abstract_mesh(manifest.ep, manifest.tp) if target else None)
+    programs = list(_programs(compiled, placement, pages))
     (artifact / FUNCTIONS).mkdir()
-    with contextlib.ExitStack() as stack:
-        if target:
-            stack.enter_context(jax.sharding.use_abstract_mesh(TARGETS[target].abstract_mesh(manifest.ep, manifest.tp)))
+    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh) if placement.mesh else contextlib.nullcontext():
         for index, (name, function, arguments) in enumerate(programs):
             advance(index, len(programs))
             leaves, tree = jax.tree.flatten(arguments)
-            exporter = export.export(
-                _flat(function, tree), platforms=[manifest.kernels.platform], disabled_checks=checks
-            )
-            (artifact / name).write_bytes(exporter(*leaves).serialize())
+            flat = _flat(function, tree)
+            program = export.export(flat, platforms=[manifest.kernels.platform], disabled_checks=checks)(*leaves)
+            (artifact / name).write_bytes(program.serialize())
     advance(len(programs), len(programs))
 
 
@@ -108,26 +106,23 @@ def _flat(function: Callable[..., Any], tree: Any) -> Any:
     return jax.jit(lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves))))
 
 
-def _programs(compiled: CompiledSpec, pages: tuple[int, ...] | None) -> Iterator[tuple[str, Callable[..., Any], Any]]:
+def _programs(
+    compiled: CompiledSpec, placement: Placement, pages: tuple[int, ...] | None
+) -> Iterator[tuple[str, Callable[..., Any], Any]]:
     manifest = compiled.manifest
-    placement = Placement(manifest)
+
+    def integers(*shape: int) -> Any:
+        return placement.abstract(shape, np.int32)
+
     counts = pages or export.symbolic_shape(",".join(f"pages{index}" for index in range(len(manifest.cache_groups))))
-    state = placement.abstract_weights(), placement.abstract_adapters(), placement.abstract_cache(tuple(counts))
-    weights, adapters, cache = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
+    weights, adapters = placement.abstract_weights(), placement.abstract_adapters()
+    cache = placement.abstract_cache(tuple(counts))
     for bucket in manifest.buckets:
+        each = integers(bucket.sequences)
+        tables = tuple(integers(bucket.sequences, group.table_width) for group in manifest.cache_groups)
+        step = StepInput(integers(bucket.tokens), integers(bucket.sequences + 1), each, each, tables, each)
         forward = compiled.decode if bucket.phase == "decode" else compiled.prefill
-        yield _step_file(bucket), forward, (weights, adapters, cache, _abstract_step(manifest, bucket))
+        yield _step_file(bucket), forward, (weights, adapters, cache, step)
     for rows in sorted({READ_ROWS, *(bucket.sequences for bucket in manifest.buckets)}):
-        hidden = jax.ShapeDtypeStruct((rows, manifest.hidden_size), placement.kernels.activation_dtype)
-        yield _head_file(rows), compiled.head, (weights, hidden, _integers())
-
-
-def _abstract_step(manifest: Manifest, bucket: Bucket) -> StepInput:
-    count = bucket.sequences
-    tables = tuple(_integers(count, group.table_width) for group in manifest.cache_groups)
-    each = _integers(count)
-    return StepInput(_integers(bucket.tokens), _integers(count + 1), each, each, tables, each)
-
-
-def _integers(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, np.int32)
+        hidden = placement.abstract((rows, manifest.hidden_size), placement.kernels.activation_dtype)
+        yield _head_file(rows), compiled.head, (weights, hidden, integers())

@@ -12,52 +12,16 @@ from tomlm.cli import app
 from tomlm.loading import LoadOptions
 from tomlm.options import RequestOptions
 
-COMPILE = set(
-    [
-        "spec",
-        "dtype",
-        "quantize",
-        "kv_layout",
-        "kv_dtype",
-        "max_context",
-        "kv_memory",
-        "tp",
-        "ep",
-        "draft",
-        "draft_quantize",
-        "max_adapters",
-        "adapter_rank",
-        "random_weights",
-        "target",
-        "config",
-        "tokenizer",
-        "relower",
-    ]
-)
-REQUEST = set(
-    [
-        "max_new_tokens",
-        "n",
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-        "logit_bias",
-        "no_repeat_ngram_size",
-        "seed",
-        "stop",
-        "ignore_eos",
-        "logprobs",
-        "crop_prompt",
-        "adapter",
-        "json_schema",
-        "regex",
-        "system",
-    ]
-)
+COMPILE = {
+    *("spec", "dtype", "quantize", "kv_layout", "kv_dtype", "max_context", "max_sequences", "max_step_tokens"),
+    *("kv_memory", "tp", "ep", "draft", "draft_quantize", "max_adapters", "adapter_rank", "random_weights", "target"),
+    *("config", "tokenizer", "relower"),
+}
+REQUEST = {
+    *("max_new_tokens", "n", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
+    *("frequency_penalty", "no_repeat_ngram_size", "logit_bias", "seed", "stop", "ignore_eos", "logprobs"),
+    *("crop_prompt", "adapter", "json_schema", "regex", "system"),
+}
 
 
 def flags(names):
@@ -92,7 +56,7 @@ def test_methods_and_results():
 
 def test_options():
     only_in_python = {"choices", "chat_template_kwargs", "top_logprobs", "keep_special_tokens"}
-    assert LoadOptions.__optional_keys__ == COMPILE | {"max_step_tokens", "max_sequences"}
+    assert LoadOptions.__optional_keys__ == COMPILE
     assert RequestOptions.model_fields.keys() == REQUEST | only_in_python
 
 

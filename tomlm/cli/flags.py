@@ -25,6 +25,8 @@ def compile_options(
     kv_layout: Annotated[str | None, _model("paged, contiguous or ring. By default, as in the spec.")] = None,
     kv_dtype: Annotated[str | None, _model("The dtype of cached keys and values.")] = None,
     max_context: Annotated[int | None, _model("The most tokens in a sequence.")] = None,
+    max_sequences: Annotated[int | None, _model("The most sequences in one step.")] = None,
+    max_step_tokens: Annotated[int | None, _model("The most tokens in one step.")] = None,
     kv_memory: Annotated[str | None, _model("The size of the KV pool, such as 4GiB.", metavar="SIZE")] = None,
     tp: Annotated[int | None, _model("Devices that share each layer.")] = None,
     ep: Annotated[int | None, _model("Devices that share the experts.")] = None,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tomlm.cli.console import Progress, stderr
+from tomlm.cli.hosts import host_flags
 from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, Options, compile_flags, load_model, request_flags
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.files import MAX_TEXT_BYTES, decode_text
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 @compile_flags
 @request_flags
+@host_flags
 def run(
     model: ModelArgument = DEFAULT_MODEL,
     *,
@@ -36,13 +38,19 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
     compile_options: Options,
     request_options: Options,
+    host_options: int | None,
 ) -> None:
     """Compile a model, and generate from it."""
     from tomlm.options import RequestOptions
 
     options = RequestOptions.parse(**request_options)
     id_lists = [_parse_ids(ids) for ids in prompt_ids or []]
-    texts = prompt or ([] if id_lists else [_read_standard_input()])
+    is_follower = bool(host_options)
+    texts = prompt or ([] if id_lists or is_follower else [_read_standard_input()])
+    if host_options is not None:
+        from tomlm.hosts import from_first_host
+
+        texts = from_first_host(texts)
     progress = Progress()
     with load_model(model, compile_options, progress) as loaded, contextlib.ExitStack() as cleanup:
         cleanup.callback(progress.mute)
@@ -53,7 +61,9 @@ def run(
         requests = [loaded.prepare(each, options) for each in (*prompts, *id_lists)]
         logger.info("Sampling: %s", _describe(requests[0].request.sampling))
         as_json = as_json or options.logprobs
-        if len(requests) == options.n == 1 and loaded.has_tokenizer and not as_json:
+        if is_follower:
+            completions = loaded.complete(requests)
+        elif len(requests) == options.n == 1 and loaded.has_tokenizer and not as_json:
             completions = [_stream(loaded, requests[0], progress)]
         else:
             completions = loaded.complete(requests)
@@ -113,7 +123,7 @@ def _summary(completions: Sequence["Completion"]) -> str:
     tokens = sum(len(completion.token_ids) for completion in completions)
     parts = [f"{tokens} tokens in {max(completion.timings.total_seconds for completion in completions):.1f} s"]
     if len(completions) == 1 and (rate := completions[0].timings.decode_tokens_per_second):
-        parts.append(f"{rate:.1f} a second after the first")
+        parts.append(f"decoding {rate:.1f} a second")
     if any(completion.finish_reason == "length" for completion in completions):
         parts.append("cut off by --max-new-tokens or the context")
     return ", ".join(parts)

@@ -27,12 +27,12 @@ Options = dict[str, Any]
 
 def compile_flags(command: Command) -> Command:
     """Give a command the compile flags. Those that were set arrive in its parameter `compile_options`."""
-    return _with_flags(command, flags.compile_options, dict)
+    return with_flags(command, flags.compile_options, dict)
 
 
 def request_flags(command: Command) -> Command:
     """Give a command the request flags. Those that were set arrive in its parameter `request_options`."""
-    return _with_flags(command, flags.request_options, _python_spelling)
+    return with_flags(command, flags.request_options, _python_spelling)
 
 
 def load_model(model: str, compile_options: Options, progress: Progress | None = None) -> "Model":
@@ -46,20 +46,21 @@ def load_model(model: str, compile_options: Options, progress: Progress | None =
         raise
 
 
-def _with_flags(command: Command, group: Command, convert: Callable[[Options], Options]) -> Command:
+def with_flags(command: Command, group: Command, convert: Callable[[Options], Any]) -> Command:
+    """Add the parameters of `group` to a command, which gets those that were set, converted, under the group's name."""
     added = inspect.signature(group).parameters
 
     @functools.wraps(command)
-    def with_flags(**arguments: Any) -> None:
+    def extended(**arguments: Any) -> None:
         values = {name: arguments.pop(name) for name in added}
         given = {name: value for name, value in values.items() if value is not added[name].default}
         command(**arguments, **{group.__name__: convert(given)})
 
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != group.__name__]
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *added.values())]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_flags
+    extended.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    extended.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return extended
 
 
 def _python_spelling(given: Options) -> Options:
