@@ -9,6 +9,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 AXES = ("ep", "tp")
 GPUS_PER_HOST = 8
 KIB, MIB = 2**10, 2**20
+MEMORY_FRACTION = 0.92
+"""What the CLI lets JAX take. The rest is for the driver, cuBLAS and NCCL."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +117,7 @@ def compiler_options(platform: str, kernels: str = "xla") -> dict[str, str | int
     return {
         "xla_gpu_enable_command_buffer": commands,
         "xla_gpu_graph_min_graph_size": 1,
-        # Only the plain kernels need Triton, to fuse unpacking. cuBLAS adds the residual too, which saves a launch.
+        # The plain kernels need these to unpack and to pick an expert with no copy. cuBLAS saves a launch over Triton.
         "xla_gpu_enable_triton_gemm": kernels == "xla",
+        "xla_gpu_enable_dynamic_slice_fusion": kernels == "xla",
     }
