@@ -15,4 +15,6 @@ import jax  # noqa: E402
 from jaxtyping import install_import_hook  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
-install_import_hook(["tomlm.compiler.layers", "tomlm.compiler.network", "tomlm.kernels.xla"], "beartype.beartype")
+SHAPE_CHECKED = ["compiler.layers", "compiler.network", "kernels.xla", "kernels.cpu.sampler"]
+SHAPE_CHECKED += ["runtime.step", "runtime.rules", "runtime.packing"]
+install_import_hook([f"tomlm.{module}" for module in SHAPE_CHECKED], "beartype.beartype")

@@ -24,11 +24,19 @@ def shipped_specs() -> dict[str, Path]:
 
 def read_spec(path: Path, *, base: Path | None = None, within: Path | None = None) -> Spec:
     """`base` stands in for the spec that this one extends. A spec from a stranger may only extend files `within`."""
-    problems: list[Problem] = []
-    spec = _read(path, base, within, problems, MAX_EXTENDS)
-    if problems := [*problems, *vocabulary.check(spec)]:
+    spec, problems = read_with_problems(path, base=base, within=within)
+    if problems:
         raise SpecError(problems)
     return spec
+
+
+def read_with_problems(
+    path: Path, *, base: Path | None = None, within: Path | None = None
+) -> tuple[Spec, list[Problem]]:
+    """As much of the spec as can be read, and what is wrong with the rest."""
+    problems: list[Problem] = []
+    spec = _read(path, base, within, problems, MAX_EXTENDS)
+    return spec, [*problems, *vocabulary.check(spec)]
 
 
 def _read(path: Path, base: Path | None, within: Path | None, problems: list[Problem], depth: int) -> Spec:

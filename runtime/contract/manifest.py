@@ -155,7 +155,7 @@ class Manifest(Record):
     max_context: int
     stop_ids: tuple[int, ...]
     prefill_again_past: int | None
-    """Cached tokens mean one thing while a sequence is at most this long and another after, so it is prefilled again."""
+    """Cached tokens change their meaning once a sequence grows past this length, so it is then prefilled again."""
     buckets: tuple[Bucket, ...]
     """For each phase, in rising size."""
     cache_groups: tuple[CacheGroup, ...]

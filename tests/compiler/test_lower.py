@@ -53,7 +53,7 @@ def test_the_manifest_describes_the_weights_and_survives_json():
     assert Manifest.model_validate_json(compiled.manifest.model_dump_json()) == compiled.manifest
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "tp": 2, "kv_layout": "contiguous"}])
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8", "ep": 2, "kv_layout": "contiguous"}])
 def test_lowering_again_equals_compiling_afresh(options):
     first = tiny_compiled("gpt_oss")
     again = relower(first.plan, first.manifest, first.read_weight, CompileOptions(**options))

@@ -129,5 +129,5 @@ def test_int4_keeps_tables_at_int8_and_routers_exact():
 
 def test_a_tensor_of_nans_cannot_be_quantised(folder):
     rewrite(folder, lambda old: old | {QUERY: old[QUERY] * np.nan})
-    with pytest.raises(TomlmError, match="Cannot quantise layers.0.attention.qkv"):
+    with pytest.raises(TomlmError, match=r"Cannot quantise layers\.0\.attention\.qkv"):
         compile_model(folder, CompileOptions(quantize="int8")).read_weight("layers.0.attention.qkv.matrix")
