@@ -1,0 +1,97 @@
+"""Every problem of a spec at once: in its text, in binding it to a config, and in matching it to stored tensors."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from tomlm.authoring.outline import Outline
+from tomlm.compiler.pipeline import match_headers
+from tomlm.compiler.spec.bind import Bound, bind
+from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.spec.model import Settings, Spec
+from tomlm.compiler.spec.problems import Origin, Problem, SpecError
+from tomlm.compiler.spec.reader import read_with_problems
+from tomlm.compiler.weights.published import Packing
+from tomlm.runtime.contract.errors import did_you_mean
+
+
+@dataclasses.dataclass
+class Findings:
+    problems: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    unchecked: str | None = None
+    """What could not be looked at, and why."""
+
+
+def check_spec(name: str, outline: Outline | None) -> Findings:
+    """With no outline, the spec is bound to its own defaults."""
+    config = outline.config if outline else {}
+    spec, problems = _read(name, config)
+    findings = Findings(condense(problems))
+    if outline is None and any(key.default is None and key.allowed is None for key in spec.config.values()):
+        findings.unchecked = "Values were not checked, since some config keys have no default. Name a checkpoint."
+        return findings
+    try:
+        bound = bind(_without(spec, problems), config)
+    except SpecError as error:
+        findings.problems += condense(each for each in error.problems if not _follows(each, problems))
+        findings.unchecked = "Tensors are checked once these are mended." if outline else None
+        return findings
+
+    for key in bound.unread_keys:
+        repair = did_you_mean(key, spec.config) or " Read it in [config], or list it under `inert`."
+        findings.warnings.append(f"the spec does not read the config's '{key}'.{repair}")
+    try:
+        findings.problems += _tensor_problems(bound, outline)
+    except SpecError as error:
+        findings.problems += condense(each for each in error.problems if not _follows(each, problems))
+    if outline and outline.headers is None:
+        findings.unchecked = "Tensors were not checked, since there are none beside the config."
+    return findings
+
+
+def condense(problems: Iterable[Problem]) -> list[str]:
+    """One line for a fault of one entry that shows in many layers."""
+    alike = defaultdict(list)
+    for problem in dict.fromkeys(problems):
+        gist = re.sub(r"\d+", "", problem.message.partition(". ")[0])
+        alike[problem.where, gist].append(problem)
+    return [f"{first}{f' ({len(rest)} more like it)' if rest else ''}" for first, *rest in alike.values()]
+
+
+def _read(name: str, config: dict[str, object]) -> tuple[Spec, list[Problem]]:
+    try:
+        return find_spec(config, name), []
+    except SpecError:
+        return read_with_problems(Path(name))
+
+
+def _without(spec: Spec, problems: list[Problem]) -> Spec:
+    """The spec less its faulty settings, so that the others can be checked."""
+    faulty = {problem.where for problem in problems}
+
+    def sound(settings: Settings) -> Settings:
+        return {key: entry for key, entry in settings.items() if entry.origin not in faulty}
+
+    rules = tuple(dataclasses.replace(rule, settings=sound(rule.settings)) for rule in spec.rules)
+    return dataclasses.replace(spec, settings=sound(spec.settings), rules=rules)
+
+
+def _follows(problem: Problem, earlier: list[Problem]) -> bool:
+    """Whether it only repeats an earlier problem, or misses the setting that one concerns."""
+    if any(problem.where == each.where for each in earlier):
+        return True
+    return bool(earlier) and ("is required" in problem.message or "is needed" in problem.message)
+
+
+def _tensor_problems(bound: Bound, outline: Outline | None) -> list[str]:
+    if outline is None or outline.headers is None:
+        _, matching = match_headers(bound, {}, Packing())
+        unnamed = [each for each in matching.missing if not isinstance(each.where, Origin)]
+        return condense(unnamed)
+    _, matching = match_headers(bound, outline.headers, Packing.of(outline.config))
+    advice = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
+    unused = [f"{tensor}: {advice}" for tensor in outline.describe(matching.unused)]
+    return [*condense([*matching.missing, *matching.misshapen]), *unused]

@@ -1,0 +1,81 @@
+"""Find the first sublayer at which tomlm and transformers part, knowing nothing of how either model is built.
+
+Every tensor that torch computes with the shape of the residual stream is kept. A stage of ours is right if it equals any
+of them, and the culprit is the stage after the last right one.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from tomlm.authoring.reference import logits_of, torch
+
+SKETCH_WIDTH = 32
+"""Tensors are kept as random projections this wide, which preserve distances well enough."""
+MAX_ERROR = 2e-4
+
+Stream = Float[np.ndarray, "tokens _width"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Divergence:
+    stage: str
+    after: str | None
+    """The last stage that agrees."""
+    error: float | None = None
+    """Relative to the nearest tensor of the reference, for the worst token."""
+    position: int | None = None
+    """The first token that differs."""
+
+    def __str__(self) -> str:
+        lines = [f"First divergence: {self.stage}" + (f" ({self.after} agrees)" if self.after else "")]
+        if self.error is not None:
+            lines.append(f"It is off by up to {self.error:.2%}, from position {self.position} on.")
+        if self.position:
+            lines.append("Earlier positions agree, so suspect what mixes tokens: position, window or score scale.")
+        return "\n".join(lines)
+
+
+def run_beside(model: Any, ids: list[int], stages: Mapping[str, Stream]) -> tuple[Any, Divergence]:
+    """The reference's logits, and where to look if they differ from ours."""
+    shapes, seen = {stream.shape for stream in stages.values()}, []
+
+    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.is_floating_point() and result.squeeze().shape in shapes:
+                seen.append(_sketch(result.squeeze().detach().float().numpy()))
+            return result
+
+    with Watch():
+        logits = logits_of(model)(ids)
+    return logits, locate(stages, np.stack(seen))
+
+
+def locate(stages: Mapping[str, Stream], seen: Float[np.ndarray, "tensors tokens sketch"]) -> Divergence:
+    errors = {}
+    for label, stream in stages.items():
+        ours = _sketch(stream)
+        by_token = np.linalg.norm(seen - ours, axis=-1) / np.maximum(np.linalg.norm(ours, axis=-1), 1e-30)
+        by_token = np.nan_to_num(by_token, nan=np.inf)
+        errors[label] = by_token[by_token.mean(-1).argmin()]
+    labels = list(errors)
+    right = max((place + 1 for place, label in enumerate(labels) if errors[label].max() <= MAX_ERROR), default=0)
+    after = labels[right - 1] if right else None
+    if right == len(labels):
+        return Divergence("head", after)
+    wrong = errors[labels[right]]
+    return Divergence(labels[right], after, float(wrong.max()), int((wrong > MAX_ERROR).argmax()))
+
+
+def _sketch(stream: Stream) -> Float[np.ndarray, "tokens sketch"]:
+    return stream @ _projection(stream.shape[-1])
+
+
+@functools.cache
+def _projection(width: int) -> Float[np.ndarray, "width sketch"]:
+    return np.random.RandomState(0).standard_normal((width, SKETCH_WIDTH)).astype(np.float32)

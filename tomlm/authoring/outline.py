@@ -1,0 +1,68 @@
+"""A model without its weights: the config, and the name and shape of each tensor."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tomlm import hub
+from tomlm.authoring import patterns
+from tomlm.authoring.golden import Golden
+from tomlm.compiler.source import Source
+from tomlm.compiler.weights.safetensors import DTYPES
+from tomlm.compiler.weights.stores import Header, is_orbax
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.files import read_json
+from tomlm.sources import locate
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    config: dict[str, Any]
+    headers: Mapping[str, Header] | None
+    """None if only the config is known."""
+
+    def describe(self, names: Iterable[str]) -> list[str]:
+        """These tensors with their shapes, a line for each that repeats across layers and experts."""
+        by_shape = defaultdict(list)
+        for name in names:
+            by_shape[(self.headers or {})[name].shape].append(name)
+        return sorted(f"{each} {list(shape)}" for shape, alike in by_shape.items() for each in patterns.compress(alike))
+
+
+def is_golden(name: str | Path) -> bool:
+    return Path(name).suffix == ".json" and "greedy_ids" in read_json(Path(name))
+
+
+def read_source(name: str) -> Source:
+    """The config of a hub id, a folder, a golden or a config file. No weight is fetched."""
+    if is_golden(name):
+        return Source(Golden.read(name).config)
+    if name.endswith(".json"):
+        return Source(read_json(Path(name)))
+    return Source.of(locate(name, weights=False))
+
+
+def read_outline(name: str, config: str | None = None) -> Outline:
+    """`config` is for a folder that has none of its own, such as one from Orbax."""
+    headers: Mapping[str, Header] | None = None
+    if is_golden(name):
+        normals = Golden.read(name).tensors.items()
+        headers = {each: Header(n.shape, np.dtype("float32")) for key, n in normals for each in patterns.expand(key)}
+    elif not name.endswith(".json"):
+        folder = locate(name, weights=False)
+        if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 - As `locate` decides.
+            headers = {each: _header(each, *stored) for each, stored in hub.fetch_outline(name)[1].items()}
+        elif is_orbax(folder) or any(folder.glob("*.safetensors*")):
+            headers = Source({}, folder).open().headers
+    return Outline(read_source(config or name).config, headers)
+
+
+def _header(name: str, shape: tuple[int, ...], code: str) -> Header:
+    if code not in DTYPES:
+        raise TomlmError(f"The tensor '{name}' is stored as {code}, which tomlm cannot read. Use a float checkpoint.")
+    return Header(shape, DTYPES[code])

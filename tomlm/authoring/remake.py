@@ -1,0 +1,53 @@
+"""Make goldens with transformers: again from their own configs, or afresh from a model type or a real config."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tomlm.authoring import reference
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden
+from tomlm.authoring.outline import is_golden, read_source
+from tomlm.authoring.shrink import shrink
+from tomlm.runtime.contract.errors import TomlmError
+
+
+def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
+    return shrink(config, reference.resolve(config))
+
+
+def starting_config(name: str) -> dict[str, Any]:
+    """A model type's defaults or a checkpoint's config, shrunk. A config that is tiny already is left as it is."""
+    if "/" not in name and not name.endswith(".json") and not Path(name).exists():
+        return shrunk(reference.default_config(name))
+    config = read_source(name).config
+    return config if reference.count_parameters(config) <= MAX_PARAMETERS // 4 else shrunk(config)
+
+
+def make(path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any], seed: int | None) -> Golden:
+    """Write the golden at `path`. With no config, that of the golden which is there serves, and its seed."""
+    if path.suffix != ".json" or (path.exists() and not is_golden(path)):
+        raise TomlmError(f"{path} is not a golden, and will not be overwritten by one. Name a new .json file.")
+    if config is None:
+        if not path.exists():
+            raise TomlmError(f"There is no golden {path}. To make one, add --from with a model type or a config.")
+        old = Golden.read(path)
+        if not old.reference.startswith("transformers"):
+            raise TomlmError(f"{path} was recorded from {old.reference}. Record it again with record_golden.")
+        config, seed = old.config, old.seed if seed is None else seed
+    golden = reference.record(_changed(config, changes), seed or 0)
+    golden.write(path)
+    return golden
+
+
+def _changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A dotted key reaches into an inner object."""
+    changed = copy.deepcopy(dict(config))
+    for dotted, value in changes.items():
+        *outer, key = dotted.split(".")
+        table = changed
+        for name in outer:
+            if not isinstance(table := table.get(name), dict):  # type: ignore[assignment]
+                raise TomlmError(f"Cannot set {dotted}: the config has no object '{name}'. Set all of it, as JSON.")
+        table[key] = value
+    return changed

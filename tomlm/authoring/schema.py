@@ -1,0 +1,99 @@
+"""The JSON Schema of a spec, for editors. Its settings come from the plan's classes, and its roles from `ROLES`."""
+
+from typing import Any
+
+from tomlm.compiler.plan.model import Tables
+from tomlm.compiler.plan.roles import ROLES
+from tomlm.compiler.spec.reader import FORMAT, shipped_specs
+
+Schema = dict[str, Any]
+
+_EXPRESSION = {"$ref": "#/$defs/Expression"}
+_STORED = {"$ref": "#/$defs/Stored"}
+_TEXT = {"type": "string"}
+_TEXTS = {"type": "array", "items": _TEXT}
+_WHEN = {"anyOf": [_EXPRESSION, {"type": "boolean"}], "description": "This table applies only where it holds."}
+
+
+def spec_schema() -> Schema:
+    plan = Tables.model_json_schema()
+    tables = {name: _as_written(table) for name, table in plan["properties"].items()}
+    rule = {"when": _WHEN, "name": _TEXT | {"description": "A rule of the same name replaces this one."}}
+    rule |= {name: table for name, table in tables.items() if name != "model"}
+    config_key = _table({"default": {}, "aliases": _TEXTS, "allowed": {"type": "array"}})
+    headings: dict[str, tuple[Schema, str]] = {
+        "format": ({"const": FORMAT}, "The version of the spec language. It is inherited."),
+        "extends": (
+            {"anyOf": [{"enum": list(shipped_specs())}, _TEXT | {"pattern": r"\.toml$"}]},
+            "A shipped spec's name, or a relative path.",
+        ),
+        "model_types": (_TEXTS, "The values of config.json's model_type that this spec serves."),
+        "wraps": (_TEXT, "The key of config.json that holds the decoder's config."),
+        "inert": (_TEXTS, "Patterns of config keys that do not change the output."),
+        "config": (
+            {"type": "object", "additionalProperties": {"anyOf": [config_key, {"not": {"type": "object"}}]}},
+            "The keys read from config.json, with their defaults.",
+        ),
+        "let": ({"type": "object"}, "Names for intermediate values."),
+        "refuse": (_array(_table({"when": _WHEN, "because": _TEXT}), "when", "because"), "Configs that cannot run."),
+        "layers": (_array(_table(rule), "when"), "Settings for some layers, applied in order."),
+        "weights": (_weights(""), "Where the checkpoint stores each weight."),
+    }
+    stored = _table({"name": _TEXT, "groups": _or_expression({"type": "integer"}), "transposed": {"type": "boolean"}})
+    one_name = {"anyOf": [_TEXT, stored | {"required": ["name"]}]}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "tomlm spec",
+        **_table({name: form | {"description": text} for name, (form, text) in headings.items()} | tables),
+        "$defs": {
+            "Expression": _TEXT | {"pattern": "^="},
+            "Stored": {"anyOf": [one_name, {"type": "array", "items": one_name}]},
+            **{name: _settings(node) for name, node in plan["$defs"].items()},
+        },
+    }
+
+
+def _settings(node: Schema) -> Schema:
+    """No key is required, since a parent spec or another table may give it."""
+    keys = {name: _or_expression(_as_written(key)) for name, key in node["properties"].items()}
+    return _table(keys | {"when": _WHEN}) | {"description": node.get("description", "")}
+
+
+def _as_written(value: Schema) -> Schema:
+    """TOML has no null, a table need not repeat its `type`, and a norm may be `true` or `false`."""
+    if options := value.get("anyOf") or value.get("oneOf"):
+        return _notes(value) | {"anyOf": [_as_written(option) for option in options if option != {"type": "null"}]}
+    if value.get("$ref", "").endswith("Norm"):
+        return _notes(value) | {"anyOf": [{"$ref": value["$ref"]}, {"type": "boolean"}]}
+    written = {key: item for key, item in value.items() if key not in ("title", "default")} | _notes(value)
+    return written | ({"items": _or_expression(value["items"])} if "items" in value else {})
+
+
+def _notes(value: Schema) -> Schema:
+    return {key: value[key] for key in ("description", "default") if isinstance(value.get(key), str | int | float)}
+
+
+def _or_expression(value: Schema) -> Schema:
+    notes = _notes(value)
+    return notes | {"anyOf": [{key: item for key, item in value.items() if key not in notes}, _EXPRESSION]}
+
+
+def _weights(table: str) -> Schema:
+    keys: Schema = {role: _STORED | {"description": meaning} for role, meaning in ROLES[table].items()}
+    keys |= {name.rpartition(".")[2]: _weights(name) for name in ROLES if name and name.rpartition(".")[0] == table}
+    if not table:
+        keys["prefixes"] = _TEXTS | {"description": "Each is tried before every name."}
+        keys["layers"] = _TEXT | {"description": "What comes before the names of a layer's weights."}
+        keys["ignore"] = _TEXTS | {"description": "Patterns of stored tensors that are not used."}
+    # An activation's learned scalars have names of the author's choosing, and `a+b` is one tensor with two roles.
+    return _table(keys) | (
+        {"additionalProperties": _STORED} if "up" in keys else {"patternProperties": {r"\+": _STORED}}
+    )
+
+
+def _table(keys: Schema) -> Schema:
+    return {"type": "object", "properties": keys, "additionalProperties": False}
+
+
+def _array(item: Schema, *required: str) -> Schema:
+    return {"type": "array", "items": item | {"required": list(required)}}

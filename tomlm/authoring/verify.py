@@ -1,0 +1,147 @@
+"""Run a checkpoint three ways and compare: cached decoding, one full pass, and transformers."""
+
+import dataclasses
+import importlib.util
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+import tomlm
+from tomlm.authoring.compare import STEP_TOKENS, TOLERANCE, GoldenMismatch, check_golden
+from tomlm.authoring.golden import Golden
+from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
+from tomlm.compiler.options import CompileOptions
+from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.trace import trace
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.request import MAX_TOP_LOGPROBS
+
+NEW_TOKENS = 32
+PROMPT = (
+    "The lighthouse keeper wrote the same three things in her log each night: the direction of the wind, the number of "
+    "ships that had passed, and whether the lamp had needed more oil. In forty years she missed only one entry, and "
+    "the reason, as she later told it, was that"
+)
+
+Logprobs = Float[np.ndarray, "tokens _outcomes"]
+Say = Callable[[str], None]
+
+
+def verify_checkpoint(
+    folder: Path, options: Mapping[str, Any], say: Say, prompt: str | None = None, tolerance: float | None = None
+) -> bool:
+    """Report each comparison as it is made, and return whether both pass."""
+    tolerance = TOLERANCE if tolerance is None else tolerance
+    run = Run(folder, options, prompt)
+    cached = run.against_cache()
+    say(f"Cached decoding against one full pass: {cached}.")
+
+    from tomlm.authoring import divergence, reference
+
+    logits, culprit = divergence.run_beside(reference.load(folder), run.ids, run.stages)
+    outside = run.against(logits)
+    say(f"The full pass against {reference.NAME}: {outside}.")
+    if not outside.gap <= tolerance:
+        say(str(culprit))
+    elif not cached.gap <= tolerance:
+        say("The full pass is right and cached decoding is not, so the fault is tomlm's own. Please report it.")
+    else:
+        say(f"Both agree to within {tolerance:g}.")
+        return True
+    return False
+
+
+def verify_golden(golden: Golden, options: Mapping[str, Any], say: Say) -> bool:
+    """transformers is needed only to name the sublayer behind a mismatch."""
+    try:
+        say(f"It matches {golden.reference}: the largest log-prob gap is {check_golden(golden, **options):.1e}.")
+    except GoldenMismatch as mismatch:
+        say(str(mismatch))
+        if golden.reference.startswith("transformers") and importlib.util.find_spec("transformers"):
+            with tempfile.TemporaryDirectory() as folder:
+                verify_checkpoint(golden.write_checkpoint(folder), options, say)
+        return False
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Agreement:
+    """Between two runs over the same tokens."""
+
+    gap: float
+    """The largest difference in the log-prob of a token of the sequence."""
+    kl: float
+    """The mean over positions, in nats."""
+    same_choice: int
+    positions: int
+
+    @classmethod
+    def of(cls, expected: Logprobs, actual: Logprobs, gaps: Any) -> "Agreement":
+        with np.errstate(invalid="ignore"):  # An impossible outcome adds nothing.
+            terms = np.where(np.isneginf(expected), 0, np.exp(expected) * (expected - actual))
+        same = int((expected.argmax(-1) == actual.argmax(-1)).sum())
+        return cls(float(np.abs(gaps).max()), max(float(terms.sum(-1).mean()), 0.0), same, len(expected))
+
+    def __str__(self) -> str:
+        return (
+            f"largest log-prob gap {self.gap:.1e}, mean KL {self.kl:.1e}, "
+            f"same likeliest token at {self.same_choice} of {self.positions} positions"
+        )
+
+
+class Run:
+    """Greedy decoding through the engine, and then one uncached pass of the plain XLA kernels over the same tokens."""
+
+    def __init__(self, folder: Path, options: Mapping[str, Any], prompt: str | None) -> None:
+        options = {"dtype": "float32", "max_step_tokens": STEP_TOKENS, "max_sequences": 1, **options}
+        with tomlm.load(folder, **options) as model:
+            prompt_ids = _prompt_ids(model, prompt)
+            (self._completion,) = model.generate(
+                [prompt_ids],
+                max_new_tokens=min(NEW_TOKENS, model.manifest.max_context - len(prompt_ids)),
+                temperature=0,
+                repetition_penalty=1.0,
+                ignore_eos=True,
+                logprobs=True,
+                top_logprobs=min(MAX_TOP_LOGPROBS, model.manifest.vocab_size),
+            )
+        *self.ids, last = prompt_ids + self._completion.token_ids
+        self._following = np.arange(len(self.ids)), [*self.ids[1:], last]
+        self.stages = trace(compile_model(folder, CompileOptions(**options)), self.ids)
+        self._logprobs = log_softmax(self.stages.pop("logits"))
+
+    def against_cache(self) -> Agreement:
+        """The engine reports only its likeliest tokens, so for KL all the others count as one outcome."""
+        done = self._completion
+        tops = done.top_logprobs or []
+        cached = np.array([list(top.values()) for top in tops])
+        rows = self._logprobs[-len(tops) :]
+        full = np.take_along_axis(rows, np.array([list(top) for top in tops]), -1)
+        gaps = self._logprobs[self._following] - [*(done.prompt_logprobs or ()), *(done.token_logprobs or ())]
+        agreement = Agreement.of(_with_the_rest(full), _with_the_rest(cached), gaps)
+        return dataclasses.replace(agreement, same_choice=int((rows.argmax(-1) == done.token_ids).sum()))
+
+    def against(self, logits: Any) -> Agreement:
+        expected = log_softmax(logits)
+        if expected.shape != self._logprobs.shape:
+            raise TomlmError(f"The reference has {expected.shape[1]} logits a token, and the spec another model.vocab.")
+        return Agreement.of(expected, self._logprobs, (expected - self._logprobs)[self._following])
+
+
+def _prompt_ids(model: tomlm.Model, prompt: str | None) -> list[int]:
+    if prompt is not None:
+        return list(model.tokenizer.encode(prompt))
+    if model.has_tokenizer:
+        ids = model.tokenizer.encode(PROMPT)
+    else:
+        ids = np.random.RandomState(0).randint(FIRST_ORDINARY_ID, model.manifest.vocab_size, PROMPT_TOKENS).tolist()
+    return list(ids[: model.manifest.max_context * 2 // 3])
+
+
+def _with_the_rest(top: Logprobs) -> Logprobs:
+    rest = np.maximum(1 - np.exp(top).sum(-1, keepdims=True), 1e-9)
+    return np.concatenate([top, np.log(rest)], -1)

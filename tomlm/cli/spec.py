@@ -1,0 +1,191 @@
+"""`tomlm spec`: tools for people who write specs."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from tomlm.cli.console import stderr
+from tomlm.cli.shared import Options, compile_flags
+from tomlm.cli.shared import _pairs as parse_pairs
+from tomlm.runtime.contract.errors import TomlmError
+
+DIVERGES = 1
+
+app = typer.Typer(help="List, check, explain, verify and draft specs.", no_args_is_help=True)
+
+Checkpoint = typer.Argument(help="A hub id, a checkpoint folder, a golden or a config.json.", show_default=False)
+Config = Annotated[str | None, typer.Option(metavar="FILE", help="The config.json for an Orbax folder.")]
+
+
+@app.command("list")
+def list_specs() -> None:
+    """Show the shipped specs."""
+    from tomlm.compiler.spec.reader import read_spec, shipped_specs
+
+    for name, path in shipped_specs().items():
+        spec = read_spec(path)
+        notes = [f"{'wraps' if spec.wraps else 'extends'} {spec.extends}"] if spec.extends else []
+        if spec.model_types != (name,):
+            notes.append(f"serves {', '.join(spec.model_types) or 'no model_type of its own'}")
+        print(f"{name:24}{'; '.join(notes)}".rstrip())
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a spec, with which editors complete and check one."""
+    from tomlm.authoring.schema import spec_schema
+
+    print(json.dumps(spec_schema(), indent=2))
+
+
+@app.command()
+def check(
+    spec: Annotated[str, typer.Argument(help="A spec file, or a shipped spec's name.")],
+    checkpoint: Annotated[str | None, Checkpoint] = None,
+    config: Config = None,
+) -> None:
+    """Report every problem of a spec, and of its fit to a checkpoint. No weight is downloaded."""
+    from tomlm.authoring.check import check_spec
+    from tomlm.authoring.outline import read_outline
+
+    named = checkpoint or config
+    findings = check_spec(spec, read_outline(named, config) if named else None)
+    for warning in findings.warnings:
+        stderr.print(f"warning: {warning}", style="yellow", markup=False)
+    unchecked = [findings.unchecked] if findings.unchecked else []
+    if count := len(findings.problems):
+        raise TomlmError("\n".join([f"{spec} has {count} problem{'s' * (count > 1)}:", *findings.problems, *unchecked]))
+    print(f"{spec}: no problems.", *unchecked)
+
+
+@app.command()
+@compile_flags
+def explain(
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, a spec file, a golden or a config.json.")],
+    compile_options: Options,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="One device's memory, such as 80GiB.")] = None,
+    context: Annotated[int | None, typer.Option(min=1, help="Tokens in each sequence; by default 4,096.")] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Sequences in the decode step of --target.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the resolved layers, their kernels, and the memory that the model needs, from its config alone."""
+    from tomlm.authoring.explain import Explanation, Room
+    from tomlm.loading import CompileChoices, parse_size
+
+    config, kv_memory = compile_options.pop("config", None), parse_size(compile_options.pop("kv_memory", None))
+    for name in compile_options.keys() - CompileChoices.__optional_keys__:
+        raise TomlmError(f"--{name.replace('_', '-')} changes nothing that explain shows. Leave it out.")
+    if memory and kv_memory:
+        raise TomlmError("Give --memory, which also holds the weights, or --kv-memory, which does not.")
+    if batch and "target" not in compile_options:
+        raise TomlmError("--batch sizes the report on a GPU. Add --target h100.")
+    explanation = Explanation(str(config or model), compile_options, Room(context, parse_size(memory), kv_memory))
+    report = None
+    if target := compile_options.get("target"):
+        from tomlm.gpu.report import target_report
+
+        sizes = {"batch": batch or 1, "context": explanation.context, "kv_memory": kv_memory}
+        report = target_report(explanation.compiled, target, **sizes)
+    if as_json:
+        print(json.dumps(explanation.to_json() | ({"target": report.to_json()} if report else {})))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    for title, rows in [*explanation.sections(), *([(f"Compiled for {target}", report.rows())] if report else [])]:
+        table = Table.grid(padding=(0, 2))
+        for label, text in rows:
+            table.add_row(f"  {label}", text)
+        console.print(title, style="bold")
+        console.print(table)
+
+
+@app.command()
+def verify(
+    model: Annotated[str, typer.Argument(help="A hub id, a checkpoint folder or a golden; with --tiny, or a config.")],
+    spec: Annotated[str | None, typer.Option(metavar="FILE", help="A spec file, or a shipped spec's name.")] = None,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Shrink the config to a random model, and record it.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where --tiny writes its golden.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="The text to run, in place of a built-in one.")] = None,
+    kv_layout: Annotated[str | None, typer.Option(help="paged, contiguous or ring.")] = None,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest log-prob gap; by default 1e-3.")] = None,
+) -> None:
+    """Run beside transformers in float32, and name the first sublayer that diverges. Exit with 1 if one does."""
+    from tomlm.authoring import Golden
+    from tomlm.authoring.outline import is_golden, read_source
+    from tomlm.authoring.verify import verify_checkpoint, verify_golden
+    from tomlm.compiler.spec.lookup import find_spec
+    from tomlm.sources import locate
+
+    if output and not tiny:
+        raise TomlmError("--output names the golden that --tiny writes. Add --tiny.")
+    if (tiny or is_golden(model)) and (prompt, tolerance) != (None, None):
+        raise TomlmError("A golden has its own prompt and tolerance. Leave out --prompt and --tolerance.")
+    options = {"spec": spec, "kv_layout": kv_layout}
+    if tiny:
+        from tomlm.authoring import remake
+
+        source = read_source(model)
+        found = find_spec(source.config, spec, source.folder)
+        path = output or Path(f"{source.config.get('model_type')}.json".replace("/", "_"))
+        golden = remake.make(path, remake.shrunk(source.config), {}, None)
+        print(f"Wrote {path}.")
+        with tempfile.TemporaryDirectory() as folder:
+            agrees = verify_checkpoint(golden.write_checkpoint(folder), options | {"spec": found.path}, print)
+    elif is_golden(model):
+        agrees = verify_golden(Golden.read(model), options, print)
+    else:
+        agrees = verify_checkpoint(locate(model, weights=True), options, print, prompt, tolerance)
+    if not agrees:
+        raise typer.Exit(DIVERGES)
+
+
+@app.command()
+def new(
+    checkpoint: Annotated[str, typer.Argument(help="A hub id, a checkpoint folder or a golden.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the draft to this new file.")] = None,
+    config: Config = None,
+) -> None:
+    """Draft a spec that extends the nearest shipped one, and list what is left to explain. No weight is downloaded."""
+    from tomlm.authoring.draft import draft_spec
+    from tomlm.authoring.outline import read_outline
+
+    if output and output.exists():
+        raise TomlmError(f"{output} exists already. Remove it, or name another file.")
+    draft = draft_spec(read_outline(checkpoint, config))
+    if output is None:
+        print(draft, end="")
+        return
+    output.write_text(draft, encoding="utf-8")
+    print(f"Wrote {output}. Edit it until `tomlm spec check {output} {checkpoint}` finds nothing.")
+
+
+@app.command()
+def record(
+    goldens: Annotated[list[Path], typer.Argument(help="Goldens to make again, or folders of them; or a new file.")],
+    start: Annotated[
+        str | None, typer.Option("--from", help="A model type, a hub id, a folder, a config.json or a golden.")
+    ] = None,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change the tiny config. Repeats.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="The first seed to try.")] = None,
+) -> None:
+    """Record goldens from transformers. Each is made again from its own config, unless --from gives another."""
+    paths = [each for path in goldens for each in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
+    if not paths or (start and len(paths) > 1):
+        raise TomlmError(f"Name {'one golden with --from' if start else 'at least one golden'}, not {len(paths)}.")
+    settings = parse_pairs("--set", changes or [])
+    from tomlm.authoring import remake
+
+    config, failures = remake.starting_config(start) if start else None, []
+    for path in paths:
+        try:
+            print(f"{path}: seed {remake.make(path, config, settings, seed).seed}", flush=True)
+        except TomlmError as error:
+            failures.append(f"{path}: {error}")
+    if failures:
+        raise TomlmError("\n".join(failures))
