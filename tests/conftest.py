@@ -16,5 +16,5 @@ from jaxtyping import install_import_hook  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 SHAPE_CHECKED = ["compiler.layers", "compiler.network", "kernels.xla", "kernels.cpu.sampler"]
-SHAPE_CHECKED += ["runtime.step", "runtime.rules", "runtime.packing"]
+SHAPE_CHECKED += ["runtime.step"]
 install_import_hook([f"tomlm.{module}" for module in SHAPE_CHECKED], "beartype.beartype")

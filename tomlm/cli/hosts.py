@@ -1,5 +1,7 @@
 """The flags that join several hosts."""
 
+import os
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -27,5 +29,8 @@ def _join(given: dict[str, Any]) -> Any:
     if given:
         from tomlm.hosts import join
 
+        # Gloo greets its peers on the process's standard output, which is kept for results.
+        sys.stdout = os.fdopen(os.dup(1), "w", errors="replace")
+        os.dup2(2, 1)
         join(given.get("coordinator"), given.get("hosts"), given.get("host_index"))
     return given.get("host_index")
