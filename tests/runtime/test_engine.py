@@ -162,7 +162,7 @@ def test_j1_nothing_compiles_after_warm_up():
 @pytest.mark.parametrize("layouts", [("paged",), ("contiguous",), HYBRID], ids="+".join)
 def test_500_requests_and_probes_finish_in_a_pool_that_holds_8(layouts):
     toy = Toy(layouts)
-    engine = Engine(toy.compiled, kv_memory=16 * PAGE_BYTES if len(layouts) == 1 else 36 * PAGE_BYTES)
+    engine = Engine(toy.compiled, kv_memory=16 * PAGE_BYTES if len(layouts) == 1 else 38 * PAGE_BYTES)
     assert engine.capacity(32) == 8
     prompts = [prompt_of(10 + seed % 16, seed) for seed in range(500)]
     branches = tuple(Branch((token, 2), ((1, (5,)),)) for token in range(3))

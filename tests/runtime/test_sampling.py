@@ -60,7 +60,9 @@ def test_s3_top_p_never_drops_the_best_and_renormalises_after_top_k():
 def test_s4_tiny_temperatures_are_greedy_and_a_nan_fails_only_its_request():
     engine = Engine(Toy(table=[logits(20, 10), logits(20, np.nan)]).compiled)
     cold = [ask([0], 3, Sampling(temperature=value)) for value in (0, 1e-4, 1e-30, 1e-300)]
-    broken, scored, *samples = run(engine, ask([1], 3, Sampling()), ask([1, 0], 0, prompt_logprobs=True), *cold)
+    broken, scored, *samples = run(
+        engine, ask([1], 3, Sampling()), ask([1, 0], 0, prompt_logprobs=True), *cold, may_fail=True
+    )
     assert [sample.ids for sample in samples] == [[0, 0, 0]] * 4
     for failed in (broken, scored):
         assert (failed.ids, failed.last.finish_reason) == ([], "error")

@@ -133,7 +133,9 @@ def test_a_grammar_that_fails_ends_only_its_own_request(method):
         raise TomlmError("too complex")
 
     broken = type("Broken", (OddAfterThree,), {method: fail})
-    failed, plain = run(Engine(Toy(table=COUNTING).compiled), ask([0], 3, new_grammar=broken), ask([0], 3))
+    failed, plain = run(
+        Engine(Toy(table=COUNTING).compiled), ask([0], 3, new_grammar=broken), ask([0], 3), may_fail=True
+    )
     assert (failed.last.finish_reason, str(failed.last.error), plain.ids) == ("error", "too complex", [1, 2, 3])
 
 

@@ -147,14 +147,14 @@ class Sample:
     last = property(lambda self: self.updates[-1])
 
 
-def run(engine, *requests):
+def run(engine, *requests, may_fail=False):
     """Submit the requests together, and give all their samples in order."""
     samples, ended = [], queue.SimpleQueue()
 
     def listen(first, update):
         samples[first + update.sample].updates.append(update)
         if update.finish_reason:
-            ended.put(None)
+            ended.put(update.error)
         return True
 
     with engine.together():
@@ -162,7 +162,8 @@ def run(engine, *requests):
             engine.submit(request, functools.partial(listen, len(samples)))
             samples += [Sample() for _ in range(request.n)]
     for _ in samples:
-        ended.get(timeout=600)
+        if (error := ended.get(timeout=600)) and not may_fail:
+            raise error
     return samples
 
 
@@ -172,8 +173,6 @@ def ask(prompt, count, sampling=GREEDY, **options):
 
 def generate(engine, prompt, count, sampling=GREEDY, **options):
     (sample,) = run(engine, ask(prompt, count, sampling, **options))
-    if sample.last.error:
-        raise sample.last.error
     return sample.ids
 
 
