@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 class CpuKernels(Kernels):
     """Everything is computed in float32, with one exception.
 
-    Under bfloat16 with AVX2, the inputs of an int8, int4 or fp4 matrix are rounded to 16-bit integers, with one scale
-    for each 32.
+    Under bfloat16 with AVX2, the inputs of a quantised matrix are rounded to integers, with one scale for each 32: to
+    16 bits for int8 and fp4, and to 8 bits for int4.
     """
 
     name: ClassVar[str] = "cpu"

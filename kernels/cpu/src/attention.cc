@@ -39,7 +39,7 @@ INLINE void Accumulate(Floats (&sums)[kRows][kParts], const float* a, int64_t a_
     UNROLL for (int part = 0; part < kParts; ++part) entries[part] = Load(b + part * kLanes);
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats factor = Splat(a[row * a_stride + i]);
-      UNROLL for (int part = 0; part < kParts; ++part) MultiplyAdd(sums[row][part], factor, entries[part]);
+      UNROLL for (int part = 0; part < kParts; ++part) sums[row][part] += factor * entries[part];
     }
   }
 }

@@ -20,7 +20,7 @@ struct Matrix {
 int64_t TiledBytes(const Matrix& matrix);
 
 // Applies expert 0 to the first `sizes[0]` rows, and so on. Rows left over become zero. Unless `exact`, inputs may be
-// rounded to 16 bits to meet integer weights.
+// rounded to integers to meet integer weights.
 void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, bool exact, float* out);
 
 void Embed(const Matrix& matrix, const int32_t* ids, int64_t rows, float* out);

@@ -1,4 +1,5 @@
 // Cuts a dense or grouped linear map into tasks for the workers, and each task into tiles for products.h.
+#include "integer_product.h"
 #include "products.h"
 #include "workers.h"
 
@@ -135,7 +136,7 @@ void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* s
     using Format = decltype(format);
 #ifdef __AVX2__
     if constexpr (Format::kScaleBytes > 0 && !std::is_same_v<Format, Fp8Format>) {
-      if (!exact && matrix.group == IntegerProduct<Format>::kGroup) {
+      if (!exact && matrix.group == kIntegerGroup) {
         return Run<IntegerProduct, Format>(matrix, x, rows, sizes, out);
       }
     }

@@ -50,7 +50,8 @@ def as_rounded(kernels, matrix, x):
         return x
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peaks = np.abs(groups).max(-1, keepdims=True)
-    return (np.rint(groups * (32767 / peaks)) * (peaks / 32767)).reshape(len(x), -1)[:, : x.shape[1]]
+    largest = 127 if matrix.encoding == "int4" else 32767
+    return (np.rint(groups * (largest / peaks)) * (peaks / largest)).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def widened(matrix):
