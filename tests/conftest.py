@@ -17,4 +17,7 @@ from jaxtyping import install_import_hook  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 4)
 SHAPE_CHECKED = ["compiler.layers", "compiler.network", "kernels.xla", "kernels.cpu.sampler"]
 SHAPE_CHECKED += ["runtime.step"]
-install_import_hook([f"tomlm.{module}" for module in SHAPE_CHECKED], "beartype.beartype")
+install_import_hook(
+    [f"tomlm.{module}" for module in SHAPE_CHECKED],
+    "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",  # An int will do for a float.
+)

@@ -143,8 +143,7 @@ class Plan(Node):
 
     @property
     def added_position(self) -> Learned | Sinusoidal | None:
-        position = self.layers[0].position
-        return position if isinstance(position, Learned | Sinusoidal) else None
+        return next((each.position for each in self.layers if isinstance(each.position, Learned | Sinusoidal)), None)
 
     @property
     def rope_thresholds(self) -> set[int]:
@@ -159,8 +158,7 @@ class Plan(Node):
         if len(self.rope_thresholds) > 1:
             raise ValueError("all longrope layers must share one original_max_position_embeddings.")
         for index, layer in enumerate(self.layers):
-            is_added = self.added_position or isinstance(layer.position, Learned | Sinusoidal)
-            if is_added and layer.position != self.added_position:
+            if layer.attention and self.added_position not in (None, layer.position):
                 raise ValueError("positions that are added to the embedding cannot differ by layer.")
             if layer.side and not self.model.side_input:
                 raise ValueError("a side branch needs [model.side_input].")
