@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Explain in two sentences why the sky is blue.
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/src/*)
+
+.PHONY: run test lint test-reference test-full
+
+run: $(VENV)/.installed
+	$(BIN)/compile-and-run --prompt "$(PROMPT)"
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -n auto
+
+lint: $(VENV)/.installed-lint $(VENV)/.installed-reference
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-reference: $(VENV)/.installed-reference
+	$(BIN)/pytest -n auto -m "reference and not full"
+
+test-full: $(VENV)/.installed-reference
+	$(BIN)/pytest -n auto -m "full and not cuda"
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable ".[test]"
+	@touch $@
+
+# An extra's packages alone, so that the kernels are not built again.
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/pip install --requirement $@.txt
+	@touch $@
