@@ -5,6 +5,7 @@ split only; figures come from the `report` split.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import time
@@ -34,6 +35,20 @@ class Ticket(BaseModel):
     reply_by: Literal["email", "call"] = Field(description="How the customer wants to be answered.")
 
 
+def decide(model: tomlm.Model, text: str, **options: Any) -> tuple[Labels, int]:
+    decision = model.decide(Ticket, text, **options)
+    return decision.value.model_dump(), decision.telemetry.scored_tokens
+
+
+def generate(model: tomlm.Model, text: str) -> tuple[Labels, int]:
+    prompt = Prompt(read_fields(Ticket.model_json_schema()), "", DecideOptions())
+    completion = model.chat(prompt.messages(text), json_schema=Ticket, temperature=0, max_new_tokens=256)
+    return json.loads(completion.text), len(completion.token_ids)
+
+
+METHODS = {"decide": decide, "subtract_prior": functools.partial(decide, subtract_prior=True), "generate": generate}
+
+
 def accuracy(answers: list[Labels], truths: list[Labels]) -> dict[str, float]:
     pairs = list(zip(answers, truths, strict=True))
     return {name: statistics.mean(ours[name] == right[name] for ours, right in pairs) for name in Ticket.model_fields}
@@ -43,27 +58,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--split", choices=("tune", "report"), default="report")
-    parser.add_argument("--examples", type=int, default=0, help="How many of the tune split to show the model.")
-    parser.add_argument("--subtract-prior", action="store_true")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments = parser.parse_args()
 
     tickets = [json.loads(line) for line in Path(__file__).with_name("decide_tickets.jsonl").read_text().splitlines()]
-    examples = [(ticket["text"], ticket["labels"]) for ticket in tickets[: arguments.examples]]
-    tickets = [ticket for ticket in tickets[arguments.examples :] if ticket["split"] == arguments.split]
+    tickets = [ticket for ticket in tickets if ticket["split"] == arguments.split]
     truths = [ticket["labels"] for ticket in tickets]
-    prompt = Prompt(read_fields(Ticket.model_json_schema()), "", DecideOptions(examples=examples))
-
-    def decide(model: tomlm.Model, text: str) -> tuple[Labels, int]:
-        decision = model.decide(Ticket, text, examples=examples, subtract_prior=arguments.subtract_prior)
-        return decision.value.model_dump(), decision.telemetry.scored_tokens
-
-    def generate(model: tomlm.Model, text: str) -> tuple[Labels, int]:
-        completion = model.chat(prompt.messages(text), json_schema=Ticket, temperature=0, max_new_tokens=256)
-        return json.loads(completion.text), len(completion.token_ids)
 
     majority = {name: statistics.mode(truth[name] for truth in truths) for name in Ticket.model_fields}
     report("majority class", accuracy([majority] * len(truths), truths), f"on {len(tickets)} tickets")
-    for method in (decide, generate):
+    for name in arguments.methods:
+        method = METHODS[name]
         # Loading again keeps one method from finding the other's contexts in the prefix cache.
         with tomlm.load(arguments.model) as model:
             method(model, "Hello. " * 50)  # Compiles, and leaves the menu in the cache.
@@ -75,7 +80,7 @@ def main() -> None:
             read = statistics.mean(len(model.tokenizer.encode(ticket["text"])) for ticket in tickets)
         answers, tokens = zip(*outputs, strict=True)
         cost = f"median {statistics.median(seconds):.2f} s for {read:.0f} + {statistics.mean(tokens):.0f} tokens"
-        report(method.__name__, accuracy(list(answers), truths), cost)
+        report(name, accuracy(list(answers), truths), cost)
 
 
 def report(method: str, by_field: dict[str, float], cost: str) -> None:

@@ -18,7 +18,7 @@ class City(BaseModel):
 with tomlm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct") as model:
 
     def ask(question: str, **form: object) -> str:
-        return model.chat([{"role": "user", "content": question}], temperature=0, max_new_tokens=400, **form).text
+        return model.chat([{"role": "user", "content": question}], temperature=0, **form).text
 
     print(City.model_validate_json(ask("Describe Lisbon in JSON.", json_schema=City)).model_dump_json())
     print(ask("On what date did people first land on the Moon?", regex=r"[0-9]{4}-[0-9]{2}-[0-9]{2}"))

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import runpy
@@ -9,7 +10,7 @@ import pydantic
 import pytest
 
 import tomlm
-from tests.support_text import CHATML, tiny_model, tiny_text_checkpoint
+from tests.support_text import CHATML, tiny_text_checkpoint
 from tomlm.decide import DecideOptions, Decider
 from tomlm.decide.fields import read_fields
 from tomlm.decide.prompt import Prompt
@@ -24,6 +25,15 @@ class Parcel(pydantic.BaseModel):
     late: bool
     size: Literal[1, 10] | None
     tags: list[Literal["a", "b"]]
+
+
+def checkpoint(name="llama"):
+    return tiny_text_checkpoint(name, max_position_embeddings=2048)
+
+
+@functools.cache
+def roomy(name="llama"):
+    return tomlm.load(checkpoint(name), kv_memory="16MiB")
 
 
 def brute_force(score, model, context, openings, choices, **options):
@@ -68,7 +78,7 @@ def assert_as_brute_force(model, score, **options):
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next"])
 def test_probabilities_equal_brute_force(name):
-    assert_as_brute_force(tiny_model(name), uncached(tiny_model(name)))
+    assert_as_brute_force(roomy(name), uncached(roomy(name)))
 
 
 @pytest.mark.reference
@@ -88,7 +98,7 @@ def test_probabilities_equal_transformers_with_a_real_tokenizer():
 
 
 def test_a_dependent_field_is_scored_again_after_its_parents_final_value():
-    model = tiny_model()
+    model = roomy()
     overruled = not model.decide(Parcel, TEXT).value.late
     rule = tomlm.AtLeast(count=1, of={"late": overruled})
     decision = model.decide(Parcel, TEXT, depends_on={"city": "late"}, constraints=[rule])
@@ -99,14 +109,18 @@ def test_a_dependent_field_is_scored_again_after_its_parents_final_value():
 
 
 def test_the_prior_is_subtracted():
-    model = tiny_model()
+    model = roomy()
     given, prior = (brute_force(uncached(model), model, text, '{"city": ', CITIES)[0] for text in (TEXT, ""))
     probabilities = model.decide(Parcel, TEXT, subtract_prior=True).fields["city"].probabilities
     assert [*probabilities.values()] == pytest.approx(given / prior / (given / prior).sum(), abs=1e-4)
 
+    before = model.engine.stats().prompt_tokens
+    again = model.decide(Parcel, TEXT, subtract_prior=True).telemetry
+    assert model.engine.stats().prompt_tokens - before == again.prompt_tokens + again.scored_tokens
+
 
 def test_many_equal_separate_calls_and_share_the_menu():
-    model, texts = tiny_model(), [f"Parcel {'x' * n}" for n in range(6)]
+    model, texts = roomy(), [f"Parcel {'x' * n}" for n in range(6)]
     options = {"instructions": "Think of parcels.", "depends_on": {"size": "tags", "city": "size"}}
     together = list(model.decide_many(Parcel, iter(texts), **options))
     assert [decision.telemetry.contexts_per_pass for decision in together] == [1, 5, 5, 5, 5, 5]
@@ -121,10 +135,10 @@ def test_many_equal_separate_calls_and_share_the_menu():
 
 def test_500_contexts_in_a_pool_that_holds_8():
     texts = [f"{n:03}" for n in range(500)]
-    last = tiny_model().decide(FLAG, texts[-1])
+    last = roomy().decide(FLAG, texts[-1])
     tokens = last.telemetry.prompt_tokens + last.telemetry.scored_tokens
-    (group,) = tiny_model().manifest.cache_groups
-    with tomlm.load(tiny_text_checkpoint(), kv_memory=(8 * group.pages_for(tokens) + 1) * group.page_bytes) as model:
+    (group,) = roomy().manifest.cache_groups
+    with tomlm.load(checkpoint(), kv_memory=(8 * group.pages_for(tokens) + 1) * group.page_bytes) as model:
         assert model.engine.capacity(tokens) == 8
         decisions = list(model.decide_many(FLAG, texts))
     assert len(decisions) == 500
@@ -133,23 +147,23 @@ def test_500_contexts_in_a_pool_that_holds_8():
 
 
 def test_contexts_are_taken_as_needed_and_a_bad_one_spoils_only_itself():
-    model = tiny_model()
+    model = roomy()
     texts = itertools.chain(["a", "x" * model.engine.max_context, 7, "\ud800"], itertools.repeat("b"))
     outcomes = itertools.islice(Decider(model, FLAG).outcomes(texts), 5)
     assert [isinstance(outcome, tomlm.TomlmError) for outcome in outcomes] == [False, True, True, True, False]
 
 
 def test_255_choices_and_one():
-    decision = tiny_model().decide({"properties": {"n": {"enum": [*range(255)]}, "k": {"const": "k"}}}, TEXT)
+    decision = roomy().decide({"properties": {"n": {"enum": [*range(255)]}, "k": {"const": "k"}}}, TEXT)
     assert sum(decision.fields["n"].probabilities.values()) == pytest.approx(1)
     assert decision.value["k"] == "k"
-    assert tiny_model().decide({"properties": {"k": {"const": None}}}, TEXT).to_json()["fields"] == {
+    assert roomy().decide({"properties": {"k": {"const": None}}}, TEXT).to_json()["fields"] == {
         "k": {"value": None, "probabilities": {"null": 1}, "margin": 1, "allowed_mass": 1}
     }
 
 
 def test_a_low_share_is_warned_of_once(caplog):
-    assert all(d.fields["ok"].allowed_mass < 0.1 for d in tiny_model().decide_many(FLAG, ["a", "b"]))
+    assert all(d.fields["ok"].allowed_mass < 0.1 for d in roomy().decide_many(FLAG, ["a", "b"]))
     assert caplog.text.count("The choices of 'ok' got only") == 1
 
 
@@ -174,19 +188,20 @@ def test_reasoning_is_closed(monkeypatch):
         ({"depends_on": {"city": "lat"}}, "Did you mean 'late'"),
         ({"examples": [("a", {"city": "paris"})]}, "'paris' is not a choice"),
         ({"examples": [("a", {"tags": "a"})]}, "give it a list"),
+        ({"instructions": "a" * 3000}, "alone take 3,"),
         ({"instruction": "a"}, "Did you mean 'instructions'"),
         ({"chat_template_kwargs": {"messages": []}}, "not a template argument"),
     ],
 )
 def test_bad_options_are_refused_before_any_model_call(options, message):
-    steps = tiny_model().engine.stats().steps
+    steps = roomy().engine.stats().steps
     with pytest.raises(tomlm.TomlmError, match=message):
-        tiny_model().decide_many(Parcel, [TEXT], **options)
-    assert tiny_model().engine.stats().steps == steps
+        roomy().decide_many(Parcel, [TEXT], **options)
+    assert roomy().engine.stats().steps == steps
 
 
 def test_the_example(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["", str(tiny_text_checkpoint())])
+    monkeypatch.setattr(sys, "argv", ["", str(checkpoint())])
     runpy.run_path("examples/decide.py")
     tickets = [json.loads(line) for line in capsys.readouterr().out.splitlines()[::2]]
     assert len(tickets) == 2

@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+from tomlm.cli.hosts import host_flags
 from tomlm.cli.job import InputOption, OutputOption, run_with_progress
 from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
 
 
+@host_flags
 @compile_flags
 def batch(
     model: ModelArgument = DEFAULT_MODEL,
@@ -14,14 +16,24 @@ def batch(
     input_path: InputOption,
     output_path: OutputOption,
     compile_options: dict[str, Any],
+    host_options: int | None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Run it again to resume."""
+    from tomlm.jobs import lockstep
     from tomlm.jobs.batch import answer_lines
     from tomlm.jobs.runner import model_identity, open_job
     from tomlm.protocol import Service
 
+    if host_options:  # Only host 0 has the files.
+        with load_model(model, compile_options) as loaded:
+            lockstep.follow(Service(loaded).answer, loaded.engine.together)
+        return
     with open_job(input_path, output_path) as job, load_model(model, compile_options) as loaded:
         # With a second batch waiting, the engine never has to run short.
         window = 2 * max(bucket.sequences for bucket in loaded.manifest.buckets)
-        work = functools.partial(answer_lines, answer=Service(loaded).answer, window=window)
+        shared: dict[str, Any] = {"answer": Service(loaded).answer, "window": window}
+        if host_options is None:
+            work = functools.partial(answer_lines, **shared)
+        else:
+            work = functools.partial(lockstep.lead, together=loaded.engine.together, **shared)
         run_with_progress(job, {"command": "batch", **model_identity(loaded.manifest)}, work)

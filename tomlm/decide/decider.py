@@ -6,7 +6,6 @@ import graphlib
 import json
 import logging
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -18,6 +17,7 @@ from tomlm.decide.decision import Decision, Telemetry, field_decision
 from tomlm.decide.fields import Answers, Field, Question, field_named, read_fields
 from tomlm.decide.layout import Layout
 from tomlm.decide.options import DecideOptions
+from tomlm.decide.priors import score_once
 from tomlm.decide.prompt import Prompt
 from tomlm.decide.rows import Ids, Rows, Scores
 from tomlm.runtime.contract.errors import TomlmError
@@ -73,9 +73,13 @@ class Decider:
             functools.partial(model.tokenizer.encode, add_special_tokens=False),
         )
         self._empty_context = self._layout.context_ids("")
+        if len(self._empty_context) >= model.engine.max_context:
+            raise TomlmError(
+                f"The fields, instructions and examples alone take {len(self._empty_context):,} tokens, and the "
+                f"context holds {model.engine.max_context:,}. Shorten them, or raise --max-context."
+            )
         self._rows_seconds = time.perf_counter() - start
         self._adapter = model.adapter(self._options.adapter) if self._options.adapter else None
-        self._priors: weakref.WeakKeyDictionary[Rows, Scores] = weakref.WeakKeyDictionary()
         self._warned: set[str] = set()
 
     def decide(self, context: str) -> Decision[Any]:
@@ -134,8 +138,10 @@ class Decider:
             case.rows = self._rows_after_parents(case, self._waves[wave]) if wave else self._layout.rows
         with self._model.engine.together():
             for case in live:
+                probe = self._probe(case.context_ids, case.rows)
+                case.scored_tokens += sum(len(branch.ids) for branch in probe.branches)
                 try:
-                    case.pending = self._probe(case.context_ids, case.rows.values())
+                    case.pending = self._model.score(probe)
                 except TomlmError as error:
                     case.error = error
 
@@ -148,35 +154,24 @@ class Decider:
             rows |= {question: self._layout.rows_given(question, given) for question in field.questions}
         return rows
 
-    def _probe(self, context_ids: Ids, all_rows: Iterable[Rows]) -> Future[ProbeResult]:
-        branches = tuple(branch for rows in all_rows for branch in rows.branches)
-        if branches:
-            return self._model.score(Probe(context_ids, branches, self._adapter))
-        nothing_to_choose: Future[ProbeResult] = Future()
-        nothing_to_choose.set_result(ProbeResult((), 0, 0.0, 0.0))
-        return nothing_to_choose
+    def _probe(self, context_ids: Ids, rows: Mapping[Question, Rows]) -> Probe:
+        return Probe(context_ids, tuple(branch for each in rows.values() for branch in each.branches), self._adapter)
 
     def _collect(self, case: _Case) -> None:
         if case.error or not case.pending:
             return
         try:
-            result = case.pending.result()
-            priors = self._priors_of(case.rows.values()) if self._options.subtract_prior else {}
+            case.results.append(case.pending.result())
+            scores = _scores(case.rows, case.results[-1])
+            if self._options.subtract_prior:
+                priors = _scores(case.rows, score_once(self._model.engine, self._probe(self._empty_context, case.rows)))
+                scores = {question: scores[question].without(priors[question]) for question in scores}
             start = time.perf_counter()
-            for (question, rows), scores in zip(case.rows.items(), _scores(case.rows.values(), result), strict=True):
-                case.scores[question] = scores.without(priors[rows]) if priors else scores
-                case.scored_tokens += sum(len(branch.ids) for branch in rows.branches)
-            case.answers = self._solver.best({q: scores.logprobs for q, scores in case.scores.items()}, case.settled)
-            case.results.append(result)
+            case.scores |= scores
+            case.answers = self._solver.best({q: each.logprobs for q, each in case.scores.items()}, case.settled)
             case.assemble_seconds += time.perf_counter() - start
         except TomlmError as error:
             case.error = error
-
-    def _priors_of(self, all_rows: Iterable[Rows]) -> Mapping[Rows, Scores]:
-        if missing := [rows for rows in all_rows if rows not in self._priors]:
-            result = self._probe(self._empty_context, missing).result()
-            self._priors.update(zip(missing, _scores(missing, result), strict=True))
-        return self._priors
 
     def _assemble(self, case: _Case, contexts_per_pass: int) -> Decision[Any] | TomlmError:
         fields = {name: field_decision(field, case.scores, case.answers) for name, field in self._fields.items()}
@@ -226,10 +221,9 @@ def _waves(fields: Mapping[str, Field], depends_on: Mapping[str, str]) -> list[l
     return waves
 
 
-def _scores(all_rows: Iterable[Rows], result: ProbeResult) -> Iterator[Scores]:
+def _scores(rows: Mapping[Question, Rows], result: ProbeResult) -> dict[Question, Scores]:
     by_branch = iter(result.logprobs)
-    for rows in all_rows:
-        yield rows.scores([next(by_branch) for _ in rows.branches])
+    return {question: each.scores([next(by_branch) for _ in each.branches]) for question, each in rows.items()}
 
 
 def _or_raise(outcome: Decision[Any] | TomlmError) -> Decision[Any]:

@@ -31,7 +31,7 @@ def answer_lines(lines: Iterator[Line], answer: Answer, window: int) -> Iterator
     try:
         for line in lines:
             try:
-                future = answer(*_request(line))
+                future = answer(*read_request(line))
             except TomlmError as error:
                 yield _record(line, error)
                 continue
@@ -46,7 +46,7 @@ def answer_lines(lines: Iterator[Line], answer: Answer, window: int) -> Iterator
             future.cancel()
 
 
-def _request(line: Line) -> tuple[str, dict[str, Any]]:
+def read_request(line: Line) -> tuple[str, dict[str, Any]]:
     if isinstance(line.value, TomlmError):
         raise line.value
     for key in line.value:
