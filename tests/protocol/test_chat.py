@@ -206,3 +206,25 @@ def test_cancelling_the_future_frees_the_request():
     service.model.engine.by_token = True
     assert service.answer("/v1/completions", {"prompt": ["a", "b"]}).cancel()
     assert service.model.engine.cancelled == 2
+
+
+def mutants(value, junk):
+    """Copies of a JSON value, each with one part replaced."""
+    yield junk
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for mutant in mutants(value[key], junk):
+            copy = value.copy()
+            copy[key] = mutant
+            yield copy
+
+
+@pytest.mark.parametrize("junk", [None, -1, 2**70, "", '"\n/\\', [], [[1]], {"a": 1}, True], ids=repr)
+def test_junk_in_any_place_is_refused_or_harmless(junk):
+    body = {"messages": HISTORY, "tools": [WEATHER], "tool_choice": "required", "stop": ["a"], "logit_bias": {"1": 1}}
+    service, refused = scripted("", chat_format="qwen_xml"), 0
+    for mutant in mutants(body, junk):
+        try:
+            service.open("/v1/chat/completions", mutant)
+        except TomlmError:
+            refused += 1
+    assert refused

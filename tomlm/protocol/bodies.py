@@ -194,6 +194,13 @@ class Function(Part):
     parameters: Schema = Field(default_factory=lambda: {"properties": {}, "additionalProperties": False})
     strict: bool = False
 
+    @model_validator(mode="after")
+    def _takes_an_object(self) -> Self:
+        match {"type": "object", "properties": {}, "required": []} | self.parameters:
+            case {"type": "object", "properties": dict(), "required": list()}:
+                return self
+        raise ValueError("parameters must be the JSON Schema of an object")
+
 
 class Tool(Part):
     type: Literal["function"]

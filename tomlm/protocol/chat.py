@@ -99,15 +99,18 @@ class ChatChoice:
 
     def __init__(self, model: "Model", body: ChatBody, parser: ReplyParser | None) -> None:
         self._model, self._logprobs, self._parser = model, body.logprobs, parser
-        self._opening: Json = {"role": "assistant", "content": ""}
+        self._opened = False
         self._calls = 0
 
     def chunks(self, delta: Delta) -> list[Json]:
-        news, self._opening = self._opening | self._news(delta), {}
+        # The role has a chunk to itself, since the OpenAI client counts a first chunk's log-probs twice.
+        entries = [] if self._opened else [_entry({"role": "assistant", "content": ""})]
+        news, self._opened = self._news(delta), True
         scores = logprobs.for_chat(self._model, delta.tokens) if self._logprobs and delta.tokens else None
-        entries = [{"delta": news, "logprobs": scores, "finish_reason": None}] if news or scores else []
+        if news or scores:
+            entries.append(_entry(news, scores))
         if delta.completion:
-            entries.append({"delta": {}, "logprobs": None, "finish_reason": self._finish_reason(delta)})
+            entries.append(_entry({}, finish_reason=self._finish_reason(delta)))
         return entries
 
     def whole(self, delta: Delta) -> Json:
@@ -149,3 +152,7 @@ class ChatChoice:
         else:
             field = "content" if piece.kind == "content" else "reasoning_content"
             news[field] = news.get(field, "") + piece.text
+
+
+def _entry(news: Json, scores: Json | None = None, finish_reason: str | None = None) -> Json:
+    return {"delta": news, "logprobs": scores, "finish_reason": finish_reason}

@@ -1,5 +1,6 @@
 """Split a reply into reasoning, content and tool calls as it arrives. How the text is cut never changes the result."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -103,8 +104,8 @@ class ReplyParser:
             if marker == closer:
                 return self._emit("arguments", "}")
             text, _, _ = yield from self._raw_until([argument.closer])
-            value = _typed(argument.unpad(text), schema.get("properties", {}).get(match["name"]))
-            self._emit("arguments", f"{separator}{json.dumps(match['name'])}: {json.dumps(value, ensure_ascii=False)}")
+            value = _as_json(argument.unpad(text), schema.get("properties", {}).get(match["name"]))
+            self._emit("arguments", f"{separator}{json.dumps(match['name'])}: {value}")
             separator = ", "
 
     def _begins_with(self, marker: Marker) -> Reading[bool]:
@@ -163,19 +164,22 @@ def takes_string(schema: Any) -> bool:
     """Whether a parameter's schema admits a string."""
     if not isinstance(schema, Mapping):
         return False
-    kind = schema.get("type")
-    branches = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    listed = any(isinstance(value, str) for value in schema.get("enum", ()))
+
+    def listed(key: str) -> list[Any]:
+        value = schema.get(key)
+        return value if isinstance(value, list) else [value]
+
     return (
-        kind == "string" or (isinstance(kind, list) and "string" in kind) or listed or any(map(takes_string, branches))
+        "string" in listed("type")
+        or any(isinstance(value, str) for value in listed("enum"))
+        or any(map(takes_string, listed("anyOf") + listed("oneOf")))
     )
 
 
-def _typed(text: str, schema: Any) -> Any:
-    """The value of an unquoted argument. Templates write `True` and `None` as Python does, so models do too."""
-    if takes_string(schema):
-        return text
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except (ValueError, RecursionError):
-        return text
+def _as_json(text: str, schema: Any) -> str:
+    """An unquoted argument. Templates write `True` and `None` as Python does, so models do too."""
+    if not takes_string(schema):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+            return json.dumps(value, allow_nan=False)
+    return json.dumps(text, ensure_ascii=False)

@@ -99,8 +99,9 @@ class _Writer:
                 f"This model writes strings unquoted, so '{rule[1]}' cannot be enforced on '{name}'. Remove it.",
                 param="tools",
             )
-        if listed := [json.dumps(value) for value in schema.get("enum", ()) if isinstance(value, str)]:
-            return " | ".join(self._wrap(pattern, value, name) for value in listed)
+        if isinstance(listed := schema.get("enum"), list):
+            values = [json.dumps(value, ensure_ascii=False) for value in listed if isinstance(value, str)]
+            return " | ".join(self._wrap(pattern, value, name) for value in values)
         return f"{self._literal(pattern.opener.text.replace('{name}', name))} {self._text_until(pattern.closer.text)}"
 
     def _json(self, schema: Schema) -> str:

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tomlm.protocol.errors import RequestError, as_request_error, error_body
+from tomlm.protocol.service import CHAT, COMPLETIONS, DECIDE
 from tomlm.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
 _CLIENT_LEFT = 499  # As nginx logs it. No response is sent.
+_ROUTES = (COMPLETIONS, CHAT, DECIDE, "/v1/models", "/health", "/metrics")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -49,9 +51,12 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
+            if status != _CLIENT_LEFT:  # The response has begun, so uvicorn can only drop the connection.
+                raise
             await error_response(error)(scope, receive, noting_status)
         finally:
-            self._metrics.responses.labels(getattr(scope.get("route"), "path", "none"), status).inc()
+            route = scope["path"] if scope["path"] in _ROUTES else "other"
+            self._metrics.responses.labels(route, status).inc()
 
     def _check_key(self, headers: Headers) -> None:
         if self._api_key is None:
