@@ -57,7 +57,7 @@ class Loop:
             self.land()
         if speculator is not None and speculates:
             speculator.draft(self.scheduler)
-        step = self.scheduler.plan()
+        step = self.scheduler.plan(may_burst=not speculates)
         flight = None
         if step is not None:
             inputs = runner.pack(step)
@@ -90,7 +90,9 @@ class Loop:
             if self.speculator is not None and chunk.rows > 1:
                 self.speculator.observe(chunk.sequence, chunk.rows - 1, len(tokens) - 1)
             before = task.generated_tokens
-            task.receive(self.scheduler, chunk, tokens, readings[index] if readings else [])
+            for arrival in [[token] for token in tokens] if flight.step.burst > 1 else [tokens]:
+                if chunk.sequence in task.live:
+                    task.receive(self.scheduler, chunk, arrival, readings[index] if readings else [])
             self.generated_tokens += task.generated_tokens - before
             if chunk.sequence not in task.live:
                 self._forget(chunk.sequence)

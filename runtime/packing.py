@@ -3,10 +3,10 @@
 import numpy as np
 from jaxtyping import Int32
 
-from tomlm.kernels.sampling import Edits
+from tomlm.kernels.sampling import FAILED, Edits
 from tomlm.runtime.adapters import BASE
 from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
-from tomlm.runtime.scheduler import Step
+from tomlm.runtime.scheduler import MAX_BURST_STOPS, Step
 from tomlm.runtime.step import Layout
 
 
@@ -34,10 +34,13 @@ def pack(step: Step, layout: Layout) -> Int32[np.ndarray, " size"]:
     fields["offsets"][:count], fields["offsets"][count:] = offsets[:-1], offsets[-1]
     fields["lengths"][:count] = [chunk.stop for chunk in step.chunks]
     fields["horizons"][:count] = [chunk.horizon for chunk in step.chunks]
-    fields["adapter_slots"][:count], fields["adapter_slots"][count:] = (
-        [chunk.sequence.slot for chunk in step.chunks],
-        BASE,
+    fields["adapter_slots"][:] = [chunk.sequence.slot for chunk in step.chunks] + [BASE] * (
+        step.bucket.sequences - count
     )
+    if layout.bursts:
+        rules = step.chunks[0].sequence.rules
+        stops = list(rules.stop_ids) if rules is not None and step.burst > 1 else []
+        fields["burst"][0], fields["stops"][:] = step.burst, stops + [FAILED] * (MAX_BURST_STOPS - len(stops))
     return buffer
 
 
@@ -83,14 +86,14 @@ def unpack_top(row: Int32[np.ndarray, " results"], count: int) -> tuple[tuple[in
 
 
 def unpack_tokens(step: Step, results: Int32[np.ndarray, "rows results"]) -> list[list[Token]]:
-    """For each chunk, what was sampled up to and including the first token that differs from its draft."""
-    live = sum(chunk.rows for chunk in step.chunks)
+    """For each chunk, its burst, or what was sampled up to and including the first that differs from its draft."""
+    live = sum(chunk.rows for chunk in step.chunks) * step.burst
     ids, logprobs = results[:live, 0].tolist(), results[:live, 1].view(np.float32).tolist()
     sampled, first = [], 0
     for chunk in step.chunks:
         rules, tokens = chunk.sequence.rules, []
         if rules is not None and chunk.rows:
-            for row, guess in enumerate([*chunk.draft, None], first):
+            for row, guess in enumerate(ids if step.burst > 1 else [*chunk.draft, None], first):
                 tokens.append(Token(ids[row], logprobs[row], unpack_top(results[row], rules.top_logprobs)))
                 if ids[row] != guess:
                     break

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Float, UInt32
@@ -28,6 +28,7 @@ class Sampling:
     seed: int | None = None
 
 
+@runtime_checkable
 class Grammar(Protocol):
     """One sample's place in a grammar."""
 

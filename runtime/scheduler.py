@@ -19,6 +19,19 @@ from tomlm.runtime.contract.manifest import Bucket, Manifest
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.sequence import Read, Sequence
 
+MAX_BURST, MAX_BURST_STOPS = 8, 16
+BURST_BYTES = 2**31
+"""A burst reads at most this much of weights, which keeps it to about a tenth of a second."""
+
+
+def longest_burst(manifest: Manifest) -> int:
+    """How many tokens one step may decode for a lone sequence.
+
+    A CPU's cores are the host's too, so there the cost of a dispatch can't be hidden. It can only be shared.
+    """
+    can_burst = manifest.kernels.platform == "cpu" and Bucket(phase="decode", tokens=1, sequences=1) in manifest.buckets
+    return max(min(BURST_BYTES // manifest.weight_bytes, MAX_BURST), 1) if can_burst else 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
@@ -49,6 +62,8 @@ class Step:
     copies: list[tuple[int, int, int]]
     """Group, source page and destination page, to copy in order before the step runs."""
     loads: dict[int, Adapter]
+    burst: int = 1
+    """Above 1, the device goes on decoding the one chunk until it has this many tokens, or a stop."""
 
     @property
     def needs_host(self) -> bool:
@@ -68,7 +83,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = self.reused_tokens = 0
-        self._threshold = manifest.prefill_again_past
+        self._threshold, self._longest_burst = manifest.prefill_again_past, longest_burst(manifest)
         self._buckets = sorted(manifest.buckets, key=lambda bucket: bucket.tokens)
         largest = [bucket for bucket in self._buckets if bucket.phase == "prefill"][-1]
         self.max_tokens, self.max_rows = largest.tokens, largest.sequences
@@ -84,7 +99,7 @@ class Scheduler:
             self._evict(sequence)
         sequence.lease = None
 
-    def plan(self) -> Step | None:
+    def plan(self, may_burst: bool = False) -> Step | None:
         """The next step, with its pages reserved, or None if nothing can run."""
         if self._threshold is not None:
             for sequence in self.running[::-1]:
@@ -107,8 +122,17 @@ class Scheduler:
             tokens, rows = tokens + len(chunk.tokens), rows + max(chunk.rows, 1)
         if not chunks:
             return None
-        self._advance(chunks)
-        return Step(self._bucket(chunks, tokens, rows), chunks, self.ledger.take_copies(), self.slots.take_loads())
+        burst = self._burst(chunks[0]) if may_burst and tokens == len(self.running) == 1 and not self.waiting else 1
+        self._advance(chunks, burst)
+        bucket = self._bucket(chunks, tokens, rows)
+        return Step(bucket, chunks, self.ledger.take_copies(), self.slots.take_loads(), burst)
+
+    def room(self, sequence: Sequence) -> int:
+        """How many tokens after its present ones a sequence may run in the same step."""
+        room = sequence.limit - sequence.length - 1
+        if self._threshold is not None and sequence.length <= self._threshold:
+            return min(room, self._threshold - sequence.length)  # Past it, the cached tokens mean something else.
+        return room
 
     def accept(self, chunk: Chunk, tokens: list[int]) -> None:
         """Record the tokens that a chunk gave, and take back what it cached of a rejected draft."""
@@ -132,7 +156,7 @@ class Scheduler:
     def _admit(self, chunks: list[Chunk]) -> bool:
         """Start the sequence that has waited longest, if it has room to reach its present length."""
         sequence = next(iter(self.waiting), None)
-        if sequence is None or not sequence.wanted:
+        if sequence is None or sequence.unseen or not sequence.wanted:
             return False
         if sequence.lease is None or sequence.lease.salt != self._salt(sequence):
             sequence.lease = self.ledger.lease(self._salt(sequence))
@@ -204,15 +228,27 @@ class Scheduler:
             stop = min([stop, *(pause for pause in sequence.lease.checkpoints + aligned if pause > start)])
         return stop
 
-    def _advance(self, chunks: list[Chunk]) -> None:
+    def _burst(self, chunk: Chunk) -> int:
+        sequence, rules = chunk.sequence, chunk.sequence.rules
+        if rules is None or not chunk.rows or rules.needs_tokens or len(rules.stop_ids) > MAX_BURST_STOPS:
+            return 1
+        assert sequence.lease is not None
+        # Bursts start short, so that the first words appear at once.
+        burst = min(
+            self._longest_burst, self.max_tokens, self.room(sequence) + 1, sequence.length - rules.prompt_length
+        )
+        extent = Extent(chunk.start, chunk.start + burst, chunk.start, sequence.limit)
+        return burst if burst > 1 and self.ledger.reserve(sequence.lease, extent) else 1
+
+    def _advance(self, chunks: list[Chunk], burst: int) -> None:
         """Count the step as run. Later steps queue behind it on the device, so they may rely on what it writes."""
         row = 0
         for chunk in chunks:
             sequence = chunk.sequence
             assert sequence.lease is not None
-            sequence.cached = chunk.stop
+            sequence.cached = chunk.stop + burst - 1
             if chunk.rows:
-                sequence.unseen, sequence.row = sequence.unseen + 1, row
+                sequence.unseen, sequence.row = sequence.unseen + burst, row + burst - 1
                 row += chunk.rows
             self.ledger.publish(sequence.lease, sequence.tokens, sequence.cached)
             self._fork(sequence)
@@ -245,7 +281,8 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         assert sequence.lease is not None
-        self.ledger.publish(sequence.lease, sequence.tokens, sequence.cached)
+        # A burst that meets a stop doesn't cache it.
+        self.ledger.publish(sequence.lease, sequence.tokens[:-1], sequence.cached)
         self.ledger.release(sequence.lease)
         self.running.remove(sequence)
         sequence.cached, sequence.slot, sequence.draft = 0, BASE, []

@@ -17,6 +17,7 @@ from tomlm.runtime.contract.compiled import Cache, CompiledSpec, Forward, Head, 
 from tomlm.runtime.contract.manifest import Bucket, Manifest
 from tomlm.runtime.placement import Placement
 from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from tomlm.runtime.scheduler import MAX_BURST, MAX_BURST_STOPS, longest_burst
 
 READ_ROWS, READ_CANDIDATES = 64, 256
 
@@ -27,18 +28,22 @@ class Layout:
 
     fields: tuple[tuple[str, int, int, tuple[int, ...]], ...]
     groups: int
+    bursts: bool
 
     @classmethod
     def of(cls, manifest: Manifest, bucket: Bucket) -> "Layout":
         count = bucket.sequences
         shapes = {"tokens": (bucket.tokens,), "offsets": (count + 1,), "live": (1,)}
         shapes |= dict.fromkeys(("lengths", "horizons", "adapter_slots", "rows"), (count,))
+        bursts = bucket.phase == "decode" and count == 1 and longest_burst(manifest) > 1
+        if bursts:
+            shapes |= {"burst": (1,), "stops": (MAX_BURST_STOPS,)}
         tables = {f"table{index}": (count, group.table_width) for index, group in enumerate(manifest.cache_groups)}
         fields, start = [], 0
         for name, shape in {**shapes, "settings": (count, len(SETTINGS)), **tables}.items():
             fields.append((name, start, start + math.prod(shape), shape))
             start += math.prod(shape)
-        return cls(tuple(fields), len(tables))
+        return cls(tuple(fields), len(tables), bursts)
 
     @property
     def size(self) -> int:
@@ -68,7 +73,7 @@ def abstract_edits(placement: Placement, rows: int, vocab: int) -> Edits:
 
 def abstract_results(placement: Placement) -> jax.ShapeDtypeStruct:
     """The same for every bucket, since a step's results are an input of the next."""
-    rows = max(bucket.sequences for bucket in placement.manifest.buckets)
+    rows = max(MAX_BURST, *(bucket.sequences for bucket in placement.manifest.buckets))
     return placement.abstract((rows, 2 + 2 * MAX_TOP_LOGPROBS), np.int32)
 
 
@@ -120,16 +125,37 @@ def _step(
 ) -> tuple[Int[Array, "most results"], Float[Array, "tokens hidden"] | None, Cache]:
     weights, adapters = jax.tree.unflatten(model.tree, leaves)
     fields = layout.views(buffer)
-    tokens, live = fields["tokens"], fields["live"][0]
-    tokens = jnp.where(tokens < 0, jnp.maximum(previous[jnp.maximum(~tokens, 0), 0], 0), tokens)
+    given, live = fields["tokens"], fields["live"][0]
+    tokens = jnp.where(given < 0, previous[jnp.maximum(~given, 0), 0], given)
     tables = tuple(fields[f"table{index}"] for index in range(layout.groups))
-    inputs = StepInput(
-        tokens, fields["offsets"], fields["lengths"], fields["horizons"], tables, fields["adapter_slots"]
-    )
-    hidden, cache = model.forward(weights, adapters, cache, inputs)
-    logits = model.head(weights, hidden[fields["rows"]], live)
-    results = model.sampler.sample(logits, fields["settings"], edits, live)
-    return jnp.pad(results, ((0, len(previous) - len(results)), (0, 0))), None if decoding else hidden, cache
+
+    def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Array, Cache]:
+        lengths, horizons = fields["lengths"] + ahead, fields["horizons"] + ahead
+        inputs = StepInput(
+            jnp.maximum(tokens, 0), fields["offsets"], lengths, horizons, tables, fields["adapter_slots"]
+        )
+        hidden, cache = model.forward(weights, adapters, cache, inputs)
+        logits = model.head(weights, hidden[fields["rows"]], live)
+        settings = fields["settings"] + ahead * np.array([[name == "position" for name in SETTINGS]], np.int32)
+        return model.sampler.sample(logits, settings, edits, live), hidden, cache
+
+    if not layout.bursts:
+        results, hidden, cache = run(tokens, cache, 0)
+        return jnp.pad(results, ((0, len(previous) - len(results)), (0, 0))), None if decoding else hidden, cache
+
+    # Each result also fills the rows after its own, so the last row always holds the latest token.
+    def goes_on(state: tuple[Array, Array, Cache]) -> Array:
+        done, results, _ = state
+        is_sampled = (done > 0) | (given[0] < 0)
+        return (done < fields["burst"][0]) & ~(is_sampled & (results[-1, 0] == fields["stops"]).any())
+
+    def decode(state: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
+        done, results, cache = state
+        result, _, cache = run(results[-1:, 0], cache, done)
+        return done + 1, jnp.where(jnp.arange(len(results))[:, None] >= done, result, results), cache
+
+    _, results, cache = jax.lax.while_loop(goes_on, decode, (jnp.int32(0), jnp.full_like(previous, tokens[0]), cache))
+    return results, None, cache
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

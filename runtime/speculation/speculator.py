@@ -52,7 +52,6 @@ class Speculator:
         self.drafted = self.accepted = 0
         parameters = sum(math.prod(info.shape) for info in manifest.weights.values())
         self._row_cost = BYTES_PER_MULTIPLY.get(manifest.kernels.platform, 0.01) * parameters / manifest.weight_bytes
-        self._threshold = manifest.prefill_again_past
         self._records: dict[Sequence, Record] = {}
 
     def is_worthwhile(self, scheduler: Scheduler) -> bool:
@@ -74,7 +73,8 @@ class Speculator:
         while hopeful := [
             sequence
             for sequence, chance in chances.items()
-            if len(sequence.draft) < self._room(sequence) and chance * self._records[sequence].rate > to_guess
+            if len(sequence.draft) < min(scheduler.room(sequence), MAX_DRAFT)
+            and chance * self._records[sequence].rate > to_guess
         ][:rows]:
             guesses = self.drafter.guess(hopeful)
             earlier, chances = chances, {}
@@ -100,9 +100,3 @@ class Speculator:
 
     def _break_even(self, load: int, drafting: float) -> float:
         return (drafting + load * self._row_cost) / (1 + load * self._row_cost)
-
-    def _room(self, sequence: Sequence) -> int:
-        room = min(sequence.limit - sequence.length - 1, MAX_DRAFT)
-        if self._threshold is not None and sequence.length <= self._threshold:
-            room = min(room, self._threshold - sequence.length)  # Past it, the cached tokens would mean something else.
-        return room

@@ -48,6 +48,22 @@ def test_a_stop_id_is_delivered_last_and_outranks_the_length():
     assert ends == [(expected, "stop"), (expected, "stop"), (expected[:3], "length")]
 
 
+@pytest.mark.parametrize("layouts", [("paged",), HYBRID], ids="+".join)
+def test_a_lone_sequence_decodes_in_bursts_and_a_stop_leaves_the_prefix_cache_right(layouts):
+    toy = Toy(layouts)
+    engine = Engine(toy.compiled)
+    (sample,) = run(engine, ask([1], 100))
+    assert [update.tokens[0].id for update in sample.updates] == toy.greedy([1], 100)
+    assert engine.stats().steps < 20
+    for length in range(1, PAGE):  # The stop is the last token of a page, at every place in a burst.
+        prompt = prompt_of(length, length)
+        expected = toy.greedy(prompt, PAGE - length)
+        stops = frozenset({expected[-1], prompt[-1]})
+        ids = generate(engine, prompt, 40, stop_ids=stops)
+        assert ids == expected[: 1 + min(index for index, token in enumerate(expected) if token in stops)]
+        assert generate(engine, [*prompt, *ids, 1], 3) == toy.greedy([*prompt, *ids, 1], 3)
+
+
 def test_k1_a_prefix_is_reused_only_under_the_same_adapter_content():
     toy, prompt = Toy(slots=2), prompt_of(50)
     engine = Engine(toy.compiled)

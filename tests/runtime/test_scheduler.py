@@ -1,5 +1,6 @@
 """The scheduler against a pretend device, which checks that every page it reads holds what the sequence put there."""
 
+import dataclasses
 import random
 
 import pytest
@@ -24,11 +25,12 @@ def sequence(prompt, count, adapter=None):
 class Rig:
     """Runs one step behind the scheduler, as the engine does."""
 
-    def __init__(self, layouts, pages, threshold=None):
+    def __init__(self, layouts, pages, threshold=None, may_burst=False):
+        self.may_burst = may_burst
         self.manifest = toy_manifest(layouts, slots=2, threshold=threshold)
         self.scheduler = Scheduler(self.manifest, pages)
         self.memory = [[{} for _ in range(count)] for count in pages]
-        self.slots, self.sampled, self.flight = {-1: None}, [], None
+        self.slots, self.texts, self.sampled, self.flight = {-1: None}, {}, [], None
         self.live, self.finished, self.steps = set(), [], []
 
     def add(self, *samples):
@@ -44,7 +46,7 @@ class Rig:
     def turn(self):
         if self.flight and self.flight[0].needs_host:
             self.land()
-        step = self.scheduler.plan()
+        step = self.scheduler.plan(self.may_burst)
         flight = step and (step, self.execute(step))
         self.land()
         self.flight = flight
@@ -63,7 +65,8 @@ class Rig:
         for chunk, tokens in zip(step.chunks if step else [], results, strict=True):
             if tokens and chunk.sequence in self.live:
                 agreed = next((i for i, guess in enumerate(chunk.draft) if guess != tokens[i]), len(chunk.draft))
-                self.scheduler.accept(chunk, tokens[: agreed + 1])
+                for arrival in [[token] for token in tokens] if step.burst > 1 else [tokens[: agreed + 1]]:
+                    self.scheduler.accept(chunk, arrival)
                 if len(chunk.sequence.tokens) == chunk.sequence.limit:
                     self.cancel([chunk.sequence])
                     self.finished.append(chunk.sequence)
@@ -76,12 +79,20 @@ class Rig:
         for group, source, target in step.copies:
             self.memory[group][target] = dict(self.memory[group][source])
         results = [self.run_chunk(chunk) for chunk in step.chunks]
+        first = step.chunks[0]
+        for ahead in range(1, step.burst):
+            again = dataclasses.replace(
+                first, start=first.start + ahead, tokens=results[0][-1:], horizon=first.horizon + ahead
+            )
+            results[0] += self.run_chunk(again)
         self.sampled = [token for tokens in results for token in tokens]
         return results
 
     def run_chunk(self, chunk):
         owner, threshold = chunk.sequence, self.manifest.prefill_again_past
-        tokens = owner.tokens[: chunk.start] + [self.sampled[~t] if t < 0 else t for t in chunk.tokens]
+        known = max(owner.tokens, self.texts.get(owner, []), key=len)
+        tokens = known[: chunk.start] + [self.sampled[~t] if t < 0 else t for t in chunk.tokens]
+        self.texts[owner] = tokens[: chunk.stop - len(chunk.draft)]
         digest = owner.adapter and owner.adapter.digest
         assert digest == (self.slots[owner.slot] and self.slots[owner.slot].digest)
         marks = [hash((digest, threshold and chunk.horizon > threshold))]
@@ -109,7 +120,7 @@ class Rig:
 def test_admit_step_cancel_and_preempt_never_leak_or_double_book_a_page(layouts, seed):
     draw = random.Random(seed)
     least = [group.pages_for(128) for group in toy_manifest(layouts).cache_groups]
-    rig = Rig(layouts, tuple(pages + seed % 4 * 3 for pages in least), threshold=50 if seed % 2 else None)
+    rig = Rig(layouts, tuple(pages + seed % 4 * 3 for pages in least), 50 if seed % 2 else None, may_burst=True)
     stems = [[draw.randrange(3) for _ in range(90)] for _ in range(2)]
     adapters, requests = [None, None, *map(toy_adapter, range(3))], []
     for _ in range(600):

@@ -43,6 +43,7 @@ def toy_manifest(layouts=("paged",), slots=0, threshold=None, context=CONTEXT):
         prefill_again_past=threshold,
         buckets=[
             contract.Bucket(phase="prefill", tokens=CHUNK, sequences=ROWS),
+            contract.Bucket(phase="decode", tokens=1, sequences=1),
             contract.Bucket(phase="decode", tokens=ROWS, sequences=ROWS),
         ],
         cache_groups=groups,
