@@ -1,36 +1,17 @@
-"""Compile the engine's own steps for a card, and report what they need. No weight is read."""
+"""Whether a model fits a card, and what its steps cost there."""
 
 import dataclasses
-import importlib.util
 import math
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from tomlm.gpu.launches import Launches
+from tomlm.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
 from tomlm.kernels.cuda.targets import MEMORY_FRACTION, TARGETS
 from tomlm.runtime.cache import sizing
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Bucket, Manifest, Phase
-from tomlm.runtime.placement import Placement
-from tomlm.runtime.step import lower_step
-
-
-@dataclasses.dataclass(frozen=True)
-class StepReport:
-    """One program, sampler included, on each device."""
-
-    tokens: int
-    cache_bytes: int
-    aliased_bytes: int
-    """Arguments that are updated in place."""
-    scratch_bytes: int
-    launches: int
-    graphs: int
-    launches_outside_graphs: int
+from tomlm.runtime.contract.manifest import Manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +40,8 @@ class TargetReport:
         def step(report: StepReport) -> str:
             in_place = "in place" if report.aliased_bytes >= report.cache_bytes else "NOT in place"
             return (
-                f"{report.launches} launches, CUDA graphs: {report.graphs}, outside them: "
-                f"{report.launches_outside_graphs}; {report.scratch_bytes / 2**20:,.0f} MiB of scratch; cache {in_place}"
+                f"{report.launches} launches in {report.graphs} CUDA graph{'' if report.graphs == 1 else 's'}, "
+                f"{report.scratch_bytes / 2**20:,.0f} MiB of scratch, cache updated {in_place}"
             )
 
         floor = self.estimated_floor_seconds
@@ -93,7 +74,7 @@ def target_report(
         compile_step(compiled, target, bucket, pool.pages)[0]
         for bucket in (bucket_for(manifest, "decode", batch), bucket_for(manifest, "prefill"))
     )
-    needed = manifest.weight_bytes_per_device + _cache_bytes(manifest, least)
+    needed = manifest.weight_bytes_per_device + cache_bytes(manifest, least)
     needed += max(decode.scratch_bytes, prefill.scratch_bytes)
     return TargetReport(
         name=target,
@@ -116,41 +97,6 @@ def pool_pages(manifest: Manifest, target: str, kv_memory: int | None = None) ->
     return _pool(manifest, target, kv_memory).pages
 
 
-def bucket_for(manifest: Manifest, phase: Phase, tokens: int | None = None) -> Bucket:
-    """The smallest bucket that holds so many tokens, or else the largest."""
-    buckets = [bucket for bucket in manifest.buckets if bucket.phase == phase]
-    if tokens is not None and not 1 <= tokens <= buckets[-1].tokens:
-        raise TomlmError(f"A {phase} step holds from 1 to {buckets[-1].tokens} tokens, not {tokens}.")
-    return buckets[-1] if tokens is None else next(bucket for bucket in buckets if bucket.tokens >= tokens)
-
-
-def compile_step(
-    compiled: CompiledSpec, target: str, bucket: Bucket, pages: tuple[int, ...]
-) -> tuple[StepReport, jax.stages.Compiled]:
-    manifest = compiled.manifest
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        raise TomlmError(
-            f"Compiling for the {target} needs the CUDA build of JAX, though no GPU. "
-            "Install tomlm[cuda], on Linux with Python 3.12 or later."
-        )
-    placement = Placement(manifest, TARGETS[target].mesh(manifest.ep, manifest.tp))
-    with tempfile.TemporaryDirectory() as folder:
-        program = placement.compile(lower_step(compiled, bucket, pages, placement), {"xla_dump_to": folder})
-        (thunks,) = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
-        launches = Launches.read(thunks.read_text())
-    memory: Any = program.memory_analysis()
-    report = StepReport(
-        tokens=bucket.tokens,
-        cache_bytes=_cache_bytes(manifest, pages),
-        aliased_bytes=memory.alias_size_in_bytes,
-        scratch_bytes=memory.temp_size_in_bytes,
-        launches=launches.total,
-        graphs=launches.graphs,
-        launches_outside_graphs=launches.outside_graphs,
-    )
-    return report, program
-
-
 def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
     """What one device reads in a decode step, if each token picks its experts at random."""
     from tomlm.compiler.network import layer_prefix
@@ -170,7 +116,7 @@ def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
         for name, info in manifest.weights.items()
     )
     seen = tuple(batch * group.pages_for(min(context, group.window or context)) for group in manifest.cache_groups)
-    return round(weights) + _cache_bytes(manifest, seen)
+    return round(weights) + cache_bytes(manifest, seen)
 
 
 def _pool(manifest: Manifest, target: str, kv_memory: int | None) -> sizing.PoolSize:
@@ -182,10 +128,6 @@ def _pool(manifest: Manifest, target: str, kv_memory: int | None) -> sizing.Pool
 
 def _usable_bytes(target: str) -> int:
     return int(TARGETS[target].memory_bytes * MEMORY_FRACTION)
-
-
-def _cache_bytes(manifest: Manifest, pages: tuple[int, ...]) -> int:
-    return sum(group.page_bytes * count for group, count in zip(manifest.cache_groups, pages, strict=True))
 
 
 def _gib(size: int) -> str:
