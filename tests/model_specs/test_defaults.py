@@ -1,0 +1,34 @@
+"""What holds for every shipped spec: it is short, and a key that a config omits takes transformers' default."""
+
+import statistics
+
+import pytest
+
+from tomlm.compiler.spec.bind import bind
+from tomlm.compiler.spec.lookup import find_spec, shipped_types
+from tomlm.compiler.spec.reader import shipped_specs
+
+
+def bound(config):
+    return bind(find_spec(config), config)
+
+
+def test_the_median_spec_has_at_most_thirty_lines():
+    assert statistics.median(len(path.read_text().splitlines()) for path in shipped_specs().values()) <= 30
+
+
+def test_each_spec_is_named_after_a_type_that_it_serves():
+    assert [name for name, path in shipped_specs().items() if shipped_types().get(name) != path] == []
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("model_type", shipped_types())
+def test_omitted_keys_take_the_defaults_of_transformers(model_type):
+    from tomlm.authoring.reference import default_config, resolve
+
+    sparse = {"model_type": model_type}
+    if wraps := find_spec(sparse).wraps:
+        sparse[wraps] = {"model_type": default_config(model_type)[wraps]["model_type"]}
+    full = bound(resolve(sparse))
+    assert bound(sparse).plan.model_dump() == full.plan.model_dump()
+    assert full.unread_keys == []
