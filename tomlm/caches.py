@@ -7,7 +7,13 @@ import os
 import platform
 from pathlib import Path
 
+import jax
+import jaxlib
+from jax.experimental.compilation_cache import compilation_cache
+
 logger = logging.getLogger(__name__)
+
+SLOW_COMPILE_SECONDS = 0.05
 
 
 def cache_folder() -> Path:
@@ -18,23 +24,24 @@ def cache_folder() -> Path:
 
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compilation cache, unless the program has set it up for itself."""
-    import jax
-    import jaxlib
-    from jax.experimental.compilation_cache import compilation_cache
-
     if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
         return
+    if folder := programs_folder():
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", SLOW_COMPILE_SECONDS)
+        compilation_cache.reset_cache()  # JAX decides at its first compilation whether there is a cache.
+
+
+def programs_folder() -> Path | None:
     # Machine code must never meet another processor, and home folders are often shared between unlike machines.
     hardware = hashlib.sha256(f"{_processor()} {jax.local_devices()[0].device_kind}".encode()).hexdigest()[:16]
     folder = cache_folder() / "programs" / f"jaxlib-{jaxlib.__version__}-{hardware}"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        logger.warning("Cannot write to %s, so each start compiles again. Set TOMLM_CACHE to another folder.", folder)
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    compilation_cache.reset_cache()  # JAX decides at its first compilation whether there is a cache.
+        if os.access(folder, os.W_OK):
+            return folder
+    logger.warning("Cannot write to %s, so each start compiles again. Set TOMLM_CACHE to another folder.", folder)
+    return None
 
 
 def _processor() -> str:

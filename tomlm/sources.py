@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlm import hub
+from tomlm.kernels.choice import choose_kernels
 from tomlm.runtime.artifact import Artifact, is_artifact
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError, did_you_mean
@@ -96,6 +97,8 @@ def _open_artifact(folder: Path, given: Options, relower: bool) -> Opened:
     changed = [name for name, value in given.items() if in_effect.get(name) != value]
     for name in set(changed).intersection(_CHOOSE_WEIGHTS):
         raise TomlmError(f"{folder} is an artifact, whose spec and weights are fixed. Leave out {name}.")
+    if "quantize" in changed and "quantize" in stored:
+        raise TomlmError(f"{folder} is already {stored['quantize']}. Quantise the original checkpoint instead.")
     options = {name: value for name, value in stored.items() if name != "target"} | given
     again: Callable[[str], CompiledSpec] = functools.partial(_relower, artifact, options)
     if relower:
@@ -106,6 +109,8 @@ def _open_artifact(folder: Path, given: Options, relower: bool) -> Opened:
         compiled = again(f"The functions in {folder} can't be used: {obstacle}")
     else:
         compiled = artifact.compiled(lambda: again(f"{folder} was compiled for another size of cache"))
+        if (best := choose_kernels(manifest.kernels.dtype).name) != manifest.kernels.name:
+            logger.warning("%s uses the %s kernels. With relower it would use %s.", folder, manifest.kernels.name, best)
     return Opened(compiled, options, folder, artifact.build.model_type, artifact.build.kv_memory)
 
 

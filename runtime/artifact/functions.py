@@ -35,7 +35,8 @@ def write_functions(
     placement = Placement(manifest, TARGETS[target].abstract_mesh(manifest.ep, manifest.tp) if target else None)
     programs = list(_programs(compiled, placement, pages))
     (artifact / FUNCTIONS).mkdir()
-    with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh) if placement.mesh else contextlib.nullcontext():
+    mesh = jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh) if placement.mesh else contextlib.nullcontext()
+    with mesh, _no_source_locations():
         for index, (name, function, arguments) in enumerate(programs):
             advance(index, len(programs))
             leaves, tree = jax.tree.flatten(arguments)
@@ -84,6 +85,17 @@ class StoredFunctions:
         if len(leaves) != len(program.in_avals) or not all(map(_fits, leaves, program.in_avals)):
             return None
         return list(program.call(*leaves))
+
+
+@contextlib.contextmanager
+def _no_source_locations() -> Iterator[None]:
+    """They would tell whoever gets the artifact the paths on this machine."""
+    limit = jax.config.jax_traceback_in_locations_limit
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
 
 
 def _fits(array: jax.Array, wanted: Any) -> bool:

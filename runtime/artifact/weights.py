@@ -29,7 +29,9 @@ def write_weights(artifact: Path, compiled: CompiledSpec, advance: Callable[[int
         for index, names in enumerate(parts):
             advance(index, len(parts))
             tree = {name: _arrays(compiled.read_weight(name)) for name in names}
-            checkpointer.save(artifact / WEIGHTS / f"{index:04}", tree)
+            part = artifact / WEIGHTS / f"{index:04}"
+            checkpointer.save(part, tree)
+            (part / "commit_success.txt").write_text("Committed.\n")  # Orbax's own note gives away our path.
     advance(len(parts), len(parts))
 
 

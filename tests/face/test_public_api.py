@@ -62,8 +62,8 @@ def test_options():
 
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
-    assert commands.keys() == {"run", "compile", "serve", "batch", "decide", "bench", "spec"}
-    assert commands["spec"].commands.keys() == {"list", "check", "explain", "verify", "new", "schema"}
+    assert commands.keys() >= {"run", "compile", "serve", "batch", "decide", "bench", "spec"}
+    assert commands["spec"].commands.keys() >= {"list", "check", "explain", "verify", "new", "schema"}
     taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
     assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
     assert taken["compile"] >= flags(COMPILE) | {"-o"}

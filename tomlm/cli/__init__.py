@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from tomlm.cli import batch, bench, compile, decide, run, serve
+from tomlm.cli import batch, bench, compile, decide, run, serve, spec
 from tomlm.cli.console import show_notices, stderr
 from tomlm.runtime.contract.errors import TomlmError
 
@@ -56,6 +56,7 @@ app = typer.Typer(
 )
 for command in (run.run, compile.compile, serve.serve, batch.batch, decide.decide, bench.bench):
     app.command()(command)
+app.add_typer(spec.app, name="spec")
 
 
 def main(arguments: list[str] | None = None) -> None:
