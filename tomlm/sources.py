@@ -71,10 +71,10 @@ def locate(name: str | os.PathLike[str], weights: bool) -> Path:
     text = os.fspath(name)
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
     if text and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
-        if path.is_file() and path.suffix != ".toml":
+        if path.is_file() and path.suffix.lower() != ".toml":
             raise TomlmError(f"{path} is a file. Name a folder of safetensors and config.json, or a .toml spec.")
         return path
-    if isinstance(name, str) and hub.is_hub_id(name) and path.suffix != ".toml":
+    if isinstance(name, str) and hub.is_hub_id(name) and path.suffix.lower() != ".toml":
         return hub.fetch(name, weights)
     neighbours = [other.name for other in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
     raise TomlmError(f"There is no file or folder '{text}'.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
@@ -85,7 +85,7 @@ def _read_config(config: Any) -> dict[str, Any]:
         return dict(config)
     if not isinstance(config, str | os.PathLike):
         raise TomlmError(f"config is a dict, a file, a folder or a hub id, not {config!r:.80}.")
-    is_file = os.fspath(config).endswith(".json")
+    is_file = os.fspath(config).lower().endswith(".json")
     return read_json(Path(config) if is_file else member(locate(config, weights=False), "config.json"))
 
 

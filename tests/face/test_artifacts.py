@@ -219,6 +219,12 @@ def test_only_an_artifact_is_ever_replaced(artifact):
     assert (artifact / "notes.txt").read_text() == "mine"
 
 
+def test_an_artifact_for_a_mesh_runs_its_own_functions(tmp_path, expected, caplog):
+    with caplog.at_level("INFO", "tomlm"):
+        assert_same(run(save(tiny_text_checkpoint(), tmp_path / "artifact", tp=2)), expected)
+    assert "lowered again" not in caplog.text
+
+
 def test_an_artifact_for_a_gpu_holds_cuda_programs_and_runs_here_from_its_plan(tmp_path, expected):
     artifact = save(tiny_text_checkpoint(), tmp_path / "artifact", target="h100", kv_memory="1MiB")
     program = jax.export.deserialize(bytearray((artifact / "functions" / "decode-1x1.stablehlo").read_bytes()))

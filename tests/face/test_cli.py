@@ -87,7 +87,7 @@ def test_streamed_text_equals_the_json(run):
 
 
 @pytest.mark.parametrize(
-    "data", ["é\nb".encode(), codecs.BOM_UTF8 + "\r\né\r\nb\r\n\r\n".encode(), "é\r\nb\r\n".encode("utf-16")]
+    "data", ["é\nb".encode(), codecs.BOM_UTF8 + "\r\né\r\nb\r\n  \r\n".encode(), "é\r\nb\r\n".encode("utf-16")]
 )
 def test_standard_input_is_one_prompt_however_it_was_saved(run, data):
     assert objects(run("--json", input=data))[0]["prompt_ids"] == [BOS, *"é\nb|".encode()]

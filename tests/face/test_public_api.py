@@ -8,7 +8,8 @@ import sys
 import typer
 
 import tomlm
-from tomlm.cli import app
+from tomlm.cli import GPU_MEMORY_FRACTION, app
+from tomlm.kernels.cuda.targets import MEMORY_FRACTION
 from tomlm.loading import LoadOptions
 from tomlm.options import RequestOptions
 
@@ -70,6 +71,10 @@ def test_commands_and_flags():
     assert taken["serve"] >= flags({*COMPILE, "host", "port", "api_key"})
     assert taken["batch"] >= flags(COMPILE) | {"-i", "-o"}
     assert taken["decide"] >= flags(COMPILE) | {"--schema", "-i", "-o"}
+
+
+def test_j4_the_commands_take_the_share_of_a_gpu_that_reports_assume():
+    assert GPU_MEMORY_FRACTION == MEMORY_FRACTION
 
 
 def test_j4_import_and_help_start_no_back_end():

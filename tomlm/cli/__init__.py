@@ -16,6 +16,7 @@ from tomlm.cli import batch, bench, compile, decide, run, serve, spec
 from tomlm.cli.console import show_notices, stderr
 from tomlm.runtime.contract.errors import TomlmError
 
+GPU_MEMORY_FRACTION = 0.92
 BAD_INPUT = 2
 INTERRUPTED = 128 + signal.SIGINT
 PIPE_CLOSED = 128 + signal.SIGPIPE
@@ -62,7 +63,7 @@ app.add_typer(spec.app, name="spec")
 def main(arguments: list[str] | None = None) -> None:
     # JAX takes three quarters of a GPU by default. A command has the card to itself, and the pool can use the rest.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
     gc.set_threshold(
         20_000
     )  # Imports and tracing make many objects that last; Python's 700 would keep rescanning them.

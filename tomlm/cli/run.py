@@ -86,10 +86,11 @@ def _read_standard_input() -> str:
     data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
     if len(data) > MAX_TEXT_BYTES:
         raise TomlmError(f"Standard input is longer than the limit of {MAX_TEXT_BYTES:,} bytes. Shorten the prompt.")
-    text = decode_text(data, "Standard input").strip("\n")
-    if not text:
+    lines = decode_text(data, "Standard input").split("\n")
+    written = [index for index, line in enumerate(lines) if line.strip()]
+    if not written:
         raise TomlmError("There is no prompt. Give --prompt or --prompt-ids, or pipe text to standard input.")
-    return text
+    return "\n".join(lines[written[0] : written[-1] + 1])
 
 
 def _stream(model: "Model", request: "Prepared", progress: Progress) -> "Completion":

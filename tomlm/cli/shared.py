@@ -68,15 +68,15 @@ def _python_spelling(given: Options) -> Options:
     if "choice" in given:
         options["choices"] = options.pop("choice")
     if "template_arg" in given:
-        options["chat_template_kwargs"] = _pairs("--template-arg", options.pop("template_arg"))
+        options["chat_template_kwargs"] = parse_pairs("--template-arg", options.pop("template_arg"))
     if "logit_bias" in given:
-        options["logit_bias"] = _pairs("--logit-bias", given["logit_bias"])
+        options["logit_bias"] = parse_pairs("--logit-bias", given["logit_bias"])
     if "json_schema" in given:
         options["json_schema"] = _schema(given["json_schema"])
     return options
 
 
-def _pairs(flag: str, pairs: list[str]) -> Options:
+def parse_pairs(flag: str, pairs: list[str]) -> Options:
     """Values are JSON where they can be, and else text."""
     parsed = {}
     for pair in pairs:

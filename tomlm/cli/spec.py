@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tomlm.cli.console import stderr
-from tomlm.cli.shared import Options, compile_flags
-from tomlm.cli.shared import _pairs as parse_pairs
+from tomlm.cli.shared import Options, compile_flags, parse_pairs
 from tomlm.runtime.contract.errors import TomlmError
 
 DIVERGES = 1
