@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from tomlm.authoring.outline import Outline
 from tomlm.compiler.pipeline import match_headers
@@ -12,7 +13,7 @@ from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import Settings, Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
-from tomlm.compiler.spec.reader import read_with_problems
+from tomlm.compiler.spec.reader import read_with_problems, shipped_specs
 from tomlm.compiler.weights.published import Packing
 from tomlm.runtime.contract.errors import did_you_mean
 
@@ -29,14 +30,12 @@ def check_spec(name: str, outline: Outline | None) -> Findings:
     """With no outline, the spec is bound to its own defaults."""
     config = outline.config if outline else {}
     spec, problems = _read(name, config)
-    findings = Findings(condense(problems))
     if outline is None and any(key.default is None and key.allowed is None for key in spec.config.values()):
-        findings.unchecked = "Values were not checked, since some config keys have no default. Name a checkpoint."
-        return findings
-    try:
-        bound = bind(_without(spec, problems), config)
-    except SpecError as error:
-        findings.problems += condense(each for each in error.problems if not _follows(each, problems))
+        unchecked = "Values were not checked, since some config keys have no default. Name a checkpoint."
+        return Findings(condense(problems), unchecked=unchecked)
+    bound, problems = _bind(spec, config, problems)
+    findings = Findings(condense(problems))
+    if bound is None:
         findings.unchecked = "Tensors are checked once these are mended." if outline else None
         return findings
 
@@ -61,22 +60,37 @@ def condense(problems: Iterable[Problem]) -> list[str]:
     return [f"{first}{f' ({len(rest)} more like it)' if rest else ''}" for first, *rest in alike.values()]
 
 
-def _read(name: str, config: dict[str, object]) -> tuple[Spec, list[Problem]]:
+def _read(name: str, config: dict[str, Any]) -> tuple[Spec, list[Problem]]:
     try:
         return find_spec(config, name), []
     except SpecError:
-        return read_with_problems(Path(name))
+        return read_with_problems(shipped_specs().get(name, Path(name)))
 
 
-def _without(spec: Spec, problems: list[Problem]) -> Spec:
-    """The spec less its faulty settings, so that the others can be checked."""
-    faulty = {problem.where for problem in problems}
+def _bind(spec: Spec, config: dict[str, Any], problems: list[Problem]) -> tuple[Bound | None, list[Problem]]:
+    """Go on past each faulty setting for as long as that turns up more."""
+    while True:
+        try:
+            return bind(_without(spec, {problem.where for problem in problems}), config), problems
+        except SpecError as error:
+            if not (fresh := [each for each in error.problems if not _follows(each, problems)]):
+                return None, problems
+            problems = [*problems, *fresh]
+
+
+def _without(spec: Spec, faulty: set[Origin | str]) -> Spec:
+    """The spec as if its faulty settings had not been written."""
+    inherited: Settings = {}
+    if spec.extends and faulty:
+        parent = shipped_specs().get(spec.extends, spec.path.parent / spec.extends)
+        inherited = read_with_problems(parent)[0].settings
 
     def sound(settings: Settings) -> Settings:
         return {key: entry for key, entry in settings.items() if entry.origin not in faulty}
 
+    restored = {key: entry for key, entry in sound(inherited).items() if key in spec.settings}
     rules = tuple(dataclasses.replace(rule, settings=sound(rule.settings)) for rule in spec.rules)
-    return dataclasses.replace(spec, settings=sound(spec.settings), rules=rules)
+    return dataclasses.replace(spec, settings=restored | sound(spec.settings), rules=rules)
 
 
 def _follows(problem: Problem, earlier: list[Problem]) -> bool:

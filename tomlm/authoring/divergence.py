@@ -1,7 +1,7 @@
 """Find the first sublayer at which tomlm and transformers part, knowing nothing of how either model is built.
 
-Every tensor that torch computes with the shape of the residual stream is kept. A stage of ours is right if it equals any
-of them, and the culprit is the stage after the last right one.
+Every tensor that torch computes with the shape of the residual stream is kept. A stage of ours is right if it equals
+any of them, and the culprit is the stage after the last right one.
 """
 
 import dataclasses

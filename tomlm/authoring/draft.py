@@ -8,14 +8,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tomlm.authoring.check import condense
 from tomlm.authoring.outline import Outline
 from tomlm.compiler.pipeline import match_headers
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.model import Spec
-from tomlm.compiler.spec.problems import Origin, Problem, SpecError
+from tomlm.compiler.spec.problems import Origin, SpecError
 from tomlm.compiler.spec.reader import read_spec, shipped_specs
 from tomlm.compiler.spec.scope import Scope
+from tomlm.compiler.spec.vocabulary import is_expression
 from tomlm.compiler.weights.published import Packing
 from tomlm.runtime.contract.errors import TomlmError
 
@@ -23,6 +23,7 @@ FINALISTS = 16
 """Matching tensors in full is slow, so only this many specs, chosen by names alone, are matched."""
 TENSOR_COST = 2
 """A tensor left to explain is as much work as this many config keys."""
+LIKE_NAME = 0.6
 DECODER_KEY = "text_config"
 
 
@@ -76,11 +77,11 @@ def _fit(spec: Spec, outline: Outline, prefixes: tuple[str, ...]) -> Fit:
     weights = dataclasses.replace(spec.weights, prefixes=prefixes + spec.weights.prefixes)
     bound = bind(dataclasses.replace(spec, weights=weights), outline.config)
     _, matching = match_headers(bound, outline.headers or {}, Packing.of(outline.config))
-    unmatched = [
-        Problem(each.where.key, each.message) if isinstance(each.where, Origin) else each
-        for each in (*matching.missing, *matching.misshapen)
-    ]
-    return Fit(bound, prefixes, outline.describe(matching.unused), condense(unmatched))
+    unmatched: dict[object, str] = {}
+    for each in (*matching.missing, *matching.misshapen):
+        role = f"{each.where.key}: " if isinstance(each.where, Origin) else ""
+        unmatched.setdefault(role or each.message, role + each.message.partition(". ")[0])
+    return Fit(bound, prefixes, outline.describe(matching.unused), list(unmatched.values()))
 
 
 def _new_prefixes(spec: Spec, names: Iterable[str]) -> tuple[str, ...]:
@@ -96,8 +97,17 @@ def _unlikeness(scope: Scope) -> tuple[float, ...]:
     """Specs may share all tensors and differ in arithmetic. Prefer a like name, then the fewest keys left to default."""
     model_type = str(scope.config.get("model_type"))
     likeness = difflib.SequenceMatcher(None, model_type, scope.spec.name).ratio()
-    defaulted = sum(not {name, *key.aliases} & scope.config.keys() for name, key in scope.spec.config.items())
-    return -likeness if likeness >= 0.6 else 0, defaulted, len(scope.spec.settings)
+    return -likeness if likeness >= LIKE_NAME else 0, len(_defaulted(scope)), len(scope.spec.settings)
+
+
+def _defaulted(scope: Scope) -> list[str]:
+    """The literal defaults that this config falls back on. Another family's may be wrong for it."""
+    given = {*scope.config, *(scope.config.get("rope_parameters") or ())}
+    return [
+        f"{name} = {json.dumps(key.default.value)}"
+        for name, key in scope.spec.config.items()
+        if key.default and not is_expression(key.default.value) and not {name, *key.aliases} & given
+    ]
 
 
 def _lines(fit: Fit, runners_up: list[str], config: dict[str, Any]) -> Iterator[str]:
@@ -110,6 +120,7 @@ def _lines(fit: Fit, runners_up: list[str], config: dict[str, Any]) -> Iterator[
         yield f'wraps = "{scope.spec.wraps}"'
     keys = [f"{key} = {json.dumps(scope.config[key])}" if key in scope.config else key for key in fit.bound.unread_keys]
     yield from _comments("Config keys left to explain. Read each in [config], or list it under `inert`.", keys)
+    yield from _comments(f"The config lacks these keys, so {scope.spec.name}'s defaults apply.", _defaulted(scope))
     if fit.prefixes:
         yield f"\n[weights]\nprefixes = [{', '.join(map(_quoted, fit.prefixes))}]"
     yield from _comments("Tensors left to explain. Map each in [weights], or list it in weights.ignore.", fit.unused)

@@ -64,6 +64,7 @@ def load(folder: Path) -> Any:
         attn_implementation="eager",
         use_safetensors=True,
         trust_remote_code=False,
+        use_kernels=False,
         local_files_only=True,
         output_loading_info=True,
     )
@@ -74,6 +75,17 @@ def load(folder: Path) -> Any:
 
 def logits_of(model: Any) -> Logits:
     return lambda ids: model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
+
+
+def jittered_logits(model: Any, ids: list[int]) -> Any:
+    """With the embedding's last bit changed, so that every rounding after it falls differently."""
+    random = torch.Generator().manual_seed(0)
+
+    def jitter(module: Any, inputs: Any, rows: Any) -> Any:
+        return rows * (1 + torch.finfo(rows.dtype).eps * torch.randint(-1, 2, rows.shape, generator=random))
+
+    with model.get_input_embeddings().register_forward_hook(jitter):
+        return logits_of(model)(ids)
 
 
 def count_parameters(config: Mapping[str, Any]) -> int:

@@ -8,9 +8,9 @@ Config = dict[str, Any]
 
 HIDDEN, HEADS, DEPTH = 64, 4, 4
 _HIDDEN_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
-_HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "swa_num_attention_heads")
+_HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 _KV_HEAD_KEYS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "swa_num_key_value_heads")
-_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 
 # A key takes the smaller of its own value and this one, so 0 still means "off" and 1 "single".
 _CEILINGS = {
@@ -18,7 +18,7 @@ _CEILINGS = {
     for ceiling, keys in [
         (256, "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions n_ctx max_seq_len"),
         (96, "intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim ffn_hidden_size n_inner dff"),
-        (96, "block_ff_dim"),
+        (96, "block_ff_dim decoder_ffn_dim"),
         (HIDDEN, " ".join([*_HIDDEN_KEYS, "word_embed_proj_dim block_dim conv_dim"])),
         (48, "shared_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size"),
         (48, "global_head_dim"),
@@ -32,7 +32,8 @@ _CEILINGS = {
         (8, "sliding_window sliding_window_size window_size attention_chunk_size floor_scale"),
         (8, "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim"),
         (8, "state_size ssm_state_size mamba_d_state mamba_n_heads mamba_num_heads time_step_rank mamba_dt_rank"),
-        (HEADS, " ".join([*_HEAD_KEYS, "linear_num_value_heads linear_num_heads n_group num_expert_group"])),
+        (HEADS, " ".join([*_HEAD_KEYS, "n_group num_expert_group"])),
+        (HEADS, "linear_num_value_heads linear_num_heads swa_num_attention_heads"),
         (2, " ".join([*_KV_HEAD_KEYS, "kv_n_heads linear_num_key_heads n_groups mamba_n_groups topk_group"])),
         (2, "num_experts_per_tok num_experts_per_token experts_per_token top_k_experts moe_k moe_top_k"),
         (2, "sliding_window_pattern _sliding_window_pattern full_attention_interval no_rope_layer_interval"),

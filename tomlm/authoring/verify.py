@@ -21,6 +21,7 @@ from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 
 NEW_TOKENS = 32
+NOISE_MARGIN = 4
 PROMPT = (
     "The lighthouse keeper wrote the same three things in her log each night: the direction of the wind, the number of "
     "ships that had passed, and whether the lamp had needed more oil. In forty years she missed only one entry, and "
@@ -35,22 +36,26 @@ def verify_checkpoint(
     folder: Path, options: Mapping[str, Any], say: Say, prompt: str | None = None, tolerance: float | None = None
 ) -> bool:
     """Report each comparison as it is made, and return whether both pass."""
-    tolerance = TOLERANCE if tolerance is None else tolerance
     run = Run(folder, options, prompt)
     cached = run.against_cache()
     say(f"Cached decoding against one full pass: {cached}.")
 
     from tomlm.authoring import divergence, reference
 
-    logits, culprit = divergence.run_beside(reference.load(folder), run.ids, run.stages)
+    model = reference.load(folder)
+    logits, culprit = divergence.run_beside(model, run.ids, run.stages)
     outside = run.against(logits)
     say(f"The full pass against {reference.NAME}: {outside}.")
+    if tolerance is None:
+        noise = float(np.abs(run.chosen(logits) - run.chosen(reference.jittered_logits(model, run.ids))).max())
+        if (tolerance := max(TOLERANCE, NOISE_MARGIN * noise)) > TOLERANCE:
+            say(f"This model magnifies rounding: the reference differs from itself by {noise:.1e}.")
     if not outside.gap <= tolerance:
         say(str(culprit))
     elif not cached.gap <= tolerance:
         say("The full pass is right and cached decoding is not, so the fault is tomlm's own. Please report it.")
     else:
-        say(f"Both agree to within {tolerance:g}.")
+        say(f"Both agree to within {tolerance:.2g}.")
         return True
     return False
 
@@ -124,6 +129,10 @@ class Run:
         gaps = self._logprobs[self._following] - [*(done.prompt_logprobs or ()), *(done.token_logprobs or ())]
         agreement = Agreement.of(_with_the_rest(full), _with_the_rest(cached), gaps)
         return dataclasses.replace(agreement, same_choice=int((rows.argmax(-1) == done.token_ids).sum()))
+
+    def chosen(self, logits: Any) -> Float[np.ndarray, " tokens"]:
+        """The log-prob of each token that follows."""
+        return np.asarray(log_softmax(logits)[self._following])
 
     def against(self, logits: Any) -> Agreement:
         expected = log_softmax(logits)

@@ -1,6 +1,8 @@
 """`tomlm spec`: tools for people who write specs."""
 
+import functools
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -15,10 +17,25 @@ from tomlm.runtime.contract.errors import TomlmError
 
 DIVERGES = 1
 
-app = typer.Typer(help="List, check, explain, verify and draft specs.", no_args_is_help=True)
+app = typer.Typer(no_args_is_help=True)
 
 Checkpoint = typer.Argument(help="A hub id, a checkpoint folder, a golden or a config.json.", show_default=False)
 Config = Annotated[str | None, typer.Option(metavar="FILE", help="The config.json for an Orbax folder.")]
+
+
+@app.callback()
+def _say_each_notice_once(context: typer.Context) -> None:
+    """List, check, explain, verify and draft specs."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:  # Some commands compile one model several times.
+        repeated = record.getMessage() in said
+        said.add(record.getMessage())
+        return not repeated
+
+    for handler in logging.getLogger("tomlm").handlers:
+        handler.addFilter(is_new)
+        context.call_on_close(functools.partial(handler.removeFilter, is_new))
 
 
 @app.command("list")
@@ -83,7 +100,11 @@ def explain(
         raise TomlmError("Give --memory, which also holds the weights, or --kv-memory, which does not.")
     if batch and "target" not in compile_options:
         raise TomlmError("--batch sizes the report on a GPU. Add --target h100.")
-    explanation = Explanation(str(config or model), compile_options, Room(context, parse_size(memory), kv_memory))
+    try:
+        room = Room(context, parse_size(memory), kv_memory)
+    except TomlmError:
+        raise TomlmError(f"--memory must be a size above zero, such as 80GiB or 500MB, not '{memory}'.") from None
+    explanation = Explanation(str(config or model), compile_options, room)
     report = None
     if target := compile_options.get("target"):
         from tomlm.gpu.report import target_report
@@ -110,7 +131,7 @@ def verify(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Where --tiny writes its golden.")] = None,
     prompt: Annotated[str | None, typer.Option(help="The text to run, in place of a built-in one.")] = None,
     kv_layout: Annotated[str | None, typer.Option(help="paged, contiguous or ring.")] = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest log-prob gap; by default 1e-3.")] = None,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="The largest log-prob gap that passes.")] = None,
 ) -> None:
     """Run beside transformers in float32, and name the first sublayer that diverges. Exit with 1 if one does."""
     from tomlm.authoring import Golden

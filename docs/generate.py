@@ -1,0 +1,169 @@
+"""Rewrite the generated parts of the docs: `python docs/generate.py`. A test fails while they are stale."""
+
+import inspect
+import json
+import typing
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic.fields import FieldInfo
+
+from tomlm.authoring import Golden
+from tomlm.compiler.plan.base import Branch, Node, Norm
+from tomlm.compiler.plan.model import LayerPlan, Plan, Tables
+from tomlm.compiler.plan.roles import ROLES
+from tomlm.compiler.spec import expressions, formulas
+from tomlm.compiler.spec.bind import bind
+from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.spec.model import KINDS
+from tomlm.compiler.spec.reader import read_spec, shipped_specs
+
+DOCS = Path(__file__).parent
+GOLDENS = DOCS.parent / "tests" / "goldens"
+MARK = "<!-- Everything below is written by docs/generate.py. -->\n"
+TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "formula", tuple: "list"}
+
+
+def table(heading: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    names = list(heading)
+    lines = [names, ["---"] * len(names), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def code(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The types that an annotation allows, without None."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return alternatives(arguments[0])
+    if origin is tuple:
+        return [tuple]
+    if arguments and origin is not Literal:
+        return [each for argument in arguments for each in alternatives(argument)]
+    return [] if annotation is type(None) else [annotation]
+
+
+def nodes(field: FieldInfo) -> list[type[Node]]:
+    return [each for each in alternatives(field.annotation) if inspect.isclass(each) and issubclass(each, Node)]
+
+
+def row(name: str, field: FieldInfo) -> list[str]:
+    first, default = alternatives(field.annotation)[0], field.default
+    if typing.get_origin(first) is Literal:
+        kind = code(typing.get_args(first))
+    else:
+        kind = TYPE_NAMES.get(first) or ("norm" if issubclass(first, Norm) else "table")
+    if name == "blocks":
+        default = ["+".join(block) for block in default]
+    if field.is_required():
+        shown = "required"
+    else:
+        shown = "" if default is None or isinstance(default, Node) else f"`{json.dumps(default)}`"
+    return [f"`{name}`", kind, shown, " ".join((field.description or "").split())]
+
+
+def sections(node: type[Node], path: str, described: dict[tuple[type, str], str], title: str = "") -> Iterator[str]:
+    """A node's keys, then its inner tables. A key that several nodes inherit is described once."""
+    fields = dict(node.model_fields)
+    if not title:
+        title = f"`[{path}]`"
+        if kind := next((key for key in KINDS if key in fields and not issubclass(node, Norm)), None):
+            title += f" with `{kind}` {code(typing.get_args(fields.pop(kind).annotation))}"
+    own, inherited = {}, dict[str, list[str]]()
+    for name, field in fields.items():
+        owner = next(base for base in node.__mro__ if name in inspect.get_annotations(base))
+        if (where := described.setdefault((owner, name), title)) == title:
+            own[name] = field
+        else:
+            inherited.setdefault(where, []).append(name)
+    yield f"### {title}"
+    if node.__doc__:
+        yield inspect.cleandoc(node.__doc__)
+    if own:
+        yield table(["Key", "Value", "Default", "Meaning"], [row(name, field) for name, field in own.items()])
+    yield from (f"As in {where}: {code(names)}." for where, names in inherited.items())
+    for name, field in own.items():
+        for inner in nodes(field):
+            if inner is not Norm:
+                yield from sections(inner, f"{path}.{name}", described)
+
+
+def spec_reference() -> Iterator[str]:
+    yield "## Functions"
+    yield table(
+        ["Where", "Functions"],
+        [
+            ["Expressions", code(expressions.FUNCTIONS)],
+            ["Formulas", code(sorted(formulas.FUNCTIONS))],
+            ["Other names of activations", ", ".join(f"`{a}` = `{b}`" for a, b in formulas.SPELLINGS.items())],
+        ],
+    )
+    yield "## Settings"
+    described: dict[tuple[type, str], str] = {}
+    for name in dict.fromkeys(["model", "norm", *Tables.model_fields]):
+        for node in nodes(Tables.model_fields[name]):
+            if issubclass(node, Branch) and (Branch, "scale") not in described:
+                yield from sections(Branch, "", described, title="Every branch")
+            yield from sections(node, name, described)
+    yield "## Weight roles"
+    for name, roles in ROLES.items():
+        yield f"### `[{'.'.join(filter(None, ['weights', name]))}]`"
+        yield table(["Role", "Tensor"], [[f"`{role}`", meaning] for role, meaning in roles.items()])
+
+
+def mixers(layer: LayerPlan) -> Iterator[str]:
+    if attention := layer.attention:
+        yield "latent attention" if attention.type == "mla" else "attention"
+        yield from (option for option in ("window", "sinks") if getattr(attention, option))
+    if layer.recurrent:
+        yield layer.recurrent.type
+
+
+def summary(plans: list[Plan]) -> list[str]:
+    layers = [layer for plan in plans for layer in plan.layers]
+    columns = [
+        {name for layer in layers for name in mixers(layer)},
+        {layer.position.scheme for layer in layers if layer.attention},
+        {kind for layer in layers for kind, used in (("dense", layer.ffn), ("routed", layer.moe)) if used},
+    ]
+    return [", ".join(sorted(column)) for column in columns]
+
+
+def models() -> Iterator[str]:
+    rows, lengths, wrappers = [], [], []
+    for name, path in shipped_specs().items():
+        spec, link = read_spec(path), f"[{name}](../model_specs/{path.name})"
+        if spec.wraps:
+            wrappers.append([link, code(spec.model_types), spec.extends])
+            continue
+        configs = [Golden.read(golden).config for golden in GOLDENS.glob(f"{name}.*json")]
+        plans = [bind(find_spec(config), config).plan for config in configs]
+        lengths.append(len(path.read_text("utf-8").splitlines()))
+        rows.append([link, code(spec.model_types), spec.extends or "", lengths[-1], *summary(plans)])
+    yield (
+        f"{len(rows)} specs describe decoders. Their median length is {sorted(lengths)[len(lengths) // 2]} lines, "
+        "counting comments and blank lines."
+    )
+    yield "## Decoders"
+    yield table(["Spec", "`model_type`", "Extends", "Lines", "Mixers", "Position", "Feed-forward"], rows)
+    if wrappers:
+        yield "## Multimodal wrappers"
+        yield "Only their text path runs. The other towers' weights are ignored."
+        yield table(["Spec", "`model_type`", "Decoder"], wrappers)
+
+
+PAGES = {"spec-reference.md": spec_reference, "models.md": models}
+
+
+def render(page: Path) -> str:
+    """The page's own words, and then the generated part."""
+    return page.read_text("utf-8").partition(MARK)[0] + MARK + "\n" + "\n\n".join(PAGES[page.name]()) + "\n"
+
+
+if __name__ == "__main__":
+    for name in PAGES:
+        (DOCS / name).write_text(render(DOCS / name), "utf-8")

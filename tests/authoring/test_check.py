@@ -1,0 +1,99 @@
+import json
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from tests.support import GOLDENS, tiny_checkpoint
+from tomlm.compiler.spec.reader import shipped_specs
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FAULTY = """extends = "llama"
+[attention]
+sink = true
+heads = "=num_atention_heads"
+[position]
+pairing = "halfs"
+[ffn]
+width = 100
+[weights.attention]
+q = "self_attn.query_proj"
+"""
+
+
+def test_list_names_every_shipped_spec(spec_command):
+    lines = spec_command("list").out.splitlines()
+    assert [line.split()[0] for line in lines] == list(shipped_specs())
+    assert "gpt_oss extends llama" in [" ".join(line.split()) for line in lines]
+
+
+def test_the_schema_accepts_real_specs_and_refuses_mistakes(spec_command):
+    schema = json.loads(spec_command("schema").out)
+    jsonschema.Draft202012Validator.check_schema(schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    for path in [*shipped_specs().values(), *EXAMPLES.rglob("*.toml")]:
+        assert [(path.name, error.json_path) for error in validator.iter_errors(tomllib.loads(path.read_text()))] == []
+    for mistake in [
+        "atention.heads = 4",
+        "attention.hedas = 4",
+        'attention.heads = "four"',
+        'position.pairing = "halfs"',
+        'weights.attention.query = "q_proj"',
+        'extends = "lama"',
+        "[[layers]]\nattention.window = 8",
+    ]:
+        assert not validator.is_valid(tomllib.loads(mistake)), mistake
+
+
+def test_check_reports_faults_of_text_values_and_tensors_at_once(spec_command):
+    Path("faulty.toml").write_text(FAULTY)
+    ended = spec_command("check", "faulty.toml", tiny_checkpoint("llama"))
+    assert ended.status == 2
+    for start, end in [
+        ("faulty.toml:3: attention.sink:", "Did you mean 'sinks'?"),
+        ("faulty.toml:4: attention.heads:", "Did you mean 'num_attention_heads'?"),
+        ("faulty.toml:6: position.pairing:", "Did you mean 'halves'?"),
+        ("faulty.toml:10: weights.attention.q:", "q_proj.weight'? (1 more like it)"),
+        ("model.layers.{0..1}.self_attn.q_proj.weight [128, 64]:", "list it in weights.ignore."),
+    ]:
+        assert sum(line.startswith(start) and line.endswith(end) for line in ended.err.splitlines()) == 1, start
+    assert "has the shape [96, 64], but [100, 64] is needed" in ended.err
+
+
+def test_check_reads_headers_alone(spec_command, tmp_path):
+    stored = (tiny_checkpoint("llama") / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(stored[:8], "little")
+    (tmp_path / "model.safetensors").write_bytes(stored[:start] + b"\xff" * (len(stored) - start))  # All NaN.
+    config = json.loads((tiny_checkpoint("llama") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rms_norm_epsilon": 0.1}))
+    ended = spec_command("check", "llama", tmp_path)
+    assert (ended.status, ended.out) == (0, "llama: no problems.\n")
+    assert "'rms_norm_epsilon'. Did you mean 'rms_norm_eps'?" in ended.err
+
+
+def test_check_with_no_checkpoint_finds_a_weight_with_no_name(spec_command):
+    Path("sinks.toml").write_text('extends = "llama"\nattention.sinks = true\n')
+    ended = spec_command("check", "sinks.toml")
+    assert ended.status == 2
+    assert "weights.attention.sinks is needed" in ended.err
+
+
+def test_check_says_what_it_could_not_look_at(spec_command):
+    assert "Values were not checked" in spec_command("check", EXAMPLES / "flax_model" / "model.toml").out
+    assert "Tensors were not checked" in spec_command("check", "llama", tiny_checkpoint("llama") / "config.json").out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[attention\n", "broken.toml:1: this is not valid TOML"),
+        ('extends = "lama"', "Did you mean 'llama'?"),
+        ("format = 1", "'vocab' is required"),
+    ],
+)
+def test_check_refuses_what_is_no_spec(spec_command, text, message):
+    Path("broken.toml").write_text(text)
+    ended = spec_command("check", "broken.toml", GOLDENS / "llama.json")
+    assert ended.status == 2
+    assert message in ended.err

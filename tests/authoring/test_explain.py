@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import GOLDENS, golden
+from tomlm.authoring.golden import draw
+
+GIB = 2**30
+
+
+def explained(spec_command, config, *flags):
+    Path("config.json").write_text(json.dumps(config))
+    ended = spec_command("explain", ".", "--json", *flags)
+    assert ended.status == 0, ended.err
+    return json.loads(ended.out)
+
+
+def test_deepseek_v3_from_its_config_alone(spec_command):
+    config = {"model_type": "deepseek_v3", "dtype": "bfloat16"}
+    report = explained(spec_command, config, "--kv-memory", "80GiB", "--context", "1024")
+    assert report["kv_bytes_per_token"] == 61 * (512 + 64) * 2 == 70_272
+    assert report["state_bytes_per_sequence"] == 0
+    assert round(report["parameters"] / 1e9) == 671
+    assert report["sequences"] == 80 * GIB // (1024 * 70_272)
+    assert ["moe" in layer for layer in report["layers"]] == [False] * 3 + [True] * 58
+
+
+def test_memory_holds_the_weights_too(spec_command):
+    report = explained(spec_command, {"model_type": "gpt2"}, "--memory", "1GiB")
+    assert report["parameters"] == 124_439_808
+    assert report["weight_bytes"] == 4 * 124_439_808
+    assert report["sequences"] == (GIB - 4 * 124_439_808) // (1024 * 12 * 2 * 768 * 4)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next"])
+def test_rings_and_recurrent_state_do_not_grow_with_context(spec_command, name):
+    recipe = golden(name)
+    report = explained(spec_command, recipe.config)
+    assert report["parameters"] == sum(tensor.size for tensor in draw(recipe.tensors, 0).values())
+    assert report["kv_bytes_per_token"] == 2 * 2 * recipe.config["num_key_value_heads"] * recipe.config["head_dim"] * 4
+    assert report["state_bytes_per_sequence"] > 0
+
+
+def test_text_groups_layers_and_says_why_each_kernel(spec_command, monkeypatch):
+    monkeypatch.setenv("TOMLM_KERNELS", "xla")
+    monkeypatch.setenv("COLUMNS", "200")
+    windowed, _, full = spec_command("explain", GOLDENS / "gpt_oss.json").out.partition("Layers 1,3")
+    assert "Layers 0,2" in windowed
+    assert "window=8" in windowed
+    assert "window=" not in full
+    assert "attention in decode: xla: TOMLM_KERNELS=xla is set" in full
+
+
+@pytest.mark.cuda
+def test_a_target_adds_the_gpu_report(spec_command):
+    report = explained(spec_command, golden("llama").config, "--target", "h100", "--kv-memory", "64MiB")
+    assert report["target"]["decode"]["aliased_bytes"] >= report["target"]["decode"]["cache_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--memory", "1GiB", "--kv-memory", "1GiB"], "Give --memory"),
+        (["--memory", "lots"], "--memory must be a size"),
+        (["--context", "100000"], "past the model's 256"),
+        (["--batch", "8"], "Add --target"),
+        (["--draft", "ngram"], "--draft changes nothing"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(spec_command, flags, message):
+    ended = spec_command("explain", GOLDENS / "llama.json", *flags)
+    assert ended.status == 2
+    assert message in ended.err

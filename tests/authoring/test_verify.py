@@ -1,0 +1,115 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import GOLDENS, golden, tiny_checkpoint
+from tomlm.authoring import Golden
+from tomlm.authoring.verify import Agreement
+
+reference = pytest.mark.reference
+IN_LAYER = '[[layers]]\nwhen = "=layer == {}"\n'
+
+
+@pytest.fixture
+def no_torch(monkeypatch):
+    import tomlm.authoring
+
+    for name in ("torch", "transformers"):
+        monkeypatch.setitem(sys.modules, name, None)
+    for name in ("reference", "divergence", "remake"):
+        monkeypatch.delitem(sys.modules, f"tomlm.authoring.{name}", raising=False)
+        monkeypatch.delattr(tomlm.authoring, name, raising=False)
+
+
+def test_agreement_worked_by_hand():
+    expected, actual = np.log([[0.5, 0.5], [0.9, 0.1]]), np.log([[0.25, 0.75], [0.9, 0.1]])
+    agreement = Agreement.of(expected, actual, gaps=[0.1, -0.3])
+    assert agreement == Agreement(gap=0.3, kl=pytest.approx(0.25 * np.log(4 / 3)), same_choice=1, positions=2)
+
+
+def test_a_golden_is_verified_without_torch(spec_command, no_torch):
+    ended = spec_command("verify", GOLDENS / "llama.json")
+    assert ended.status == 0
+    assert "It matches transformers" in ended.out
+    Path("wrong.toml").write_text('extends = "llama"\nposition.pairing = "neighbours"\n')
+    ended = spec_command("verify", GOLDENS / "llama.json", "--spec", "wrong.toml")
+    assert ended.status == 1
+    assert "The first is that of the token at position 2." in ended.out
+
+
+def test_without_torch_the_cache_is_still_compared(spec_command, no_torch):
+    ended = spec_command("verify", tiny_checkpoint("llama"))
+    assert float(ended.out.partition("gap ")[2].partition(",")[0]) < 1e-4
+    assert "32 of 32 positions" in ended.out
+    assert ended.status == 2
+    assert "pip install 'tomlm[reference]'" in ended.err
+
+
+@reference
+@pytest.mark.parametrize(
+    ("name", "mistake", "stage", "position"),
+    [
+        ("llama", "model.embedding_scale = 2.0", "embedding", 0),
+        ("llama", IN_LAYER.format(1) + 'ffn.activation = "gelu"', "layers.1.ffn", 0),
+        ("llama", "model.logit_scale = 1.1", "head", None),
+        ("gpt_oss", IN_LAYER.format(2) + "attention.window = 9", "layers.2.attention", 8),
+        ("gpt_neox", 'position.pairing = "neighbours"', "layers.0.attention+ffn", 1),
+    ],
+)
+def test_verify_names_the_first_sublayer_that_diverges(spec_command, name, mistake, stage, position):
+    Path("wrong.toml").write_text(f'extends = "{name}"\n{mistake}\n')
+    ended = spec_command("verify", tiny_checkpoint(name), "--spec", "wrong.toml")
+    assert ended.status == 1
+    assert ended.out.partition("First divergence: ")[2].split()[0] == stage
+    assert position is None or f"from position {position} on" in ended.out
+
+
+@reference
+def test_tiny_shrinks_a_sparse_wrapper_and_writes_its_golden(spec_command):
+    decoder = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    Path("config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": decoder}))
+    ended = spec_command("verify", "--tiny", ".")
+    assert (ended.status, ended.out.splitlines()[-1]) == (0, "Both agree to within 0.001.")
+    assert (
+        Golden.read("gemma3.json").config["text_config"]["layer_types"] == ["sliding_attention", "full_attention"] * 2
+    )
+    assert Path("gemma3.json").stat().st_size < 8_000
+
+
+@reference
+def test_recording_again_gives_the_same_golden(spec_command):
+    stored = golden("qwen3_next")
+    stored.model_copy(update={"checksum": "lost", "prompt_logprobs": (0.0,) * 60}).write("goldens/again.json")
+    assert spec_command("record", "goldens").status == 0
+    again = Golden.read("goldens/again.json")
+    assert (again.checksum, again.greedy_ids) == (stored.checksum, stored.greedy_ids)
+    np.testing.assert_allclose(again.prompt_logprobs, stored.prompt_logprobs, atol=1e-4)
+
+
+@reference
+def test_a_variant_is_recorded_from_a_model_type(spec_command):
+    switches = ["--set", "mlp_bias=true", "--set", "rope_parameters.rope_theta=500"]
+    assert spec_command("record", "biased.json", "--from", "llama", *switches).status == 0
+    variant = Golden.read("biased.json")
+    assert variant.config["rope_parameters"]["rope_theta"] == 500
+    assert "model.layers.{0..3}.mlp.up_proj.bias" in variant.tensors
+
+
+@reference
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["config.json", "--from", "llama"], "will not be overwritten"),
+        (["absent.json"], "add --from"),
+        (["new.json", "--from", "lama"], "Did you mean 'llama'?"),
+        (["new.json", "--from", "llama", "--set", "vocab_size=1000000"], "a golden at most 20,000,000"),
+    ],
+)
+def test_record_refuses_bad_input(spec_command, arguments, message):
+    Path("config.json").write_text("{}")
+    ended = spec_command("record", *arguments)
+    assert ended.status == 2
+    assert message in ended.err
