@@ -2,6 +2,7 @@
 
 import ast
 import fnmatch
+import math
 import re
 from typing import Any
 
@@ -13,7 +14,7 @@ from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.runtime.contract.errors import did_you_mean
 
 MAX_CHAIN = 16
-TIE_KEY = "tie_word_embeddings"
+TIE_KEY, OVERRIDES_KEY = "tie_word_embeddings", "per_layer_config"
 INERT_EVERYWHERE = (
     *("_*", "architectures", "auto_map", "model_type", "transformers*", "dtype", "torch_dtype", "quantization_config"),
     *("*_token_id", "*dropout*", "*pdrop", "*layerdrop", "initializer_*", "*_loss_coef", "output_*", "return_dict"),
@@ -26,6 +27,7 @@ INERT_EVERYWHERE = (
 class Scope:
     def __init__(self, spec: Spec, config: dict[str, Any]) -> None:
         self.spec, self.config = spec, _decoder_config(spec, config)
+        self._overrides = _layer_overrides(self.config)
         self._evaluator = Evaluator()
         self._values: dict[tuple[str, int | None], Any] = {}
         self._chain: list[str] = []
@@ -62,7 +64,8 @@ class Scope:
         """Keys of the config that the spec neither reads nor calls inert."""
         declared = {alias for name, key in self.spec.config.items() for alias in (name, *key.aliases)}
         ropes = [value for (name, _), value in self._values.items() if name == "rope"]
-        unread = self.config.keys() - declared - set(rope_config.KEYS if ropes else ())
+        unread = set(self.config).union(*self._overrides.values()) - declared - {OVERRIDES_KEY}
+        unread -= set(rope_config.KEYS if ropes else ())
         words = set(re.findall(r"\w+", " ".join(str(entry.value) for entry in vocabulary.entries(self.spec))))
         unread |= {f"rope_parameters.{key}" for rope in ropes if rope for key in rope["other"] if key not in words}
         patterns = (*INERT_EVERYWHERE, *self.spec.inert)
@@ -82,7 +85,8 @@ class Scope:
             raise ExpressionError(f"'{name}' is not defined.{hint}")
 
         key = self.spec.config[name]
-        given = [self.config[alias] for alias in (name, *key.aliases) if alias in self.config]
+        config = self.config | self._overrides.get(layer, {})
+        given = [_plain(config[alias]) for alias in (name, *key.aliases) if alias in config]
         value = next((each for each in given if each is not None), None)
         # A null stands, unless the default is an expression: then it means "work it out", as in transformers.
         if value is None and key.default and (not given or vocabulary.is_expression(key.default.value)):
@@ -93,6 +97,20 @@ class Scope:
 
     def _optional(self, name: str, layer: int) -> Any:
         return self.lookup(name, layer) if name in self.spec.config or name in self.spec.lets else self.config.get(name)
+
+
+def _plain(value: Any) -> Any:
+    """transformers writes an infinite bound as {"__float__": "Infinity"}."""
+    if not isinstance(value, list):
+        return value
+    return [math.inf if item == {"__float__": "Infinity"} else item for item in value]
+
+
+def _layer_overrides(config: dict[str, Any]) -> dict[int | None, dict[str, Any]]:
+    try:
+        return {int(layer): dict(keys) for layer, keys in (config.get(OVERRIDES_KEY) or {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise SpecError([Problem("config.json", f"'{OVERRIDES_KEY}' must map layer numbers to objects.")]) from None
 
 
 def _decoder_config(spec: Spec, config: dict[str, Any]) -> dict[str, Any]:
