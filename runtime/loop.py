@@ -52,12 +52,12 @@ class Loop:
     def turn(self) -> None:
         runner, speculator = self.runner, self.speculator
         start = time.perf_counter() - runner.device_seconds - runner.compile_seconds
-        speculates = speculator is not None and speculator.is_worthwhile(self.scheduler)
-        if self._flight is not None and (speculates or self._flight.step.needs_host):
+        if self._flight is not None and self._flight.step.needs_host:
             self.land()
-        if speculator is not None and speculates:
+        if speculator is not None and speculator.is_worthwhile(self.scheduler):
+            self.land()
             speculator.draft(self.scheduler)
-        step = self.scheduler.plan(may_burst=not speculates)
+        step = self.scheduler.plan(may_burst=speculator is None)
         flight = None
         if step is not None:
             inputs = runner.pack(step)
@@ -87,8 +87,8 @@ class Loop:
             if readings and any(math.isnan(value) for reading in readings[index] for value in reading.logprobs):
                 self.abort(task, TomlmError("The model gave NaN or infinite logits. Check its weights."))
                 continue
-            if self.speculator is not None and chunk.rows > 1:
-                self.speculator.observe(chunk.sequence, chunk.rows - 1, len(tokens) - 1)
+            if self.speculator is not None and tokens:
+                self.speculator.observe(chunk.sequence, chunk.rows - 1, tokens)
             before = task.generated_tokens
             for arrival in [[token] for token in tokens] if flight.step.burst > 1 else [tokens]:
                 if chunk.sequence in task.live:

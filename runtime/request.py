@@ -87,7 +87,7 @@ class Update:
 
 
 Listener = Callable[[Update], bool]
-"""Called on the engine's thread, so it must be quick. Returning False ends that sample at once, with no more updates."""
+"""Called on the engine's thread, so it must be quick. Returning False ends that sample, with no more updates."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tomlm.runtime.placement import Progress
 from tomlm.runtime.runner import Runner
 from tomlm.runtime.scheduler import Scheduler
 from tomlm.runtime.sequence import Sequence
+from tomlm.runtime.speculation.costs import StepCost
 
 MAX_DRAFT = 15
 """A ring has one spare page, of at least 16 tokens, for what may be taken back."""
@@ -26,8 +27,8 @@ class Guess:
 
 
 class Drafter(abc.ABC):
-    cost = 0.0
-    """The time of one call of `guess`, as a share of one of the target's steps."""
+    cost: StepCost | None = None
+    """Of one call of `guess`. None if it is so cheap that it may be called just to see."""
 
     @abc.abstractmethod
     def guess(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
@@ -90,7 +91,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, compiled: CompiledSpec, target: Manifest, budget: int, vocab: int, progress: Progress) -> None:
         manifest = compiled.manifest
-        self.cost = manifest.weight_bytes / target.weight_bytes
+        self.cost = StepCost.of(manifest, target)
         self._pool = size_pool(manifest, budget)
         self._runner = Runner(compiled, self._pool.pages, min(vocab, manifest.vocab_size), progress)
         self._scheduler = Scheduler(manifest, self._pool.pages)

@@ -15,6 +15,7 @@ from tomlm.runtime.cache.sizing import PoolSize
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.placement import Placement
 from tomlm.runtime.request import Branch, Probe, Sampling
+from tomlm.runtime.speculation.costs import StepCost
 from tomlm.runtime.step import lower_step
 
 every_cache = pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next"])
@@ -98,7 +99,8 @@ def test_greedy_output_is_the_same_with_and_without_drafting(name, drafter):
     prompt = golden(name).prompt_ids
     requests = [ask(prompt, 60), ask(prompt[:9] * 3, 60, Sampling(temperature=0, logit_bias={5: 6, 7: 6}))]
     drafting = tight_engine(name, drafter="ngram" if drafter == "ngram" else compiled_for(name))
-    drafting._loop.speculator.drafter.cost = 0
+    if drafter == "model":  # It is the model itself, which would never pay.
+        drafting._loop.speculator.drafter.cost = StepCost(0, 0)
     for request in requests:
         assert run(drafting, request)[0].ids == run(tight_engine(name), request)[0].ids
     assert drafting.stats().accepted_tokens > 0

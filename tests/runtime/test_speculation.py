@@ -1,14 +1,19 @@
 import collections
 import dataclasses
 import itertools
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.runtime.toy import GREEDY, PAGE, ROWS, STATES, VOCAB, Toy, ask, generate, prompt_of, run
+from tests.support_text import tiny_text_checkpoint
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Sampling
+from tomlm.runtime.speculation.costs import StepCost
 from tomlm.runtime.speculation.drafters import Drafter, Guess, ModelDrafter
 
 COUNTING = 5 * np.roll(np.eye(VOCAB), 1, axis=1)
@@ -28,7 +33,7 @@ class Script(Drafter):
 
 def model_drafter(toy, target, budget=2**20):
     drafter = ModelDrafter(toy.compiled, target.compiled.manifest, budget, VOCAB, lambda *progress: None)
-    drafter.cost = 0.1
+    drafter.cost = StepCost(0, 0)
     return drafter
 
 
@@ -74,12 +79,20 @@ def test_ngrams_copy_from_the_context():
 
 def test_drafting_fades_when_guesses_fail_and_stops_under_load():
     wrong = Engine(Toy(table=COUNTING).compiled, drafter=Script(lambda tokens: 0))
-    wrong._loop.speculator.drafter.cost = 0.3
+    wrong._loop.speculator.drafter.cost = StepCost(0.3 * 4 * STATES * VOCAB, 0)
     generate(wrong, [0], 60)
     assert 0 < wrong.stats().drafted_tokens < 30
     busy = Engine(Toy(table=COUNTING).compiled, drafter=Script(lambda tokens: tokens[-1] + 1))
     run(busy, ask([0], 30, n=ROWS))
     assert busy.stats().drafted_tokens == 0
+
+
+def test_a_costly_drafter_is_left_alone_while_the_target_itself_is_unsure():
+    calls = []
+    drafter = Script(lambda tokens: calls.append(len(tokens)) or 0)
+    drafter.cost = StepCost(0.3 * 4 * STATES * VOCAB, 0)
+    generate(Engine(Toy(table=np.zeros((1, VOCAB))).compiled, drafter=drafter), [0], 120, Sampling(seed=0))
+    assert max(calls) < 20
 
 
 @pytest.mark.parametrize("count", [3, 20])
@@ -150,3 +163,11 @@ def test_recurrent_state_and_another_tokenizer_are_refused_by_name():
     ]:
         with pytest.raises(TomlmError, match=cause):
             Engine(target, drafter=drafter)
+
+
+def test_the_example_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["speculative.py", str(tiny_text_checkpoint())])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/speculative.py"))
+    *_, counts, verdict = capsys.readouterr().out.splitlines()
+    assert verdict == "The tokens are the same."
+    assert int(counts.split()[2]) > 0

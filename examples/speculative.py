@@ -1,0 +1,20 @@
+"""The same answer in fewer passes, by drafting. Usage: speculative.py [MODEL [DRAFT]], where DRAFT may be a model."""
+
+import sys
+
+import tomlm
+
+name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+draft = sys.argv[2] if sys.argv[2:] else "ngram"
+prompt = "Monday: rain and wind. Tuesday: rain and wind. Wednesday: rain and wind. Thursday:"
+
+answers = []
+for choice in (None, draft):
+    with tomlm.load(name, dtype="float32", draft=choice) as model:
+        (completion,) = model.generate([prompt], temperature=0, max_new_tokens=40, ignore_eos=True)
+        answers.append(completion.token_ids)
+        stats = model.engine.stats()
+
+print(completion.text)
+print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted.")
+print("The tokens are the same." if answers[0] == answers[1] else "The tokens differ.")

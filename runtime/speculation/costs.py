@@ -1,0 +1,33 @@
+"""A model of a step's time, which is all that is needed to weigh a draft against a plain step."""
+
+import dataclasses
+import math
+
+from tomlm.runtime.contract.manifest import Manifest
+
+BYTES_PER_MULTIPLY = {"cpu": 0.5, "cuda": 0.012}
+"""How many bytes a device reads in the time that it multiplies one weight by one more row.
+
+The CPU's figure was measured on two AVX2 cores. The GPU's follows from an H100's data sheet.
+"""
+DISPATCH_SHARE = 0.05
+"""The dispatch and the wait for its result, as a share of reading the target's weights."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCost:
+    """In units of the time to read a byte of weights."""
+
+    fixed: float
+    per_row: float
+
+    @classmethod
+    def of(cls, manifest: Manifest, target: Manifest | None = None) -> "StepCost":
+        parameters = sum(math.prod(info.shape) for info in manifest.weights.values())
+        per_multiply = BYTES_PER_MULTIPLY.get(manifest.kernels.platform, BYTES_PER_MULTIPLY["cuda"])
+        return cls(
+            manifest.weight_bytes + DISPATCH_SHARE * (target or manifest).weight_bytes, per_multiply * parameters
+        )
+
+    def for_rows(self, rows: int) -> float:
+        return self.fixed + rows * self.per_row
