@@ -144,16 +144,16 @@ def _drafter(options: Options) -> Literal["ngram"] | CompiledSpec | None:
 def _with_adapter_slots(opened: Opened, rank: int) -> CompiledSpec | None:
     """The model with room for an adapter of this rank, unless a lower limit was chosen."""
     manifest = opened.compiled.manifest
-    rank = opened.options.get("adapter_rank") or max(manifest.adapter_rank, 1 << (rank - 1).bit_length())
-    if manifest.adapter_slots and rank == manifest.adapter_rank:
+    if rank > opened.options.get("adapter_rank", rank):
         return None
+    rank = opened.options.get("adapter_rank") or max(manifest.adapter_rank, 1 << (rank - 1).bit_length())
     slots = manifest.adapter_slots or SLOTS_ON_DEMAND
     return opened.lowered_again("The model has no slot for this adapter", max_adapters=slots, adapter_rank=rank)
 
 
 def _fixed_pages(manifest: Manifest, target: str | None, kv_memory: int | None) -> tuple[int, ...] | None:
-    """The pool to export for. Only a CPU's functions can leave its size open."""
-    if manifest.kernels.platform == "cpu":
+    """The pool to export for. GPU kernels take no symbolic sizes, and JAX crashes on them inside `shard_map`."""
+    if manifest.kernels.platform == "cpu" and manifest.devices == 1:
         return None
     if target:
         from tomlm.gpu.report import pool_pages

@@ -17,14 +17,14 @@ from tomlm.options import RequestOptions
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import Manifest
-from tomlm.runtime.request import Adapter, Grammar, Probe, ProbeResult, Request
+from tomlm.runtime.engine import Engine
+from tomlm.runtime.request import Adapter, Probe, ProbeResult, Request
 from tomlm.runtime.text.assets import TextAssets
 from tomlm.runtime.text.template import ChatTemplate, Message, check_template_args
 from tomlm.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tomlm.decide import Decision
-    from tomlm.runtime.engine import Engine
     from tomlm.runtime.grammar import Grammars
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Model:
     def __init__(
         self,
         name: str,
-        engine: "Engine",
+        engine: Engine,
         text: TextAssets,
         with_adapter_slots: Callable[[int], CompiledSpec | None],
         model_type: str | None = None,
@@ -53,10 +53,11 @@ class Model:
         self.name = name
         self.engine = engine
         self.model_type = model_type
-        self.stop_ids = text.stop_ids.union(engine.manifest.stop_ids)
+        self.stop_ids = frozenset(
+            id for id in (*text.stop_ids, *engine.manifest.stop_ids) if 0 <= id < engine.manifest.vocab_size
+        )
         self._text = text
-        self._with_adapter_slots = with_adapter_slots
-        self._adapters = AdapterFolders(self._make_adapter_room)
+        self._adapters = AdapterFolders(engine, with_adapter_slots)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order."""
@@ -121,6 +122,18 @@ class Model:
     def submit(self, prepared: Prepared, on_delta: Callable[[Delta], object] | None = None) -> Generation:
         """Never blocks. `on_delta` runs on the engine's thread, so it must be quick."""
         return Generation(prepared, self._text.tokenizer, self.engine.submit, on_delta)
+
+    def complete(self, requests: Sequence[Prepared]) -> list[Completion]:
+        """Submit requests together, and wait for them all."""
+        generations: list[Generation] = []
+        try:
+            with self.engine.together():
+                generations.extend(self.submit(prepared) for prepared in requests)
+            return [completion for generation in generations for completion in generation.future.result()]
+        except BaseException:
+            for generation in generations:
+                generation.cancel()
+            raise
 
     def deltas(self, prepared: Prepared) -> Iterator[Delta]:
         """Submit a request, and wait for each of its deltas."""
@@ -192,30 +205,9 @@ class Model:
             top_logprobs=options.top_logprobs,
             prompt_logprobs=options.logprobs,
             adapter=options.adapter and self.adapter(options.adapter),
-            new_grammar=self._grammar(options),
+            new_grammar=self.grammars.compile(**options.constraint) if options.constraint else None,
         )
         return Prepared(request, options)
-
-    def _grammar(self, options: RequestOptions) -> Callable[[], Grammar] | None:
-        return self.grammars.compile(**options.constraint) if options.constraint else None
-
-    def _make_adapter_room(self, rank: int) -> Manifest:
-        if (not self.manifest.adapter_slots or rank > self.manifest.adapter_rank) and (
-            roomier := self._with_adapter_slots(rank)
-        ):
-            self.engine.replace_functions(roomier)
-        return self.manifest
-
-    def complete(self, requests: Sequence[Prepared]) -> list[Completion]:
-        generations: list[Generation] = []
-        try:
-            with self.engine.together():
-                generations.extend(self.submit(prepared) for prepared in requests)
-            return [completion for generation in generations for completion in generation.future.result()]
-        except BaseException:
-            for generation in generations:
-                generation.cancel()
-            raise
 
 
 def _fit(ids: Sequence[int], options: RequestOptions, default_new_tokens: int, limit: int) -> tuple[Sequence[int], int]:

@@ -221,7 +221,7 @@ def test_only_an_artifact_is_ever_replaced(artifact):
 
 def test_an_artifact_for_a_mesh_runs_its_own_functions(tmp_path, expected, caplog):
     with caplog.at_level("INFO", "tomlm"):
-        assert_same(run(save(tiny_text_checkpoint(), tmp_path / "artifact", tp=2)), expected)
+        assert_same(run(save(tiny_text_checkpoint(), tmp_path / "artifact", tp=2, kv_memory="1MiB")), expected)
     assert "lowered again" not in caplog.text
 
 
@@ -233,7 +233,7 @@ def test_an_artifact_for_a_gpu_holds_cuda_programs_and_runs_here_from_its_plan(t
 
 
 def test_the_format_1_fixtures_still_open():
-    """Never remake these: they stand for what users have on disk. The expected values are transformers'."""
+    """Never remake these after a release: they stand for what users have on disk. The expected values are transformers'."""
     reference = json.loads((FIXTURES / "expected.json").read_text())
     for source, options in [
         ("artifact", {}),

@@ -14,6 +14,7 @@ from flax.traverse_util import unflatten_dict
 from safetensors.numpy import load_file
 
 import tomlm
+from tests.runtime.test_lora import write_adapter
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import tiny_text_checkpoint, write_tokenizer
 from tomlm import TomlmError, caches
@@ -64,6 +65,22 @@ def test_t8_rows_past_the_tokenizer_are_never_sampled(tmp_path):
     model = tomlm.load(tiny_checkpoint(), tokenizer=tmp_path / "tokenizer.json", **POOL)
     [completion] = model.generate("1", max_new_tokens=100, temperature=50, seed=0, ignore_eos=True, logit_bias={12: 99})
     assert set(completion.token_ids) == set(range(10))
+
+
+def test_slots_come_and_grow_only_for_an_adapter_that_fits(tmp_path):
+    for rank in (4, 40):
+        write_adapter(tmp_path / str(rank), tiny_checkpoint(), ["q_proj"], rank)
+    write_adapter(tmp_path / "boastful", tiny_checkpoint(), ["q_proj"], r=1000)
+    model = tomlm.load(tiny_checkpoint(), **POOL)
+    with pytest.raises(TomlmError, match="q_proj"):
+        model.adapter(tmp_path / "boastful")
+    assert model.manifest.adapter_slots == 0
+    assert model.adapter(tmp_path / "4") is model.adapter(tmp_path / "4")
+    assert (model.manifest.adapter_slots, model.manifest.adapter_rank) == (4, 32)
+    model.adapter(tmp_path / "40")
+    assert model.manifest.adapter_rank == 64
+    with pytest.raises(TomlmError, match="adapter_rank=40"):
+        tomlm.load(tiny_checkpoint(), adapter_rank=8, **POOL).adapter(tmp_path / "40")
 
 
 def test_a_draft_model_must_share_the_tokenizer():

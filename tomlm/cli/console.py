@@ -1,9 +1,11 @@
 """Everything but results goes to standard error: notices, progress and errors."""
 
 import logging
+import threading
 
 from rich.console import Console
-from rich.status import Status
+from rich.live import Live
+from rich.spinner import Spinner
 
 stderr = Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
 
@@ -27,21 +29,25 @@ class Progress:
     """The engine's stages: a spinner on a terminal, and a line for each stage anywhere else."""
 
     def __init__(self) -> None:
-        self._status = Status("", console=stderr)
+        self._spinner = Spinner("dots")
+        self._display = Live(self._spinner, console=stderr, transient=True, redirect_stdout=False, refresh_per_second=8)
         self._stage: str | None = None
         self._muted = False
+        self._lock = threading.Lock()
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if self._muted or done >= total:
-            self._status.stop()
-        elif stderr.is_terminal:
-            self._status.update(f"{stage} ({done / total:.0%})" if total > 1 else stage)
-            self._status.start()
-        elif stage != self._stage:
-            stderr.print(stage, markup=False)
-        self._stage = stage
+        with self._lock:
+            if self._muted or done >= total:
+                self._display.stop()
+            elif stderr.is_terminal:
+                self._spinner.update(text=f"{stage} ({done / total:.0%})" if total > 1 else stage)
+                self._display.start()
+            elif stage != self._stage:
+                stderr.print(stage, markup=False)
+            self._stage = stage
 
     def mute(self) -> None:
         """Show nothing more. A spinner would overwrite a half-printed line."""
-        self._muted = True
-        self._status.stop()
+        with self._lock:
+            self._muted = True
+            self._display.stop()
