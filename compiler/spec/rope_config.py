@@ -7,7 +7,7 @@ from tomlm.compiler.plan.position import Scaling
 from tomlm.compiler.spec.expressions import ExpressionError, Lookup
 
 KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_OLD_TYPES = {"su": "longrope", "mrope": "default"}
+_OLD_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
 _SCALING_KEYS = {
     typing.get_args(scaling.model_fields["type"].annotation)[0]: scaling.model_fields.keys()
     for scaling in typing.get_args(Scaling)
@@ -20,19 +20,22 @@ def normalise(optional: Lookup, layer: int) -> dict[str, Any] | None:
 
     `optional` gives a config key or a named value, and None if there is none.
     """
-    parameters = optional("rope_scaling") or optional("rope_parameters") or {}
-    if not isinstance(parameters, dict):
-        raise ExpressionError(f"the config's RoPE parameters must be an object, not {parameters!r}.")
-    if any(isinstance(value, dict) for value in parameters.values()):
+    old, new = optional("rope_scaling") or {}, optional("rope_parameters") or {}
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        raise ExpressionError("the config's rope_parameters and rope_scaling must each be an object or null.")
+    parameters = new if _is_by_type(new) and not _is_by_type(old) else old or new
+    if _is_by_type(parameters):
         types = optional("layer_types")
         layer_type = optional("layer_type") or (types[layer] if types else "full_attention")
         if layer_type not in parameters:
             raise ExpressionError(f"the config's rope_parameters has no entry for '{layer_type}' layers.")
         if (parameters := parameters[layer_type]) is None:
             return None
+        if layer_type == "full_attention" and not _is_by_type(old):  # A flat scaling is for the global layers.
+            parameters = parameters | old | ({"rope_type": old["type"]} if "type" in old else {})
 
     given = {key: value for key, value in dict(parameters).items() if value is not None}
-    kind = given.get("rope_type", given.get("type", "default"))
+    kind = str(given.get("rope_type", given.get("type", "default")))
     kind = _OLD_TYPES.get(kind, kind)
     longest = optional("max_position_embeddings")
     original = optional("original_max_position_embeddings") or given.get("original_max_position_embeddings") or longest
@@ -46,3 +49,7 @@ def normalise(optional: Lookup, layer: int) -> dict[str, Any] | None:
         "scaling": {key: complete[key] for key in own_keys if key in complete},
         "other": sorted(given.keys() - own_keys - _SHARED_KEYS),
     }
+
+
+def _is_by_type(parameters: dict[str, Any]) -> bool:
+    return any(isinstance(value, dict) for value in parameters.values())
