@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import statistics
 import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -145,7 +146,7 @@ def models() -> Iterator[str]:
         lengths.append(len(path.read_text("utf-8").splitlines()))
         rows.append([link, code(spec.model_types), spec.extends or "", lengths[-1], *summary(plans)])
     yield (
-        f"{len(rows)} specs describe decoders. Their median length is {sorted(lengths)[len(lengths) // 2]} lines, "
+        f"{len(rows)} specs describe decoders. Their median length is {statistics.median(lengths):g} lines, "
         "counting comments and blank lines."
     )
     yield "## Decoders"

@@ -10,8 +10,13 @@ def shrunk(resolved=None, **config):
 def test_sizes_shrink_and_switches_stay():
     tiny = shrunk(attention_bias=True, sliding_window=None, n_shared_experts=0, quantization_config={"bits": 4})
     assert tiny == {
-        "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 4, "vocab_size": 256,
-        "attention_bias": True, "sliding_window": None, "n_shared_experts": 0,
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 4,
+        "vocab_size": 256,
+        "attention_bias": True,
+        "sliding_window": None,
+        "n_shared_experts": 0,
     }
 
 

@@ -1,0 +1,22 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_tutorial_ends_with_the_example_spec():
+    shown = "".join(re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "add-a-model.md").read_text(), re.DOTALL))
+    written = [
+        line for line in (ROOT / "examples/spec_only/bart.toml").read_text().splitlines() if not line.startswith("#")
+    ]
+    assert [line for line in written if line not in shown] == []
+
+
+@pytest.mark.parametrize("page", ["spec-reference.md", "models.md"])
+def test_generated_docs_are_current(page):
+    generator = runpy.run_path(str(ROOT / "docs" / "generate.py"))
+    path = ROOT / "docs" / page
+    assert path.read_text("utf-8") == generator["render"](path), "Run `python docs/generate.py`."
