@@ -86,8 +86,9 @@ def test_probabilities_equal_transformers_with_a_real_tokenizer():
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # Its spinning threads crawl on a busy machine.
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
 
     def score(ids):
         with torch.no_grad():

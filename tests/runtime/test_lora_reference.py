@@ -22,7 +22,9 @@ def save_with_peft(base, folder, **config):
         return rows[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
 
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base, dtype=torch.float32, attn_implementation="eager", use_kernels=False
+    )
     plain = logprobs(model)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, init_lora_weights=False, **config)
     adapted = peft.get_peft_model(model, config)
