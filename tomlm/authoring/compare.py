@@ -13,6 +13,7 @@ from tomlm.authoring.golden import Golden
 TOLERANCE = 1e-3
 STEP_TOKENS = 16
 """One small prefill program, run several times. It compiles fast, and a ring of this size wraps within the prompt."""
+SMALL_PROGRAMS: dict[str, Any] = {"dtype": "float32", "max_step_tokens": STEP_TOKENS, "max_sequences": 1}
 
 
 class GoldenMismatch(AssertionError):
@@ -27,10 +28,10 @@ def check_golden(golden: Golden | str | Path, spec: str | Path | None = None, **
     if not isinstance(golden, Golden):
         golden = Golden.read(golden)
     context = len(golden.prompt_ids) + len(golden.greedy_ids)
-    options = {"dtype": "float32", "max_context": context, "max_step_tokens": STEP_TOKENS, "max_sequences": 1}
+    options = {"spec": spec, "max_context": context, **SMALL_PROGRAMS, **compile_options}
     with (
         tempfile.TemporaryDirectory() as folder,
-        tomlm.load(golden.write_checkpoint(folder), spec=spec, **options | compile_options) as model,
+        tomlm.load(golden.write_checkpoint(folder), **options) as model,
     ):
         (completion,) = model.generate(
             [list(golden.prompt_ids)],

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
-from tomlm.authoring.reference import logits_of, torch
+from tomlm.authoring.reference import logits_of
 
 SKETCH_WIDTH = 32
 """Tensors are kept as random projections this wide, which preserve distances well enough."""
@@ -73,7 +74,7 @@ def locate(stages: Mapping[str, Stream], seen: Float[np.ndarray, "tensors tokens
 
 
 def _sketch(stream: Stream) -> Float[np.ndarray, "tokens sketch"]:
-    return stream @ _projection(stream.shape[-1])
+    return np.asarray(stream @ _projection(stream.shape[-1]))
 
 
 @functools.cache

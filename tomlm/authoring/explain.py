@@ -48,7 +48,7 @@ class Explanation:
                 "Lower it, or raise --max-context."
             )
         dtype = self.manifest.kernels.dtype
-        self._network = build_network(self.plan, CompileOptions(**options | {"dtype": dtype}), dtype)
+        self._network = build_network(self.plan, dataclasses.replace(CompileOptions(**options), dtype=dtype), dtype)
 
     def to_json(self) -> dict[str, Any]:
         layers = [
@@ -99,7 +99,8 @@ def _compile(model: str, options: dict[str, Any]) -> tuple[CompiledSpec, dict[st
     if path and is_artifact(path):
         opened = open_source(path, options, relower=True)
         return opened.compiled, opened.options
-    return compile_model(path or read_source(model), CompileOptions(**options | {"random_weights": True})), options
+    unread = dataclasses.replace(CompileOptions(**options), random_weights=True)
+    return compile_model(path or read_source(model), unread), options
 
 
 def _kernels(network: Network, manifest: Manifest, index: int) -> dict[str, str]:

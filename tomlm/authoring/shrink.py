@@ -91,8 +91,8 @@ def _shrink_decoder(config: Mapping[str, Any], resolved: Mapping[str, Any]) -> C
             tiny["head_dim"] = head_dim * heads // hidden * HIDDEN // min(heads, HEADS)
     if real.get("rotary_dim") and (share := resolved.get("partial_rotary_factor")):
         tiny["rotary_dim"] = int(share * tiny.get("head_dim", HIDDEN // HEADS))
-    for rope in (tiny.get("rope_parameters"), tiny.get("rope_scaling")):
-        for key in {"short_factor", "long_factor"} & set(rope or ()):  # One for each rotated pair.
+    for rope in (tiny.get("rope_parameters") or {}, tiny.get("rope_scaling") or {}):
+        for key in {"short_factor", "long_factor"} & rope.keys():  # One for each rotated pair.
             pairs = len(rope[key]) * tiny.get("head_dim", HIDDEN // HEADS) // (head_dim or hidden // heads)
             rope[key] = rope[key][:: len(rope[key]) // pairs][:pairs]
     return tiny

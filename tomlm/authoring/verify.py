@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 import tomlm
-from tomlm.authoring.compare import STEP_TOKENS, TOLERANCE, GoldenMismatch, check_golden
+from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, check_golden
 from tomlm.authoring.golden import Golden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
 from tomlm.compiler.options import CompileOptions
@@ -40,10 +40,11 @@ def verify_checkpoint(
     cached = run.against_cache()
     say(f"Cached decoding against one full pass: {cached}.")
 
-    from tomlm.authoring import divergence, reference
+    from tomlm.authoring import reference  # First, since it explains a missing torch.
+    from tomlm.authoring.divergence import run_beside
 
     model = reference.load(folder)
-    logits, culprit = divergence.run_beside(model, run.ids, run.stages)
+    logits, culprit = run_beside(model, run.ids, run.stages)
     outside = run.against(logits)
     say(f"The full pass against {reference.NAME}: {outside}.")
     if tolerance is None:
@@ -102,7 +103,7 @@ class Run:
     """Greedy decoding through the engine, and then one uncached pass of the plain XLA kernels over the same tokens."""
 
     def __init__(self, folder: Path, options: Mapping[str, Any], prompt: str | None) -> None:
-        options = {"dtype": "float32", "max_step_tokens": STEP_TOKENS, "max_sequences": 1, **options}
+        options = {**SMALL_PROGRAMS, **options}
         with tomlm.load(folder, **options) as model:
             prompt_ids = _prompt_ids(model, prompt)
             (self._completion,) = model.generate(

@@ -109,8 +109,9 @@ def explain(
     if target := compile_options.get("target"):
         from tomlm.gpu.report import target_report
 
-        sizes = {"batch": batch or 1, "context": explanation.context, "kv_memory": kv_memory}
-        report = target_report(explanation.compiled, target, **sizes)
+        report = target_report(
+            explanation.compiled, target, batch=batch or 1, context=explanation.context, kv_memory=kv_memory
+        )
     if as_json:
         print(json.dumps(explanation.to_json() | ({"target": report.to_json()} if report else {})))
         return
