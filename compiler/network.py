@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -15,9 +16,10 @@ from tomlm.compiler.layers.branch import Memory
 from tomlm.compiler.layers.ends import Ends
 from tomlm.compiler.layers.layer import Layer
 from tomlm.compiler.layers.position import rotation
-from tomlm.compiler.layers.step import Devices, Step
+from tomlm.compiler.layers.step import Devices, Rotation, Step
 from tomlm.compiler.layers.weight import Slot, Weight
 from tomlm.compiler.plan.model import Plan
+from tomlm.compiler.plan.position import Rope
 from tomlm.kernels.operands import Batch, Pool
 from tomlm.runtime.contract.compiled import Adapters, Cache, StepInput, Weights
 
@@ -74,7 +76,7 @@ class Network:
         batch = Batch.of(given.offsets, given.lengths, given.tokens.size, decoding)
         step = Step(self.devices, batch, adapter_slots=given.adapter_slots[batch.owners] if adapters else None)
         turns = dict.fromkeys(layer.rotation for layer in self.plan.layers if layer.rotation)
-        rotations = {turn: rotation(*turn, batch.positions, given.horizons[batch.owners]) for turn in turns}
+        rotations = {turn: self._rotation(*turn, batch, given.horizons[batch.owners]) for turn in turns}
         arrays = [list(group) for group in cache]
 
         ends = self.ends.fill(weights)
@@ -101,6 +103,16 @@ class Network:
             x = streams[-1]
         stages["final_norm"] = step.narrow(ends.leave(x, step))
         return stages, tuple(map(tuple, arrays))
+
+    def _rotation(self, rope: Rope, width: int, batch: Batch, horizons: Int[Array, " tokens"]) -> Rotation:
+        table = functools.partial(rotation, rope, width, batch.positions, horizons)
+        if self.devices.kernels.platform != "cpu":
+            return table()
+        # XLA:CPU would fuse cos and sin into every layer, and work them out for each head. Only a branch stops it.
+        turn: Rotation = jax.lax.cond(
+            batch.live > 0, table, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(table))
+        )
+        return turn
 
     def head(
         self, weights: Weights, rows: Float[Array, "rows width"], live: Int[Array, ""]

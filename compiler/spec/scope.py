@@ -20,7 +20,7 @@ INERT_EVERYWHERE = (
     *("*_token_id", "*dropout*", "*pdrop", "*layerdrop", "initializer_*", "*_loss_coef", "output_*", "return_dict"),
     *("use_cache", "cache_implementation", "gradient_checkpointing", "pretraining_tp", "task_specific_params"),
     *("tokenizer_class", "id2label", "label2id", "problem_type", "chunk_size_feed_forward", "is_encoder_decoder"),
-    *("unsloth_*", "max_length", "do_sample", "temperature", "top_[kp]", "num_beams", "repetition_penalty"),
+    "unsloth_*",
 )
 """Keys that training, the tokenizer or other parts of this program read, and that no forward pass does."""
 
