@@ -31,8 +31,8 @@ struct alignas(kLine) State {
 
 // sums[row] += a[row][i] * b[i] for each i below `count`, where each b[i] is a panel's width.
 template <int kRows, class Entry>
-INLINE void Accumulate(Floats (&sums)[kRows][kParts], const float* a, int64_t a_stride, const Entry* b, int64_t b_stride,
-                       int64_t count, const Entry* ahead) {
+INLINE void Accumulate(Floats (&sums)[kRows][kParts], const float* a, int64_t a_stride, const Entry* b,
+                       int64_t b_stride, int64_t count, const Entry* ahead) {
   _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, b += b_stride, ahead += kPanel) {
     __builtin_prefetch(ahead);
     Floats entries[kParts];

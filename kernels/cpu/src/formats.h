@@ -61,6 +61,11 @@ struct Fp4Format {
   static INLINE Floats Field(Words word, int field) { return Minifloat<4, 2>(word << (28 - 4 * field)) * 2; }
 };
 
+template <class Format>
+INLINE Floats ScalesOf(const uint8_t* block, int part) {
+  return Format::Scales(block + part * kLanes * Format::kScaleBytes);
+}
+
 template <class Body>
 auto WithFormat(Encoding encoding, const Body& body) {
   switch (encoding) {

@@ -14,19 +14,22 @@ namespace {
 using Floats = ffi::Buffer<ffi::F32>;
 using Ints = ffi::Buffer<ffi::S32>;
 
+const uint8_t* BytesOf(const ffi::AnyBuffer& buffer) { return static_cast<const uint8_t*>(buffer.untyped_data()); }
+
 ffi::Error WrongTiling() { return ffi::Error::InvalidArgument("tomlm: the matrix was not tiled for these kernels"); }
 
-ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out, int64_t encoding, int64_t group,
-                      bool exact) {
-  const Matrix matrix = {static_cast<const uint8_t*>(tiles.untyped_data()), Encoding(encoding), int64_t(sizes.element_count()),
+ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out, int64_t encoding,
+                      int64_t group, bool exact) {
+  const Matrix matrix = {BytesOf(tiles), Encoding(encoding), int64_t(sizes.element_count()),
                          out->dimensions()[1], x.dimensions()[1], group};
   if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
   Linear(matrix, x.typed_data(), x.dimensions()[0], sizes.typed_data(), exact, out->typed_data());
   return ffi::Error::Success();
 }
 
-ffi::Error EmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, int64_t encoding, int64_t group, int64_t outputs) {
-  const Matrix matrix = {static_cast<const uint8_t*>(tiles.untyped_data()), Encoding(encoding), 1, outputs, out->dimensions()[1], group};
+ffi::Error EmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, int64_t encoding, int64_t group,
+                     int64_t outputs) {
+  const Matrix matrix = {BytesOf(tiles), Encoding(encoding), 1, outputs, out->dimensions()[1], group};
   if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
   Embed(matrix, ids.typed_data(), ids.element_count(), out->typed_data());
   return ffi::Error::Success();
@@ -114,7 +117,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
-                                  .Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>().Arg<Ints>().Ret<Ints>().Attr<int64_t>("top"));
+                                  .Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>().Arg<Ints>().Ret<Ints>()
+                                  .Attr<int64_t>("top"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_score, tomlm::ScoreCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>()

@@ -2,7 +2,7 @@
 // two or four times as many weights as in float32.
 #pragma once
 
-#include "products.h"
+#include "float_product.h"
 
 #ifdef __AVX2__
 
@@ -154,7 +154,7 @@ struct IntegerProduct {
       }
     }
     UNROLL for (int part = 0; part < kParts; ++part) {
-      const Floats scales = Format::Scales(block + part * kLanes * Format::kScaleBytes);
+      const Floats scales = ScalesOf<Format>(block, part);
       UNROLL for (int row = 0; row < kRows; ++row) {
         const Input& input = x[row * x_stride];
         const Ints dot = Math::Total(dots[row][part]) + (Math::kBias ? input.offset : 0);

@@ -1,6 +1,6 @@
-// Cuts a dense or grouped linear map into tasks for the workers, and each task into tiles for products.h.
+// Cuts a dense or grouped linear map into tasks for the workers, and each task into tiles for a product.
+#include "float_product.h"
 #include "integer_product.h"
-#include "products.h"
 #include "workers.h"
 
 namespace tomlm {
@@ -8,14 +8,9 @@ namespace {
 
 // A core reads memory half as fast again from several places at once, so a task takes panels that lie far apart. The
 // next task continues each of those streams.
-#ifndef STREAMS
-#define STREAMS 4
-#endif
-#ifndef DISTANCE
-#define DISTANCE 1024
-#endif
-constexpr int kStreams = STREAMS;
-constexpr int64_t kPrefetchDistance = DISTANCE;
+constexpr int kStreams = 4;
+// Bytes fetched ahead of the arithmetic, over all the streams that a tile reads.
+constexpr int64_t kPrefetchBytes = 4096;
 // Staged inputs that a task multiplies by each of its panels. They should stay in the second-level cache.
 constexpr int64_t kBandBytes = 192 << 10;
 
@@ -29,10 +24,10 @@ template <class Format>
 void Unpack(const Layout& layout, const uint8_t* weights, float* to) {
   for (int64_t block = 0; block < layout.blocks; ++block) {
     Floats scales[kParts];
-    for (int part = 0; part < kParts; ++part) scales[part] = Format::Scales(weights + part * kLanes * Format::kScaleBytes);
+    for (int part = 0; part < kParts; ++part) scales[part] = ScalesOf<Format>(weights, part);
     weights += kPanel * Format::kScaleBytes;
     for (int64_t line = 0; line < layout.lines; ++line, weights += kLine) {
-      __builtin_prefetch(weights + kPrefetchDistance);
+      __builtin_prefetch(weights + kPrefetchBytes);
       UNROLL for (int field = 0; field < Format::kFields; ++field) {
         UNROLL for (int part = 0; part < kParts; ++part, to += kLanes) {
           Write(to, Format::Field(Read<Words>(weights + part * sizeof(Words)), field) * scales[part]);
@@ -55,7 +50,9 @@ void MultiplyPanel(Tile<typename Product::Input> tile, int64_t rows, int64_t wid
     if (tiles > 1) tile.ahead = tile.weights + panel_bytes + panel_bytes * index / tiles;
     tile.out = width < kPanel ? partial[0] : out;
     WithConstant<Product::kMostRows>(count, [&](auto constant) { Product::template Multiply<constant, 1>(tile); });
-    for (int64_t row = 0; width < kPanel && row < count; ++row) std::copy_n(partial[row], width, out + row * out_stride);
+    for (int64_t row = 0; width < kPanel && row < count; ++row) {
+      std::copy_n(partial[row], width, out + row * out_stride);
+    }
     tile.x += count * tile.x_stride;
     out += count * out_stride;
     rows -= count;
@@ -91,20 +88,20 @@ void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* size
   const int64_t columns = CeilDiv(layout.panels, kStreams);
   ParallelFor(bands.size() * columns, [&](int64_t task) {
     const Band& band = bands[task / columns];
-    const auto tile_at = [&](int64_t panel) {
+    const auto tile_at = [&](int64_t panel, int streams) {
       const uint8_t* weights = matrix.data + (band.expert * layout.panels + panel) * layout.panel_bytes;
       return Tile<Input>{staged + band.first * stride, stride, weights, columns * layout.panel_bytes,
-                         weights + kPrefetchDistance, kLine, layout.blocks, layout.lines,
+                         weights + kPrefetchBytes / streams, kLine, layout.blocks, layout.lines,
                          out + band.first * matrix.outputs + panel * kPanel, matrix.outputs, columns * kPanel};
     };
     int64_t panel = task % columns;
     const auto are_whole = [&](int count) { return (panel + (count - 1) * columns + 1) * kPanel <= matrix.outputs; };
-    if (band.rows == 1 && are_whole(kStreams)) return Product::template Multiply<1, kStreams>(tile_at(panel));
+    if (band.rows == 1 && are_whole(kStreams)) return Product::template Multiply<1, kStreams>(tile_at(panel, kStreams));
     for (; band.rows <= 3 && are_whole(2); panel += 2 * columns) {
-      WithConstant<3>(band.rows, [&](auto constant) { Product::template Multiply<constant, 2>(tile_at(panel)); });
+      WithConstant<3>(band.rows, [&](auto constant) { Product::template Multiply<constant, 2>(tile_at(panel, 2)); });
     }
     for (; panel < layout.panels; panel += columns) {
-      Tile<Input> tile = tile_at(panel);
+      Tile<Input> tile = tile_at(panel, 1);
       const int64_t width = std::min<int64_t>(kPanel, matrix.outputs - panel * kPanel);
       if constexpr (std::is_same_v<Input, float> && Format::kScaleBytes > 0) {
         if (band.rows > Product::kMostRows) {  // Unpack once for all the tiles.

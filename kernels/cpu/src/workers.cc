@@ -18,7 +18,7 @@ namespace tomlm {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-// How long a waiting thread spins before it sleeps. It never yields: Linux takes that as giving up its share of the CPU.
+// How long a waiting thread spins before it sleeps. It never yields, since that gives up its fair share of the CPU.
 constexpr auto kSpin = std::chrono::microseconds(100);
 
 void Relax() {

@@ -78,7 +78,8 @@ struct Stress {
     std::vector<uint8_t> entries(slots * (shape.key_dim + (shape.latent ? 0 : shape.value_dim)) * (4 >> kind), 0x3c);
     std::vector<float> scales(kind == 2 ? slots * (shape.latent ? 1 : 2) : 0, 0.01f);
     const Pool pool = {entries.data(), scales.data(), Encoding(kind)};
-    const auto queries = Floats(rows * shape.heads * shape.key_dim), keys = Floats(rows * shape.kv_heads * shape.key_dim);
+    const auto queries = Floats(rows * shape.heads * shape.key_dim);
+    const auto keys = Floats(rows * shape.kv_heads * shape.key_dim);
     const auto values = Floats(shape.latent ? 0 : rows * shape.kv_heads * shape.value_dim);
     Twice(rows * shape.heads * shape.value_dim, [&](float* out) {
       Store(shape, pool, batch, keys.data(), values.data());
@@ -93,7 +94,8 @@ struct Stress {
     const Logits logits = {values.data(), rows, width, vocab, top};
     std::vector<Settings> settings(rows);
     for (Settings& row : settings) {
-      row = {Between(0, 2) / 2.0f, Between(0, 4) / 4.0f, Between(0, 2) / 2.0f, 1.3f, 0.1f, 0.1f, Between(0, 80), Between(0, 1)};
+      row = {Between(0, 2) / 2.0f, Between(0, 4) / 4.0f, Between(0, 2) / 2.0f, 1.3f, 0.1f, 0.1f,
+             Between(0, 80), Between(0, 1)};
     }
     std::vector<uint32_t> allowed(rows * ((vocab + 31) / 32));
     for (uint32_t& word : allowed) word = Between(0, 3) ? random() : 0;

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.buffer_callback import buffer_callback
 
 from tomlm.kernels.operands import AttentionShape, Batch
 from tomlm.kernels.xla import Kernels
@@ -111,3 +112,21 @@ def test_j8_a_page_beyond_the_pool_is_an_error(builds):
     attend = jax.jit(functools.partial(step, builds[0], shape))
     with pytest.raises(jax.errors.JaxRuntimeError, match="pages that don't exist"):
         jax.block_until_ready(attend(*parts, poisoned_pool(builds[0], shape), table + 1, *indices))
+
+
+def test_j5_a_page_past_two_billion_elements_is_reached(builds):
+    shape = shape_of(cache_dtype="int8")
+    parts, (table, *indices) = small_step(shape)
+    pages = builds[0].page_shapes(shape)
+    count = 2**31 // pages[0].size + 2
+
+    @jax.jit
+    def in_huge_pool(*parts):
+        # Memory that nothing writes to is never backed.
+        pool = buffer_callback(lambda *_: None, [jax.ShapeDtypeStruct((count, *p.shape), p.dtype) for p in pages])()
+        return step(builds[0], shape, *parts, tuple(pool), np.int32([[count - 1]]), *indices)[0]
+
+    attend = jax.jit(functools.partial(step, builds[0], shape))
+    np.testing.assert_array_equal(
+        in_huge_pool(*parts), attend(*parts, poisoned_pool(builds[0], shape), table, *indices)[0]
+    )

@@ -58,7 +58,7 @@ struct FloatProduct {
       Floats scales[kPanels][kParts];
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         UNROLL for (int part = 0; part < kParts; ++part) {
-          scales[panel][part] = Format::Scales(weights + panel * tile.panel_stride + part * kLanes * Format::kScaleBytes);
+          scales[panel][part] = ScalesOf<Format>(weights + panel * tile.panel_stride, part);
         }
       }
       weights += kPanel * Format::kScaleBytes;
@@ -75,7 +75,9 @@ struct FloatProduct {
             }
             UNROLL for (int row = 0; row < kRows; ++row) {
               const Floats input = Splat(x[row][at + field]);
-              UNROLL for (int part = 0; part < kParts; ++part) MultiplyAdd(sums[panel][row][part], input, unpacked[part]);
+              UNROLL for (int part = 0; part < kParts; ++part) {
+                MultiplyAdd(sums[panel][row][part], input, unpacked[part]);
+              }
             }
           }
         }
