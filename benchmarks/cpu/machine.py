@@ -1,0 +1,26 @@
+"""What the machine is, and the most that it can do."""
+
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from tomlm.kernels.cpu.cores import thread_count
+
+
+def describe() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "llama-cpp-python", "torch", "transformers")}
+    return {"cpu": names[0] if names else platform.machine(), "threads": thread_count(), "versions": versions}
+
+
+def measure_limits(work: Path) -> dict[str, float]:
+    program, source = work / "limits", Path(__file__).with_name("limits.cc")
+    if not program.exists():
+        flags = ["-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+    read, multiply = map(float, subprocess.check_output([program, str(thread_count())]).split())
+    return {"gb_per_second": read, "gflops": multiply}

@@ -1,0 +1,91 @@
+"""KL divergence from transformers in float32, over the whole vocabulary, on prose and code that ship with Python."""
+
+import argparse
+import inspect
+import json.decoder
+import shlex
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from benchmarks.cpu.engines import LlamaCpp, Transformers
+from benchmarks.cpu.gguf_files import gguf_file
+from tomlm.compiler.options import CompileOptions
+from tomlm.compiler.pipeline import compile_model
+from tomlm.runtime.contract.compiled import StepInput
+from tomlm.runtime.placement import Placement
+
+WINDOW = 512
+PROSE = [topics[name] for name in ("objects", "execmodel", "import")]
+CODE = [inspect.getsource(item) for item in (argparse.HelpFormatter, json.decoder, shlex)]
+VARIANTS = {
+    "bf16": CompileOptions(),
+    "int8": CompileOptions(quantize="int8"),
+    "int4": CompileOptions(quantize="int4"),
+    "fp8": CompileOptions(quantize="fp8"),
+    "bf16, int8 cache": CompileOptions(kv_dtype="int8"),
+}
+
+
+class TomlmLogits:
+    """The compiled functions themselves, since the public API gives only the likeliest tokens."""
+
+    def __init__(self, checkpoint: Path, options: CompileOptions) -> None:
+        compiled = compile_model(checkpoint, options)
+        placement, groups = Placement(compiled.manifest), compiled.manifest.cache_groups
+        self.weight_bytes = compiled.manifest.weight_bytes
+        self._weights = placement.weights(compiled.read_weight, lambda *progress: None)
+        self._cache = placement.cache(tuple(group.table_width for group in groups))
+        tables = tuple(np.arange(group.table_width, dtype=np.int32)[None] for group in groups)
+
+        def forward(weights: Any, cache: Any, ids: jax.Array) -> tuple[jax.Array, Any]:
+            offsets, lengths, slots = (jax.numpy.array(values) for values in ([0, WINDOW], [WINDOW], [-1]))
+            step = StepInput(ids, offsets, lengths, lengths, jax.device_put(tables), slots)
+            hidden, cache = compiled.prefill(weights, {}, cache, step)
+            return compiled.head(weights, hidden, lengths[0]), cache
+
+        self._forward = jax.jit(forward, donate_argnames="cache")
+
+    def logits(self, ids: list[int]) -> NDArray[np.float32]:
+        logits, self._cache = self._forward(self._weights, self._cache, np.array(ids, np.int32))
+        return np.asarray(logits)
+
+    def close(self) -> None:
+        del self._weights, self._cache
+
+
+def divergences(checkpoint: Path, formats: list[str], work: Path) -> dict[str, Any]:
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    windows = [tokenizer.encode(text).ids[:WINDOW] for text in PROSE + CODE]
+    assert all(len(ids) == WINDOW for ids in windows)
+    reference = Transformers(checkpoint)
+    truths = [reference.logits(ids) for ids in windows]
+    reference.close()
+
+    def measure(engine: Any) -> dict[str, float]:
+        scores = np.array([_compare(truth, engine.logits(ids)) for truth, ids in zip(truths, windows, strict=True)])
+        engine.close()
+        prose, code = (float(part[:, 0].mean()) for part in np.split(scores, [len(PROSE)]))
+        kl, same = map(float, scores.mean(0))
+        return {"kl": kl, "kl_prose": prose, "kl_code": code, "same_top": same, "weight_bytes": engine.weight_bytes}
+
+    results: dict[str, Any] = {}
+    for name, options in VARIANTS.items():
+        if name in formats:
+            theirs = measure(LlamaCpp(gguf_file(checkpoint, name, work)))
+            results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options)), "llama.cpp": theirs}
+        elif "bf16" in formats and name not in ("int8", "int4"):  # These have no peer.
+            results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options))}
+    return results
+
+
+@jax.jit
+def _compare(truth: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    expected, actual = jax.nn.log_softmax(truth), jax.nn.log_softmax(logits)
+    divergence = (jax.numpy.exp(expected) * (expected - actual)).sum(-1).mean()
+    return divergence, (truth.argmax(-1) == logits.argmax(-1)).mean()

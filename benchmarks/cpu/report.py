@@ -1,0 +1,92 @@
+"""Results as Markdown tables and as a plot."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+TITLES = {
+    "decode": "Decode, batch 1",
+    "prefill": "Prefill, 512 tokens",
+    "decode_16": "Decode, batch 16",
+    "decode_4096": "Decode at 4,096 tokens",
+}
+COLOURS = {"tomlm": "#1f6fb2", "llama.cpp": "#e0913a", "transformers": "#9a9a9a"}
+
+
+def tables(results: dict[str, Any]) -> str:
+    limits = results["limits"]
+    bandwidth = limits["gb_per_second"]
+    parts = [f"Limits: {bandwidth:.1f} GB/s, {limits['gflops']:.0f} GFLOP/s in float32."]
+    for workload, title in TITLES.items():
+        rows = []
+        for model, format, case in _cases(results, "speed"):
+            if workload not in case:
+                continue
+            ours, theirs, torch = (case[workload].get(name, {}).get("median") for name in COLOURS)
+            row = [
+                model,
+                format,
+                f"{ours:.0f}",
+                f"{theirs:.0f}",
+                f"{ours / theirs:.2f}",
+                f"{torch:.0f}" if torch else "",
+            ]
+            if workload == "decode":
+                read = ours * case["weight_bytes"]["tomlm"] / 1e9
+                row += [f"{read:.1f}", f"{read / bandwidth:.0%}"]
+            rows.append(row)
+        extra = ", GB/s, Of limit" if workload == "decode" else ""
+        parts += _table(f"{title} (tok/s)", f"Model, Format, tomlm, llama.cpp, Ratio, transformers{extra}", rows)
+    rows = [
+        [model, format, name, f"{run['kl']:.5f}", f"{run['same_top']:.1%}", f"{run['weight_bytes'] / 1e6:.1f}"]
+        for model, format, case in _cases(results, "quality")
+        for name, run in case.items()
+    ]
+    parts += _table("Quality", "Model, Format, Engine, KL, Same top token, MB", rows)
+    rows = [
+        [model, name, f"{run['seconds']:.1f}", f"{run['peak_bytes'] / 1e6:.0f}"]
+        for model, name, run in _cases(results, "start")
+    ]
+    parts += _table("Second start", "Model, Engine, Seconds, Peak MB", rows)
+    if moe := results.get("moe"):
+        rate, implied = moe["tomlm"]["median"], bandwidth * 1e9 / moe["active_bytes"]
+        row = [
+            f"{moe['weight_bytes'] / 1e6:.0f}",
+            f"{moe['active_bytes'] / 1e6:.0f}",
+            f"{rate:.0f}",
+            f"{implied / rate:.2f}",
+        ]
+        parts += _table("Random mixture of experts", "MB, Active MB, tok/s, Time over implied", [row])
+    return "\n\n".join(parts)
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    models, workloads = list(results["speed"]), list(TITLES)[:3]
+    figure = Figure((10, 2.7 * len(models)), layout="constrained")
+    for row, model in zip(figure.subplots(len(models), len(workloads), squeeze=False), models, strict=True):
+        cases = results["speed"][model]
+        for axes, workload in zip(row, workloads, strict=True):
+            for index, (name, colour) in enumerate(COLOURS.items()):
+                rates = [case.get(workload, {}).get(name, {}).get("median", 0) for case in cases.values()]
+                places = [place + 0.28 * (index - 1) for place in range(len(cases))]
+                bars = axes.bar(places, rates, 0.28, color=colour, label=name)
+                axes.bar_label(bars, [f"{rate:.0f}" if rate else "" for rate in rates], fontsize=8)
+            axes.set_xticks(range(len(cases)), list(cases))
+            axes.set_title(f"{model}: {TITLES[workload].lower()}", fontsize=10)
+            axes.spines[["top", "right"]].set_visible(False)
+        row[0].set_ylabel("tokens a second")
+    labels = ["tomlm", "llama.cpp", "transformers (float32)"]
+    figure.legend(figure.axes[0].containers, labels, loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def _cases(results: dict[str, Any], part: str) -> Iterator[tuple[str, str, Any]]:
+    return ((model, name, case) for model, cases in results.get(part, {}).items() for name, case in cases.items())
+
+
+def _table(title: str, header: str, rows: list[list[str]]) -> list[str]:
+    names = header.split(", ")
+    lines = ["| " + " | ".join(row) + " |" for row in (names, ["---"] * len(names), *rows)]
+    return [f"{title}\n\n" + "\n".join(lines)] if rows else []

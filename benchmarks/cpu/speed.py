@@ -1,0 +1,73 @@
+"""Tokens a second. The engines take turns, so that a slow spell of the machine falls on all of them."""
+
+import contextlib
+import json
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cpu.engines import LlamaCpp, Tomlm, Transformers, Workload
+from benchmarks.cpu.gguf_files import gguf_file
+
+WORKLOADS = {
+    "decode": Workload(sequences=1, prompt=128, steps=32),
+    "prefill": Workload(sequences=1, prompt=512),
+    "decode_16": Workload(sequences=16, prompt=32, steps=12),
+    "decode_4096": Workload(sequences=1, prompt=4096, steps=24),
+}
+MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 32_000,
+    "hidden_size": 1024,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "num_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 512,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+
+
+def compare(
+    checkpoint: Path, format: str, workloads: list[str], rounds: int, work: Path, torch: bool
+) -> dict[str, Any]:
+    engines: dict[str, Any] = {
+        "tomlm": Tomlm(checkpoint, format),
+        "llama.cpp": LlamaCpp(gguf_file(checkpoint, format, work)),
+    }
+    if torch:
+        engines["transformers"] = Transformers(checkpoint)
+    results: dict[str, Any] = {"weight_bytes": {name: engine.weight_bytes for name, engine in engines.items()}}
+    for workload in workloads:
+        racers = {name: engines[name] for name in engines if (name, workload) != ("transformers", "decode_4096")}
+        results[workload] = _race(racers, WORKLOADS[workload], rounds)
+    for engine in engines.values():
+        engine.close()
+    return results
+
+
+def mixture(rounds: int, work: Path) -> dict[str, Any]:
+    """Decode on a random model whose experts are mostly idle, and the bytes that a token has to read."""
+    folder = work / "moe"
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(MOE))
+    with contextlib.closing(Tomlm(folder, "bf16", random_weights=True)) as engine:
+        expert_bytes = 3 * MOE["hidden_size"] * MOE["moe_intermediate_size"] * 2
+        idle = MOE["num_hidden_layers"] * (MOE["num_experts"] - MOE["num_experts_per_tok"]) * expert_bytes
+        sizes = {"weight_bytes": engine.weight_bytes, "active_bytes": engine.weight_bytes - idle}
+        return sizes | _race({"tomlm": engine}, WORKLOADS["decode"], rounds)
+
+
+def _race(engines: dict[str, Any], workload: Workload, rounds: int) -> dict[str, Any]:
+    rates: dict[str, list[float]] = {name: [] for name in engines}
+    # Decode runs are short and vary most. The first round is a warm-up.
+    for _ in range(1 + rounds * (2 if workload.sequences == 1 and workload.steps else 1)):
+        for name, engine in engines.items():
+            time.sleep(0.05)  # For the last engine's threads to stop spinning.
+            rates[name].append(round(engine.rate(workload), 1))
+    return {name: {"median": statistics.median(runs[1:]), "runs": runs[1:]} for name, runs in rates.items()}
