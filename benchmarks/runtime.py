@@ -1,6 +1,6 @@
 """What the runtime adds to a model's speed: batching, prefix reuse, the host's share of a step, and drafting.
 
-Each case prints one JSON object. Rivals take turns within one process, and each figure is the median of the repeats.
+Each case prints one JSON object. Rivals take turns within one process.
 """
 
 import argparse
@@ -36,8 +36,10 @@ TASKS: dict[str, list[tuple[str, dict[str, Any]]]] = {
         ("Give me some advice for my first week in a new job.", GREEDY),
         ("Write a short email that asks my landlord to repair the heating.", GREEDY),
     ],
-    "noise": [("Write a surreal story.", NOISE)],
+    "noise": [("Write a surreal story.", NOISE), ("Invent some words.", NOISE)],
 }
+
+COUNTS = ("drafted_tokens", "accepted_tokens", "steps", "programs")
 
 Figures = dict[str, float]
 
@@ -53,14 +55,13 @@ def medians(measure: Callable[[], Figures], repeats: int) -> Figures:
 
 
 def decode(model: tomlm.Model, batch: int, **options: Any) -> Figures:
-    """Tokens a second over all sequences, and the share of the loop's time that it did not spend waiting."""
+    """Decoded tokens a second over all sequences, and the loop thread's CPU time as a share of the wall time."""
     prompts = [random_ids(8) for _ in range(batch)]
-    before = model.engine.stats()
-    completions = model.generate(prompts, max_new_tokens=64, ignore_eos=True, **options)
-    after = model.engine.stats()
-    host, device = after.host_seconds - before.host_seconds, after.device_seconds - before.device_seconds
-    speed = sum(completion.timings.decode_tokens_per_second or 0 for completion in completions)
-    return {"tokens_per_second": speed, "host_share": host / (host + device)}
+    before = model.engine.stats().host_seconds
+    timings = [each.timings for each in model.generate(prompts, max_new_tokens=64, ignore_eos=True, **options)]
+    host = model.engine.stats().host_seconds - before
+    first, last = min(each.first_token_seconds for each in timings), max(each.total_seconds for each in timings)
+    return {"tokens_per_second": batch * 63 / (last - first), "host_share": host / last}
 
 
 def batching(arguments: argparse.Namespace) -> dict[str, Figures]:
@@ -96,35 +97,34 @@ def prefix(arguments: argparse.Namespace) -> Figures:
 
 
 def drafting(arguments: argparse.Namespace) -> dict[str, Figures]:
-    """Tokens a second from the first token on, so a draft model's own prefill counts against it."""
+    """Tokens a second after the first. Each prompt runs once, so a draft model's own prefill counts against it."""
 
-    def speed(model: tomlm.Model, task: str) -> float:
-        tokens, seconds = 0, 0.0
-        for text, options in TASKS[task]:
-            completion = model.chat([{"role": "user", "content": text}], max_new_tokens=arguments.tokens, **options)
-            tokens += len(completion.token_ids) - 1
-            seconds += completion.timings.total_seconds - completion.timings.first_token_seconds
-        return tokens / seconds
+    def answer(model: tomlm.Model, text: str, tokens: int, options: dict[str, Any]) -> tuple[int, float]:
+        completion = model.chat([{"role": "user", "content": text}], max_new_tokens=tokens, **options)
+        return len(completion.token_ids) - 1, completion.timings.total_seconds - completion.timings.first_token_seconds
 
     def measure(task: str) -> Figures:
         before = drafted.engine.stats()
-        without, with_drafts = speed(plain, task), speed(drafted, task)
+        runs = [[answer(model, text, 128, options) for model in (plain, drafted)] for text, options in TASKS[task]]
         after = drafted.engine.stats()
-        counts = {
-            name: getattr(after, name) - getattr(before, name)
-            for name in ("drafted_tokens", "accepted_tokens", "steps")
-        }
+        without, with_drafts = (
+            sum(tokens for tokens, _ in answers) / sum(seconds for _, seconds in answers)
+            for answers in zip(*runs, strict=True)
+        )
+        counts = {name: getattr(after, name) - getattr(before, name) for name in COUNTS}
         return {"plain": without, "drafted": with_drafts, "ratio": with_drafts / without, **counts}
 
-    draft: dict[str, Any] = (
-        {"draft": "ngram"} if arguments.case == "ngram" else {"draft": SMALL, "draft_quantize": "int4"}
-    )
-    tasks = arguments.task or ["edit" if arguments.case == "ngram" else "chat", "noise"]
-    with (
-        tomlm.load(LARGE, quantize=arguments.quantize) as plain,
-        tomlm.load(LARGE, quantize=arguments.quantize, **draft) as drafted,
-    ):
-        return {task: medians(functools.partial(measure, task), arguments.repeats) for task in tasks}
+    is_ngram = arguments.case == "ngram"
+    load = functools.partial(tomlm.load, LARGE, quantize=arguments.quantize)
+    with load() as plain, load(draft="ngram") if is_ngram else load(draft=SMALL, draft_quantize="int4") as drafted:
+        # These compile each shape that the tasks need: "programs" in the figures should be 0.
+        for model in (plain, drafted):
+            answer(model, "Write the numbers from 1 to 20, with commas between them.", 12, GREEDY)
+        answer(drafted, "Say anything.", 16, NOISE)
+        if is_ngram:
+            drafted.generate([random_ids(200)], max_new_tokens=1)
+        answer(drafted, "Repeat this line: one, two, three, four, five, six, seven, eight.", 24, GREEDY)
+        return {task: measure(task) for task in arguments.task or ["edit" if is_ngram else "chat", "noise"]}
 
 
 def main() -> None:
@@ -132,8 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--quantize", choices=("int8", "int4"))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=128, help="The longest answer, when drafting.")
+    parser.add_argument("--repeats", type=int, default=3, help="Figures are medians, except when drafting.")
     parser.add_argument("--task", choices=TASKS, action="append", help="What to draft for.")
     arguments = parser.parse_args()
     print(json.dumps({arguments.case: cases[arguments.case](arguments)}))

@@ -49,9 +49,7 @@ class Stats:
     accepted_tokens: int
     programs: int
     host_seconds: float
-    """The loop's time, listeners and drafting included, less compiling and waiting for the device."""
-    device_seconds: float
-    """Spent waiting for the device."""
+    """The CPU time of the loop's thread: planning, dispatch, listeners and any compiling."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,7 +180,6 @@ class Engine:
             accepted_tokens=speculator.accepted if speculator else 0,
             programs=loop.runner.compilations,
             host_seconds=loop.host_seconds,
-            device_seconds=loop.runner.device_seconds,
         )
 
     def close(self) -> None:

@@ -51,7 +51,7 @@ class Loop:
 
     def turn(self) -> None:
         runner, speculator = self.runner, self.speculator
-        start = time.perf_counter() - runner.device_seconds - runner.compile_seconds
+        start = time.thread_time()
         if self._flight is not None and self._flight.step.needs_host:
             self.land()
         if speculator is not None and speculator.is_worthwhile(self.scheduler):
@@ -69,7 +69,7 @@ class Loop:
             raise RuntimeError("The scheduler has work and can run none of it.")
         self.land()
         self._flight = flight
-        self.host_seconds += time.perf_counter() - runner.device_seconds - runner.compile_seconds - start
+        self.host_seconds += time.thread_time() - start
 
     def land(self) -> None:
         """Wait for the step in flight, and deliver its results."""

@@ -1,7 +1,6 @@
 """Holds one model's arrays and programs, and runs the steps that a scheduler plans."""
 
 import dataclasses
-import time
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -42,7 +41,8 @@ class Runner:
     def __init__(self, compiled: CompiledSpec, pages: tuple[int, ...], vocab: int, progress: Progress) -> None:
         self.pages, self.vocab, self._progress = pages, vocab, progress
         self.compilations = 0
-        self.device_seconds = self.compile_seconds = 0.0
+        self._cache: Any = None
+        self._results: Any = None
         self._weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
         self.use_functions(compiled)
         self._allocate()
@@ -97,7 +97,7 @@ class Runner:
 
     def tokens(self, flight: Flight) -> list[list[Token]]:
         """Wait for a step, and give what it sampled for each chunk."""
-        return packing.unpack_tokens(flight.step, self._fetch(flight.results))
+        return packing.unpack_tokens(flight.step, np.asarray(flight.results))
 
     def readings(self, flight: Flight, top: int) -> list[list[Reading]]:
         """Answer each chunk's reads, with the `top` likeliest tokens."""
@@ -111,7 +111,7 @@ class Runner:
                     (offset + read.position - chunk.start, read.candidates[at : at + READ_CANDIDATES]) for at in starts
                 ]
             offset += len(chunk.tokens)
-        results = iter(self._read(self._fetch(flight.hidden), rows, top > 0))
+        results = iter(self._read(np.asarray(flight.hidden), rows, top > 0))
 
         def answer(candidates: int) -> Reading:
             parts = [next(results) for _ in range(0, max(candidates, 1), READ_CANDIDATES)]
@@ -123,7 +123,7 @@ class Runner:
     def _allocate(self) -> None:
         shape = programs.abstract_results(self.placement)
         self._results = self.placement.put(np.zeros(shape.shape, shape.dtype))
-        self._cache: Any = self.placement.cache(self.pages)
+        self._cache = self.placement.cache(self.pages)
 
     def _read(self, hidden: np.ndarray, rows: list[tuple[int, tuple[int, ...]]], wants_top: bool) -> list[np.ndarray]:
         results: list[np.ndarray] = []
@@ -134,7 +134,7 @@ class Runner:
             for index, (row, ids) in enumerate(block):
                 chosen[index], candidates[index, : len(ids)] = hidden[row], ids
             scored = self._read_program()(self._leaves, chosen, candidates, np.bool_(wants_top), np.int32(len(block)))
-            results += list(self._fetch(scored)[: len(block)])
+            results += list(np.asarray(scored)[: len(block)])
         return results
 
     def _fill(self, slot: int, adapter: Adapter) -> None:
@@ -143,12 +143,6 @@ class Runner:
             factors[site][0][: len(down)], factors[site][1][:, : len(down)] = down, up
         self._adapters = self._fill_program()(self._adapters, factors, np.int32(slot))
         self._leaves = jax.tree.leaves((self._weights, self._adapters))
-
-    def _fetch(self, array: Any) -> np.ndarray:
-        start = time.perf_counter()
-        fetched = np.asarray(array)
-        self.device_seconds += time.perf_counter() - start
-        return fetched
 
     def _bucket_inputs(self, bucket: Bucket) -> tuple[Layout, Edits]:
         if bucket not in self._inputs:
@@ -181,10 +175,8 @@ class Runner:
 
     def _compile(self, key: Hashable, what: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
         if key not in self._programs:
-            start = time.perf_counter()
             self._progress(f"Compiling {what}", 0, 1)
             self._programs[key] = self.placement.compile(lower())
             self._progress(f"Compiling {what}", 1, 1)
             self.compilations += 1
-            self.compile_seconds += time.perf_counter() - start
         return self._programs[key]

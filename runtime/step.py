@@ -147,7 +147,7 @@ def _step(
     def goes_on(state: tuple[Array, Array, Cache]) -> Array:
         done, results, _ = state
         is_sampled = (done > 0) | (given[0] < 0)
-        return (done < fields["burst"][0]) & ~(is_sampled & (results[-1, 0] == fields["stops"]).any())
+        return jnp.logical_and(done < fields["burst"][0], ~(is_sampled & (results[-1, 0] == fields["stops"]).any()))
 
     def decode(state: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
         done, results, cache = state

@@ -122,14 +122,15 @@ def _exponential(settings: dict[str, Array], vocab: int) -> Float[Array, "rows v
     low, high, position = (settings[name].view(jnp.uint32) for name in ("seed_low", "seed_high", "position"))
     inner = _mix(low + _mix(position))
     bits = _mix(_mix(jnp.arange(vocab, dtype=jnp.uint32)[None, :] ^ inner) + _mix(high + inner))
-    return -jnp.log1p(((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * -(2.0**-31))
+    uniform = ((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+    return jnp.negative(jnp.log1p(-uniform))
 
 
-def _mix(bits: Array) -> Array:
+def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """MurmurHash3's finaliser. It is a few instructions, here and in the C++ twin."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    return jnp.bitwise_xor(bits, bits >> 16)
 
 
 def _top(
