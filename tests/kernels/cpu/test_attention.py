@@ -121,12 +121,12 @@ def test_j5_a_page_past_two_billion_elements_is_reached(builds):
     count = 2**31 // pages[0].size + 2
 
     @jax.jit
-    def in_huge_pool(*parts):
+    def in_huge_pool(parts, indices):
         # Memory that nothing writes to is never backed.
         pool = buffer_callback(lambda *_: None, [jax.ShapeDtypeStruct((count, *p.shape), p.dtype) for p in pages])()
         return step(builds[0], shape, *parts, tuple(pool), np.int32([[count - 1]]), *indices)[0]
 
     attend = jax.jit(functools.partial(step, builds[0], shape))
     np.testing.assert_array_equal(
-        in_huge_pool(*parts), attend(*parts, poisoned_pool(builds[0], shape), table, *indices)[0]
+        in_huge_pool(parts, indices), attend(*parts, poisoned_pool(builds[0], shape), table, *indices)[0]
     )
