@@ -47,7 +47,7 @@ def test_the_harness_gets_the_same_log_likelihoods_as_from_transformers(tmp_path
     with contextlib.closing(Server(MODEL, *flags)) as server:
         url = f"{server.url}/v1/completions"
         ours = evaluate("local-completions", model="tiny", tokenizer=MODEL, base_url=url, batch_size=4)
-    theirs = evaluate("hf", pretrained=MODEL, dtype="float32", device="cpu")
+    theirs = evaluate("hf", pretrained=MODEL, dtype="float32", device="cpu", use_kernels=False)
     print(json.dumps({"scored": len(ours), "largest_difference": np.abs(ours - theirs).max()}))
     np.testing.assert_allclose(ours[:, 0], theirs[:, 0], atol=1e-3)
     assert ours[:, 1].tolist() == theirs[:, 1].tolist()

@@ -13,11 +13,12 @@ from tests.support_text import tiny_text_checkpoint
 CLIENTS, REQUESTS, ROUNDS = 64, 2000, 4
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "additionalProperties": False}
 TOOL = {"type": "function", "function": {"name": "report", "parameters": SCHEMA}}
+WORDS = ["the", "café", "is", "open", "late"]  # Few, since new ones would be filling the tokenizer's cache.
 JUNK = [-1, 2**70, 1e308, "", "\0", "(", [], [[]], [-1], {}, {"a": None}, [{"role": 1}], True]
 
 
 def valid_request(chance):
-    text = "".join(chance.choices("abcdé ", k=chance.randint(1, 80)))
+    text = " ".join(chance.choices(WORDS, k=chance.randint(1, 16)))
     shared = {"max_tokens": chance.randint(1, 24), "n": chance.choice([1, 1, 2]), "stream": chance.random() < 0.5}
     chat = shared | {"messages": [{"role": "user", "content": text}]}
     return chance.choice(
@@ -49,7 +50,7 @@ async def send(session, number):
         async with session.post(path, data=malformed(body, chance)) as response:
             return "malformed", response.status, "error" in await response.json()
     if number % 10 == 1:
-        endless = {"prompt": "a" * chance.randint(1, 300), "max_tokens": 1500, "ignore_eos": True, "n": 2}
+        endless = {"prompt": [97] * chance.randint(1, 300), "max_tokens": 1500, "ignore_eos": True, "n": 2}
         with contextlib.suppress(TimeoutError):
             async with (
                 asyncio.timeout(chance.uniform(0.01, 0.8)),
@@ -75,7 +76,7 @@ async def run_round(url, numbers):
 @pytest.mark.full
 def test_mixed_load_leaves_no_error_no_page_and_no_growth():
     checkpoint = tiny_text_checkpoint(max_position_embeddings=2048)
-    with contextlib.closing(Server(checkpoint, "--kv-memory=8MiB")) as server:
+    with contextlib.closing(Server(checkpoint, "--kv-memory=2MiB", "--max-step-tokens=64")) as server:
         outcomes, megabytes = collections.Counter(), []
         for first in range(0, REQUESTS, REQUESTS // ROUNDS):
             outcomes.update(asyncio.run(run_round(server.url, range(first, first + REQUESTS // ROUNDS))))
@@ -84,6 +85,7 @@ def test_mixed_load_leaves_no_error_no_page_and_no_growth():
         print(outcomes, megabytes, metrics["tomlm_preemptions_total"])
         assert outcomes == {("valid", 200, False): 1600, ("malformed", 400, True): 200, ("left", None, False): 200}
         assert not [name for name in metrics if name.startswith("tomlm_responses_total") and name.split()[-1] >= "500"]
-        assert megabytes[-1] < 1.02 * megabytes[0]
+
         assert "Compiling jit" not in server.log.partition("Serving tiny at")[2]
         assert "Traceback" not in server.log
+        assert megabytes[-1] < 1.02 * megabytes[0]

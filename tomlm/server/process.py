@@ -1,5 +1,6 @@
 """A server's life: claim the port, warm up, listen, and drain on a signal."""
 
+import gc
 import ipaddress
 import logging
 import signal
@@ -53,6 +54,8 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
+    config.load()
+    _freeze_heap()
     web = uvicorn.Server(config)
     # After draining, uvicorn raises the signal again for the handler that it found. With this one, we exit with 0.
     for stop in (signal.SIGTERM, signal.SIGINT):
@@ -63,3 +66,10 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
         raise TomlmError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
     logger.info("Serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
     web.run(sockets=[server])
+
+
+def _freeze_heap() -> None:
+    """Python paces full collections by the size of the heap, so start-up's objects would make them rare and slow."""
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # This one resets the pace.
