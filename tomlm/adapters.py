@@ -33,7 +33,7 @@ class AdapterFolders:
         stamp = frozenset((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
         key = (folder.absolute(), stamp)
         with self._lock:
-            adapter = self._kept[key] = self._kept.pop(key, None) or self._read(folder)
+            adapter = self._kept[key] = self._kept.pop(key) if key in self._kept else self._read(folder)
             if len(self._kept) > ADAPTERS_KEPT:
                 del self._kept[next(iter(self._kept))]
         return adapter

@@ -8,7 +8,7 @@ import platform
 from pathlib import Path
 
 import jax
-import jaxlib
+import jaxlib.version
 from jax.experimental.compilation_cache import compilation_cache
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def cache_folder() -> Path:
 
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compilation cache, unless the program has set it up for itself."""
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+    if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
         return
     if folder := programs_folder():
         jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -35,7 +35,7 @@ def keep_compiled_programs() -> None:
 def programs_folder() -> Path | None:
     # Machine code must never meet another processor, and home folders are often shared between unlike machines.
     hardware = hashlib.sha256(f"{_processor()} {jax.local_devices()[0].device_kind}".encode()).hexdigest()[:16]
-    folder = cache_folder() / "programs" / f"jaxlib-{jaxlib.__version__}-{hardware}"
+    folder = cache_folder() / "programs" / f"jaxlib-{jaxlib.version.__version__}-{hardware}"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):

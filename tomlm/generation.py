@@ -41,7 +41,7 @@ class Generation:
         self._samples = [_Sample(index, prepared, tokenizer) for index in range(prepared.request.n)]
         self._error: Exception | None = None
         self._handle = submit(prepared.request, self._listen)
-        self.future.add_done_callback(lambda future: future.cancelled() and self.cancel())
+        self.future.add_done_callback(lambda future: self.cancel() if future.cancelled() else None)
 
     def cancel(self) -> None:
         """Harmless if the request has ended."""

@@ -76,7 +76,7 @@ def open_model(model: Any, options: Options, progress: Progress | None = None) -
     engine = Engine(
         opened.compiled,
         kv_memory=kv_memory or opened.kv_memory,
-        sampled_vocab=text.tokenizer and text.tokenizer.size,
+        sampled_vocab=text.tokenizer.size if text.tokenizer else None,
         drafter=_drafter(options),
         progress=progress,
     )

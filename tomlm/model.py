@@ -204,7 +204,7 @@ class Model:
             stop_ids=frozenset() if options.ignore_eos else self.stop_ids,
             top_logprobs=options.top_logprobs,
             prompt_logprobs=options.logprobs,
-            adapter=options.adapter and self.adapter(options.adapter),
+            adapter=self.adapter(options.adapter) if options.adapter else None,
             new_grammar=self.grammars.compile(**options.constraint) if options.constraint else None,
         )
         return Prepared(request, options)

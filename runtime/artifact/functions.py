@@ -90,7 +90,7 @@ class StoredFunctions:
 @contextlib.contextmanager
 def _no_source_locations() -> Iterator[None]:
     """They would tell whoever gets the artifact the paths on this machine."""
-    limit = jax.config.jax_traceback_in_locations_limit
+    limit = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         yield
@@ -126,9 +126,9 @@ def _programs(
     def integers(*shape: int) -> Any:
         return placement.abstract(shape, np.int32)
 
-    counts = pages or export.symbolic_shape(",".join(f"pages{index}" for index in range(len(manifest.cache_groups))))
+    symbols: Any = export.symbolic_shape(",".join(f"pages{index}" for index in range(len(manifest.cache_groups))))
     weights, adapters = placement.abstract_weights(), placement.abstract_adapters()
-    cache = placement.abstract_cache(tuple(counts))
+    cache = placement.abstract_cache(pages or symbols)
     for bucket in manifest.buckets:
         each = integers(bucket.sequences)
         tables = tuple(integers(bucket.sequences, group.table_width) for group in manifest.cache_groups)

@@ -51,7 +51,9 @@ class StoredWeights:
         expected = self._weights[name].abstract()
         if not isinstance(expected, Matrix):
             return self._read(name, expected)
-        arrays = {part: self._read(f"{name}.{part}", shape) for part, shape in _arrays(expected).items()}
+        arrays: dict[str, Any] = {
+            part: self._read(f"{name}.{part}", shape) for part, shape in _arrays(expected).items()
+        }
         return dataclasses.replace(expected, **arrays)
 
     def _read(self, name: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -106,8 +106,8 @@ def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Toke
         CONVERT,
     )
     lines = [line for line in read_text(files["merges.txt"]).split("\n") if line and not line.startswith("#version")]
-    model = tokenizers.models.BPE(read_json(files["vocab.json"]), [tuple(line.split(" ")) for line in lines])
-    backend = tokenizers.Tokenizer(model)
+    merges = [(left, right) for left, right in (line.split(" ") for line in lines)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(read_json(files["vocab.json"]), merges))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
     backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
@@ -116,7 +116,7 @@ def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Toke
 def _add_tokens(backend: tokenizers.Tokenizer, files: dict[str, Path], config: dict[str, Any]) -> None:
     """Add the tokens that only the side files list. The library numbers them in the order they come."""
     plain = read_json(files["added_tokens.json"]) if "added_tokens.json" in files else {}
-    listed = {id: {"content": text} for text, id in plain.items()}
+    listed: dict[int, dict[str, Any]] = {id: {"content": text} for text, id in plain.items()}
     listed |= {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()}
     extra = [config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
     unnamed = [_content(token) for tokens in extra if isinstance(tokens, list) for token in tokens]

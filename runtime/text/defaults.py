@@ -69,7 +69,7 @@ class GenerationDefaults(BaseModel):
         """These defaults under a request's options, where None means left out."""
         names = {field.name for field in dataclasses.fields(Sampling)}
         chosen = {name: value for name, value in options.items() if name in names and value is not None}
-        defaults = self.model_dump(include=names) | {"top_k": max(self.top_k, 0)}
+        defaults: dict[str, Any] = self.model_dump(include=names) | {"top_k": max(self.top_k, 0)}
         # A checkpoint is greedy unless it says otherwise, but whoever asks for a filter means to sample.
         if not self.do_sample and chosen.keys().isdisjoint(_FILTERS):
             defaults["temperature"] = 0.0

@@ -232,8 +232,26 @@ def test_an_artifact_for_a_gpu_holds_cuda_programs_and_runs_here_from_its_plan(t
     assert_same(run(artifact), expected)
 
 
+@pytest.mark.cuda
+def test_an_artifact_for_a_hopper_card_holds_its_kernels(tmp_path):
+    config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
+    config |= {"vocab_size": 256, "num_hidden_layers": 1, "max_position_embeddings": 256}
+    options = {
+        "random_weights": True,
+        "dtype": "bfloat16",
+        "target": "h100",
+        "kv_memory": "1MiB",
+        "max_step_tokens": 16,
+    }
+    artifact = save({}, tmp_path / "artifact", config=config, **options)
+    assert Artifact(artifact).manifest.kernels.name == "hopper"
+    for path in (*artifact.glob("functions/prefill-*"), *artifact.glob("functions/decode-*")):
+        assert "mosaic_gpu" in jax.export.deserialize(bytearray(path.read_bytes())).mlir_module()
+    assert len(run(artifact, [1, 2]).token_ids) == 12
+
+
 def test_the_format_1_fixtures_still_open():
-    """Never remake these after a release: they stand for what users have on disk. The expected values are transformers'."""
+    """They stand for what users have on disk, so never remake them after a release. transformers gave the values."""
     reference = json.loads((FIXTURES / "expected.json").read_text())
     for source, options in [
         ("artifact", {}),

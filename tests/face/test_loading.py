@@ -172,7 +172,7 @@ print(json.dumps(results))
 def test_j6_folders_are_apart_by_jaxlib_and_hardware_and_may_be_unusable(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TOMLM_CACHE", str(tmp_path))
     folders = [caches.programs_folder()]
-    monkeypatch.setattr("jaxlib.__version__", "0.0.1")
+    monkeypatch.setattr("jaxlib.version.__version__", "0.0.1")
     folders.append(caches.programs_folder())
     monkeypatch.setattr("platform.machine", lambda: "another")
     assert len({*folders, caches.programs_folder()}) == 3
