@@ -1,4 +1,7 @@
-"""Time and peak memory of `tomlm batch` on a file, and on one ten times as long. Usage: batch_file.py MODEL [LINES]"""
+"""Time and peak memory of `tomlm batch` on a file, and on one ten times as long.
+
+The model is tiny, so the job's own costs show. Usage: python -m benchmarks.batch_file [LINES]
+"""
 
 import json
 import os
@@ -7,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from tests.support_text import tiny_text_checkpoint
 
 
 def run(model: str, lines: int, folder: Path) -> tuple[float, float]:
@@ -27,9 +32,9 @@ def run(model: str, lines: int, folder: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    model, lines = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 2000
+    model, lines = str(tiny_text_checkpoint()), int(sys.argv[1]) if sys.argv[1:] else 1000
     with tempfile.TemporaryDirectory() as folder:
-        run(model, lines // 10, Path(folder))  # Fills the compilation cache.
+        run(model, 100, Path(folder))  # Fills the compilation cache.
         for count in (lines, 10 * lines):
             seconds, mebibytes = run(model, count, Path(folder))
             print(f"{count:,} lines: {seconds:.1f} s, peak {mebibytes:.0f} MiB")

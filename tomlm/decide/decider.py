@@ -67,7 +67,7 @@ class Decider:
         self._solver = Solver(self._fields, self._options.constraints)
         template_args = {"enable_thinking": False} | self._options.chat_template_kwargs
         self._layout = Layout(
-            Prompt(self._fields, str(json_schema.get("description", "")), self._options),
+            Prompt(self._fields, str(json_schema.get("description") or ""), self._options),
             [question for field in self._fields.values() for question in field.questions],
             functools.partial(model.chat_template.render, add_generation_prompt=False, **template_args),
             functools.partial(model.tokenizer.encode, add_special_tokens=False),

@@ -107,7 +107,7 @@ class _Reader:
             if type(least) is not int or type(most) is not int or not 0 <= least <= min(most, len(choices)):
                 raise TomlmError(f"{self.subject} cannot hold {least} to {most} choices. Correct minItems or maxItems.")
             count = range(least, min(most, len(choices)) + 1)
-        return Field(name, str(node.get("description", "")), choices, notes, count)
+        return Field(name, str(node.get("description") or ""), choices, notes, count)
 
     def options(self, schema: object, depth: int) -> list[tuple[Choice, str]]:
         """Each choice, with its description."""
@@ -120,7 +120,7 @@ class _Reader:
                 return [option for member in node[keyword] for option in self.options(member, depth + 1)]
         if "const" in node:
             self.allow_only(node, "type", "const")
-            return [(self.scalar(node["const"]), str(node.get("description", "")) if depth else "")]
+            return [(self.scalar(node["const"]), str(node.get("description") or "") if depth else "")]
         if isinstance(node.get("enum"), list):
             self.allow_only(node, "type", "enum")
             return [(self.scalar(choice), "") for choice in node["enum"]]
