@@ -76,7 +76,10 @@ def assert_as_brute_force(model, score, **options):
     assert decision.value.tags == [tag for tag in "ab" if tags[tag] > 0.5]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "gpt_oss", *(pytest.param(name, marks=pytest.mark.full) for name in ("deepseek_v3", "qwen3_next"))],
+)
 def test_probabilities_equal_brute_force(name):
     assert_as_brute_force(roomy(name), uncached(roomy(name)))
 

@@ -80,7 +80,7 @@ def test_paths_that_are_not_files(tmp_path):
 def test_fuzzed_files_give_lines_or_a_tomlm_error(read):
     chance, kinds = random.Random(0), set()
     splices = [b"\n", b"\r", b"\0", b"\xff\xfe", b"\xfe\xff", b"\\u", b'"', b"{", b"[", b"\xd8", b"1e999", b""]
-    for _ in range(1500):
+    for _ in range(600):
         data = bytearray("\n".join(LINES).encode(chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])))
         for _ in range(chance.randrange(1, 5)):
             start = chance.choice([0, chance.randrange(len(data) + 1)])

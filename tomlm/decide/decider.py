@@ -65,7 +65,7 @@ class Decider:
         self._fields = read_fields(json_schema)
         self._waves = _waves(self._fields, self._options.depends_on)
         self._solver = Solver(self._fields, self._options.constraints)
-        template_args = {"enable_thinking": False} | self._options.chat_template_kwargs
+        template_args: dict[str, Any] = {"enable_thinking": False} | self._options.chat_template_kwargs
         self._layout = Layout(
             Prompt(self._fields, str(json_schema.get("description") or ""), self._options),
             [question for field in self._fields.values() for question in field.questions],
@@ -146,7 +146,7 @@ class Decider:
                     case.error = error
 
     def _rows_after_parents(self, case: _Case, fields: Sequence[Field]) -> dict[Question, Rows]:
-        rows = {}
+        rows: dict[Question, Rows] = {}
         for field in fields:
             parent = self._fields[self._options.depends_on[field.name]]
             case.settled |= {question: case.answers[question] for question in parent.questions}

@@ -55,7 +55,8 @@ class Decision(Generic[Value]):
 
 
 def field_decision(field: Field, scores: Mapping[Question, Scores], answers: Answers) -> FieldDecision:
-    chances, margins, masses = [], [], []
+    chances: list[float] = []
+    margins, masses = [], []
     for question in field.questions:
         probabilities, answer = np.exp(scores[question].logprobs), answers[question]
         chances += probabilities.tolist() if field.count is None else [float(probabilities[0])]

@@ -17,7 +17,7 @@ MAX_NESTING = 128
 
 # No decoder yields a lone surrogate, so one can stand for bytes that could not be decoded.
 _UNDECODED = "\udcff"
-codecs.register_error("tomlm.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("tomlm.mark", lambda error: (_UNDECODED, error.end))
 # Files that were joined keep their byte-order marks, and DOS tools add an end-of-file mark.
 _PADDING = " \t\n\f\v\xa0\ufeff\x1a"
 
