@@ -52,7 +52,7 @@ def compile_step(
             "Install tomlm[cuda], on Linux with Python 3.12 or later."
         )
     placement = Placement(manifest, TARGETS[target].mesh(manifest.ep, manifest.tp))
-    with tempfile.TemporaryDirectory() as folder, _no_compilation_cache():
+    with tempfile.TemporaryDirectory() as folder, no_compilation_cache():
         program = placement.compile(lower_step(compiled, bucket, pages, placement), {"xla_dump_to": folder})
         (thunks,) = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
         launches = Launches.read(thunks.read_text())
@@ -74,7 +74,7 @@ def cache_bytes(manifest: Manifest, pages: tuple[int, ...]) -> int:
 
 
 @contextlib.contextmanager
-def _no_compilation_cache() -> Iterator[None]:
+def no_compilation_cache() -> Iterator[None]:
     """A hit would leave no record of the launches, and a program that no card has tuned is not worth keeping."""
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
