@@ -8,6 +8,12 @@ from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec, shipped_types
 from tomlm.compiler.spec.reader import shipped_specs
 
+# transformers leaves these null, and cannot run the model until a config gives them.
+WITHOUT_DEFAULTS = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
+}
+
 
 def bound(config):
     return bind(find_spec(config), config)
@@ -26,7 +32,7 @@ def test_each_spec_is_named_after_a_type_that_it_serves():
 def test_omitted_keys_take_the_defaults_of_transformers(model_type):
     from tomlm.authoring.reference import default_config, resolve
 
-    sparse = {"model_type": model_type}
+    sparse = {"model_type": model_type, **WITHOUT_DEFAULTS.get(model_type, {})}
     if wraps := find_spec(sparse).wraps:
         sparse[wraps] = {"model_type": default_config(model_type)[wraps]["model_type"]}
     full = bound(resolve(sparse))
