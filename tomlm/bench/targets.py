@@ -17,6 +17,8 @@ from tomlm.runtime.contract.errors import TomlmError
 if TYPE_CHECKING:
     from tomlm.model import Model
 
+_FIXED_FIELDS = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+
 
 @dataclasses.dataclass(frozen=True)
 class Timed:
@@ -55,8 +57,7 @@ async def over_http(url: str, model: str | None, api_key: str | None, devices: i
     )
 
     async def run(job: Job) -> Timed:
-        body = {"model": model, "prompt": job.prompt_ids, "max_tokens": job.output_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body = {"model": model, "prompt": job.prompt_ids, "max_tokens": job.output_tokens, **_FIXED_FIELDS}
         began, first, usage = time.perf_counter(), None, None
         async with _request(session, "POST", f"{base}/completions", body) as response:
             async for chunk in _events(response):

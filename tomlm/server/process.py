@@ -69,7 +69,8 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
 
 
 def _freeze_heap() -> None:
-    """Python paces full collections by the size of the heap, so start-up's objects would make them rare and slow."""
+    """Finished requests wait for a full collection. Without start-up's objects those are quick, so can be frequent."""
     gc.collect()
     gc.freeze()
-    gc.collect()  # This one resets the pace.
+    gc.collect()  # Python paces full collections by how much survived the last.
+    gc.set_threshold(*gc.get_threshold()[:2], 0)
