@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Protocol
@@ -40,12 +41,20 @@ class Generation:
         self._on_delta = on_delta
         self._samples = [_Sample(index, prepared, tokenizer) for index in range(prepared.request.n)]
         self._error: Exception | None = None
-        self._handle = submit(prepared.request, self._listen)
-        self.future.add_done_callback(lambda future: self.cancel() if future.cancelled() else None)
+        self._handle: Handle | None = submit(prepared.request, self._listen)
+        # No cycle may outlast the request, or a busy server's tokens would pile up between garbage collections.
+        let_go = weakref.WeakMethod(self._let_go)
+        self.future.add_done_callback(lambda _: (method := let_go()) and method())
 
     def cancel(self) -> None:
         """Harmless if the request has ended."""
-        self._handle.cancel()
+        if handle := self._handle:
+            handle.cancel()
+
+    def _let_go(self) -> None:
+        if self.future.cancelled():
+            self.cancel()
+        self._handle = None
 
     def _listen(self, update: Update) -> bool:
         if self._error and not update.finish_reason:

@@ -1,6 +1,8 @@
 """The request path, on the real engine and a model that counts: after "1" come "2", "3", "4", id 2, and "1" again."""
 
+import itertools
 import json
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,20 +98,21 @@ def test_threads_share_a_model(model):
     assert texts == ["234", "34", "4"] * 8
 
 
-def test_cancelling_ends_every_sample_with_a_completion(model):
-    deltas, started, cancelled = [], threading.Event(), threading.Event()
+@pytest.mark.parametrize("by_future", [False, True])
+def test_cancelling_ends_every_sample_with_a_completion(model, by_future):
+    deltas, started, cancelled = queue.SimpleQueue(), threading.Event(), threading.Event()
 
     def listen(delta):
-        deltas.append(delta)
+        deltas.put(delta)
         started.set()
         cancelled.wait()
 
     generation = model.submit(model.prepare("1", RequestOptions(n=2, ignore_eos=True)), listen)
     started.wait()
-    generation.cancel()
+    (generation.future if by_future else generation).cancel()
     cancelled.set()
-    assert [each.finish_reason for each in generation.future.result()] == ["cancelled"] * 2
-    assert sorted(delta.sample for delta in deltas if delta.completion) == [0, 1]
+    last = itertools.islice((delta for delta in iter(deltas.get, None) if delta.completion), 2)
+    assert {delta.sample: delta.completion.finish_reason for delta in last} == {0: "cancelled", 1: "cancelled"}
 
 
 def test_closing_a_stream_cancels_its_request(model, monkeypatch):
