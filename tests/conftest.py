@@ -10,6 +10,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 # transformers imports an optional package named `kernels`, and would find our folder.
 sys.modules["kernels"] = None
+os.environ["USE_HUB_KERNELS"] = "0"
 
 import jax  # noqa: E402
 from jaxtyping import install_import_hook  # noqa: E402
