@@ -110,10 +110,9 @@ class _Place:
     def allowed(self) -> UInt32[np.ndarray, " words"]:
         if self._stops_taken:
             return self._stop_mask
-        mask: np.ndarray = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)]
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)]
         self._require(not self._matcher.is_error())
-        mask = mask & self._text_mask
-        return mask | self._stop_mask if self._matcher.is_accepting() else mask
+        return np.asarray(mask & self._text_mask | (self._stop_mask if self._matcher.is_accepting() else 0))
 
     def advance(self, token: int) -> None:
         if token in self._stop_ids:

@@ -119,7 +119,7 @@ def _optimise(logprobs: Mapping[Question, Float[np.ndarray, " _answers"]], rules
 
     starts = np.cumsum([0, *map(len, logprobs.values())])
     start_of = dict(zip(logprobs, starts, strict=False))
-    one_each = sparse.block_diag([np.ones((1, len(scores))) for scores in logprobs.values()])
+    one_each = sparse.block_diag([sparse.coo_array(np.ones((1, len(scores)))) for scores in logprobs.values()])
     weights = sparse.dok_array((len(rules), starts[-1]))
     for row, rule in enumerate(rules):
         for sign, side in ((1, rule.plus), (-1, rule.minus)):

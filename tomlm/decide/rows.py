@@ -77,4 +77,4 @@ def _forks(answers: Sequence[Ids], among: list[int]) -> Iterator[_Fork]:
 
 
 def _normalised(logprobs: Float[np.ndarray, " size"]) -> Float[np.ndarray, " size"]:
-    return logprobs - float(np.logaddexp.reduce(logprobs))
+    return np.asarray(logprobs - np.logaddexp.reduce(logprobs))
