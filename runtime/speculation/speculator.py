@@ -90,12 +90,11 @@ class Speculator:
             for sequence, guess in self.drafter.guess(hopeful).items():
                 record = self._records[sequence]
                 chance = earlier[sequence] * record.chance(guess.confidence)
-                if chance > to_verify:
+                # A first guess that took time is always verified, or a modest drafter could never prove itself.
+                if chance > to_verify or (self.drafter.cost is not None and not sequence.draft):
                     sequence.draft.append(guess.token)
                     record.confidences.append(guess.confidence)
                     chances[sequence], rows = chance, rows - 1
-                elif self.drafter.cost is not None and not sequence.draft:  # It took time, and was no use.
-                    record.note(1, 0, chance)
 
     def observe(self, sequence: Sequence, drafted: int, tokens: list[Token]) -> None:
         """Learn from what a step gave a sequence: the accepted part of its draft, and one more token."""

@@ -112,7 +112,7 @@ def test_greedy_output_with_penalties_equals_transformers():
     import transformers
 
     prompt = golden("llama").prompt_ids[:20]
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_checkpoint(), dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_checkpoint(), dtype=torch.float32, use_kernels=False)
     engine, outputs = tight_engine("llama"), []
     for options in ({"repetition_penalty": 1.3, "no_repeat_ngram_size": 3}, {"no_repeat_ngram_size": 2}, {}):
         theirs = model.generate(
