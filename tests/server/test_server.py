@@ -7,7 +7,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-import httpx
+import httpx2
 import numpy as np
 import openai
 import pydantic
@@ -197,7 +197,7 @@ def test_decide(server, model):
 
 
 def test_the_key_guards_everything_but_health(server):
-    with httpx.Client(base_url=server.url, trust_env=False) as keyless:
+    with httpx2.Client(base_url=server.url, trust_env=False) as keyless:
         assert keyless.get("/health").json() == {"status": "ok"}
         for headers in ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": b"Bearer \xe9"}):
             for path in ("/v1/models", "/metrics", "/nowhere"):
