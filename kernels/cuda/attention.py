@@ -165,8 +165,8 @@ def _attend(
     plgpu.copy_gmem_to_smem(given.queries.at[tile, fold], queries.at[:rows], queries_arrived)
 
     first_page = lax.div(start, PAGE)
-    row_starts, row_stops = (mosaic.load_column(given.sight.at[tile, index]) for index in range(2))
-    slopes = None if given.slopes is None else mosaic.load_column(given.slopes.at[fold])
+    row_starts, row_stops = (mosaic.load(given.sight.at[tile, index]) for index in range(2))
+    slopes = None if given.slopes is None else mosaic.load(given.slopes.at[fold])
 
     def fetch(step: Array, slot: Array) -> None:
         page = pl.ds(given.table[sequence, lax.rem(first_page + step, given.table.shape[1])] * PAGE, PAGE)

@@ -61,7 +61,8 @@ def linear(x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""])
     experts = jnp.zeros(tiles.shape[0], jnp.int32)
     filled = live - size * jnp.arange(tiles.shape[0])
     stack = jax.tree.map(lambda leaf: leaf[None], matrix)
-    return sum(part[:rows] for part in _multiply(tiles, stack, experts, filled, jnp.float32))
+    parts = _multiply(tiles, stack, experts, filled, jnp.float32)
+    return functools.reduce(jnp.add, [part[:rows] for part in parts])
 
 
 @jax.jit
@@ -72,7 +73,7 @@ def grouped_linear(
     # Room for twice an even share, since an expert that needs a second tile is read twice.
     tiles = Tiles.cut(sizes, rows, _tile_rows(min(2 * rows // sizes.size, rows)))
     parts = _multiply(x[tiles.rows], matrix, tiles.runs, tiles.filled, x.dtype)
-    return sum(part[tiles.slots] for part in parts).astype(x.dtype)
+    return functools.reduce(jnp.add, [part[tiles.slots] for part in parts]).astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,13 +179,13 @@ def _kernel(
 def _unpack(blocking: _Blocking, weights: Ref, scales: Ref) -> Array:
     """One step's weights, rounded exactly as `Matrix.unpack` rounds them."""
     per_word, words_per_scale = packed.PER_WORD[blocking.encoding], blocking.columns // blocking.scales
-    columns = [packed.scale(blocking.encoding, mosaic.load_column(scales.at[i])) for i in range(blocking.scales)]
+    columns = [packed.scale(blocking.encoding, mosaic.load(scales.at[i])) for i in range(blocking.scales)]
     pieces = [mosaic.spread(column, max(words_per_scale, 8)) for column in columns]
     if words_per_scale < 8:  # Registers are laid out eight columns at a time, so two groups share a piece.
         is_first = mosaic.iota((blocking.strip, 8), 1) < words_per_scale
         pieces = [jnp.where(is_first, *pair) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
     scale = jnp.concatenate(pieces, axis=1)
-    words = plgpu.load(weights, layout=mosaic.TILE, optimized=False)
+    words = mosaic.load(weights)
     unpacked = [packed.value(blocking.encoding, words, index) * scale for index in range(per_word)]
     return jnp.concatenate([piece.astype(jnp.bfloat16) for piece in unpacked], axis=1)
 

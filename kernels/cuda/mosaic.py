@@ -43,9 +43,10 @@ def iota(shape: tuple[int, int], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
 
 
-def load_column(ref: Ref) -> Array:
-    """One value for each row of a tile."""
-    return plgpu.load(ref, layout=COLUMN, optimized=False)
+def load(ref: Ref) -> Array:
+    """A tile, or one value for each of its rows."""
+    layout = TILE if len(ref.shape) == 2 else COLUMN
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
 def spread(column: Array, width: int) -> Array:
@@ -54,7 +55,7 @@ def spread(column: Array, width: int) -> Array:
 
 def multiply_add(total: Array, left: Array | Ref, right: Ref) -> Array:
     """`total + left @ right` on the tensor cores, in the registers that held `total`."""
-    result: Array = pl.run_state(lambda into: plgpu.wgmma(into, left, right))(plgpu.ACC.init(total))
+    result: Array = pl.run_state(lambda into: plgpu.wgmma(into, left, right))(plgpu.WGMMAAccumulatorRef.init(total))
     return result
 
 
