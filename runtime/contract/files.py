@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,12 +79,24 @@ def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
 
 def member(folder: Path, name: str) -> Path:
     """The file `name` of a folder that may come from a stranger. Neither the name nor a link may lead outside it."""
-    if "\0" in name:
-        raise TomlmError(f"{folder} names the file {name!r}, which is not a valid file name.")
     path, home = folder / name, folder.resolve()
-    homes = [home]
-    # The hub cache links each snapshot's files to blobs of the same repository.
-    homes += [parent.parent / "blobs" for parent in home.parents if parent.name == "snapshots"]
-    if not any(path.resolve().is_relative_to(allowed) for allowed in homes):
+    try:
+        place, target = path.parent.resolve(), path.resolve()
+        is_special = path.exists() and not (path.is_file() or path.is_dir())
+    except (OSError, RuntimeError, ValueError):  # An overlong name, a loop of links, a character that no name may hold.
+        raise TomlmError(f"{folder} names {name!r:.200}, which cannot be opened. Download the folder again.") from None
+    if not place.is_relative_to(home) or not any(map(target.is_relative_to, (home, *_hub_stores(home)))):
         raise TomlmError(f"{path} leads outside {folder}. Copy the file itself into the folder.")
+    if is_special:  # Opening a pipe would wait for ever.
+        raise TomlmError(f"{path} is a pipe or a device. Put the file itself in its place.")
     return path
+
+
+def _hub_stores(home: Path) -> Iterator[Path]:
+    """The hub cache links a snapshot's files to its repository's blobs, and large blobs to a store that all share."""
+    for snapshots in home.parents:
+        if snapshots.name == "snapshots":
+            repository = snapshots.parent
+            yield repository / "blobs"
+            if repository.name.startswith("models--"):
+                yield repository.parent / "blobs"

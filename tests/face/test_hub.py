@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from tomlm import TomlmError, hub
 
@@ -85,6 +86,17 @@ def test_l2_t4_only_the_indexed_shards_and_the_files_we_read_are_fetched(server)
         "model-1.safetensors",
     }
     assert server.downloaded() == {path.name for path in folder.iterdir()} == wanted
+
+
+def test_weights_in_the_caches_shared_store_are_found(server):
+    """The client moves each large download there, unless the hub is a plain mirror."""
+    folder = hub.fetch("owner/model")
+    blob = (folder / "model-1.safetensors").resolve()
+    assert publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="a" * 64, cache_dir=constants.HF_HUB_CACHE, expected_size=len(SHARD)
+    )
+    assert not blob.resolve().is_relative_to(folder.parents[1])
+    assert hub.fetch_outline("owner/model") == (folder, {"weight": ((2, 3), "F32")})
 
 
 def test_a_second_fetch_asks_the_hub_nothing(server):
