@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 import jax
-from pydantic import ValidationError
+from pydantic import PositiveInt, ValidationError
 
-from tomlm.runtime.artifact.folder import CHECKSUMS, COMPILE_AGAIN, verified_files, writing
+from tomlm.runtime.artifact.folder import BUILD, CHECKSUMS, COMPILE_AGAIN, MANIFEST, PLAN, verified_files, writing
 from tomlm.runtime.artifact.functions import FUNCTIONS, StoredFunctions, write_functions
 from tomlm.runtime.artifact.weights import StoredWeights, write_weights
 from tomlm.runtime.contract.compiled import CompiledSpec
@@ -19,7 +19,6 @@ from tomlm.runtime.contract.manifest import Manifest, Record
 from tomlm.runtime.placement import Progress
 
 FORMAT = 1
-MANIFEST, PLAN, BUILD = "manifest.json", "plan.json", "build.json"
 
 _Record = TypeVar("_Record", bound=Record)
 
@@ -31,12 +30,14 @@ class Build(Record):
     model_type: str | None
     options: dict[str, str | int | bool]
     """The compile options that were given, less the spec's path."""
-    kv_memory: int | None = None
+    kv_memory: PositiveInt | None = None
     jax: str = jax.__version__
 
 
 def is_artifact(folder: Path) -> bool:
-    """True also of one that has lost some files."""
+    """True also of one that has lost some files. What has a config is a checkpoint, and no program in it may run."""
+    if (folder / "config.json").exists():
+        return False
     return sum((folder / name).exists() for name in (MANIFEST, PLAN, BUILD, CHECKSUMS, FUNCTIONS)) >= 3
 
 

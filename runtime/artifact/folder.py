@@ -14,7 +14,7 @@ from pathlib import Path
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.files import member, read_text, refuse_placeholder
 
-CHECKSUMS = "SHA256SUMS"
+MANIFEST, PLAN, BUILD, CHECKSUMS = "manifest.json", "plan.json", "build.json", "SHA256SUMS"
 COMPILE_AGAIN = "Copy the artifact again, or make it anew with `tomlm compile`."
 _LINE = re.compile(r"([0-9a-f]{64})  (.+)")
 
@@ -89,11 +89,12 @@ def _check_replaceable(destination: Path) -> None:
         return
     if not destination.is_dir():
         raise TomlmError(f"{destination} is a file. Name a new folder for the artifact.")
-    ours = {".DS_Store"}
-    if (destination / CHECKSUMS).exists() and (destination / "manifest.json").exists():
-        ours |= {CHECKSUMS, *(name.partition("/")[0] for name in _listed(destination))}
-    if others := sorted({path.name for path in destination.iterdir()} - ours):
-        raise TomlmError(f"{destination} holds {others[0]}, which is not part of an artifact. Name a new folder.")
+    listed = _listed(destination).keys() if (destination / CHECKSUMS).exists() else set[str]()
+    names = {CHECKSUMS, *listed} if listed >= {MANIFEST, PLAN, BUILD} else set()  # Many folders have checksums.
+    ours = {path for name in map(Path, names) for path in (name, *name.parents)}
+    for path in destination.rglob("*"):
+        if (name := path.relative_to(destination)) not in ours and path.name != ".DS_Store":
+            raise TomlmError(f"{destination} holds {name}, which is not part of an artifact. Name a new folder.")
 
 
 @contextlib.contextmanager

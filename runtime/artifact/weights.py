@@ -39,6 +39,11 @@ class StoredWeights:
     """Reads one weight at a time, through Orbax's own storage library. Orbax itself takes seconds to import."""
 
     def __init__(self, artifact: Path, files: Sequence[str], weights: Mapping[str, WeightInfo]) -> None:
+        for name, info in weights.items():
+            try:
+                info.abstract()
+            except (ArithmeticError, IndexError, TypeError, ValueError):
+                raise TomlmError(f"The manifest in {artifact} gives {name} no valid form. {COMPILE_AGAIN}") from None
         self._artifact = artifact
         self._weights = weights
         self._files = frozenset(files)
@@ -64,10 +69,10 @@ class StoredWeights:
         if any(path.relative_to(self._artifact).as_posix() not in self._files for path in place.glob("[0-9]*")):
             raise damaged
         spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(place.resolve())}}
+        # We never compress, and a stranger's small file could unpack to any size.
+        checks = {"fill_missing_data_reads": False, "metadata": {"compressor": None}}
         try:
-            store = tensorstore.open(
-                spec | {"fill_missing_data_reads": False}, read=True, shape=expected.shape, dtype=expected.dtype
-            )
+            store = tensorstore.open(spec | checks, read=True, shape=expected.shape, dtype=expected.dtype)
             return np.asarray(store.result().read().result())
         except ValueError:
             raise damaged from None

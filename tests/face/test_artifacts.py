@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import jax
@@ -39,7 +40,8 @@ def rewrite(artifact, name, change):
     old = (artifact / name).read_bytes()
     (artifact / name).write_bytes(new := change(old))
     sums = artifact / "SHA256SUMS"
-    sums.write_text(sums.read_text().replace(hashlib.sha256(old).hexdigest(), hashlib.sha256(new).hexdigest()))
+    before, after = (f"{hashlib.sha256(data).hexdigest()}  {name}\n" for data in (old, new))
+    sums.write_text(sums.read_text().replace(before, after))
 
 
 def assert_same(one, other):
@@ -174,6 +176,8 @@ def test_every_file_is_checked(artifact):
     [
         ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "in format 2"),
         ("manifest.json", lambda data: data.replace(b'"vocab_size"', b'"words"'), "manifest.json: "),
+        ("manifest.json", lambda data: data.replace(b'"encoding": "plain"', b'"encoding": "int8"'), "no valid form"),
+        ("build.json", lambda data: data.replace(b'"kv_memory": null', b'"kv_memory": -1'), "kv_memory"),
         ("build.json", lambda data: data.replace(b'"max_sequences"', b'"turbo"'), "turbo"),
         ("plan.json", lambda data: b"{}", "plan is not valid"),
         ("SHA256SUMS", lambda data: data + b"0" * 64 + b"  ../outside\n", "leads outside"),
@@ -217,6 +221,33 @@ def test_only_an_artifact_is_ever_replaced(artifact):
         with pytest.raises(TomlmError, match="Name a new folder"):
             save(tiny_checkpoint(), destination)
     assert (artifact / "notes.txt").read_text() == "mine"
+
+
+def test_a_file_of_the_users_deep_in_an_artifact_or_under_their_own_checksums_is_kept(tmp_path):
+    artifact = shutil.copytree(FIXTURES / "artifact", tmp_path / "artifact")
+    (artifact / "weights" / "notes.txt").write_text("mine")
+    (dataset := tmp_path / "dataset").mkdir()
+    (dataset / "manifest.json").write_text("mine")
+    (dataset / "SHA256SUMS").write_text(f"{hashlib.sha256(b'mine').hexdigest()}  manifest.json\n")
+    for destination in (artifact, dataset):
+        with pytest.raises(TomlmError, match="Name a new folder"), folder.writing(destination):
+            pass
+
+
+def test_programs_hidden_in_a_checkpoint_are_never_opened(tmp_path, monkeypatch):
+    for part in ("artifact", "checkpoint"):
+        shutil.copytree(FIXTURES / part, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(Artifact, "__init__", lambda *arguments, **options: pytest.fail("Opened as an artifact."))
+    assert tomlm.load(tmp_path, kv_memory="1MiB").manifest.weights
+
+
+def test_compressed_weights_are_refused_since_they_could_unpack_to_any_size(tmp_path):
+    artifact = shutil.copytree(FIXTURES / "artifact", tmp_path / "artifact")
+    gain = "weights/0000/final_norm.gain"
+    rewrite(artifact, f"{gain}/.zarray", lambda data: data.replace(b'"compressor":null', b'"compressor":{"id":"zlib"}'))
+    rewrite(artifact, f"{gain}/0", zlib.compress)
+    with pytest.raises(TomlmError, match=r"does not hold final_norm\.gain"):
+        tomlm.load(artifact, relower=True, kv_memory="1MiB")
 
 
 def test_an_artifact_for_a_mesh_runs_its_own_functions(tmp_path, expected, caplog):
