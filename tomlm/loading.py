@@ -120,15 +120,17 @@ def _given(options: Options) -> Options:
 
 def _open(model: Any, options: Options) -> tuple[Opened, TextAssets]:
     choices = {name: value for name, value in options.items() if name in CompileChoices.__optional_keys__}
-    named = options.get("tokenizer")
-    if named is None:
-        opened = open_source(model, choices, options.get("config"), relower="relower" in options)
-        return opened, TextAssets.read(opened.folder) if opened.folder else TextAssets()
-    folder = Path(named).parent if Path(named).name == "tokenizer.json" else locate(named, weights=False)
-    text = TextAssets.read(folder)
-    if text.tokenizer is None:
-        raise TomlmError(f"{folder} has no tokenizer.json. Name a folder or a hub id that has one.")
-    return open_source(model, choices, options.get("config"), folder, "relower" in options), text
+    tokenizer = _tokenizer_folder(options["tokenizer"]) if "tokenizer" in options else None
+    opened = open_source(model, choices, options.get("config"), tokenizer, relower="relower" in options)
+    folder = tokenizer or opened.folder
+    text = TextAssets.read(folder, opened.folder) if folder else TextAssets()
+    if tokenizer and text.tokenizer is None:
+        raise TomlmError(f"{tokenizer} has no tokenizer.json. Name a folder or a hub id that has one.")
+    return opened, text
+
+
+def _tokenizer_folder(name: Name) -> Path:
+    return Path(name).parent if Path(name).name == "tokenizer.json" else locate(name, weights=False)
 
 
 def _drafter(options: Options) -> Literal["ngram"] | CompiledSpec | None:

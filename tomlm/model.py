@@ -2,10 +2,11 @@
 
 import functools
 import logging
+import numbers
 import operator
 import os
 import queue
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -66,6 +67,8 @@ class Model:
 
     def chat(self, messages: Sequence[Message], *, tools: Tools | None = None, **options: Any) -> Completion:
         """The assistant's next message."""
+        if tools and "tools" not in self.chat_template.tool_source:
+            raise TomlmError(f"The chat template of {self.name} never reads tools. Describe them in a system message.")
         return self.complete([self.prepare_chat(messages, _one_sample("chat", options), tools)])[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -241,12 +244,12 @@ def _each_prompt(prompts: Any) -> list[Prompt]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]  # type: ignore[list-item]
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [items] if items and isinstance(items[0], Mapping | int) else items
+    return [items] if items and isinstance(items[0], Mapping | numbers.Integral) else items
 
 
 def _as_ids(prompt: Any) -> list[int]:
     try:
-        if not isinstance(prompt, bytes):
+        if not isinstance(prompt, bytes | Mapping | Set):
             return [operator.index(id) for id in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
     except TypeError:
         pass

@@ -16,12 +16,13 @@ from tomlm.runtime.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 MAX_TEMPLATE_BYTES = 2**20
+GENERATION_CONFIG = "generation_config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "chat_template.jinja",
     "chat_template.json",
     TOOL_TEMPLATE,
@@ -41,12 +42,15 @@ class TextAssets:
     """What was read, by name."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, checkpoint: Path | None = None) -> Self:
+        """If the weights are in another folder, `checkpoint`, its generation defaults come first."""
         names = TEXT_FILES if (folder / "tokenizer.json").exists() else TEXT_FILES + VOCABULARY_FILES
         files = {name: member(folder, name) for name in names if (folder / name).exists()}
+        if checkpoint and (checkpoint / GENERATION_CONFIG).exists():
+            files[GENERATION_CONFIG] = member(checkpoint, GENERATION_CONFIG)
         config = _read_config(files)
         special_tokens = _named_tokens(config)
-        generation = files.get("generation_config.json")
+        generation = files.get(GENERATION_CONFIG)
         defaults = GenerationDefaults.read(generation) if generation else GenerationDefaults()
         tokenizer = _read_tokenizer(folder, files, config)
         if tokenizer is None:
@@ -57,7 +61,8 @@ class TextAssets:
 
 
 def _read_config(files: dict[str, Path]) -> dict[str, Any]:
-    config, older = (read_json(files[name]) if name in files else {} for name in TEXT_FILES[1:3])
+    names = ("tokenizer_config.json", "special_tokens_map.json")
+    config, older = (read_json(files[name]) if name in files else {} for name in names)
     # As in transformers, a config that lists its added tokens supersedes special_tokens_map.json.
     return config if "added_tokens_decoder" in config else config | older
 

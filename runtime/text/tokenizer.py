@@ -47,7 +47,9 @@ class Tokenizer:
         try:
             # Unlike `encode`, this lets go of the GIL, so a long prompt doesn't stall the engine.
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        except Exception as error:  # The library raises nothing narrower.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library panics when a file's pattern backtracks too far.
             raise TomlmError(f"The tokenizer cannot encode this text: {error}. Check its tokenizer.json.") from None
 
     def decode(self, ids: Iterable[int], keep_special_tokens: bool = False) -> str:

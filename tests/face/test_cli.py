@@ -99,6 +99,12 @@ def test_system_and_template_arguments(run, value, ending):
     assert line["prompt_ids"] == [BOS, *b"a|b|", *ending]
 
 
+def test_a_template_argument_that_changes_nothing_is_named(run):
+    notices = run("--prompt=a", "--template-arg=thinking=true", "--template-arg=tinking=true").stderr
+    assert "never reads 'tinking'" in notices
+    assert "'thinking'" not in notices
+
+
 def test_flags_that_shape_the_output(run, tmp_path):
     (tmp_path / "schema.json").write_text('{"const": 7}', encoding="utf-16")
     for flags in (["--json-schema", str(tmp_path / "schema.json")], ['--json-schema={"const": 7}'], ["--choice=7"]):

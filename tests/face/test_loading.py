@@ -18,6 +18,7 @@ from tests.runtime.test_lora import write_adapter
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import tiny_text_checkpoint, write_tokenizer
 from tomlm import TomlmError, caches
+from tomlm.options import RequestOptions
 
 LLAMA = golden("llama")
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -39,6 +40,16 @@ def test_a_pytree_loads_with_its_config_and_tokenizer_given_apart(tree, tmp_path
     assert greedy(model) == LLAMA.greedy_ids
     assert model.has_chat_template
     assert model.manifest.identity.tokenizer
+
+
+def test_t3_a_checkpoints_defaults_outlast_a_tokenizer_from_elsewhere(tmp_path):
+    checkpoint = shutil.copytree(tiny_checkpoint(), tmp_path / "checkpoint")
+    tokenizer = write_tokenizer(tmp_path / "tokenizer")
+    (checkpoint / "generation_config.json").write_text('{"repetition_penalty": 1.1, "eos_token_id": 7}')
+    (tokenizer / "generation_config.json").write_text('{"repetition_penalty": 2}')
+    request = tomlm.load(checkpoint, tokenizer=tokenizer, **POOL).prepare("a", RequestOptions()).request
+    assert request.sampling.repetition_penalty == 1.1
+    assert 7 in request.stop_ids
 
 
 def test_an_orbax_folder_loads_with_a_config_file(tree, tmp_path):

@@ -58,6 +58,7 @@ def test_prompts_of_every_form_keep_their_order(model):
     completions = model.generate(["3", np.array([50]), chat], n=2)
     assert [each.text for each in completions] == ["4", "4", "34", "34", "234", "234"]
     assert [model.generate(one)[0].text for one in ([50], np.array([[50]]), chat)] == ["34", "34", "234"]
+    assert model.generate([np.int64(50)])[0].text == "34"
     assert model.generate([]) == []
 
 
@@ -137,6 +138,8 @@ def test_a_callbacks_fault_ends_only_its_own_request(model):
         (lambda model: model.generate([[VOCAB]]), str(VOCAB)),
         (lambda model: model.generate([[1.5]]), "list of token ids"),
         (lambda model: model.generate(b"1"), "list of token ids"),
+        (lambda model: model.generate({1: 2}), "list of token ids"),
+        (lambda model: model.chat([{"role": "user"}], tools=[{"name": "f"}]), "never reads tools"),
         (lambda model: model.generate(None), "list of token ids"),
         (lambda model: model.generate("1", system="9"), "need a chat"),
         (lambda model: model.generate("1", adapter="nowhere"), "Cannot open the adapter"),

@@ -64,9 +64,8 @@ def main(arguments: list[str] | None = None) -> None:
     # JAX takes three quarters of a GPU by default. A command has the card to itself, and the pool can use the rest.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
-    gc.set_threshold(
-        20_000
-    )  # Imports and tracing make many objects that last; Python's 700 would keep rescanning them.
+    # Imports and tracing make many objects that last; Python's 700 would keep rescanning them.
+    gc.set_threshold(20_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     logging.getLogger("tomlm").propagate = False  # Libraries add root handlers, which would repeat each notice.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import re
@@ -59,6 +60,9 @@ def run(
             logger.info("%s has no chat template, so it continues the prompt as it is", loaded.name)
         prompts: list[Prompt] = [[{"role": "user", "content": text}] if chatting else text for text in texts]
         requests = [loaded.prepare(each, options) for each in (*prompts, *id_lists)]
+        for name in options.chat_template_kwargs:
+            if name not in loaded.chat_template.source:
+                logger.warning("The chat template never reads '%s', so that --template-arg changes nothing.", name)
         logger.info("Sampling: %s", _describe(requests[0].request.sampling))
         as_json = as_json or options.logprobs
         if is_follower:
@@ -94,10 +98,11 @@ def _read_standard_input() -> str:
 
 
 def _stream(model: "Model", request: "Prepared", progress: Progress) -> "Completion":
-    for delta in model.deltas(request):
-        if delta.text:
-            progress.mute()
-            print(delta.text, end="", flush=True)
+    deltas = model.deltas(request)
+    # The second token may have to wait for its program. Printed now, the first would hide that progress and stall.
+    for delta in itertools.chain(list(itertools.islice(deltas, 2)), deltas):
+        progress.mute()
+        print(delta.text, end="", flush=True)
     print(flush=True)
     assert delta.completion
     return delta.completion

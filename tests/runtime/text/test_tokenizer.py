@@ -1,0 +1,12 @@
+import pytest
+import tokenizers
+
+from tomlm import TomlmError
+from tomlm.runtime.text.tokenizer import Tokenizer
+
+
+def test_a_pattern_that_backtracks_without_end_is_an_error():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"(a*)*\1b"), "isolated")
+    with pytest.raises(TomlmError, match="cannot encode"):
+        Tokenizer(backend).encode("a" * 40 + "cb")
