@@ -1,0 +1,145 @@
+"""The README and the manual: their links lead somewhere, and their Python and shell blocks work.
+
+Every block is run, page by page and on the real default model, unless `NOT_RUN` gives a reason. Then its Python is only
+compiled, and its tomlm commands are only parsed.
+"""
+
+import functools
+import re
+import shlex
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import tomlm
+from tomlm import loading
+from tomlm.cli import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+DATA = ("", "json", "text", "toml")
+NOT_RUN = {
+    r"^(make|pip) ": "it installs, as .ci/run does",
+    r"^(python|lm_eval) ": "it is a benchmark or another program",
+    r"^tomlm bench": "it is a benchmark",
+    r"^tomlm serve|127\.0\.0\.1:8000": "it starts a server that never ends, or needs one",
+    r"--target|--tp": "it needs CUDA or several devices",
+    r"Qwen/|openai-community/|360M": "it needs another model",
+    r"\bMODEL\b|my_model|adapters/|tomlm\.load\(param": "it stands for files of the reader's",
+    r"^tomlm spec \w+ .*bart": "the tutorial's files change between commands; tests/authoring runs the finished ones",
+}
+
+
+class City(pydantic.BaseModel):
+    country: Literal["France", "Peru"]
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def snippets(page):
+    """Each Python block and each shell command, with its language."""
+    for language, text in FENCE.findall(page.read_text("utf-8")):
+        assert language in ("python", "sh", "console", *DATA), f"{name(page)} has a block of unknown kind: {language}"
+        if language == "python":
+            yield "python", text
+        elif language not in DATA:
+            lines = re.findall(r"(?:\\\n|'[^']*'|[^\n])+", text)
+            commands = [line[2:] for line in lines if line.startswith("$ ")] if language == "console" else lines
+            yield from (("sh", command.replace("\\\n", "")) for command in commands if not command.startswith("#"))
+
+
+def runnable(page):
+    return [(language, text) for language, text in snippets(page) if not re.search("|".join(NOT_RUN), text)]
+
+
+def tomlm_arguments(command):
+    """None for another program. Square brackets mark what is optional."""
+    program, *arguments = (word.strip("[]") for word in shlex.split(command, comments=True))
+    return {"tomlm": arguments, "compile-and-run": ["run", *arguments]}.get(program)
+
+
+def parse(arguments):
+    command, arguments = typer.main.get_command(app), list(arguments)
+    while hasattr(command, "commands"):
+        command = command.commands[arguments.pop(0)]
+    command.make_context("tomlm", arguments)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_snippets_parse(page):
+    for language, text in snippets(page):
+        if language == "python":
+            compile(text.replace(", ...}", "}"), name(page), "exec")
+        elif arguments := tomlm_arguments(text):
+            parse(arguments)
+        elif text.startswith("make "):
+            assert f"\n{text.split()[1]}:" in (ROOT / "Makefile").read_text(), text
+        else:
+            assert all((ROOT / script).exists() for script in re.findall(r"\S+\.py\b", text)), text
+
+
+def test_a_misspelt_flag_would_not_parse():
+    with pytest.raises(Exception, match="No such option"):
+        parse(["run", "--quantise", "int8"])
+
+
+def test_every_reason_not_to_run_is_still_needed():
+    texts = [text for page in PAGES for _, text in snippets(page)]
+    assert [pattern for pattern in NOT_RUN if not any(re.search(pattern, text) for text in texts)] == []
+
+
+@pytest.fixture(scope="module")
+def default_model():
+    with tomlm.load() as model:
+        yield model
+
+
+@pytest.mark.reference
+def test_snippets_run(default_model, tmp_path, monkeypatch):
+    """One test, so that one process compiles the default model once, and lends it to each snippet that loads it."""
+
+    def open_model(model, options, progress=None, *, really):
+        return default_model if model == tomlm.DEFAULT_MODEL and not options else really(model, options, progress)
+
+    monkeypatch.setattr(loading, "open_model", functools.partial(open_model, really=loading.open_model))
+    monkeypatch.setattr(default_model, "close", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    requests = next(text for kind, text in FENCE.findall((ROOT / "docs/batch.md").read_text("utf-8")) if kind == "json")
+    (tmp_path / "requests.jsonl").write_text(requests)
+
+    # What a page takes for granted.
+    given = {"tomlm": tomlm, "model": default_model, "texts": ["My phone never came."], "City": City}
+    given |= {"messages": [{"role": "user", "content": "Where is Lima?"}]}
+    given |= {"BaseModel": pydantic.BaseModel, "Field": pydantic.Field, "Literal": Literal}
+    for page in PAGES:
+        names = dict(given)
+        for language, text in runnable(page):
+            if language == "python":
+                exec(compile(text, name(page), "exec"), names)
+            else:
+                arguments = tomlm_arguments(text)
+                assert arguments, f"{name(page)}: say in NOT_RUN why `{text}` is not run."
+                result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+                assert result.exit_code == 0, f"{name(page)}: {text}\n{result.stderr}"
