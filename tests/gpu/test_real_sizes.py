@@ -47,15 +47,15 @@ def test_llama_8b_decodes_as_one_graph_of_eleven_launches_a_layer(batch, spills)
     assert sizing.capacity(model.manifest, pool_of(model), 4096) >= 32
 
 
-@pytest.mark.parametrize("batch", [full(1), 32])
-def test_gpt_oss_20b_decodes_as_one_graph(batch, spills):
-    model = real_model("gpt-oss-20b")
+@pytest.mark.parametrize(("size", "batch"), [("20b", 1), ("20b", 32), full("120b", 1)])
+def test_gpt_oss_decodes_as_one_graph(size, batch, spills):
+    model = real_model(f"gpt-oss-{size}")
     report, hlo = step(model, "decode", batch)
     assert_lean(model, report, hlo, spills)
     assert (report.graphs, report.launches_outside_graphs) == (1, 0)
 
 
-@pytest.mark.parametrize("batch", [full(1), 32])
+@pytest.mark.parametrize("batch", [1, 32])
 def test_deepseek_v3_decodes_on_two_hosts(batch, spills):
     assert {device.process_index for device in TARGETS["h100"].mesh(**SIXTEEN).devices.flat} == {0, 1}
     model = real_model("deepseek-v3", layers=4, **SIXTEEN)
