@@ -67,18 +67,19 @@ def main() -> None:
 
     majority = {name: statistics.mode(truth[name] for truth in truths) for name in Ticket.model_fields}
     report("majority class", accuracy([majority] * len(truths), truths), f"on {len(tickets)} tickets")
-    for name in arguments.methods:
-        method = METHODS[name]
-        # Loading again keeps one method from finding the other's contexts in the prefix cache.
-        with tomlm.load(arguments.model) as model:
-            method(model, "Hello. " * 50)  # Compiles, and leaves the menu in the cache.
-            seconds, outputs = [], []
-            for ticket in tickets:
-                start = time.perf_counter()
-                outputs.append(method(model, ticket["text"]))
-                seconds.append(time.perf_counter() - start)
-            read = statistics.mean(len(model.tokenizer.encode(ticket["text"])) for ticket in tickets)
-        answers, tokens = zip(*outputs, strict=True)
+    # A model for each method keeps one from finding another's contexts in the prefix cache.
+    models = {name: tomlm.load(arguments.model) for name in arguments.methods}
+    for name, model in models.items():
+        for words in (50, 100):  # Compiles, and leaves the menu in the cache.
+            METHODS[name](model, f"{words} " + "Hello. " * words)
+    runs: dict[str, list[tuple[Labels, int, float]]] = {name: [] for name in models}
+    for ticket in tickets:  # The methods take turns, so that a change in the machine's speed touches all alike.
+        for name, model in models.items():
+            start = time.perf_counter()
+            runs[name].append((*METHODS[name](model, ticket["text"]), time.perf_counter() - start))
+    for name, model in models.items():
+        answers, tokens, seconds = zip(*runs[name], strict=True)
+        read = statistics.mean(len(model.tokenizer.encode(ticket["text"])) for ticket in tickets)
         cost = f"median {statistics.median(seconds):.2f} s for {read:.0f} + {statistics.mean(tokens):.0f} tokens"
         report(name, accuracy(list(answers), truths), cost)
 

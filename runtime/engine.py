@@ -157,9 +157,9 @@ class Engine:
 
         self._call(replace)
 
-    def capacity(self, tokens: int) -> int:
-        """How many sequences of this length the pool holds at once."""
-        return sizing.capacity(self.manifest, self._pool, tokens)
+    def capacity(self, tokens: int, forks: int = 0) -> int:
+        """How many sequences of this length the pool holds at once, each with this many short forks."""
+        return sizing.capacity(self.manifest, self._pool, tokens, forks)
 
     def stats(self) -> Stats:
         loop = self._loop

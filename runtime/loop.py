@@ -27,6 +27,8 @@ class Loop:
         return not self._tasks and self._flight is None
 
     def add(self, task: Task) -> None:
+        if not task.live:  # Another thread's cancel overtook it.
+            return
         self._tasks |= dict.fromkeys(task.sequences, task)
         self.prompt_tokens += task.prompt_tokens
         self.scheduler.add(task.sequences[0])

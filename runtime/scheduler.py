@@ -159,9 +159,11 @@ class Scheduler:
         if sequence is None or sequence.unseen or not sequence.wanted:
             return False
         if sequence.lease is None or sequence.lease.salt != self._salt(sequence):
-            sequence.lease = self.ledger.lease(self._salt(sequence))
+            # Part of a page is worth a copy only to a sequence that is all prefill.
+            sequence.lease = self.ledger.lease(self._salt(sequence), shares_parts=sequence.rules is None)
         lease = sequence.lease
-        most = sequence.fork_at if sequence.followers else sequence.length - 1
+        # A ring adopts only what it needs to go on, so it could not go back over adopted tokens.
+        most = sequence.fork_at if sequence.followers else sequence.length - sequence.tentative - 1
         most = min(most, sequence.reads[0].position) if sequence.reads else most
         reused = self.ledger.adopt(lease, sequence.tokens, most)
         fits = self.ledger.has_room(lease, sequence.length, sequence.limit)
@@ -172,6 +174,7 @@ class Scheduler:
         if slot is None:
             self.ledger.release(lease)
             return False
+        reused += self.ledger.adopt_part(lease, sequence.tokens[reused : min(reused + self.ledger.block - 1, most)])
         del self.waiting[sequence]
         self.running.append(sequence)
         sequence.slot, sequence.cached = slot, reused

@@ -3,6 +3,8 @@
 import array
 import dataclasses
 import hashlib
+import itertools
+import operator
 from collections import OrderedDict
 
 from tomlm.runtime.cache.groups import LAYOUTS, Extent, Holding, State
@@ -10,6 +12,7 @@ from tomlm.runtime.contract.manifest import CacheGroup
 
 STATE_BLOCK = 16
 REMEMBERED_BLOCKS = 2**16
+REMEMBERED_SEQUELS = 2**12
 
 
 @dataclasses.dataclass
@@ -25,6 +28,8 @@ class Lease:
     """How many blocks have been offered for reuse."""
     checkpoints: tuple[int, ...] = ()
     """Positions at which prefill should pause, so that recurrent state can be kept for later prompts."""
+    shares_parts: bool = False
+    """Whether it takes, and offers, pages of which only the start matches."""
 
 
 class Ledger:
@@ -34,10 +39,13 @@ class Ledger:
         self.groups = [LAYOUTS[layout.layout](layout, count) for layout, count in zip(layouts, pages, strict=True)]
         (self.block,) = {layout.page_size for layout in layouts if layout.layout != "state"} or {STATE_BLOCK}
         self.has_state = any(layout.layout == "state" for layout in layouts)
+        self._has_parts = all(layout.layout in ("paged", "ring") for layout in layouts)
         self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._sequels: OrderedDict[bytes, tuple[bytes, list[int]]] = OrderedDict()
+        """By a block's name, the name and tokens of the block that last came after it."""
 
-    def lease(self, salt: bytes) -> Lease:
-        return Lease(salt, [Holding() for _ in self.groups])
+    def lease(self, salt: bytes, shares_parts: bool) -> Lease:
+        return Lease(salt, [Holding() for _ in self.groups], shares_parts=shares_parts and self._has_parts)
 
     def adopt(self, lease: Lease, tokens: list[int], most: int) -> int:
         """Give an empty lease the longest cached prefix of at most `most` tokens, and return its length."""
@@ -59,6 +67,23 @@ class Ledger:
             lease.checkpoints = (familiar * self.block, len(names) * self.block)
         return lease.published * self.block
 
+    def adopt_part(self, lease: Lease, tokens: list[int]) -> int:
+        """After `adopt`, take a page that starts with some of the next tokens, and return how many.
+
+        The page has a name, so the first write copies it.
+        """
+        if not lease.shares_parts:
+            return 0
+        name, cached = self._sequels.get(_name_before(lease, lease.published), (b"", []))
+        if not all(name in group.pool.named for group in self.groups):
+            return 0
+        same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, tokens, cached)))
+        if same:
+            for group, holding in zip(self.groups, lease.holdings, strict=True):
+                holding.pages.append(group.pool.named[name])
+                group.pool.hold(holding.pages[-1:])
+        return same
+
     def publish(self, lease: Lease, tokens: list[int], cached: int) -> None:
         """Offer the full blocks that are both known and cached for reuse."""
         blocks = min(cached, len(tokens)) // self.block
@@ -74,6 +99,8 @@ class Ledger:
             self._seen.update(dict.fromkeys(names[lease.published :]))
             while len(self._seen) > REMEMBERED_BLOCKS:
                 self._seen.popitem(last=False)
+        if lease.shares_parts:
+            self._note_sequels(lease, tokens, range(lease.published, blocks))
         lease.published = blocks
 
     def has_room(self, lease: Lease, length: int, limit: int) -> bool:
@@ -112,6 +139,17 @@ class Ledger:
 
     def _name_blocks(self, lease: Lease, tokens: list[int], length: int) -> None:
         for block in range(len(lease.names), min(length, len(tokens)) // self.block):
-            before = lease.names[-1] if block else hashlib.sha256(lease.salt).digest()
             ids = array.array("i", tokens[block * self.block : (block + 1) * self.block])
-            lease.names.append(hashlib.sha256(before + ids.tobytes()).digest())
+            lease.names.append(hashlib.sha256(_name_before(lease, block) + ids.tobytes()).digest())
+
+    def _note_sequels(self, lease: Lease, tokens: list[int], blocks: range) -> None:
+        for block in blocks:
+            before = _name_before(lease, block)
+            self._sequels[before] = lease.names[block], tokens[block * self.block : (block + 1) * self.block]
+            self._sequels.move_to_end(before)
+        while len(self._sequels) > REMEMBERED_SEQUELS:
+            self._sequels.popitem(last=False)
+
+
+def _name_before(lease: Lease, block: int) -> bytes:
+    return lease.names[block - 1] if block else hashlib.sha256(lease.salt).digest()

@@ -69,15 +69,17 @@ def size_pool(manifest: Manifest, budget: int) -> PoolSize:
     return PoolSize(tuple(pages), sum(group.page_bytes * count for group, count in sized), context)
 
 
-def capacity(manifest: Manifest, pool: PoolSize, tokens: int) -> int:
-    """How many sequences of this length the pool holds at once."""
+def capacity(manifest: Manifest, pool: PoolSize, tokens: int, forks: int = 0) -> int:
+    """How many sequences of this length the pool holds at once, each with this many short forks."""
     if tokens > pool.max_context:
         return 0
     tokens = max(tokens, 1)
-    return min(
-        1 + (pages - group.pages_for(tokens)) // _steady_pages(group, tokens)
-        for group, pages in zip(manifest.cache_groups, pool.pages, strict=True)
-    )
+
+    def held_by(group: CacheGroup, pages: int) -> int:
+        copied = forks * (group.pages_for(tokens) if group.layout == "contiguous" else 1)
+        return 1 + (pages - group.pages_for(tokens) - copied) // (_steady_pages(group, tokens) + copied)
+
+    return min(map(held_by, manifest.cache_groups, pool.pages))
 
 
 def default_budget(manifest: Manifest, free: int) -> int:

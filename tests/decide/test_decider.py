@@ -1,3 +1,4 @@
+import concurrent.futures
 import functools
 import itertools
 import json
@@ -128,8 +129,8 @@ def test_many_equal_separate_calls_and_share_the_menu():
     options = {"instructions": "Think of parcels.", "depends_on": {"size": "tags", "city": "size"}}
     together = list(model.decide_many(Parcel, iter(texts), **options))
     assert [decision.telemetry.contexts_per_pass for decision in together] == [1, 5, 5, 5, 5, 5]
-    page = model.manifest.cache_groups[0].page_size
-    assert all(d.telemetry.prompt_tokens - d.telemetry.cached_tokens < 30 + page for d in together[1:])
+    menu = together[0].telemetry.prompt_tokens - len(model.tokenizer.encode('<|im_end|>\n<|im_start|>assistant\n{"'))
+    assert all(decision.telemetry.cached_tokens >= menu for decision in together[1:])
     for text, decision in zip(texts, together, strict=True):
         alone = model.decide(Parcel, text, **options)
         assert decision.value == alone.value
@@ -148,6 +149,27 @@ def test_500_contexts_in_a_pool_that_holds_8():
     assert len(decisions) == 500
     assert 1 < max(decision.telemetry.contexts_per_pass for decision in decisions) <= 8
     assert decisions[-1].fields["ok"].probabilities == pytest.approx(last.fields["ok"].probabilities, abs=1e-5)
+
+
+def test_contexts_go_in_groups_when_their_forks_together_outgrow_the_context(monkeypatch):
+    model, started = roomy(), []
+    schema = {"properties": {"tags": {"type": "array", "items": {"enum": [*range(130)]}}}}
+
+    def refuse(probe):
+        started.append(probe)
+        raise tomlm.TomlmError("Not run.")
+
+    monkeypatch.setattr(model, "score", refuse)
+    assert len(list(itertools.islice(Decider(model, schema).outcomes("abcd"), 2))) == 2
+    assert len(started) == 4
+
+
+def test_work_that_nobody_will_read_is_cancelled(monkeypatch):
+    model, unread = roomy(), concurrent.futures.Future()
+    ways = iter([model.score, model.score, lambda probe: unread])
+    monkeypatch.setattr(model, "score", lambda probe: next(ways)(probe))
+    assert len(list(itertools.islice(model.decide_many(FLAG, ["a", "b", "c"]), 2))) == 2
+    assert unread.cancelled()
 
 
 def test_contexts_are_taken_as_needed_and_a_bad_one_spoils_only_itself():

@@ -204,6 +204,31 @@ def test_a_probe_runs_its_context_once_and_its_branches_in_one_pass():
     assert (result.cached_tokens, engine.score(Probe(tuple(context), branches)).result().cached_tokens) == (0, 16)
 
 
+@pytest.mark.parametrize(
+    ("layouts", "reused"), [(("paged",), 27), (("paged", "ring"), 27), (("contiguous",), 16)], ids=str
+)
+def test_a_probe_reuses_the_start_of_a_page_and_leaves_the_page_as_it_was(layouts, reused):
+    toy = Toy(layouts)
+    engine, first = Engine(toy.compiled), prompt_of(40)
+    branches = tuple(Branch((token,), ((0, (5,)),)) for token in range(2))
+    for context, cached in [(first, 0), (first[:27] + prompt_of(9, 1), reused), (first[:27], reused), (first, 32)]:
+        result = engine.score(Probe(tuple(context), branches)).result()
+        assert result.cached_tokens == cached
+        expected = [[[toy.logprobs([*context, token])[5]]] for token in range(2)]
+        np.testing.assert_allclose(result.logprobs, expected, atol=1e-5)
+    assert settle(engine).pages_used == 0
+
+
+def test_a_cancel_that_overtakes_its_request_leaks_nothing():
+    engine = Engine(Toy().compiled)
+    with engine.together():
+        canceller = threading.Thread(target=engine.submit(ask([1, 2], 5), lambda update: True).cancel)
+        canceller.start()
+        canceller.join()
+    stats = settle(engine)
+    assert (stats.running, stats.pages_used, stats.steps) == (0, 0, 0)
+
+
 def test_a_cancelled_probe_runs_nothing():
     engine = Engine(Toy().compiled)
     with engine.together():

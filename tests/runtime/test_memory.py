@@ -9,7 +9,7 @@ import pytest
 
 from tests.runtime.toy import CONTEXT, PAGE, ROWS, Toy, generate, toy_manifest
 from tests.support import golden, tiny_compiled
-from tomlm.runtime.cache.sizing import MIB, capacity, default_budget, scratch_bytes, size_pool
+from tomlm.runtime.cache.sizing import MIB, PoolSize, capacity, default_budget, scratch_bytes, size_pool
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import PageArray
 from tomlm.runtime.engine import Engine
@@ -50,6 +50,11 @@ def test_a_pool_stays_in_its_budget_and_holds_its_context(layouts):
         assert capacity(manifest, pool, pool.max_context) >= 1
         assert (pool.max_context == CONTEXT) == (budget >= whole)
     assert ROWS <= capacity(manifest, size_pool(manifest, 2**40), CONTEXT) <= 2 * ROWS
+
+
+@pytest.mark.parametrize(("layout", "held"), [("paged", 8), ("state", 10), ("contiguous", 5)])
+def test_a_fork_takes_a_page_or_a_whole_run(layout, held):
+    assert capacity(toy_manifest((layout,)), PoolSize((40,), 0, CONTEXT), 2 * PAGE, forks=3) == held
 
 
 def test_a_context_that_does_not_fit_shrinks_and_says_so(caplog):

@@ -70,6 +70,8 @@ class Rig:
                 if len(chunk.sequence.tokens) == chunk.sequence.limit:
                     self.cancel([chunk.sequence])
                     self.finished.append(chunk.sequence)
+            elif chunk.sequence.rules is None and chunk.stop == chunk.sequence.limit:
+                self.cancel([chunk.sequence])
 
     def execute(self, step):
         self.steps.append(step)
@@ -129,6 +131,10 @@ def test_admit_step_cancel_and_preempt_never_leak_or_double_book_a_page(layouts,
             prompt = draw.choice(stems)[: draw.randrange(90)] + [draw.randrange(3) for _ in range(draw.randint(1, 4))]
             count, adapter = draw.randint(1, 34), draw.choice(adapters)
             requests.append([sequence(prompt, count, adapter) for _ in range(draw.choice([1, 1, 3, ROWS + 2]))])
+            rig.add(*requests[-1])
+        elif action > 0.97:
+            context, adapter = draw.choice(stems)[: draw.randrange(90)], draw.choice(adapters)
+            requests.append([Sequence([*context, end], len(context) + 1, adapter=adapter) for end in range(3)])
             rig.add(*requests[-1])
         elif action < 0.08 and requests:
             rig.cancel(draw.choice(requests[-6:]))
@@ -194,6 +200,22 @@ def test_prompts_that_arrive_together_share_their_prefix(layouts):
     # State is kept where a second prompt shows that prompts part.
     second = 0 if "state" in layouts else PAGE
     assert [prompt.reused for prompt in prompts] == [0, second, PAGE, PAGE, PAGE]
+
+
+def test_a_preempted_sequence_can_still_take_back_its_tentative_tokens():
+    rig, tokens = Rig(("ring",), (64,)), [0] * (2 * PAGE + 1)
+    rig.add(sequence(tokens, 1))
+    rig.drain()
+    shadow = sequence(tokens, 9)
+    shadow.tentative = 15
+    rig.add(shadow)
+    rig.turn()
+    rig.land()
+    del shadow.tokens[PAGE + 2 :]
+    shadow.tentative = 0
+    rig.scheduler.truncate(shadow, PAGE + 1)
+    rig.drain()
+    assert shadow in rig.finished
 
 
 def test_the_lowest_free_page_goes_first_and_a_prefix_outlives_its_continuation():

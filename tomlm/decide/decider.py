@@ -94,14 +94,22 @@ class Decider:
     def outcomes(self, contexts: Iterable[str | TomlmError]) -> Iterator[Decision[Any] | TomlmError]:
         """In input order, with a bad context's error in its place. An error among the contexts is passed on."""
         for group in self._groups(map(self._case, contexts)):
-            self._start(group, wave=0)
-            for wave in range(1, len(self._waves)):
+            try:
+                yield from self._decide_group(group)
+            finally:  # The caller may stop reading, or be interrupted.
                 for case in group:
-                    self._collect(case)
-                self._start(group, wave)
+                    if case.pending:
+                        case.pending.cancel()
+
+    def _decide_group(self, group: Sequence[_Case]) -> Iterator[Decision[Any] | TomlmError]:
+        self._start(group, wave=0)
+        for wave in range(1, len(self._waves)):
             for case in group:
                 self._collect(case)
-                yield case.error or self._assemble(case, len(group))
+            self._start(group, wave)
+        for case in group:
+            self._collect(case)
+            yield case.error or self._assemble(case, len(group))
 
     def _case(self, context: object) -> _Case:
         if isinstance(context, TomlmError):
@@ -121,16 +129,11 @@ class Decider:
         for case in cases:
             group.append(case)
             longest = max(longest, len(case.context_ids))
-            if len(group) >= min(limit, self._capacity(longest, branches)):
+            if len(group) >= min(limit, self._model.engine.capacity(longest, forks=branches)):
                 yield group
                 group, longest, limit = [], 1, MAX_CONTEXTS_PER_PASS
         if group:
             yield group
-
-    def _capacity(self, tokens: int, branches: int) -> int:
-        """How many contexts fit the pool at once, when each branch takes a page of its own."""
-        page_size = max(group.page_size for group in self._model.manifest.cache_groups)
-        return self._model.engine.capacity(tokens + branches * page_size)
 
     def _start(self, group: Sequence[_Case], wave: int) -> None:
         live = [case for case in group if not case.error]
