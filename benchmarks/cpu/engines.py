@@ -133,12 +133,12 @@ class Transformers:
     def rate(self, workload: Workload) -> float:
         sequences, prompt, steps = dataclasses.astuple(workload)
         start = time.perf_counter()
-        cache = self._model(self._tensor(random_ids(sequences, prompt)), logits_to_keep=1).past_key_values
+        cache = self._model(self._tensor(random_ids(sequences, prompt)), logits_to_keep=1).cache
         prefilled = time.perf_counter()
         if not steps:
             return sequences * prompt / (prefilled - start)
         for _ in range(steps):
-            self._model(self._tensor(random_ids(sequences, 1)), past_key_values=cache)
+            self._model(self._tensor(random_ids(sequences, 1)), cache=cache)
         return sequences * steps / (time.perf_counter() - prefilled)
 
     def logits(self, ids: list[int]) -> NDArray[np.float32]:
