@@ -34,9 +34,8 @@ def pack(step: Step, layout: Layout) -> Int32[np.ndarray, " size"]:
     fields["offsets"][:count], fields["offsets"][count:] = offsets[:-1], offsets[-1]
     fields["lengths"][:count] = [chunk.stop for chunk in step.chunks]
     fields["horizons"][:count] = [chunk.horizon for chunk in step.chunks]
-    fields["adapter_slots"][:] = [chunk.sequence.slot for chunk in step.chunks] + [BASE] * (
-        step.bucket.sequences - count
-    )
+    fields["adapter_slots"][:count] = [chunk.sequence.slot for chunk in step.chunks]
+    fields["adapter_slots"][count:] = BASE
     if layout.bursts:
         rules = step.chunks[0].sequence.rules
         stops = list(rules.stop_ids) if rules is not None and step.burst > 1 else []
@@ -91,12 +90,9 @@ def unpack_tokens(step: Step, results: Int32[np.ndarray, "rows results"]) -> lis
     ids, logprobs = results[:live, 0].tolist(), results[:live, 1].view(np.float32).tolist()
     sampled, first = [], 0
     for chunk in step.chunks:
-        rules, tokens = chunk.sequence.rules, []
-        if rules is not None and chunk.rows:
-            for row, guess in enumerate(ids if step.burst > 1 else [*chunk.draft, None], first):
-                tokens.append(Token(ids[row], logprobs[row], unpack_top(results[row], rules.top_logprobs)))
-                if ids[row] != guess:
-                    break
-        sampled.append(tokens)
+        misses = (row for row, guess in enumerate(chunk.draft, first) if ids[row] != guess)
+        rows = range(first, next(misses, first + chunk.rows * step.burst - 1) + 1)
+        top = 0 if chunk.sequence.rules is None else chunk.sequence.rules.top_logprobs
+        sampled.append([Token(ids[row], logprobs[row], unpack_top(results[row], top)) for row in rows])
         first += chunk.rows
     return sampled

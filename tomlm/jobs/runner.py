@@ -79,7 +79,7 @@ def model_identity(manifest: Manifest) -> dict[str, Any]:
 
 
 def _unfinished(lines: Iterable[Line], finished: Iterator[int]) -> Iterator[Line]:
-    """Records are nearly in input order, so walking both together holds only those that overtook another."""
+    """Records are nearly in input order, so walking both together holds only those past the first gap."""
     ahead: set[int] = set()
     for line in lines:
         while line.number not in ahead and (number := next(finished, None)) is not None:
