@@ -55,6 +55,9 @@ def test_a_model_is_measured_saved_and_drawn_beside_another_run(tmp_path):
         assert label in result.stdout
         assert f"<!-- {label} -->" in chart.read_text()
 
+    result = CliRunner().invoke(app, ["bench", str(saved), "--concurrency=1"])
+    assert (result.exit_code, "only shown again" in result.stderr) == (2, True)
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),

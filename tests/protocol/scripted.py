@@ -71,6 +71,8 @@ def _assets(template):
     written = "".join(path.read_text(encoding="utf-8") for path in shipped_formats().values())
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>", written))))
+    if isinstance(template, tuple):
+        template = [{"name": name, "template": source} for name, source in template]
     with tempfile.TemporaryDirectory() as name:
         folder = write_tokenizer(Path(name), template)
         tokenizer.save(str(folder / "tokenizer.json"))

@@ -159,6 +159,54 @@ def test_whatever_the_grammar_allows_parses_and_validates(chat_format, demand):
             assert [call["name"] for call in calls] in ([["weather"]] if "tool_choice" in demand else [["weather"], []])
 
 
+def only_argument(service, schema, **fields):
+    parameters = {"properties": {"a": schema}, "required": ["a"]}
+    reply = chat(service, tools=[NOW | {"function": {"name": "f", "parameters": parameters}}], **fields)
+    return json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])["a"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "null", "null"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"enum": ["all", 1]}, "1", 1),
+    ],
+)
+def test_an_unquoted_argument_is_a_string_only_if_its_schema_says_so(schema, text, value):
+    script = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert only_argument(scripted(script, chat_format="qwen_xml"), schema) == value
+
+
+def test_an_optional_enum_is_enforced_on_an_unquoted_argument():
+    schema = {"anyOf": [{"type": "string", "enum": ["C", "F"]}, {"type": "null"}]}
+    service = scripted(None, "{{ tools }}", "qwen_xml")
+    assert {only_argument(service, schema, tool_choice="required", seed=seed) for seed in range(16)} == {"C", "F", None}
+
+
+def test_a_rule_across_unquoted_arguments_is_refused():
+    tool = NOW | {"function": {"name": "f", "parameters": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}}
+    with pytest.raises(RequestError, match="'anyOf' cannot be enforced"):
+        chat(scripted("", chat_format="qwen_xml"), tools=[tool], tool_choice="required")
+
+
+def test_history_is_checked_against_the_template_that_will_show_it():
+    service = scripted("", (("default", "{{ messages[0].content }}"), ("tool_use", CHATML)))
+    with pytest.raises(RequestError, match="cannot show earlier tool calls"):
+        chat(service, messages=HISTORY, tools=[WEATHER], tool_choice="none")
+
+
+def test_two_reasoning_efforts_are_refused():
+    service = scripted("", "{{ reasoning_effort }}")
+    chat(service, reasoning_effort="low")
+    assert prompt(service) == "low"
+    with pytest.raises(RequestError, match="differ"):
+        chat(service, reasoning_effort="low", chat_template_kwargs={"reasoning_effort": "high"})
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

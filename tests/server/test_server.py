@@ -116,9 +116,8 @@ def test_o1_echo_scores_the_prompt_on_a_cold_and_a_warm_cache(server, model, len
         assert scores.text_offset == list(range(length + max_tokens))
         assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
         assert scores.token_logprobs[1:] == pytest.approx(expected.prompt_logprobs + expected.token_logprobs, abs=1e-5)
-        for token, logprob, top in list(zip(scores.tokens, scores.token_logprobs, scores.top_logprobs, strict=True))[
-            1:
-        ]:
+        _, *scored = zip(scores.tokens, scores.token_logprobs, scores.top_logprobs, strict=True)
+        for token, logprob, top in scored:
             assert top[token] == pytest.approx(logprob, abs=1e-6)
 
 
@@ -257,10 +256,20 @@ def test_k4_a_disconnect_frees_its_request(server, phase, stream):
             wait_for(lambda: not grown("waiting"))
             assert grown("running") == MAX_SEQUENCES
     else:
-        with endless(str(stream) * 1000 if phase == "prefill" else "a", 2, "tuned"):
+        # Left to run, even this prompt's two samples would together generate more than a context.
+        with endless(f"{stream:d}" * (CONTEXT // 3) if phase == "prefill" else "a", 2, "tuned"):
             wait_for(lambda: grown("pages_used" if phase == "prefill" else "generated_tokens_total"))
     server.wait_until_idle()
     assert grown("generated_tokens_total") < CONTEXT
+
+
+def test_k4_a_disconnect_frees_a_decision_that_is_being_scored(server):
+    body = {"schema": Trip.model_json_schema(), "context": "Far away. " * 700}
+    before = server.wait_until_idle()
+    with server.post_and_leave("/v1/decide", body):
+        wait_for(lambda: server.metrics()["tomlm_pages_used"])
+    steps = server.wait_until_idle()["tomlm_steps_total"] - before["tomlm_steps_total"]
+    assert steps < len(body["context"]) / SIZES["max_step_tokens"]
 
 
 def test_a_failing_request_leaves_its_neighbours_alone(server):

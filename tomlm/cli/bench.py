@@ -26,13 +26,17 @@ def bench(
         str, typer.Argument(help="A model to load, a server's URL, or the .json of an earlier run to show again.")
     ] = DEFAULT_MODEL,
     *,
-    preset: Annotated[str, typer.Option(help="cpu, 1k/1k, 1k/8k, 8k/1k, or input/output lengths: 512/128.")] = "cpu",
+    preset: Annotated[
+        str | None, typer.Option(help="cpu (the default), 1k/1k, 1k/8k, 8k/1k, or input/output lengths: 512/128.")
+    ] = None,
     concurrency: Annotated[str | None, typer.Option(help="Numbers of users, such as 1,4,16.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the results as JSON.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Draw the curve, as .png, .svg or .pdf.")] = None,
     compare: Annotated[list[Path] | None, typer.Option(help="An earlier run's JSON to show too. Repeatable.")] = None,
     label: Annotated[str | None, typer.Option(help="This run's name on a chart.")] = None,
-    vocab_size: Annotated[int, typer.Option(min=1, help="Prompts use ids below this.")] = VOCABULARY,
+    vocab_size: Annotated[
+        int | None, typer.Option(min=1, help=f"Prompts use ids below this. By default, {VOCABULARY}.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The model to ask for.", rich_help_panel=_SERVER)] = None,
     api_key: Annotated[str | None, typer.Option(help="The server's key.", rich_help_panel=_SERVER)] = None,
     devices: Annotated[int | None, typer.Option(min=1, help="How many it uses.", rich_help_panel=_SERVER)] = None,
@@ -44,7 +48,10 @@ def bench(
     from tomlm.bench.sweep import sweep
     from tomlm.bench.targets import over_http
 
-    workload, others = parse_workload(preset, concurrency), [Run.read(path) for path in compare or ()]
+    workload, others = (
+        parse_workload("cpu" if preset is None else preset, concurrency),
+        [Run.read(path) for path in compare or ()],
+    )
     if chart and chart.suffix not in (".png", ".svg", ".pdf"):
         raise TomlmError(f"Cannot draw {chart}. End its name with .png, .svg or .pdf.")
     for path in filter(None, (output, chart)):
@@ -53,6 +60,8 @@ def bench(
     is_url, is_earlier_run = model.startswith(("http://", "https://")), model.endswith(".json")
     if not is_url and (name, api_key, devices) != (None, None, None):
         raise TomlmError("--name, --api-key and --devices describe a server. Give its URL, or leave them out.")
+    if is_earlier_run and (preset, concurrency, vocab_size) != (None, None, None):
+        raise TomlmError("An earlier run is only shown again. Leave out --preset, --concurrency and --vocab-size.")
     if (is_url or is_earlier_run) and compile_options:
         flag = "--" + next(iter(compile_options)).replace("_", "-")
         raise TomlmError(f"{flag} applies only to a model that this command loads. Leave it out.")
@@ -60,9 +69,9 @@ def bench(
     if is_earlier_run:
         run = Run.read(Path(model))
     elif is_url:
-        run = sweep(over_http(model, name, api_key, devices or 1), workload, vocab_size)
+        run = sweep(over_http(model, name, api_key, devices or 1), workload, vocab_size or VOCABULARY)
     else:
-        run = _measure_model(model, compile_options, workload, vocab_size)
+        run = _measure_model(model, compile_options, workload, vocab_size or VOCABULARY)
     run = run.model_copy(update={"label": label or run.label})
 
     if output:

@@ -1,28 +1,31 @@
 """The request bodies. A field that is not listed here is refused, and one that is null counts as left out."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from tomlm.options import MAX_SAMPLES, Count
 from tomlm.protocol.errors import RequestError, describe
 from tomlm.protocol.patterns import NAME
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 
-MAX_SAMPLES = 128
-"""In one request: its prompts times `n`."""
 MAX_TOOLS = 128
+MAX_EXAMPLES = 1024
 MAX_SCHEMA_BYTES = 2**16
+T = TypeVar("T")
 
 
-def _bounded(schema: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(schema, separators=(",", ":"))) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"the schema is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes")
-    return schema
+def _bounded(rule: T) -> T:
+    text = rule if isinstance(rule, str) else json.dumps(rule, ensure_ascii=False, separators=(",", ":"))
+    if len(text.encode()) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes")
+    return rule
 
 
+Many = Annotated[list[T], Field(fail_fast=True)]
+"""A body can hold two million bad items, and a fault for each would take gigabytes."""
 Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
-Count = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 FunctionName = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -97,11 +100,11 @@ class Sampled(Part):
     no_repeat_ngram_size: int | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | Many[str] | None = None
     ignore_eos: bool = False
     crop_prompt: bool = False
-    regex: Annotated[str, Field(max_length=MAX_SCHEMA_BYTES)] | None = None
-    choices: list[str] | None = None
+    regex: Annotated[str, AfterValidator(_bounded)] | None = None
+    choices: Many[str] | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -123,7 +126,7 @@ class GenerationBody(Body, Sampled):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[str] | list[Count] | list[list[Count]]
+    prompt: str | Many[str] | Many[Count] | Many[Many[Count]]
     max_tokens: Count = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
@@ -163,7 +166,7 @@ class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     parsed: Any = None
@@ -217,18 +220,18 @@ class ToolChoice(Part):
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1)
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     store: Literal[False] = False
-    modalities: list[Literal["text"]] | None = None
+    modalities: Many[Literal["text"]] | None = None
     service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, str] | None = None
     prompt_cache_key: str | None = None
@@ -254,8 +257,8 @@ class DecideBody(Body):
     schema_: Schema = Field(alias="schema")
     context: str
     instructions: str | None = None
-    examples: list[Any] | None = None
-    constraints: Annotated[list[Any], Field(max_length=256)] | None = None
+    examples: Annotated[list[Any], Field(max_length=MAX_EXAMPLES)] | None = None
+    constraints: list[Any] | None = None
     depends_on: dict[str, Any] | None = None
     subtract_prior: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -25,7 +25,6 @@ def open_chat(
     model: "Model", name: str, adapter: Path | None, body: ChatBody, tools: list[Json], form: ChatFormat | None
 ) -> Exchange:
     """`tools` is the body's, as the client wrote it: a template prints them key by key."""
-    template = model.chat_template.tool_source if body.tools else model.chat_template.source
     if body.tools and not form:
         raise RequestError(
             "No chat format fits this model's template, so its tool calls cannot be read. "
@@ -33,6 +32,7 @@ def open_chat(
             param="tools",
         )
     functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools]
+    template = model.chat_template.tool_source if functions else model.chat_template.source
     schema = body.response_format.output_schema
     if body.regex is not None or body.choices is not None:
         if functions or schema is not None:
@@ -72,6 +72,8 @@ def _template_arguments(body: ChatBody, template: str) -> dict[str, Any]:
         return body.chat_template_kwargs
     if "reasoning_effort" not in template:
         raise RequestError("This model's chat template has no reasoning_effort. Remove it.", param="reasoning_effort")
+    if body.chat_template_kwargs.get("reasoning_effort", body.reasoning_effort) != body.reasoning_effort:
+        raise RequestError("reasoning_effort and chat_template_kwargs differ. Give one.", param="reasoning_effort")
     return body.chat_template_kwargs | {"reasoning_effort": body.reasoning_effort}
 
 

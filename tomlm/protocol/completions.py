@@ -56,7 +56,7 @@ class TextChoice:
             "finish_reason": delta.completion and delta.completion.finish_reason,
         }
         if not self._model.has_tokenizer:
-            entry["token_ids"] = [token.id for token in delta.tokens]
+            entry["token_ids"] = [*(self._prompt_ids if echo else ()), *(token.id for token in delta.tokens)]
         return entry
 
     def _write_logprobs(self, delta: Delta, echo: bool) -> Json:

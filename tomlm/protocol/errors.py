@@ -19,8 +19,8 @@ class RequestError(TomlmError):
 
 def describe(error: ValidationError) -> tuple[str, str]:
     """The field and a message for one fault: the deepest, which for a union is in the branch that came closest."""
-    fault = max(error.errors(include_url=False), key=lambda fault: len(fault["loc"]))
-    field = ".".join(str(part)[:64] for part in fault["loc"])
+    fault = max(error.errors(include_url=False), key=lambda fault: (len(fault["loc"]), "_type" not in fault["type"]))
+    field = ".".join(str(part)[:64] for part in fault["loc"] if not str(part).startswith("list["))
     if fault["type"] == "extra_forbidden":
         return field, f"'{field}' is not supported. Remove it, or check its spelling."
     message = fault["msg"].removeprefix("Value error, ").rstrip(".")

@@ -1,6 +1,5 @@
 """Split a reply into reasoning, content and tool calls as it arrives. How the text is cut never changes the result."""
 
-import contextlib
 import dataclasses
 import json
 import re
@@ -9,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from tomlm.protocol.chat_format import ChatFormat
 from tomlm.protocol.patterns import Marker, Pattern
+from tomlm.protocol.unquoted import Unquoted
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Schema = Mapping[str, Any]
@@ -104,7 +104,7 @@ class ReplyParser:
             if marker == closer:
                 return self._emit("arguments", "}")
             text, _, _ = yield from self._raw_until([argument.closer])
-            value = _as_json(argument.unpad(text), schema.get("properties", {}).get(match["name"]))
+            value = Unquoted.of(schema.get("properties", {}).get(match["name"])).as_json(argument.unpad(text))
             self._emit("arguments", f"{separator}{json.dumps(match['name'])}: {value}")
             separator = ", "
 
@@ -158,28 +158,3 @@ class ReplyParser:
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._pieces.append(Piece(kind, text))
-
-
-def takes_string(schema: Any) -> bool:
-    """Whether a parameter's schema admits a string."""
-    if not isinstance(schema, Mapping):
-        return False
-
-    def listed(key: str) -> list[Any]:
-        value = schema.get(key)
-        return value if isinstance(value, list) else [value]
-
-    return (
-        "string" in listed("type")
-        or any(isinstance(value, str) for value in listed("enum"))
-        or any(map(takes_string, listed("anyOf") + listed("oneOf")))
-    )
-
-
-def _as_json(text: str, schema: Any) -> str:
-    """An unquoted argument. Templates write `True` and `None` as Python does, so models do too."""
-    if not takes_string(schema):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-            return json.dumps(value, allow_nan=False)
-    return json.dumps(text, ensure_ascii=False)

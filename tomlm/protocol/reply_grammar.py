@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING
 
 from tomlm.protocol.chat_format import ChatFormat
 from tomlm.protocol.errors import RequestError
-from tomlm.protocol.parser import Schema, takes_string
+from tomlm.protocol.parser import Schema
 from tomlm.protocol.patterns import Pattern
+from tomlm.protocol.unquoted import Unquoted
 
 if TYPE_CHECKING:
     from tomlm.runtime.grammar import Grammars
 
 _ANY = "/(?s:.*)/"
 _STRING_RULES = re.compile(r'"(pattern|format|minLength|maxLength|const)":')
+_OBJECT_RULES = ("$ref", "anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +86,12 @@ class _Writer:
         whole = self._grammars.lark_json({"type": "object"} | dict(schema))
         if not self._form.argument:
             return self._rule(whole)
+        if rule := next((rule for rule in _OBJECT_RULES if rule in schema), None):
+            raise RequestError(
+                f"This model writes arguments one by one, so '{rule}' cannot be enforced on them as a whole. "
+                "List them under properties.",
+                param="tools",
+            )
         pattern, required = Pattern.parse(self._form.argument), schema.get("required", ())
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         return " ".join(
@@ -92,16 +100,17 @@ class _Writer:
         )
 
     def _argument(self, pattern: Pattern, name: str, schema: Schema, shared: Schema) -> str:
-        if not takes_string(schema):
+        admitted = Unquoted.of(schema)
+        if not (admitted.any_string or admitted.strings):
             return self._wrap(pattern, self._json({**shared, **schema} if isinstance(schema, Mapping) else {}), name)
         if rule := _STRING_RULES.search(json.dumps(schema)):
             raise RequestError(
                 f"This model writes strings unquoted, so '{rule[1]}' cannot be enforced on '{name}'. Remove it.",
                 param="tools",
             )
-        if isinstance(listed := schema.get("enum"), list):
-            values = [json.dumps(value, ensure_ascii=False) for value in listed if isinstance(value, str)]
-            return " | ".join(self._wrap(pattern, value, name) for value in values)
+        if not admitted.any_string:
+            texts = (*admitted.strings, "null") if admitted.null else admitted.strings
+            return " | ".join(self._wrap(pattern, json.dumps(text, ensure_ascii=False), name) for text in texts)
         return f"{self._literal(pattern.opener.text.replace('{name}', name))} {self._text_until(pattern.closer.text)}"
 
     def _json(self, schema: Schema) -> str:

@@ -1,8 +1,9 @@
 """A model behind OpenAI's request and response bodies."""
 
 import contextlib
+import copy
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from tomlm.protocol.completions import open_completion
 from tomlm.protocol.errors import RequestError
 from tomlm.protocol.exchange import Exchange, Json
 from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.request import Probe, ProbeResult
 
 if TYPE_CHECKING:
     from tomlm.model import Model
@@ -72,26 +74,32 @@ class Service:
     def answer(self, url: str, body: Any) -> Future[Json]:
         """The whole response to a request. Cancelling the future frees the request."""
         if url == DECIDE:
-            decide = DecideBody.parse(body)
-            return self._deciders.submit(self._decide, *self._target(decide), decide)
+            return self._decide(DecideBody.parse(body))
         exchange, response = self.open(url, body), Future[Json]()
         if exchange.stream:
             raise RequestError("Only a server can stream. Remove stream.", param="stream")
-
-        def settle() -> None:
-            with contextlib.suppress(InvalidStateError):  # It was cancelled, or a sample has failed already.
-                try:
-                    response.set_result(exchange.response())
-                except Exception as error:
-                    response.set_exception(error)
-
-        exchange.start(settle)
+        exchange.start(lambda: _settle(response, exchange.response))
         response.add_done_callback(lambda _: exchange.cancel())
         return response
 
-    def _decide(self, name: str, adapter: Path | None, body: DecideBody) -> Json:
-        decision = self.model.decide(body.schema_, body.context, adapter=adapter, **body.options)
-        return {"object": "decision", "model": name} | decision.to_json()
+    def _decide(self, body: DecideBody) -> Future[Json]:
+        """An executor's own future cannot be cancelled once it runs, so the response is another."""
+        (name, adapter), response = self._target(body), Future[Json]()
+
+        def score(probe: Probe) -> Future[ProbeResult]:
+            scoring = self.model.score(probe)
+            response.add_done_callback(lambda _: scoring.cancel())
+            return scoring
+
+        def decide() -> Json:
+            model = copy.copy(self.model)  # The same engine, with probes that end when this response does.
+            model.score = score  # type: ignore[method-assign]
+            decision = model.decide(body.schema_, body.context, adapter=adapter, **body.options)
+            return {"object": "decision", "model": name} | decision.to_json()
+
+        work = self._deciders.submit(_settle, response, decide)
+        response.add_done_callback(lambda _: work.cancel())
+        return response
 
     def _target(self, body: Body) -> tuple[str, Path | None]:
         adapter = self._adapter(body.model)
@@ -105,3 +113,11 @@ class Service:
         served = ", ".join(map(repr, (self.name, *self._adapters)))
         message = f"There is no model {name!r:.80} here. Use one of: {served}."
         raise RequestError(message, param="model", status=404, code="model_not_found")
+
+
+def _settle(response: Future[Json], result: Callable[[], Json]) -> None:
+    with contextlib.suppress(InvalidStateError):  # It was cancelled, or a sample has failed already.
+        try:
+            response.set_result(result())
+        except Exception as error:
+            response.set_exception(error)

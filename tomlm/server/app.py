@@ -43,7 +43,8 @@ def create_app(service: Service, *, api_key: str | None, max_requests: int) -> F
 
     @app.post(DECIDE)
     async def decide(request: Request) -> Response:
-        decision, watch = asyncio.wrap_future(service.answer(DECIDE, await read_body(request))), Watch()
+        answer = await run_in_threadpool(service.answer, DECIDE, await read_body(request))
+        decision, watch = asyncio.wrap_future(answer), Watch()
         decision.add_done_callback(lambda _: watch.news.set())
         try:
             with watch.over(request.receive):

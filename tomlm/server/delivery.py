@@ -87,7 +87,8 @@ class Delivery(Response):
                     await self._stream(watch, send)
                 else:
                     await watch.wait()
-                    await json_response(exchange.response())(scope, receive, send)
+                    # The log-probs of long prompts take seconds to write, which would stall every other client.
+                    await json_response(await asyncio.to_thread(exchange.response))(scope, receive, send)
         finally:
             exchange.cancel()
             self._metrics.observe(exchange.completions.values())
@@ -114,4 +115,4 @@ def json_response(body: Json) -> Response:
 
 def _event(chunk: Json) -> bytes:
     # ASCII only, since some clients split lines at U+2028 and U+0085 too.
-    return b"data: " + pydantic_core.to_json(chunk, ensure_ascii=True) + b"\n\n"
+    return b"data: " + pydantic_core.to_json(chunk, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"

@@ -69,8 +69,7 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
 
 
 def _freeze_heap() -> None:
-    """Finished requests wait for a full collection. Without start-up's objects those are quick, so can be frequent."""
+    """A full collection stops every request, so spare it the objects of start-up."""
     gc.collect()
     gc.freeze()
     gc.collect()  # Python paces full collections by how much survived the last.
-    gc.set_threshold(*gc.get_threshold()[:2], 0)
