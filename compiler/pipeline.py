@@ -42,7 +42,8 @@ def compile_model(source: Path | Source, options: CompileOptions | None = None) 
     options = options or CompileOptions()
     if isinstance(source, Path):
         if source.is_file():
-            source, options = Source({}), dataclasses.replace(options, spec=options.spec or source)
+            options = dataclasses.replace(options, spec=options.spec or source)
+            source = Source({})
         else:
             source = Source.of(source)
     bound = bind_source(source, options)

@@ -132,7 +132,8 @@ class Latent(AttentionModule):
         if plan.query_rank:
             parts.append(Part("attention.q_down", plan.query_rank))
         self.down = Linear(hidden, *parts, bias=plan.bias)
-        self.q_norm = Normalizer(plan.query_rank and plan.latent_norm, "attention.q_latent_norm", plan.query_rank or 0)
+        query_norm = plan.latent_norm if plan.query_rank else None
+        self.q_norm = Normalizer(query_norm, "attention.q_latent_norm", plan.query_rank or 0)
         self.kv_norm = Normalizer(plan.latent_norm, "attention.kv_latent_norm", plan.kv_rank)
         self.q = Linear(
             plan.query_rank or hidden, Part("attention.q", heads * (plan.plain_dim + plan.rotary_dim), heads)

@@ -31,7 +31,8 @@ class Layer(nnx.Module):
         self, x: Float[Array, "tokens hidden"], memories: dict[str, Memory], step: Step
     ) -> tuple[list[Float[Array, "tokens hidden"]], dict[str, Pool]]:
         """The residual stream after each block, and each branch's cache arrays."""
-        streams, pools = [], {}
+        streams = []
+        pools: dict[str, tuple[Array, ...]] = {}
         for block in self.plan.layer.blocks:
             residual, outputs = x.astype(jnp.float32), []
             for name in block:

@@ -21,7 +21,8 @@ def frequencies(rope: plan.Rope, head_dim: int, *, long: bool = False) -> Float[
         case plan.ProportionalScaling():
             return np.where(pairs < rope.fraction * head_dim // 2, plain / scaling.factor, 0)
         case plan.LongScaling():
-            return plain / np.asarray(scaling.long_factor if long else scaling.short_factor, np.float32)
+            factors = scaling.long_factor if long else scaling.short_factor
+            return np.asarray(plain / np.asarray(factors, np.float32))
         case plan.BandScaling():
             turns = scaling.original_max_position_embeddings * plain / (2 * math.pi)
             slowed = 1 - _ramp(turns, scaling.low_freq_factor, scaling.high_freq_factor)
@@ -39,7 +40,7 @@ def frequencies(rope: plan.Rope, head_dim: int, *, long: bool = False) -> Float[
 
 
 def _ramp(x: Float[np.ndarray, " pairs"], low: float, high: float) -> Float[np.ndarray, " pairs"]:
-    return np.clip((x - low) / ((high - low) or 1e-3), 0, 1)
+    return np.asarray(np.clip((x - low) / ((high - low) or 1e-3), 0, 1))
 
 
 def magnitude(scaling: plan.Scaling) -> float:

@@ -10,8 +10,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from tomlm.compiler.spec import formulas
 from tomlm.compiler.spec.expressions import Evaluator
 
-Size = Annotated[int, Field(gt=0, lt=2**31)]
-Positive = Annotated[float, Field(gt=0)]
+
+def _refuse_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would read true as 1.
+        raise ValueError(f"expected a number, not {str(value).lower()}.")
+    return value
+
+
+Size = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_truth_value)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_truth_value)]
 
 
 class Node(BaseModel):
@@ -25,7 +32,7 @@ class Binding:
     """What validation may consult while a spec is bound. A stored plan is validated without it."""
 
     norm: dict[str, Any] = dataclasses.field(default_factory=dict)
-    evaluate: Callable[[ast.expr], Any] = lambda node: Evaluator()(node, {}.__getitem__)
+    evaluate: Callable[[ast.expr], Any] = lambda node: Evaluator()(node, dict[str, Any]().__getitem__)
 
 
 def formula_of(*variables: str) -> AfterValidator:

@@ -21,6 +21,12 @@ class Mlp(Node):
     bias: bool = False
     """The maps have biases."""
 
+    @model_validator(mode="after")
+    def _glu_has_a_gate(self) -> Self:
+        if not self.gated and self.glu != Mlp.model_fields["glu"].default:
+            raise ValueError('glu needs gated = true. To undo an inherited one, write glu = "=null".')
+        return self
+
 
 class Ffn(Mlp, Branch):
     """A dense feed-forward branch."""

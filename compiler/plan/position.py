@@ -18,6 +18,7 @@ class LinearScaling(Node):
 
     type: Literal["linear"]
     factor: Positive
+    """Divides every frequency."""
 
 
 class ProportionalScaling(Node):
@@ -25,6 +26,7 @@ class ProportionalScaling(Node):
 
     type: Literal["proportional"]
     factor: Positive = 1.0
+    """Divides the frequency of each pair that turns."""
 
 
 class DynamicScaling(Node):
@@ -32,6 +34,7 @@ class DynamicScaling(Node):
 
     type: Literal["dynamic"]
     factor: Positive
+    """It would act only past `model.context`, so it changes nothing."""
 
 
 class BandScaling(Node):
@@ -39,9 +42,13 @@ class BandScaling(Node):
 
     type: Literal["llama3"]
     factor: Positive
+    """Divides the frequencies of the slow pairs."""
     low_freq_factor: Positive
+    """A pair that turns fewer times than this over the original length is slow."""
     high_freq_factor: Positive
+    """One that turns more times than this is fast."""
     original_max_position_embeddings: Size
+    """The length that the model was first trained on."""
 
 
 class YarnScaling(Node):
@@ -49,13 +56,21 @@ class YarnScaling(Node):
 
     type: Literal["yarn"]
     factor: Positive
+    """Divides the frequencies of the slowed pairs."""
     original_max_position_embeddings: Size
+    """The length that the model was first trained on."""
     beta_fast: Positive = 32.0
+    """A pair that turns more times than this over the original length is kept."""
     beta_slow: Positive = 1.0
+    """One that turns fewer times than this is fully slowed."""
     truncate: bool = True
+    """Round the ends of the ramp outwards, to whole pairs."""
     attention_factor: Positive | None = None
+    """The factor on cos and sin. By default `m(1)`, where `m(s) = 1 + 0.1 * s * log(factor)`."""
     mscale: float | None = None
+    """If this and `mscale_all_dim` are both set, that default is `m(mscale) / m(mscale_all_dim)`."""
     mscale_all_dim: float | None = None
+    """See `mscale`."""
 
 
 class LongScaling(Node):
@@ -63,10 +78,15 @@ class LongScaling(Node):
 
     type: Literal["longrope"]
     factor: Positive
+    """How far the context was stretched. It sets only the default of `attention_factor`."""
     original_max_position_embeddings: Annotated[int, Field(gt=1)]
+    """The length that the model was first trained on."""
     short_factor: tuple[Positive, ...]
+    """Divides each pair's frequency, while the sequence fits that length."""
     long_factor: tuple[Positive, ...]
+    """The same, once it does not."""
     attention_factor: Positive | None = None
+    """The factor on cos and sin. By default, `sqrt(1 + log(factor) / log(original length))`."""
 
 
 Scaling = Unscaled | LinearScaling | ProportionalScaling | DynamicScaling | BandScaling | YarnScaling | LongScaling

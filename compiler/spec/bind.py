@@ -47,11 +47,12 @@ def bind(spec: Spec, config: dict[str, Any]) -> Bound:
 
 def _refusals(scope: Scope) -> Iterator[Problem]:
     for name, key in scope.spec.config.items():
-        given = [scope.config.get(alias) for alias in (name, *key.aliases)] if key.allowed is not None else []
-        for value in given:
+        if key.allowed is None:
+            continue
+        for value in scope.given(name):
             for item in value if isinstance(value, list) else [value]:
-                if item is not None and item not in (key.allowed or ()):
-                    allowed = ", ".join(map(repr, key.allowed or ())) or "null"
+                if item is not None and item not in key.allowed:
+                    allowed = ", ".join(map(repr, key.allowed)) or "null"
                     yield Problem(key.origin, f"the config gives {item!r}, but this spec can only honour {allowed}.")
     for refusal in scope.spec.refusals:
         if scope.value(refusal.when, None):
@@ -129,8 +130,11 @@ class _Binder:
                 reason = f"{last}: {reason}"
         if key in settings:
             entry = settings[key]
-            source = f" It comes from `{entry.value[1:]}`." if is_expression(entry.value) else ""
-            return Problem(entry.origin, reason + source)
+            if is_expression(entry.value):
+                reason += f" It comes from `{entry.value[1:]}`."
+            elif entry.value in [*self.scope.spec.config, *self.scope.spec.lets]:
+                reason += f' To read that name, write "={entry.value}".'
+            return Problem(entry.origin, reason)
         inside = [entry.origin for known, entry in settings.items() if key and known[: len(key)] == key]
         if not inside:
             return Problem(f"{self.scope.spec.path}: {'.'.join(key)}".removesuffix(": "), reason)

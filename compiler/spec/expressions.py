@@ -39,6 +39,7 @@ def _sum(numbers: list[float]) -> float:
 
 
 CONSTANTS = {"true": True, "false": False, "null": None, "pi": math.pi}
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "all": all,
@@ -105,7 +106,8 @@ def _check_syntax(node: ast.AST, text: str, depth: int) -> None:
     is_odd_literal = isinstance(node, ast.Constant) and type(node.value) not in (int, float, str)
     if is_odd_literal or not isinstance(node, _SYNTAX):
         what = ast.unparse(node) or type(node).__name__
-        raise ExpressionError(f"`{what}` in `{text}` is not part of the expression language. See the spec reference.")
+        repair = f"Write {_PYTHON_CONSTANTS[what]}." if what in _PYTHON_CONSTANTS else "See the spec reference."
+        raise ExpressionError(f"`{what}` in `{text}` is not part of the expression language. {repair}")
     for child in ast.iter_child_nodes(node):
         _check_syntax(child, text, depth - 1)
 
@@ -117,6 +119,10 @@ def free_names(node: ast.expr) -> set[str]:
     names = [name for name in nodes if isinstance(name, ast.Name) and id(name) not in called]
     bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     return {name.id for name in names} - bound - CONSTANTS.keys()
+
+
+def called_names(node: ast.expr) -> set[str]:
+    return {call.func.id for call in ast.walk(node) if isinstance(call, ast.Call) and isinstance(call.func, ast.Name)}
 
 
 def _limit_items(count: int) -> None:

@@ -32,7 +32,13 @@ UNARY: dict[str, Callable[..., Any]] = {
     "sqrt": jnp.sqrt,
     "tanh": jnp.tanh,
 }
-FUNCTIONS = UNARY | {"clip": jnp.clip, "max": jnp.maximum, "min": jnp.minimum, "where": jnp.where}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **UNARY,
+    "clip": jnp.clip,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "where": jnp.where,
+}
 SPELLINGS = {
     "gelu_fast": "gelu_tanh(x)",
     "gelu_new": "gelu_tanh(x)",
@@ -84,7 +90,8 @@ def close(text: str, variables: Collection[str], evaluate: Callable[[ast.expr], 
 
 @functools.lru_cache(maxsize=1024)
 def _check_traces(formula: str, variables: tuple[str, ...]) -> None:
-    jax.eval_shape(lambda x: apply(formula, **dict.fromkeys(variables, x)), jax.ShapeDtypeStruct((1,), jnp.float32))
+    values = dict.fromkeys(variables, jax.ShapeDtypeStruct((1,), jnp.float32))
+    jax.eval_shape(lambda traced: apply(formula, **traced), values)
 
 
 def apply(formula: str, **variables: Array) -> Array:

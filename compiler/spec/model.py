@@ -80,16 +80,21 @@ class Spec:
 
 def override(base: Settings, changes: Settings) -> Settings:
     """Tables merge. A value replaces a table, a table replaces a value, and a new `type` or `scheme` starts afresh."""
+    opened = _tables(base)
+    changes = {key: entry for key, entry in changes.items() if entry.value != {} or key not in opened}
     reset = {
         key[:-1]
         for key, entry in changes.items()
         if key[-1] in KINDS and key in base and base[key].value != entry.value and not key[-2].endswith("norm")
     }
-    replaced = reset | changes.keys()
-    tables = {key[:end] for key in changes for end in range(1, len(key))}
+    replaced, tables = reset | changes.keys(), _tables(changes)
     kept = {
         key: entry
         for key, entry in base.items()
         if key not in tables and not any(key[:end] in replaced for end in range(1, len(key) + 1))
     }
     return kept | changes
+
+
+def _tables(settings: Settings) -> set[Key]:
+    return {key[:end] for key in settings for end in range(1, len(key))}

@@ -119,7 +119,7 @@ class _File:
                 self.report(at, f"a spec may have {MAX_RULES} of these at most.")
                 return
             when = table.get("when") if isinstance(table, dict) else None
-            if vocabulary.is_expression(when) or isinstance(when, bool):
+            if vocabulary.is_condition(when):
                 yield at, self.entry((*at, "when"), when), {key: table[key] for key in table if key != "when"}
             else:
                 self.report(at, f'each [[{heading}]] needs a condition that starts with "=", such as when = "=true".')

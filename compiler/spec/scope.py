@@ -3,7 +3,6 @@
 import ast
 import fnmatch
 import math
-import re
 from typing import Any
 
 from tomlm.compiler.spec import rope_config, vocabulary
@@ -14,7 +13,7 @@ from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.runtime.contract.errors import did_you_mean
 
 MAX_CHAIN = 16
-TIE_KEY, OVERRIDES_KEY = "tie_word_embeddings", "per_layer_config"
+TIE_KEY, OVERRIDES_KEY, FRACTION_KEY = "tie_word_embeddings", "per_layer_config", "partial_rotary_factor"
 INERT_EVERYWHERE = (
     *("_*", "architectures", "auto_map", "model_type", "transformers*", "dtype", "torch_dtype", "quantization_config"),
     *("*_token_id", "*dropout*", "*pdrop", "*layerdrop", "initializer_*", "*_loss_coef", "output_*", "return_dict"),
@@ -61,13 +60,21 @@ class Scope:
                 self._chain.pop()
         return self._values[name, layer]
 
+    def given(self, name: str) -> list[Any]:
+        """Each value that the config gives for a declared key: under any spelling, and for any layer."""
+        spellings = (name, *self.spec.config[name].aliases)
+        return [keys[each] for keys in (self.config, *self._overrides.values()) for each in spellings if each in keys]
+
     def unread_keys(self) -> list[str]:
         """Keys of the config that the spec neither reads nor calls inert."""
         declared = {alias for name, key in self.spec.config.items() for alias in (name, *key.aliases)}
         ropes = [value for (name, _), value in self._values.items() if name == "rope"]
         unread = set(self.config).union(*self._overrides.values()) - declared - {OVERRIDES_KEY}
         unread -= set(rope_config.KEYS if ropes else ())
-        words = set(re.findall(r"\w+", " ".join(str(entry.value) for entry in vocabulary.entries(self.spec))))
+        words = vocabulary.words(self.spec)
+        is_partial = any(rope and rope["fraction"] != 1 for rope in ropes)
+        if is_partial and not (words | declared) & {"fraction", FRACTION_KEY}:
+            unread.add(FRACTION_KEY)
         unread |= {f"rope_parameters.{key}" for rope in ropes if rope for key in rope["other"] if key not in words}
         patterns = (*INERT_EVERYWHERE, *self.spec.inert)
         return sorted(key for key in unread if not any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns))
@@ -86,7 +93,7 @@ class Scope:
             raise ExpressionError(f"'{name}' is not defined.{hint}")
 
         key = self.spec.config[name]
-        config = self.config | self._overrides.get(layer, {})
+        config = self._config_of(layer)
         given = [_plain(config[alias]) for alias in (name, *key.aliases) if alias in config]
         value = next((each for each in given if each is not None), None)
         # A null stands, unless the default is an expression: then it means "work it out", as in transformers.
@@ -97,7 +104,11 @@ class Scope:
         return value
 
     def _optional(self, name: str, layer: int) -> Any:
-        return self.lookup(name, layer) if name in self.spec.config or name in self.spec.lets else self.config.get(name)
+        is_declared = name in self.spec.config or name in self.spec.lets
+        return self.lookup(name, layer) if is_declared else self._config_of(layer).get(name)
+
+    def _config_of(self, layer: int | None) -> dict[str, Any]:
+        return self.config | self._overrides.get(layer, {})
 
 
 def _plain(value: Any) -> Any:

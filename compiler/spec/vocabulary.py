@@ -1,6 +1,7 @@
 """Checks that need no config: that each key exists, and that each expression parses and reads known names."""
 
 import functools
+import re
 import typing
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 from tomlm.compiler.plan.model import Tables
 from tomlm.compiler.plan.roles import ROLES
 from tomlm.compiler.spec.document import Entry, Key
-from tomlm.compiler.spec.expressions import ExpressionError, free_names, parse
+from tomlm.compiler.spec.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
 from tomlm.runtime.contract.errors import did_you_mean
@@ -21,6 +22,10 @@ Tree = dict[str, "Tree"]
 
 def is_expression(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("=")
+
+
+def is_condition(value: Any) -> bool:
+    return is_expression(value) or isinstance(value, bool)
 
 
 def check(spec: Spec) -> Iterator[Problem]:
@@ -41,14 +46,8 @@ def check(spec: Spec) -> Iterator[Problem]:
     known = [*spec.config, *spec.lets, *BUILT_IN_NAMES]
     for entry in entries(spec):
         for value in entry.value if isinstance(entry.value, list) else [entry.value]:
-            try:
-                unknown = free_names(parse(value[1:])) - set(known) if is_expression(value) else set()
-            except ExpressionError as error:
-                yield Problem(entry.origin, str(error))
-                continue
-            for name in sorted(unknown):
-                hint = did_you_mean(name, known) or " Declare it in [config] or [let]."
-                yield Problem(entry.origin, f"'{name}' is not defined.{hint}")
+            if is_expression(value):
+                yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))
 
 
 def entries(spec: Spec) -> Iterator[Entry]:
@@ -63,10 +62,29 @@ def entries(spec: Spec) -> Iterator[Entry]:
         yield from (entry for stored in alternatives for entry in (stored.name, stored.groups))
 
 
+def words(spec: Spec) -> set[str]:
+    """Every word of the spec's values. Whatever an expression or a formula reads is among them."""
+    return set(re.findall(r"\w+", " ".join(str(entry.value) for entry in entries(spec))))
+
+
+def _faults(expression: str, known: list[str]) -> Iterator[str]:
+    try:
+        tree = parse(expression)
+    except ExpressionError as error:
+        yield str(error)
+        return
+    for name in sorted(free_names(tree) - set(known)):
+        yield f"'{name}' is not defined.{did_you_mean(name, known) or ' Declare it in [config] or [let].'}"
+    for name in sorted(called_names(tree) - FUNCTIONS.keys()):
+        yield f"there is no function '{name}'.{did_you_mean(name, FUNCTIONS)}"
+
+
 def _check_key(key: Key, entry: Entry) -> Iterator[Problem]:
     known = _keys(Tables)
     for depth, name in enumerate(key):
         if name == "when" and known and depth > 1:
+            if key[depth + 1 :] or not is_condition(entry.value):
+                yield Problem(entry.origin, 'expected a condition that starts with "=", such as when = "=true".')
             return
         if name not in known:
             hint = did_you_mean(name, known) or (f" Expected one of: {', '.join(known)}." if known else "")

@@ -75,7 +75,8 @@ def _combine(join: Callable[..., np.ndarray], tensors: list[Tensor]) -> Tensor:
     leaves = [jax.tree.leaves(tensor) for tensor in tensors]
     if len({each[0].dtype for each in leaves}) > 1:  # NumPy cannot join float16 and bfloat16.
         leaves = [[each[0].astype(np.float32)] for each in leaves]
-    joined: Tensor = jax.tree.structure(tensors[0]).unflatten([join(column) for column in zip(*leaves, strict=True)])
+    columns = [join(column) for column in zip(*leaves, strict=True)]
+    joined: Tensor = jax.tree.unflatten(jax.tree.structure(tensors[0]), columns)
     return joined
 
 

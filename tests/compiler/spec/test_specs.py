@@ -40,6 +40,10 @@ def test_tables_merge_and_rules_apply_in_order(plan):
     assert (second.attention.window, second.position.scheme) == (None, "none")
 
 
+def test_an_empty_table_keeps_the_parents(plan):
+    assert plan("[norm]\n[position]\n[attention]", rms_norm_eps=0.5) == plan("", rms_norm_eps=0.5)
+
+
 def test_a_child_replaces_a_named_rule(tmp_path):
     rule = '[[layers]]\nname = "local"\nwhen = "=layer == {}"\nattention.window = 4'
     (tmp_path / "parent.toml").write_text('extends = "llama"\n' + rule.format(0))
@@ -70,6 +74,19 @@ def test_unread_config_keys_are_named():
     assert bind(find_spec(config), config).unread_keys == ["mystery", "rope_parameters.twist"]
 
 
+@pytest.mark.parametrize(("name", "unread"), [("llama", ["partial_rotary_factor"]), ("stablelm", [])])
+def test_a_rope_fraction_that_nothing_reads_is_named(name, unread):
+    config = {"rope_parameters": {"partial_rotary_factor": 0.5}}
+    assert bind(find_spec(config, name), config).unread_keys == unread
+
+
+def test_a_layers_own_keys_are_honoured_or_refused(plan):
+    own = {"1": {"rope_parameters": {"rope_theta": 77.0}}}
+    assert plan("", per_layer_config=own).layers[1].position.base == 77
+    with pytest.raises(TomlmError, match="can only honour False"):
+        plan("", per_layer_config={"1": {"rope_interleaved": True}})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -82,6 +99,12 @@ def test_unread_config_keys_are_named():
         ("[norm]\ngain = 'one_plu'", r"mine.toml:3: norm.gain: .*Did you mean 'one_plus'"),
         ("[ffn]\nwidth = '=hiden_size'", r"mine.toml:3: ffn.width: .*Did you mean 'hidden_size'"),
         ("[ffn]\nwidth = '=hidden_size / 5'", r"ffn.width: .*12.8. It comes from `hidden_size / 5`"),
+        ("[ffn]\nwidth = 'hidden_size'", r'ffn.width: .*write "=hidden_size"'),
+        ("[ffn]\nwidth = '=8 if true else lenn([])'", r"ffn.width: .*Did you mean 'len'"),
+        ("[attention]\nwindow = '=None'", r"attention.window: .*Write null"),
+        ("[attention]\nwindow = '=vocab_size > 9'", r"attention.window: expected a number, not true"),
+        ("[attention]\nqk_norm.when = 'mlp_bias'", r'mine.toml:3: attention.qk_norm.when: .*starts with "="'),
+        ("[ffn]\ngated = false\nglu = 'act + up'", r"mine.toml:4: ffn: glu needs gated = true"),
         ("[ffn]\nactivation = 'x * sigmod(x)'", r"mine.toml:3: ffn.activation: .*Did you mean 'sigmoid'"),
         ("[[layers]]\nwhen = true\n[[layers]]\nwhen = true\nkv.layuot = 1", r"mine.toml:6: layers.1.kv.layuot"),
         ("[weights.ffn]\ndwon = 'w'", r"mine.toml:3: weights.ffn.dwon: .*Did you mean 'down'"),
