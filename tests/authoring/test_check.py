@@ -79,6 +79,12 @@ def test_check_with_no_checkpoint_finds_a_weight_with_no_name(spec_command):
     assert "weights.attention.sinks is needed" in ended.err
 
 
+def test_check_names_a_declaration_that_nothing_reads(spec_command):
+    Path("typo.toml").write_text('extends = "llama"\n[config]\nrms_norm_esp = 1e-5\nrope_theta = 5e5\n')
+    warning = " ".join(spec_command("check", "typo.toml").err.split())
+    assert warning == "warning: typo.toml:3: config.rms_norm_esp: nothing reads this. Did you mean 'rms_norm_eps'?"
+
+
 def test_check_says_what_it_could_not_look_at(spec_command):
     assert "Values were not checked" in spec_command("check", EXAMPLES / "flax_model" / "model.toml").out
     assert "Tensors were not checked" in spec_command("check", "llama", tiny_checkpoint("llama") / "config.json").out

@@ -40,6 +40,13 @@ def test_a_draft_finds_a_wrapped_decoder_and_lists_what_is_left(spec_command):
     assert "#   text.model.layers.{0..1}.wobble [3]\n" in draft
 
 
+def test_of_specs_that_fit_alike_the_draft_extends_the_plainest(spec_command):
+    known = golden("hunyuan_v1_dense")
+    tensors = {name: tensor for name, tensor in draw(known.tensors, 0).items() if "y_layernorm" not in name}
+    folder = save_checkpoint(Path("novel"), known.config | {"model_type": "novel"}, tensors)
+    assert tomllib.loads(spec_command("new", folder).out)["extends"] == "llama"
+
+
 def test_a_draft_needs_tensors(spec_command):
     Path("config.json").write_text(json.dumps(golden("llama").config))
     ended = spec_command("new", ".")

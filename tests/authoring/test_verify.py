@@ -63,6 +63,7 @@ def test_verify_names_the_first_sublayer_that_diverges(spec_command, name, mista
     Path("wrong.toml").write_text(f'extends = "{name}"\n{mistake}\n')
     ended = spec_command("verify", tiny_checkpoint(name), "--spec", "wrong.toml")
     assert ended.status == 1
+    assert "The limit is 0.001. For scale, rounding alone" in ended.out
     assert ended.out.partition("First divergence: ")[2].split()[0] == stage
     assert position is None or f"from position {position} on" in ended.out
 
@@ -92,7 +93,9 @@ def test_recording_again_gives_the_same_golden(spec_command):
 @reference
 def test_a_variant_is_recorded_from_a_model_type(spec_command):
     switches = ["--set", "mlp_bias=true", "--set", "rope_parameters.rope_theta=500"]
-    assert spec_command("record", "biased.json", "--from", "llama", *switches).status == 0
+    ended = spec_command("record", "biased.json", "--from", "llama", *switches, "--set", "atention_bias=true")
+    assert ended.status == 0
+    assert "Did you mean 'attention_bias'?" in " ".join(ended.err.split())
     variant = Golden.read("biased.json")
     assert variant.config["rope_parameters"]["rope_theta"] == 500
     assert "model.layers.{0..3}.mlp.up_proj.bias" in variant.tensors
@@ -104,6 +107,7 @@ def test_a_variant_is_recorded_from_a_model_type(spec_command):
     [
         (["config.json", "--from", "llama"], "will not be overwritten"),
         (["absent.json"], "add --from"),
+        (["new.json", "--from", "hunyuan_v1_dense"], "may need a value for head_dim"),
         (["new.json", "--from", "lama"], "Did you mean 'llama'?"),
         (["new.json", "--from", "llama", "--set", "vocab_size=1000000"], "a golden at most 20,000,000"),
     ],

@@ -3,12 +3,13 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tomlm.authoring.outline import Outline
 from tomlm.compiler.pipeline import match_headers
+from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import Settings, Spec
@@ -32,9 +33,9 @@ def check_spec(name: str, outline: Outline | None) -> Findings:
     spec, problems = _read(name, config)
     if outline is None and any(key.default is None and key.allowed is None for key in spec.config.values()):
         unchecked = "Values were not checked, since some config keys have no default. Name a checkpoint."
-        return Findings(condense(problems), unchecked=unchecked)
+        return Findings(condense(problems), list(_idle_names(spec)), unchecked)
     bound, problems = _bind(spec, config, problems)
-    findings = Findings(condense(problems))
+    findings = Findings(condense(problems), list(_idle_names(spec)))
     if bound is None:
         findings.unchecked = "Tensors are checked once these are mended." if outline else None
         return findings
@@ -58,6 +59,17 @@ def condense(problems: Iterable[Problem]) -> list[str]:
         gist = re.sub(r"\d+", "", problem.message.partition(". ")[0])
         alike[problem.where, gist].append(problem)
     return [f"{first}{f' ({len(rest)} more like it)' if rest else ''}" for first, *rest in alike.values()]
+
+
+def _idle_names(spec: Spec) -> Iterator[str]:
+    """Names that this file declares and nothing reads. A misspelt one leaves its parent's value in force."""
+    read = vocabulary.words(spec) | {*rope_config.KEYS, *rope_config.CONSULTED}
+    origins = {name: key.origin for name, key in spec.config.items() if key.allowed is None}
+    origins |= {name: entry.origin for name, entry in spec.lets.items()}
+    for name, origin in origins.items():
+        if name not in read and origin.file == str(spec.path):
+            repair = did_you_mean(name, read & origins.keys()) or " Use it in an expression, or remove it."
+            yield f"{origin}: nothing reads this.{repair}"
 
 
 def _read(name: str, config: dict[str, Any]) -> tuple[Spec, list[Problem]]:

@@ -94,10 +94,11 @@ def _new_prefixes(spec: Spec, names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _unlikeness(scope: Scope) -> tuple[float, ...]:
-    """Specs may share all tensors and differ in arithmetic. Prefer a like name, then the fewest defaults."""
+    """Specs may share all tensors and differ in arithmetic. Prefer a like name, the fewest defaults, the plainest."""
     model_type = str(scope.config.get("model_type"))
     likeness = difflib.SequenceMatcher(None, model_type, scope.spec.name).ratio()
-    return -likeness if likeness >= LIKE_NAME else 0, len(_defaulted(scope)), len(scope.spec.settings)
+    plainness = len(scope.spec.settings), len(scope.spec.config), scope.spec.extends is not None
+    return -likeness if likeness >= LIKE_NAME else 0, len(_defaulted(scope)), *plainness
 
 
 def _defaulted(scope: Scope) -> list[str]:

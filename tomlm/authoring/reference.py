@@ -178,4 +178,6 @@ def _build(config: Mapping[str, Any]) -> Any:
             parsed, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
         )
     except Exception as error:  # Each model validates in its own way.
-        raise TomlmError(f"{NAME} cannot build a model from this config: {error!r}") from error
+        nulls = [key for key, value in config.items() if value is None and not key.endswith("_token_id")]
+        repair = f" It may need a value for {', '.join(nulls)}: see --set of `tomlm spec record`." if nulls else ""
+        raise TomlmError(f"{NAME} cannot build a model from this config: {error!r}.{repair}") from error

@@ -1,6 +1,7 @@
 """Make goldens with transformers: again from their own configs, or afresh from a model type or a real config."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from tomlm.authoring import reference
 from tomlm.authoring.golden import MAX_PARAMETERS, Golden
 from tomlm.authoring.outline import is_golden, read_source
 from tomlm.authoring.shrink import shrink
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 
 def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,5 +52,7 @@ def _changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         for name in outer:
             if not isinstance(table := table.get(name), dict):  # type: ignore[assignment]
                 raise TomlmError(f"Cannot set {dotted}: the config has no object '{name}'. Set all of it, as JSON.")
+        if key not in table and (hint := did_you_mean(key, table)):
+            logger.warning("--set adds '%s', which the config did not have.%s", dotted, hint)
         table[key] = value
     return changed

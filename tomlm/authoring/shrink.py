@@ -87,7 +87,7 @@ def _shrink_decoder(config: Mapping[str, Any], resolved: Mapping[str, Any]) -> C
     if head_dim := real.get("head_dim"):  # Whatever the head size was tied to, it stays tied to.
         if head_dim == real.get("qk_rope_head_dim"):
             tiny["head_dim"] = tiny["qk_rope_head_dim"]
-        elif head_dim * heads % hidden == 0:
+        elif hidden and heads and head_dim * heads % hidden == 0:
             tiny["head_dim"] = head_dim * heads // hidden * HIDDEN // min(heads, HEADS)
     if real.get("rotary_dim") and (share := resolved.get("partial_rotary_factor")):
         tiny["rotary_dim"] = int(share * tiny.get("head_dim", HIDDEN // HEADS))

@@ -21,7 +21,6 @@ from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 
 NEW_TOKENS = 32
-NOISE_MARGIN = 4
 PROMPT = (
     "The lighthouse keeper wrote the same three things in her log each night: the direction of the wind, the number of "
     "ships that had passed, and whether the lamp had needed more oil. In forty years she missed only one entry, and "
@@ -33,7 +32,7 @@ Say = Callable[[str], None]
 
 
 def verify_checkpoint(
-    folder: Path, options: Mapping[str, Any], say: Say, prompt: str | None = None, tolerance: float | None = None
+    folder: Path, options: Mapping[str, Any], say: Say, prompt: str | None = None, tolerance: float = TOLERANCE
 ) -> bool:
     """Report each comparison as it is made, and return whether both pass."""
     run = Run(folder, options, prompt)
@@ -47,17 +46,15 @@ def verify_checkpoint(
     logits, culprit = run_beside(model, run.ids, run.stages)
     outside = run.against(logits)
     say(f"The full pass against {reference.NAME}: {outside}.")
-    if tolerance is None:
-        noise = float(np.abs(run.chosen(logits) - run.chosen(reference.jittered_logits(model, run.ids))).max())
-        if (tolerance := max(TOLERANCE, NOISE_MARGIN * noise)) > TOLERANCE:
-            say(f"This model magnifies rounding: the reference differs from itself by {noise:.1e}.")
-    if not outside.gap <= tolerance:
-        say(str(culprit))
-    elif not cached.gap <= tolerance:
-        say("The full pass is right and cached decoding is not, so the fault is tomlm's own. Please report it.")
-    else:
+    if outside.gap <= tolerance and cached.gap <= tolerance:
         say(f"Both agree to within {tolerance:.2g}.")
         return True
+    noise = np.abs(run.chosen(logits) - run.chosen(reference.jittered_logits(model, run.ids))).max()
+    say(f"The limit is {tolerance:.2g}. For scale, rounding alone moves the reference's log-probs by {noise:.1e}.")
+    if outside.gap <= tolerance:
+        say("The full pass agrees and cached decoding does not. Unless that is rounding, please report it as a bug.")
+    else:
+        say(str(culprit))
     return False
 
 

@@ -136,6 +136,7 @@ def verify(
 ) -> None:
     """Run beside transformers in float32, and name the first sublayer that diverges. Exit with 1 if one does."""
     from tomlm.authoring import Golden
+    from tomlm.authoring.compare import TOLERANCE
     from tomlm.authoring.outline import is_golden, read_source
     from tomlm.authoring.verify import verify_checkpoint, verify_golden
     from tomlm.compiler.spec.lookup import find_spec
@@ -159,7 +160,8 @@ def verify(
     elif is_golden(model):
         agrees = verify_golden(Golden.read(model), options, print)
     else:
-        agrees = verify_checkpoint(locate(model, weights=True), options, print, prompt, tolerance)
+        limit = TOLERANCE if tolerance is None else tolerance
+        agrees = verify_checkpoint(locate(model, weights=True), options, print, prompt, limit)
     if not agrees:
         raise typer.Exit(DIVERGES)
 
