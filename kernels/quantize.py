@@ -75,7 +75,7 @@ def _to_integers(rows: Floats, encoding: Quantization) -> tuple[NDArray[Any], ND
 
 def _search(groups: Floats, peaks: Floats) -> Floats:
     """The int4 scale of each group with the least squared error, among a few roundings refitted by least squares."""
-    best, best_gain = peaks / 8, np.zeros_like(peaks)
+    best, best_gain = peaks / np.float32(8), np.zeros_like(peaks)
     for reach in INT4_REACHES:
         codes = _round(groups, peaks / np.float32(reach), 8)
         overlap = (codes * groups).sum(0)

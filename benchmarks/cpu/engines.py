@@ -117,7 +117,7 @@ class LlamaCpp:
 
 
 class Transformers:
-    """Bare forward calls in float32, which is the faster dtype for torch on a CPU with no bfloat16 instructions."""
+    """Bare forward calls in float32, since torch has to emulate bfloat16 on most CPUs."""
 
     def __init__(self, checkpoint: Path) -> None:
         sys.modules["kernels"] = None  # Or transformers takes this repository's kernels/ for a package of that name.
