@@ -159,9 +159,11 @@ def in_own_process(deadline: float, function: Callable, *arguments: object):
     """The function's result, or else a string that says why there is none."""
     with tempfile.NamedTemporaryFile("r") as result:
         command = [sys.executable, __file__, "--call", json.dumps([result.name, function.__name__, *arguments])]
-        offline = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        settings = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        if "XLA_CLIENT_MEM_FRACTION" not in settings:  # JAX's own 75% of a 24 GB card is too little for the 8B model.
+            settings.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
         try:
-            status = subprocess.run(command, env=offline, timeout=max(deadline - time.monotonic(), 0)).returncode
+            status = subprocess.run(command, env=settings, timeout=max(deadline - time.monotonic(), 0)).returncode
         except subprocess.TimeoutExpired:
             return "out of time"
         return f"failed with status {status}" if status else json.load(result)

@@ -118,7 +118,7 @@ class Placement:
         if self.is_cpu:
             free = free_host_bytes() // len(devices)
         else:
-            free = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in devices))
+            free = min(map(_free_device_bytes, devices))
         if self.lockstep:  # In MiB, since JAX's integers have 32 bits.
             free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
         return free
@@ -145,6 +145,16 @@ class Placement:
 
     def _tile(self, weight: Any) -> Any:
         return self.kernels.tile(weight) if isinstance(weight, Matrix) else weight
+
+
+def _free_device_bytes(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        raise TomlmError(
+            f"JAX does not report the memory of {device}, so the cache cannot be sized. "
+            "Unset XLA_PYTHON_CLIENT_ALLOCATOR."
+        )
+    return int(stats["bytes_limit"] - stats["bytes_in_use"])
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,5 +1,6 @@
 """Many devices, simulated in one process, and many hosts, as processes on loopback."""
 
+import functools
 import json
 import os
 import socket
@@ -13,6 +14,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import tomlm
+from tests.runtime.test_lora import write_adapter
 from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
 from tests.support_text import tiny_text_checkpoint
 from tomlm.authoring.compare import check_golden
@@ -51,6 +53,23 @@ def test_each_device_holds_only_its_share():
         assert held == [manifest.weights[name].nbytes // 4] * 4
 
 
+@pytest.mark.parametrize("encoding", ["int4", pytest.param("fp8", marks=full)])
+def test_an_adapter_on_quantised_weights_equals_one_device(tmp_path, encoding):
+    config = golden("llama").config | {"intermediate_size": 128}  # Each device needs whole groups.
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_adapter(tmp_path / "adapter", tiny_checkpoint(), ["q_proj", "k_proj", "v_proj", "o_proj"])
+    options = {"quantize": encoding, "random_weights": True, "max_adapters": 1, "adapter_rank": 4}
+
+    def logprobs(tp):
+        with tomlm.load(tmp_path, tp=tp, kv_memory="1MiB", max_step_tokens=8, max_sequences=1, **options) as model:
+            score = functools.partial(model.generate, [*range(8)], max_new_tokens=0, logprobs=True)
+            return np.array([score(adapter=each)[0].prompt_logprobs for each in (None, tmp_path / "adapter")])
+
+    plain, adapted = expected = logprobs(1)
+    assert np.abs(adapted - plain).max() > 0.01
+    np.testing.assert_allclose(logprobs(2), expected, atol=1e-4)
+
+
 def test_too_few_devices_is_an_error():
     with pytest.raises(tomlm.TomlmError, match="is 8, but JAX sees 4 devices"):
         tomlm.load(tiny_checkpoint("gpt_oss"), ep=8)
@@ -77,6 +96,12 @@ def test_skewed_routing_drops_no_token(favourites):
 
 
 def on_two_hosts(*arguments):
+    statuses, outputs = start_two_hosts(*arguments)
+    assert statuses == [0, 0], outputs
+    return [stdout for stdout, _ in outputs]
+
+
+def start_two_hosts(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -89,8 +114,13 @@ def on_two_hosts(*arguments):
     finally:
         for host in hosts:
             host.kill()
-    assert [host.returncode for host in hosts] == [0, 0], outputs
-    return [stdout for stdout, _ in outputs]
+    return [host.returncode for host in hosts], outputs
+
+
+def test_a_host_that_fails_does_not_leave_the_other_waiting():
+    (first, second), outputs = start_two_hosts("run", tiny_checkpoint(), "--tp=2")
+    assert "There is no prompt" in outputs[0][1]
+    assert (first, second != 0) == (2, True)
 
 
 @pytest.mark.parametrize(

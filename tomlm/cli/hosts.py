@@ -1,5 +1,7 @@
 """The flags that join several hosts."""
 
+import atexit
+import functools
 import os
 import sys
 from typing import Annotated, Any
@@ -22,7 +24,20 @@ def host_options(
 
 def host_flags(command: Command) -> Command:
     """Let a command run on several hosts. It is told this host's index, or None, in `host_options`."""
-    return with_flags(command, host_options, _join)
+
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except Exception:
+            if arguments["host_options"] is not None:
+                from tomlm.cli import BAD_INPUT
+
+                # At exit JAX would wait five minutes for the other hosts, which are waiting for this one.
+                atexit.register(os._exit, BAD_INPUT)
+            raise
+
+    return with_flags(guarded, host_options, _join)
 
 
 def _join(given: dict[str, Any]) -> Any:
