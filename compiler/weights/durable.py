@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.layers.weight import Slot
@@ -17,7 +18,7 @@ from tomlm.runtime.contract.manifest import Split, WeightInfo
 
 def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Encoding | None) -> WeightInfo:
     """A matrix that comes packed stays as it is; rounding it again would only lose more."""
-    dtype = {
+    dtype: dict[str, DTypeLike] = {
         "linear": devices.kernels.dtype,
         "table": devices.kernels.dtype,
         "operand": devices.kernels.activation_dtype,
@@ -39,7 +40,7 @@ def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Encoding | No
 
 
 def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
-    if info.encoding in (None, "plain"):
+    if info.encoding is None or info.encoding == "plain":
         values = np.ascontiguousarray(unpacked(tensor), jnp.dtype(info.dtype))
         return Matrix.plain(values) if info.encoding else values
     if isinstance(tensor, Matrix) and tensor.encoding == info.encoding:
