@@ -4,7 +4,6 @@ Every block is run, page by page and on the real default model, unless `NOT_RUN`
 compiled, and its tomlm commands are only parsed.
 """
 
-import functools
 import re
 import shlex
 from pathlib import Path
@@ -33,6 +32,8 @@ NOT_RUN = {
     r"\bMODEL\b|my_model|adapters/|tomlm\.load\(param": "it stands for files of the reader's",
     r"^tomlm spec \w+ .*bart": "the tutorial's files change between commands; tests/authoring runs the finished ones",
 }
+SMALL = {"max_step_tokens": 8, "max_sequences": 1, "max_context": 512}
+"""Added to each snippet's options, so that it builds two programs and not a dozen, and no chat runs on for long."""
 
 
 class City(pydantic.BaseModel):
@@ -112,18 +113,24 @@ def test_every_reason_not_to_run_is_still_needed():
 
 @pytest.fixture(scope="module")
 def default_model():
-    with tomlm.load() as model:
+    with tomlm.load(**SMALL) as model:
         yield model
 
 
 @pytest.mark.reference
 def test_snippets_run(default_model, tmp_path, monkeypatch):
     """One test, so that one process compiles the default model once, and lends it to each snippet that loads it."""
+    really_open, really_save = loading.open_model, loading.save_artifact
 
-    def open_model(model, options, progress=None, *, really):
-        return default_model if model == tomlm.DEFAULT_MODEL and not options else really(model, options, progress)
+    def open_model(model, options, *rest):
+        is_default = model == tomlm.DEFAULT_MODEL and not options
+        return default_model if is_default else really_open(model, SMALL | options, *rest)
 
-    monkeypatch.setattr(loading, "open_model", functools.partial(open_model, really=loading.open_model))
+    def save_artifact(model, destination, options, *rest):
+        really_save(model, destination, SMALL | options, *rest)
+
+    monkeypatch.setattr(loading, "open_model", open_model)
+    monkeypatch.setattr(loading, "save_artifact", save_artifact)
     monkeypatch.setattr(default_model, "close", lambda: None)
     monkeypatch.chdir(tmp_path)
     requests = next(text for kind, text in FENCE.findall((ROOT / "docs/batch.md").read_text("utf-8")) if kind == "json")

@@ -89,7 +89,7 @@ def _check_replaceable(destination: Path) -> None:
         return
     if not destination.is_dir():
         raise TomlmError(f"{destination} is a file. Name a new folder for the artifact.")
-    listed = _listed(destination).keys() if (destination / CHECKSUMS).exists() else set[str]()
+    listed = set(_listed(destination)) if (destination / CHECKSUMS).exists() else set()
     names = {CHECKSUMS, *listed} if listed >= {MANIFEST, PLAN, BUILD} else set()  # Many folders have checksums.
     ours = {path for name in map(Path, names) for path in (name, *name.parents)}
     for path in destination.rglob("*"):
