@@ -5,6 +5,9 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
+
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import CacheGroup, Manifest
 
@@ -105,7 +108,16 @@ def scratch_bytes(manifest: Manifest) -> int:
     ]
     factors = sum(site.inputs + site.outputs for site in manifest.adapter_sites.values())
     adapters = manifest.adapter_slots * manifest.adapter_rank * factors
-    return 4 * (4 * tokens * max(widths, default=manifest.hidden_size) + 8 * rows * manifest.vocab_size + adapters)
+    floats = 4 * tokens * max(widths, default=manifest.hidden_size) + 8 * rows * manifest.vocab_size + adapters
+    return 4 * floats + (0 if manifest.kernels.platform == "cpu" else _weight_copy_bytes(manifest))
+
+
+def _weight_copy_bytes(manifest: Manifest) -> int:
+    """XLA may unpack a whole matrix. It also tunes products on copies of their operands, beside a full pool."""
+    shares = [info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()]
+    unpacked = [math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize for share in shares]
+    stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
+    return max(unpacked + stored, default=0)
 
 
 def _steady_pages(group: CacheGroup, tokens: int) -> int:

@@ -82,6 +82,12 @@ def test_j4_the_largest_prefill_fits_the_room_kept_for_it(name, options, spills)
     assert not any(spilled)
 
 
+@pytest.mark.full
+def test_j4_there_is_room_for_a_head_that_xla_unpacks():
+    model = real_model("qwen3-8b", layers=1, target="rtx4090", quantize="int4", max_sequences=8)
+    assert step(model, "prefill", target="rtx4090")[0].scratch_bytes <= sizing.scratch_bytes(model.manifest)
+
+
 def pool_of(model, target="h100"):
     pages = pool_pages(model.manifest, target)
     return sizing.PoolSize(pages, cache_bytes(model.manifest, pages), model.manifest.max_context)

@@ -9,6 +9,9 @@ import pytest
 
 from tests.runtime.toy import CONTEXT, PAGE, ROWS, Toy, generate, toy_manifest
 from tests.support import golden, tiny_compiled
+from tomlm.compiler.options import CompileOptions
+from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.source import Source
 from tomlm.runtime.cache.sizing import MIB, PoolSize, capacity, default_budget, scratch_bytes, size_pool
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import PageArray
@@ -88,6 +91,21 @@ def test_j4_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
     on_gpu = manifest.model_copy(update={"kernels": dataclasses.replace(manifest.kernels, platform="cuda")})
     left = 8000 * MIB - size_pool(on_gpu, default_budget(on_gpu, 8000 * MIB)).bytes
     assert scratch_bytes(on_gpu) <= left <= scratch_bytes(on_gpu) + 64 * MIB
+
+
+def test_j4_a_gpu_keeps_room_to_unpack_its_largest_matrix():
+    config = golden("llama").config | {"vocab_size": 2**16}
+    options = CompileOptions(random_weights=True, target="a100", dtype="bfloat16", quantize="int4", max_sequences=1)
+    manifest = compile_model(Source(config), dataclasses.replace(options, max_step_tokens=1)).manifest
+    assert scratch_bytes(manifest) > 2 * 2**16 * config["hidden_size"]
+
+
+def test_a_device_that_reports_no_memory_is_refused():
+    placement = Placement(toy_manifest())
+    placement.is_cpu = False
+    placement.replicated = types.SimpleNamespace(addressable_devices=[types.SimpleNamespace(memory_stats=lambda: None)])
+    with pytest.raises(TomlmError, match="XLA_PYTHON_CLIENT_ALLOCATOR"):
+        placement.free_bytes()
 
 
 def test_a_cpus_pool_is_the_same_when_free_memory_moves_a_little():
