@@ -182,6 +182,11 @@ class Engine:
             host_seconds=loop.host_seconds,
         )
 
+    def wait_until_idle(self) -> None:
+        """A step that was planned ahead may be launched after the last request has ended."""
+        if thread := self._thread:
+            thread.join()
+
     def close(self) -> None:
         """Cancel all work, and wait for the loop to end."""
         with self._lock:

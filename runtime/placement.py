@@ -50,7 +50,8 @@ class Placement:
         """The axis of each cache array that counts pages."""
 
     def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
-        return lowered.compile({**compiler_options(self.kernels.platform, self.kernels.name), **(extra or {})} or None)
+        options: dict[str, Any] = {**compiler_options(self.kernels.platform, self.kernels.name), **(extra or {})}
+        return lowered.compile(options or None)
 
     def lower(self, function: Any, *arguments: Any) -> jax.stages.Lowered:
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.mesh else contextlib.nullcontext():
@@ -115,10 +116,7 @@ class Placement:
     def free_bytes(self) -> int:
         """What the fullest device can still allocate."""
         devices = self.replicated.addressable_devices
-        if self.is_cpu:
-            free = free_host_bytes() // len(devices)
-        else:
-            free = min(map(_free_device_bytes, devices))
+        free = free_host_bytes() // len(devices) if self.is_cpu else min(map(_free_device_bytes, devices))
         if self.lockstep:  # In MiB, since JAX's integers have 32 bits.
             free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
         return free

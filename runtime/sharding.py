@@ -40,4 +40,4 @@ def cut(weight: Any, info: WeightInfo, manifest: Manifest, device: int) -> Any:
             indices = np.concatenate(ranges)
             weight = jax.tree.map(lambda leaf, indices=indices, axis=split.axis: leaf.take(indices, axis), weight)
     form = jax.tree.structure(info.share(manifest.tp, manifest.ep))
-    return form.unflatten([np.ascontiguousarray(leaf) for leaf in jax.tree.leaves(weight)])
+    return jax.tree.unflatten(form, [np.ascontiguousarray(leaf) for leaf in jax.tree.leaves(weight)])

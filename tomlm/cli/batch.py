@@ -26,7 +26,7 @@ def batch(
 
     if host_options:  # Only host 0 has the files.
         with load_model(model, compile_options) as loaded:
-            lockstep.follow(Service(loaded).answer, loaded.engine.together)
+            lockstep.follow(Service(loaded).answer, loaded.engine)
         return
     with open_job(input_path, output_path) as job, load_model(model, compile_options) as loaded:
         # With a second batch waiting, the engine never has to run short.
@@ -35,5 +35,5 @@ def batch(
         if host_options is None:
             work = functools.partial(answer_lines, **shared)
         else:
-            work = functools.partial(lockstep.lead, together=loaded.engine.together, **shared)
+            work = functools.partial(lockstep.lead, engine=loaded.engine, **shared)
         run_with_progress(job, {"command": "batch", **model_identity(loaded.manifest)}, work)

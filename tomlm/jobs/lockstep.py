@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tomlm.hosts import from_first_host
@@ -12,28 +12,33 @@ from tomlm.jobs.reader import Line
 from tomlm.jobs.runner import Record
 from tomlm.protocol.service import DECIDE
 from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.engine import Engine
 
-Together = Callable[[], contextlib.AbstractContextManager[None]]
 Response = concurrent.futures.Future[dict[str, Any]]
 
 
-def lead(lines: Iterator[Line], answer: Answer, together: Together, window: int) -> Iterator[Record]:
+def lead(lines: Iterator[Line], answer: Answer, engine: Engine, window: int) -> Iterator[Record]:
     while group := list(itertools.islice(lines, window)):
         requests = []
         for line in group:
             with contextlib.suppress(TomlmError):  # `answer_lines` meets it again, and records it.
                 requests.append(read_request(line))
-        responses = iter(_start(from_first_host(requests), answer, together))
+        responses = iter(_start(_hand_out(requests, engine), answer, engine))
         yield from answer_lines(iter(group), lambda url, body, responses=responses: next(responses), window)  # type: ignore[misc]
-    from_first_host(None)
+    _hand_out(None, engine)
 
 
-def follow(answer: Answer, together: Together) -> None:
-    while (requests := from_first_host(None)) is not None:
-        concurrent.futures.wait(_start(requests, answer, together))
+def follow(answer: Answer, engine: Engine) -> None:
+    while (requests := _hand_out(None, engine)) is not None:
+        concurrent.futures.wait(_start(requests, answer, engine))
 
 
-def _start(requests: list[tuple[str, dict[str, Any]]], answer: Answer, together: Together) -> list[Response]:
+def _hand_out(requests: Any, engine: Engine) -> Any:
+    engine.wait_until_idle()  # Or one host might start this collective before a last step's, and another after.
+    return from_first_host(requests)
+
+
+def _start(requests: list[tuple[str, dict[str, Any]]], answer: Answer, engine: Engine) -> list[Response]:
     def start(url: str, body: dict[str, Any]) -> Response:
         try:
             if url == DECIDE:
@@ -44,5 +49,5 @@ def _start(requests: list[tuple[str, dict[str, Any]]], answer: Answer, together:
             refused.set_exception(error)
             return refused
 
-    with together():
+    with engine.together():
         return [start(*request) for request in requests]
