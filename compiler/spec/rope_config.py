@@ -9,7 +9,7 @@ from tomlm.compiler.spec.expressions import ExpressionError, Lookup
 KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 CONSULTED = ("layer_type", "layer_types", "max_position_embeddings")
 """The other names that `normalise` looks up."""
-_OLD_TYPES = {"su": "longrope", "mrope": "default", "deepseek_yarn": "yarn"}
+_OLD_TYPES = {"su": "longrope", "mrope": "default"}
 _SCALING_KEYS = {
     typing.get_args(scaling.model_fields["type"].annotation)[0]: scaling.model_fields.keys()
     for scaling in typing.get_args(Scaling)

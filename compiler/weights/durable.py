@@ -11,12 +11,12 @@ from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.layers.weight import Slot
 from tomlm.compiler.weights.supply import Supply, Tensor, unpacked
 from tomlm.kernels.matrix import Encoding, Matrix
-from tomlm.kernels.quantize import group_size, quantize
+from tomlm.kernels.quantize import Quantization, group_size, quantize
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import Split, WeightInfo
 
 
-def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Encoding | None) -> WeightInfo:
+def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Quantization | None) -> WeightInfo:
     """A matrix that comes packed stays as it is; rounding it again would only lose more."""
     dtype: dict[str, DTypeLike] = {
         "linear": devices.kernels.dtype,
@@ -28,8 +28,8 @@ def describe(slot: Slot, supply: Supply, devices: Devices, wanted: Encoding | No
     if slot.kind in ("linear", "table"):
         encoding, group = supply.encoding, supply.group
         if encoding == "plain" and wanted:
-            encoding = "int8" if wanted == "int4" and (slot.kind == "table" or slot.inputs % 2) else wanted
-            group = group_size(encoding, slot.inputs)
+            wanted = "int8" if wanted == "int4" and (slot.kind == "table" or slot.inputs % 2) else wanted
+            encoding, group = wanted, group_size(wanted, slot.inputs)
     return WeightInfo(
         shape=slot.shape,
         dtype=jnp.dtype(dtype.get(slot.kind, jnp.float32)).name,
@@ -45,6 +45,7 @@ def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
         return Matrix.plain(values) if info.encoding else values
     if isinstance(tensor, Matrix) and tensor.encoding == info.encoding:
         return jax.tree.map(np.ascontiguousarray, tensor)  # type: ignore[no-any-return]
+    assert info.encoding != "fp4", "only a checkpoint supplies fp4"
     try:
         return quantize(unpacked(tensor), info.encoding)
     except ValueError as error:
