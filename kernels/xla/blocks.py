@@ -16,7 +16,7 @@ def for_each_block(
     visit: Callable[[Int[Array, ""], Int[Array, " size"], Bool[Array, " size"], Carry], Carry],
     carry: Carry,
 ) -> Carry:
-    """Cut each run `offsets[r]:offsets[r + 1]` into blocks, and call `visit(run, rows, inside, carry)` on each in order.
+    """Cut each run `offsets[r]:offsets[r + 1]` into blocks, and call `visit(run, rows, inside, carry)` on each.
 
     Where a block overhangs its run, `rows` repeats the run's last row and `inside` is false.
     """
