@@ -30,9 +30,8 @@ def draw_spec(draw):
         )
 
     def mlp():
-        return {"width": 24} | some(
-            gated=[False], bias=[True], activation=["gelu", "x * tanh(x)"], glu=["act * (up + 1)"]
-        )
+        gating = draw.choice([{}, {"gated": False}, {"glu": "act * (up + 1)"}])
+        return {"width": 24} | gating | some(bias=[True], activation=["gelu", "x * tanh(x)"])
 
     attention = draw.choice(
         [

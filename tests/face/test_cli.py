@@ -146,7 +146,11 @@ def test_running_out_of_memory_is_not_a_traceback(run, loaded, monkeypatch):
 def test_a_stream_that_is_cut_short_exits_quietly(checkpoint, ending, status):
     flags = ["--prompt=a", "--logit-bias=55=100", "--max-context=20000", "--kv-memory=64MiB"]
     command = [sys.executable, "-P", "-m", "tomlm", "run", checkpoint, *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    # A background job ignores Ctrl-C, and so would its children. They do not inherit a handler.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, inherited)
+    with process:
         assert process.stdout.read(3) == b"777"
         process.send_signal(signal.SIGINT) if ending == "ctrl-c" else process.stdout.close()
         complaints = process.stderr.read().decode()
