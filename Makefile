@@ -18,8 +18,9 @@ lint: $(VENV)/.installed-lint $(VENV)/.installed-reference
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The test processes already fill the cores.
 test-reference: $(VENV)/.installed-reference
-	$(BIN)/pytest -n auto -m "reference and not full"
+	TOMLM_THREADS=1 $(BIN)/pytest -n auto -m "reference and not full"
 
 test-full: $(VENV)/.installed-reference
 	$(BIN)/pytest -n auto -m "full and not cuda"
