@@ -88,7 +88,9 @@ def lower_step(
     model = _Model(compiled.decode if decoding else compiled.prefill, compiled.head, tree, sampler)
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
     edits = abstract_edits(placement, bucket.sequences, vocab)
-    return placement.lower(_step, model, layout, decoding, leaves, cache, buffer, abstract_results(placement), edits)
+    # JAX keeps a function's programs as long as the function lives, so each gets its own, which ends with the model.
+    step = jax.jit(functools.partial(_step, model, layout, decoding), donate_argnames="cache")
+    return placement.lower(step, leaves, cache, buffer, abstract_results(placement), edits)
 
 
 def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.stages.Lowered:
@@ -98,7 +100,8 @@ def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.
     candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
     flags = placement.abstract((), np.bool_), placement.abstract((), np.int32)
     model = _Model(compiled.prefill, compiled.head, tree, sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS))
-    return placement.lower(_read, model, placement.kernels.activation_dtype, leaves, hidden, candidates, *flags)
+    read = jax.jit(functools.partial(_read, model, placement.kernels.activation_dtype))
+    return placement.lower(read, leaves, hidden, candidates, *flags)
 
 
 def lower_copy(placement: Placement, pages: tuple[int, ...], group: int) -> jax.stages.Lowered:
@@ -112,7 +115,6 @@ def lower_fill(placement: Placement) -> jax.stages.Lowered:
     return placement.lower(_fill_slot, slots, factors, placement.abstract((), np.int32))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnames="cache")
 def _step(
     model: _Model,
     layout: Layout,
@@ -158,7 +160,6 @@ def _step(
     return results, None, cache
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _read(
     model: _Model,
     dtype: Any,

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import runpy
@@ -191,3 +192,15 @@ def test_j6_folders_are_apart_by_jaxlib_and_hardware_and_may_be_unusable(tmp_pat
     tmp_path.write_text("not a folder")
     assert caches.programs_folder() is None
     assert "Set TOMLM_CACHE" in caplog.text
+
+
+def test_a_model_that_is_dropped_leaves_no_program_behind():
+    def programs_after_a_model():
+        with tomlm.load(tiny_checkpoint(), max_step_tokens=8, max_sequences=1, **POOL) as model:
+            model.generate([[1, 2, 3]], max_new_tokens=2, logprobs=True)
+        del model
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    first = programs_after_a_model()
+    assert programs_after_a_model() <= first
