@@ -58,12 +58,17 @@ class SafetensorsStore(Store):
         return _read_bytes(at.file, at.offset + skipped, min(SAMPLE_BYTES, at.nbytes - skipped)).tobytes()
 
 
+def shard_names(index: Path) -> list[str]:
+    """The files that a shard index lists. They are a stranger's words: open them through `member`."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise TomlmError(f"{index} needs a weight_map from tensor names to file names. Download it again.")
+    return sorted(set(shards.values()))
+
+
 def _files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
-        shards = read_json(member(folder, INDEX)).get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise TomlmError(f"{folder / INDEX} needs a weight_map from tensor names to file names. Download it again.")
-        names = sorted(set(shards.values()))
+        names = shard_names(member(folder, INDEX))
     else:
         names = [SINGLE] if (folder / SINGLE).exists() else sorted(path.name for path in folder.glob("*.safetensors"))
     if not names:
