@@ -10,8 +10,9 @@ import tokenizers
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.files import member, read_json, read_text
 from tomlm.runtime.text.defaults import GenerationDefaults
+from tomlm.runtime.text.growth import check_growth
 from tomlm.runtime.text.template import ChatTemplate
-from tomlm.runtime.text.tokenizer import Tokenizer
+from tomlm.runtime.text.tokenizer import Tokenizer, library_faults
 
 logger = logging.getLogger(__name__)
 
@@ -85,23 +86,21 @@ def _read_tokenizer(folder: Path, files: dict[str, Path], config: dict[str, Any]
         if others := [name for name in ("tokenizer.model", "tekken.json", "vocab.json") if (folder / name).exists()]:
             logger.warning("%s has %s but no tokenizer.json, so it runs on ids alone. %s.", folder, others[0], CONVERT)
         return None
-    try:
+    problem = f"{path} and its tokenizer_config.json do not make a tokenizer"
+    with library_faults(problem, "Download them again, or upgrade the tokenizers package."):
         whole = path.name == "tokenizer.json"
-        backend = tokenizers.Tokenizer.from_str(read_text(path)) if whole else _assemble(files, config)
+        backend = _load(path) if whole else _assemble(files, config)
         _add_tokens(backend, files, config)
         if not whole and config.get("add_bos_token") and (bos := _content(config.get("bos_token"))):
             backend.post_processor = tokenizers.processors.TemplateProcessing(
                 single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
             )
         return Tokenizer(backend)
-    except (TomlmError, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # The library raises a bare Exception, and its panics are not even that.
-        read_json(path)  # This names bad JSON better.
-        raise TomlmError(
-            f"{path} and its tokenizer_config.json do not make a tokenizer: {error}. "
-            "Download them again, or upgrade the tokenizers package."
-        ) from None
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    check_growth(read_json(path), path)
+    return tokenizers.Tokenizer.from_str(read_text(path))
 
 
 def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Tokenizer:

@@ -1,9 +1,9 @@
 """Text to ids and back."""
 
-import codecs
+import contextlib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import tokenizers
 
@@ -14,6 +14,17 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+@contextlib.contextmanager
+def library_faults(problem: str, repair: str = "Check its tokenizer.json.") -> Iterator[None]:
+    """The tokenizers library raises a bare Exception, and its panics, which a file's rules can cause, not even that."""
+    try:
+        yield
+    except (TomlmError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise TomlmError(f"{problem}: {error}. {repair}") from None
 
 
 class Tokenizer:
@@ -44,17 +55,14 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise TomlmError(f"Character {error.start} of the prompt is not valid Unicode. Send UTF-8 text.") from None
-        try:
+        with library_faults("The tokenizer cannot encode this text"):
             # Unlike `encode`, this lets go of the GIL, so a long prompt doesn't stall the engine.
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # The library panics when a file's pattern backtracks too far.
-            raise TomlmError(f"The tokenizer cannot encode this text: {error}. Check its tokenizer.json.") from None
 
     def decode(self, ids: Iterable[int], keep_special_tokens: bool = False) -> str:
         """A whole text. Some tokenizers drop its first space; a `Detokenizer` continues a text and keeps it."""
-        return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special_tokens))
+        with library_faults("The tokenizer cannot decode these tokens"):
+            return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special_tokens))
 
     def token_id(self, token: str) -> int | None:
         id: int | None = self._backend.token_to_id(token)
@@ -65,10 +73,6 @@ class Tokenizer:
         if id not in self._bytes:
             self._bytes[id] = self._find_bytes(id)
         return self._bytes[id]
-
-    def token_text(self, id: int) -> str:
-        """Part of a character shows as an escape, such as `\\xc3`."""
-        return codecs.decode(self.token_bytes(id), "utf-8", "backslashreplace")
 
     def _find_bytes(self, id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(id)
@@ -87,4 +91,5 @@ class Tokenizer:
 
     def _spell(self, pieces: list[str]) -> str:
         decoder = self._backend.decoder
-        return " ".join(pieces) if decoder is None else str(decoder.decode(pieces))
+        with library_faults("The tokenizer cannot decode a token"):
+            return " ".join(pieces) if decoder is None else str(decoder.decode(pieces))

@@ -32,7 +32,6 @@ def pieces_of(tokenizer, ids, **options):
 def test_t5_part_of_a_character_waits_for_the_rest(tokenizer, ids):
     assert pieces_of(tokenizer, ids) == ["", "é", ""]
     assert pieces_of(tokenizer, ids[:1]) == ["", "\ufffd"]
-    assert tokenizer.token_text(ids[0]) == "\\xc3"
 
 
 @settings(derandomize=True, deadline=None)
