@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import re
 import subprocess
 import sys
@@ -14,9 +15,12 @@ from typing import Any
 
 from tomlm.runtime.contract.errors import TomlmError
 
+logger = logging.getLogger(__name__)
+
 MAX_CPU_SECONDS = 3.0
 MAX_MEMORY_BYTES = 2**30
 MAX_CHARACTERS = 2**25
+MAX_WARNINGS = 100
 _LIMITS = {
     "time": f"{MAX_CPU_SECONDS:g} s of processor time",
     "memory": f"{MAX_MEMORY_BYTES // 2**20} MiB of memory",
@@ -37,8 +41,14 @@ class ChatTemplate:
         self.tool_source = tool_source or source
         self._special_tokens = special_tokens
         self._origin = origin
+        self._words = frozenset(re.findall(r"\w+", f"{self.source} {self.tool_source}"))
+        self._warned: set[str] = set()
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
+
+    def reads(self, name: str) -> bool:
+        """False if the template never mentions this variable."""
+        return name in self._words
 
     def render(
         self,
@@ -48,6 +58,7 @@ class ChatTemplate:
         **template_args: Any,
     ) -> str:
         """The text holds its own special tokens, so encode it without adding any."""
+        self._warn_of_unread(template_args)
         variables = {"documents": None, **self._special_tokens, **template_args}
         source = self.source if tools is None else self.tool_source
         messages = _tidy(messages, keep_null_content=bool(_ASKS_FOR_NULL_CONTENT.search(source)))
@@ -68,6 +79,15 @@ class ChatTemplate:
         raise TomlmError(
             f"The chat template in {self._origin} {problem}. Check the messages and the template, or use a raw prompt."
         )
+
+    def _warn_of_unread(self, template_args: Mapping[str, Any]) -> None:
+        """Once for each name. A server's clients choose the names, so their length and their number are bounded."""
+        with self._lock:
+            for shown in (f"{name!r:.80}" for name in template_args if not self.reads(name)):
+                if shown not in self._warned and len(self._warned) < MAX_WARNINGS:
+                    self._warned.add(shown)
+                    last = " No more such arguments will be named." if len(self._warned) == MAX_WARNINGS else ""
+                    logger.warning("The chat template never reads %s, so that argument changes nothing.%s", shown, last)
 
     def _ask(self, question: str) -> dict[str, str]:
         with self._lock:

@@ -49,6 +49,20 @@ def test_null_content_stays_only_for_a_template_that_asks_for_it():
     assert render("{% for message in messages %}{{ message['content'] is none }}{% endfor %}", message) == "True"
 
 
+def test_an_argument_that_is_never_read_is_named_once(caplog):
+    shared = ChatTemplate("{{ enable_thinking }}", {}, "the test", tool_source="{{ tool_style }}")
+    for _ in range(2):
+        shared.render(HELLO, enable_thinking=True, tool_style=1, thinking=True)
+    assert caplog.messages == ["The chat template never reads 'thinking', so that argument changes nothing."]
+
+
+def test_a_flood_of_unread_arguments_fills_neither_memory_nor_the_log(caplog):
+    render("", **{f"{number}{'x' * 1000}": 0 for number in range(2 * template.MAX_WARNINGS)})
+    assert len(caplog.messages) == template.MAX_WARNINGS
+    assert max(map(len, caplog.messages)) < 200
+    assert "No more" in caplog.messages[-1]
+
+
 def test_threads_get_their_own_answers():
     shared = ChatTemplate("{{ number }}", {}, "the test")
     with ThreadPoolExecutor(8) as pool:
