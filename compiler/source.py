@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tomlm.compiler.weights.orbax import OrbaxStore, is_orbax
 from tomlm.compiler.weights.safetensors import SafetensorsStore
-from tomlm.compiler.weights.stores import Store, TreeStore, is_orbax, open_orbax
+from tomlm.compiler.weights.stores import Store, TreeStore
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.files import member, read_json
 
@@ -37,7 +38,7 @@ class Source:
             raise TomlmError("A spec alone has no weights. Give a checkpoint with --spec, or pass --random-weights.")
         if self.folder is None:
             return TreeStore(self.weights)
-        return open_orbax(self.folder) if is_orbax(self.folder) else SafetensorsStore(self.folder)
+        return OrbaxStore(self.folder) if is_orbax(self.folder) else SafetensorsStore(self.folder)
 
     def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
         configs = [self.config, decoder_config]

@@ -34,10 +34,6 @@ class _Located(Header):
     file: Path
     offset: int
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
 
 class SafetensorsStore(Store):
     def __init__(self, folder: Path) -> None:

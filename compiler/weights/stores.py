@@ -1,16 +1,15 @@
-"""Where tensors are stored: a pytree, an Orbax folder, or safetensors files. Each is read one tensor at a time."""
+"""Named tensors whose shapes are known before any is read, and the simplest such store: a pytree."""
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import member
 
 SAMPLE_BYTES = 4096
 
@@ -19,6 +18,10 @@ SAMPLE_BYTES = 4096
 class Header:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Store:
@@ -49,26 +52,12 @@ class TreeStore(Store):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if not hasattr(leaf, "shape"):
                 raise TomlmError(f"The weights hold a {type(leaf).__name__} at '{name}'. Pass a tree of arrays alone.")
-            self._leaves[name.removesuffix(".value")] = leaf  # NNX keeps each array in a variable.
+            self._leaves[leaf_name(name)] = leaf
         self.headers = {name: Header(tuple(leaf.shape), np.dtype(leaf.dtype)) for name, leaf in self._leaves.items()}
 
     def read(self, name: str) -> np.ndarray:
         return np.asarray(self._leaves[name])
 
 
-def is_orbax(folder: Path) -> bool:
-    return (folder / "_METADATA").is_file()
-
-
-def open_orbax(folder: Path) -> TreeStore:
-    import orbax.checkpoint as ocp  # Slow to import, and rarely needed.
-
-    for path in folder.rglob("*"):
-        member(folder, str(path.relative_to(folder)))
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            tree = checkpointer.metadata(folder.resolve()).item_metadata.tree
-            on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-            return TreeStore(checkpointer.restore(folder.resolve(), restore_args=on_host))
-    except (OSError, ValueError, KeyError, AttributeError) as error:
-        raise TomlmError(f"Cannot read the Orbax checkpoint in {folder}: {error}. Save it again.") from None
+def leaf_name(path: str) -> str:
+    return path.removesuffix(".value")  # NNX keeps each array in a variable.

@@ -13,8 +13,9 @@ from tomlm import hub
 from tomlm.authoring import patterns
 from tomlm.authoring.golden import Golden
 from tomlm.compiler.source import Source
+from tomlm.compiler.weights.orbax import is_orbax
 from tomlm.compiler.weights.safetensors import DTYPES
-from tomlm.compiler.weights.stores import Header, is_orbax
+from tomlm.compiler.weights.stores import Header
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.files import read_json
 from tomlm.sources import locate

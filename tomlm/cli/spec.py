@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -183,7 +184,8 @@ def new(
         print(draft, end="")
         return
     output.write_text(draft, encoding="utf-8")
-    print(f"Wrote {output}. Edit it until `tomlm spec check {output} {checkpoint}` finds nothing.")
+    command = shlex.join(["tomlm", "spec", "check", str(output), checkpoint, *(["--config", config] if config else [])])
+    print(f"Wrote {output}. Edit it until `{command}` finds nothing.")
 
 
 @app.command()
