@@ -205,3 +205,12 @@ def test_a_wrapper_reads_published_and_resaved_names(tmp_path, name, decoder, he
     tensors = {renamed(stored): tensor for stored, tensor in draw(recipe.tensors, recipe.seed).items()}
     compiled = compile_model(save_checkpoint(tmp_path, recipe.config, tensors))
     assert compiled.plan == compile_model(tiny_checkpoint(name)).plan
+
+
+def test_dbrx_takes_the_rope_base_from_attn_config_as_published():
+    recipe = golden("dbrx.flipped")
+    published = {key: value for key, value in recipe.config.items() if not key.startswith("rope_")}
+    assert layers(**published) == layers(**recipe.config)
+    assert layers(**published)[0].position.base == published["attn_config"]["rope_theta"] == 500
+    with pytest.raises(tomlm.TomlmError, match="different values of rope_theta"):
+        layers(**published, rope_parameters={"rope_theta": 10_000.0})
