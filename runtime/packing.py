@@ -1,16 +1,51 @@
 """From a planned step to the arrays that the device takes, and from its results to tokens."""
 
+import dataclasses
+import math
+from typing import Any
+
 import numpy as np
 from jaxtyping import Int32
 
-from tomlm.kernels.sampling import FAILED, Edits
-from tomlm.runtime.adapters import BASE
+from tomlm.kernels.sampling import FAILED, SETTINGS, Edits
+from tomlm.runtime.adapter_slots import NO_SLOT
+from tomlm.runtime.contract.manifest import Bucket, Manifest
 from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
-from tomlm.runtime.scheduler import MAX_BURST_STOPS, Step
-from tomlm.runtime.step import Layout
+from tomlm.runtime.scheduler import MAX_BURST_STOPS, Step, longest_burst
 
 
-def pack(step: Step, layout: Layout) -> Int32[np.ndarray, " size"]:
+@dataclasses.dataclass(frozen=True)
+class BufferLayout:
+    """Where each of a step's inputs lies in one int32 buffer, which is all that the host sends for a plain step."""
+
+    fields: tuple[tuple[str, int, int, tuple[int, ...]], ...]
+    groups: int
+    bursts: bool
+
+    @classmethod
+    def of(cls, manifest: Manifest, bucket: Bucket) -> "BufferLayout":
+        count = bucket.sequences
+        shapes = {"tokens": (bucket.tokens,), "offsets": (count + 1,), "live": (1,)}
+        shapes |= dict.fromkeys(("lengths", "horizons", "adapter_slots", "rows"), (count,))
+        bursts = bucket.phase == "decode" and count == 1 and longest_burst(manifest) > 1
+        if bursts:
+            shapes |= {"burst": (1,), "stops": (MAX_BURST_STOPS,)}
+        tables = {f"table{index}": (count, group.table_width) for index, group in enumerate(manifest.cache_groups)}
+        fields, start = [], 0
+        for name, shape in {**shapes, "settings": (count, len(SETTINGS)), **tables}.items():
+            fields.append((name, start, start + math.prod(shape), shape))
+            start += math.prod(shape)
+        return cls(tuple(fields), len(tables), bursts)
+
+    @property
+    def size(self) -> int:
+        return self.fields[-1][2]
+
+    def views(self, buffer: Any) -> dict[str, Any]:
+        return {name: buffer[start:stop].reshape(shape) for name, start, stop, shape in self.fields}
+
+
+def pack(step: Step, layout: BufferLayout) -> Int32[np.ndarray, " size"]:
     buffer = np.zeros(layout.size, np.int32)
     fields = layout.views(buffer)
     tables = [fields[f"table{index}"] for index in range(layout.groups)]
@@ -35,7 +70,7 @@ def pack(step: Step, layout: Layout) -> Int32[np.ndarray, " size"]:
     fields["lengths"][:count] = [chunk.stop for chunk in step.chunks]
     fields["horizons"][:count] = [chunk.horizon for chunk in step.chunks]
     fields["adapter_slots"][:count] = [chunk.sequence.slot for chunk in step.chunks]
-    fields["adapter_slots"][count:] = BASE
+    fields["adapter_slots"][count:] = NO_SLOT
     if layout.bursts:
         rules = step.chunks[0].sequence.rules
         stops = list(rules.stop_ids) if rules is not None and step.burst > 1 else []
@@ -43,7 +78,7 @@ def pack(step: Step, layout: Layout) -> Int32[np.ndarray, " size"]:
     return buffer
 
 
-def blank_edits(shapes: Edits, name: str) -> np.ndarray:
+def blank_edit(shapes: Edits, name: str) -> np.ndarray:
     """One of the edits, changing nothing."""
     shape = getattr(shapes, name)
     if name == "counts":
@@ -57,7 +92,7 @@ def pack_edits(step: Step, blank: Edits) -> Edits:
 
     def edit(name: str) -> np.ndarray:
         if name not in changed:
-            changed[name] = blank_edits(blank, name)
+            changed[name] = blank_edit(blank, name)
         return changed[name]
 
     row = 0

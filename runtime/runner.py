@@ -10,12 +10,12 @@ import numpy as np
 from tomlm.kernels.sampling import Edits
 from tomlm.runtime import packing
 from tomlm.runtime import step as programs
-from tomlm.runtime.contract.compiled import CompiledSpec
+from tomlm.runtime.contract.compiled import Adapters, CompiledSpec
 from tomlm.runtime.contract.manifest import Bucket
 from tomlm.runtime.placement import Placement, Progress
 from tomlm.runtime.request import Adapter, Token
 from tomlm.runtime.scheduler import Step
-from tomlm.runtime.step import READ_CANDIDATES, READ_ROWS, Layout
+from tomlm.runtime.step import READ_CANDIDATES, READ_ROWS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +50,18 @@ class Runner:
     def use_functions(self, compiled: CompiledSpec) -> None:
         """Take functions for the same weights and cache. The adapter slots start empty."""
         self.compiled, self.placement = compiled, Placement(compiled.manifest)
-        self._adapters = self.placement.adapters()
-        self._leaves = jax.tree.leaves((self._weights, self._adapters))
+        self._use_adapters(self.placement.adapters())
         self._programs: dict[Hashable, jax.stages.Compiled] = {}
-        self._inputs: dict[Bucket, tuple[Layout, Edits]] = {}
+        self._inputs: dict[Bucket, tuple[packing.BufferLayout, Edits]] = {}
         self._blanks: dict[int, Edits] = {}
 
     def reset(self) -> None:
-        """Drop the cache, which a failed step may have lost. The next step starts with an empty one."""
+        """Drop the cache and the adapters, which a failed step may have lost.
+
+        The next step allocates both, since a failure here, for want of memory, would have no request to go to.
+        """
         self._cache = None
-        self._adapters = self.placement.adapters()
-        self._leaves = jax.tree.leaves((self._weights, self._adapters))
+        self._use_adapters({})
 
     def warm_up(self, reads: bool = True) -> None:
         manifest = self.compiled.manifest
@@ -84,6 +85,7 @@ class Runner:
 
     def launch(self, step: Step, buffer: np.ndarray, edits: Edits) -> Flight:
         if self._cache is None:
+            self._use_adapters(self.placement.adapters())
             self._allocate()
         for slot, adapter in step.loads.items():
             self._fill(slot, adapter)
@@ -141,18 +143,21 @@ class Runner:
         factors = jax.tree.map(lambda array: np.zeros(array.shape[1:], np.float32), self._adapters)
         for site, (down, up) in adapter.factors.items():
             factors[site][0][: len(down)], factors[site][1][:, : len(down)] = down, up
-        self._adapters = self._fill_program()(self._adapters, factors, np.int32(slot))
-        self._leaves = jax.tree.leaves((self._weights, self._adapters))
+        self._use_adapters(self._fill_program()(self._adapters, factors, np.int32(slot)))
 
-    def _bucket_inputs(self, bucket: Bucket) -> tuple[Layout, Edits]:
+    def _use_adapters(self, adapters: Adapters) -> None:
+        self._adapters = adapters
+        self._leaves = jax.tree.leaves((self._weights, adapters))
+
+    def _bucket_inputs(self, bucket: Bucket) -> tuple[packing.BufferLayout, Edits]:
         if bucket not in self._inputs:
             rows = bucket.sequences
             if rows not in self._blanks:
                 shapes = programs.abstract_edits(self.placement, rows, self.vocab)
                 self._blanks[rows] = self.placement.put(
-                    Edits(*(packing.blank_edits(shapes, name) for name in Edits._fields))
+                    Edits(*(packing.blank_edit(shapes, name) for name in Edits._fields))
                 )
-            self._inputs[bucket] = Layout.of(self.compiled.manifest, bucket), self._blanks[rows]
+            self._inputs[bucket] = packing.BufferLayout.of(self.compiled.manifest, bucket), self._blanks[rows]
         return self._inputs[bucket]
 
     def _step_program(self, bucket: Bucket) -> jax.stages.Compiled:

@@ -1,8 +1,7 @@
-"""The programs that the device runs, and the one buffer that describes a step to them."""
+"""The programs that the device runs: a step, a reading of log-probs, a page's copy and an adapter's load."""
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -14,43 +13,13 @@ from tomlm.kernels.cpu.sampler import sampler_for
 from tomlm.kernels.sampling import SETTINGS, Edits
 from tomlm.kernels.xla.sampler import Sampler
 from tomlm.runtime.contract.compiled import Cache, CompiledSpec, Forward, Head, StepInput
-from tomlm.runtime.contract.manifest import Bucket, Manifest
+from tomlm.runtime.contract.manifest import Bucket
+from tomlm.runtime.packing import BufferLayout
 from tomlm.runtime.placement import Placement
 from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
-from tomlm.runtime.scheduler import MAX_BURST, MAX_BURST_STOPS, longest_burst
+from tomlm.runtime.scheduler import MAX_BURST
 
 READ_ROWS, READ_CANDIDATES = 64, 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where each of a step's inputs lies in one int32 buffer, which is all that the host sends for a plain step."""
-
-    fields: tuple[tuple[str, int, int, tuple[int, ...]], ...]
-    groups: int
-    bursts: bool
-
-    @classmethod
-    def of(cls, manifest: Manifest, bucket: Bucket) -> "Layout":
-        count = bucket.sequences
-        shapes = {"tokens": (bucket.tokens,), "offsets": (count + 1,), "live": (1,)}
-        shapes |= dict.fromkeys(("lengths", "horizons", "adapter_slots", "rows"), (count,))
-        bursts = bucket.phase == "decode" and count == 1 and longest_burst(manifest) > 1
-        if bursts:
-            shapes |= {"burst": (1,), "stops": (MAX_BURST_STOPS,)}
-        tables = {f"table{index}": (count, group.table_width) for index, group in enumerate(manifest.cache_groups)}
-        fields, start = [], 0
-        for name, shape in {**shapes, "settings": (count, len(SETTINGS)), **tables}.items():
-            fields.append((name, start, start + math.prod(shape), shape))
-            start += math.prod(shape)
-        return cls(tuple(fields), len(tables), bursts)
-
-    @property
-    def size(self) -> int:
-        return self.fields[-1][2]
-
-    def views(self, buffer: Any) -> dict[str, Any]:
-        return {name: buffer[start:stop].reshape(shape) for name, start, stop, shape in self.fields}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +51,7 @@ def lower_step(
 ) -> jax.stages.Lowered:
     """Forward pass, head and sampler for one bucket, from abstract arguments. Compile it with `placement.compile`."""
     leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
-    decoding, layout = bucket.phase == "decode", Layout.of(compiled.manifest, bucket)
+    decoding, layout = bucket.phase == "decode", BufferLayout.of(compiled.manifest, bucket)
     vocab = vocab or compiled.manifest.vocab_size
     sampler = sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS)
     model = _Model(compiled.decode if decoding else compiled.prefill, compiled.head, tree, sampler)
@@ -117,7 +86,7 @@ def lower_fill(placement: Placement) -> jax.stages.Lowered:
 
 def _step(
     model: _Model,
-    layout: Layout,
+    layout: BufferLayout,
     decoding: bool,
     leaves: list[Array],
     cache: Cache,

@@ -13,7 +13,9 @@ import pytest
 from tests.runtime.toy import CONTEXT, PAGE, VOCAB, Toy, ask, generate, prompt_of, run, toy_adapter
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.engine import Engine
+from tomlm.runtime.placement import Placement
 from tomlm.runtime.request import Adapter, Branch, Probe, Sampling
+from tomlm.runtime.runner import Runner
 
 HYBRID = ("paged", "ring", "state")
 PAGE_BYTES = 4 * PAGE
@@ -303,3 +305,18 @@ def test_what_can_never_run_is_refused_at_once(change, message):
     engine = Engine(Toy(slots=2).compiled, kv_memory=4 * PAGE_BYTES)
     with pytest.raises(TomlmError, match=message):
         engine.submit(dataclasses.replace(ask([1], 1), **change), print)
+
+
+def test_the_engine_outlives_a_spell_with_no_memory(monkeypatch):
+    def exhausted(*arguments):
+        raise MemoryError
+
+    toy, prompt = Toy(slots=2), prompt_of(5)
+    engine = Engine(toy.compiled)
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "tokens", exhausted)
+        patch.setattr(Placement, "adapters", exhausted)
+        for _ in range(2):
+            (sample,) = run(engine, ask(prompt, 3, adapter=toy_adapter(1)), may_fail=True)
+            assert isinstance(sample.last.error, MemoryError)
+    assert generate(engine, prompt, 3, adapter=toy_adapter(1)) == toy.greedy(prompt, 3, shift=1)
