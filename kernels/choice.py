@@ -15,7 +15,7 @@ from tomlm.kernels.matrix import Matrix
 from tomlm.kernels.operands import AttentionShape
 from tomlm.kernels.xla import Kernels
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Dtype = Literal["float32", "bfloat16"]
 HOPPER, OLDEST_MOSAIC = (9, 0), (0, 11, 2)
@@ -61,7 +61,7 @@ def choose_kernels(dtype: Dtype, target: str | None = None) -> Kernels:
     else:
         kernels = _Fallback(jax.default_backend(), dtype, f"there are no kernels for {jax.default_backend()}")
     if isinstance(kernels, _Fallback):
-        log.info("Using the plain XLA kernels: %s.", kernels.reason)
+        logger.info("Using the plain XLA kernels: %s.", kernels.reason)
     return kernels
 
 
@@ -77,7 +77,7 @@ def check_kernels(kernels: Kernels, shapes: Iterable[AttentionShape], matrices: 
     verdicts |= {MatrixTrial.of(matrix): kernels.explain_linear(matrix) for matrix in matrices}
     for kernel, verdict in sorted({(trial.kernel, verdict) for trial, verdict in verdicts.items()}):
         if ":" in verdict:
-            log.info("Some %s falls back to %s.", kernel, verdict)
+            logger.info("Some %s falls back to %s.", kernel, verdict)
     return _checked(kernels, tuple(trial for trial, verdict in verdicts.items() if verdict == kernels.name), ())
 
 
@@ -97,7 +97,7 @@ class _Fallback(Kernels):
 def _forced() -> str | None:
     wanted = os.environ.get("TOMLM_KERNELS", "")
     if wanted not in ("", "xla"):
-        log.warning("TOMLM_KERNELS=%s is ignored: set it to xla, or unset it.", wanted)
+        logger.warning("TOMLM_KERNELS=%s is ignored: set it to xla, or unset it.", wanted)
     return "TOMLM_KERNELS=xla is set" if wanted == "xla" else None
 
 
@@ -137,7 +137,7 @@ def _checked(kernels: Kernels, trials: tuple[Trial, ...], disabled: tuple[str, .
     assert isinstance(kernels, HopperKernels)
     for trial in trials if _capability() == HOPPER else ():
         if trial.kernel not in disabled and (problem := failure(trial, kernels)):
-            log.warning(
+            logger.warning(
                 "THE %s KERNEL FAILED ITS CHECK ON THIS GPU, so the slower XLA version takes its place. "
                 "Please report this: %s, with %s.",
                 trial.kernel.upper(),

@@ -4,16 +4,18 @@ This is NumPy, and every sum runs in a fixed order, so a checkpoint gives the sa
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from jaxtyping import Float, Float16, Float32, Integer, Shaped
 
 from tomlm.kernels.matrix import Matrix
 
 Quantization = Literal["int8", "int4", "fp8"]
-Floats = NDArray[np.float32]
+Rows = Float32[np.ndarray, "rows inputs"]
+Groups = Float32[np.ndarray, "size groups"]
+PerGroup = Float32[np.ndarray, " groups"]
 
 GROUP = 32
 FP8_MAX = 448
@@ -28,7 +30,7 @@ def group_size(encoding: Quantization, inputs: int) -> int:
     return inputs if encoding == "fp8" else GROUP
 
 
-def quantize(weight: NDArray[Any], encoding: Quantization) -> Matrix:
+def quantize(weight: Float[np.ndarray, "*experts outputs inputs"], encoding: Quantization) -> Matrix:
     """Quantise an `[*experts, out, in]` weight. Raises ValueError if the encoding can't hold it."""
     inputs = weight.shape[-1]
     if encoding == "int4" and inputs % 2:
@@ -52,12 +54,14 @@ def quantize(weight: NDArray[Any], encoding: Quantization) -> Matrix:
     return Matrix(values.reshape(like.values.shape), scales.reshape(like.scales.shape), like.shape, encoding, group)
 
 
-def _to_fp8(rows: Floats) -> tuple[NDArray[Any], Floats]:
+def _to_fp8(rows: Rows) -> tuple[Shaped[np.ndarray, "rows inputs"], Float32[np.ndarray, "rows 1"]]:
     scales = np.abs(rows).max(-1, keepdims=True) / np.float32(FP8_MAX)
     return np.clip(rows * _inverse(scales), -FP8_MAX, FP8_MAX).astype(jnp.float8_e4m3fn), scales
 
 
-def _to_integers(rows: Floats, encoding: Quantization) -> tuple[NDArray[Any], NDArray[np.float16]]:
+def _to_integers(
+    rows: Rows, encoding: Quantization
+) -> tuple[Integer[np.ndarray, "rows packed"], Float16[np.ndarray, "rows groups"]]:
     count, inputs = rows.shape
     # One group a column, so that a sum over a group is a few whole-vector additions.
     groups = np.pad(rows, ((0, 0), (0, -inputs % GROUP))).reshape(-1, GROUP).T.copy()
@@ -73,7 +77,7 @@ def _to_integers(rows: Floats, encoding: Quantization) -> tuple[NDArray[Any], ND
     return codes, scales.reshape(count, -1)
 
 
-def _search(groups: Floats, peaks: Floats) -> Floats:
+def _search(groups: Groups, peaks: PerGroup) -> PerGroup:
     """The int4 scale of each group with the least squared error, among a few roundings refitted by least squares."""
     best, best_gain = peaks / np.float32(8), np.zeros_like(peaks)
     for reach in INT4_REACHES:
@@ -85,11 +89,11 @@ def _search(groups: Floats, peaks: Floats) -> Floats:
     return best
 
 
-def _round(groups: Floats, scales: Floats, levels: int) -> Floats:
+def _round(groups: Groups, scales: PerGroup, levels: int) -> Groups:
     codes = groups * _inverse(scales)
     return np.clip(np.rint(codes, out=codes), -levels, levels - 1, out=codes)
 
 
-def _inverse(scales: Floats) -> Floats:
-    inverse: Floats = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
+def _inverse(scales: Float32[np.ndarray, "*shape"]) -> Float32[np.ndarray, "*shape"]:
+    inverse: np.ndarray = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
     return inverse

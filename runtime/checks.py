@@ -66,7 +66,7 @@ def _check_length(length: int, what: str, manifest: Manifest, max_context: int) 
             "ask for fewer tokens, or raise --max-context if the model allows it."
         )
     if length > max_context:
-        needed = sum(group.pages_for(length) * group.page_bytes for group in manifest.cache_groups)
+        needed = manifest.cache_bytes_for(length)
         raise TomlmError(
             f"{what} make {length:,}, which need {needed:,} bytes of cache, and the pool holds a context of "
             f"{max_context:,}. Shorten or crop the prompt, ask for fewer tokens, or raise --kv-memory."

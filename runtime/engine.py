@@ -16,7 +16,6 @@ from tomlm.runtime import checks
 from tomlm.runtime.cache import sizing
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Manifest
 from tomlm.runtime.loop import Loop
 from tomlm.runtime.placement import Placement, Progress
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
@@ -25,7 +24,7 @@ from tomlm.runtime.speculation.drafters import Drafter, ModelDrafter, NgramDraft
 from tomlm.runtime.speculation.speculator import Speculator
 from tomlm.runtime.tasks import Generation, Scoring, Task
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 Errand = Callable[[], None]
 
 
@@ -79,13 +78,13 @@ class Engine:
         if drafter is not None:
             check_drafting(*models)
         placement, progress = Placement(manifest), progress or (lambda stage, done, total: None)
-        budgets = _share_memory(models, placement, kv_memory)
+        budgets = sizing.cache_budgets(models, placement.free_bytes(), kv_memory)
         self._pool = sizing.size_pool(manifest, budgets[0])
         self.max_context = self._pool.max_context
         """The longest sequence that the pool holds."""
         if self.max_context < manifest.max_context:
             message = "The cache has %s bytes, so the context is %s tokens and not %s. --kv-memory changes this."
-            log.info(message, f"{self._pool.bytes:,}", f"{self.max_context:,}", f"{manifest.max_context:,}")
+            logger.info(message, f"{self._pool.bytes:,}", f"{self.max_context:,}", f"{manifest.max_context:,}")
 
         vocab = min(sampled_vocab or manifest.vocab_size, manifest.vocab_size)
         runner = Runner(compiled, self._pool.pages, vocab, progress)
@@ -250,26 +249,8 @@ class Engine:
                     loop.abort_all()
                 loop.turn()
             except Exception as error:
-                log.debug("A step failed, and every request with it.", exc_info=True)
+                logger.debug("A step failed, and every request with it.", exc_info=True)
                 loop.recover(error)
-
-
-def _share_memory(models: list[Manifest], placement: Placement, kv_memory: int | None) -> list[int]:
-    """Each model's budget for its cache, such that all hold about as many tokens."""
-    free = placement.free_bytes()
-    weights = sum(model.weight_bytes_per_device for model in models)
-    if weights > free:
-        raise TomlmError(
-            f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."
-        )
-    if kv_memory is not None and weights + kv_memory > free:
-        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {free - weights:,}. Lower it.")
-    budget = sizing.default_budget(models[0], free - weights) if kv_memory is None else kv_memory
-    needs = [
-        sum(group.pages_for(models[0].max_context) * group.page_bytes for group in model.cache_groups)
-        for model in models
-    ]
-    return [budget * need // sum(needs) for need in needs]
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import UInt32
+from jaxtyping import Bool, UInt32
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tomlm.runtime.contract.errors import TomlmError, did_you_mean
@@ -74,7 +74,7 @@ class Grammars:
             start = self._start("grammar", LLMatcher.grammar_from_lark(_unicode(lark)))
         else:
             start = self._start("list of choices", LLMatcher.grammar_from_lark(_lark_choices(choices)))
-        return lambda: _Place(start.deep_copy(), self._stop_ids, self._stop_mask, self._text_mask)
+        return lambda: _MatcherGrammar(start.deep_copy(), self._stop_ids, self._stop_mask, self._text_mask)
 
     @staticmethod
     def lark_json(schema: Mapping[str, Any]) -> str:
@@ -91,7 +91,7 @@ class Grammars:
         return matcher
 
 
-class _Place:
+class _MatcherGrammar:
     """Stop ids are counted here and never shown to the matcher, which can roll back some of them and not others."""
 
     def __init__(
@@ -133,7 +133,7 @@ class _Place:
             raise TomlmError(f"The grammar could not be followed: {cause}. Simplify the schema or pattern.")
 
 
-def _pack(flags: np.ndarray) -> UInt32[np.ndarray, " words"]:
+def _pack(flags: Bool[np.ndarray, " tokens"]) -> UInt32[np.ndarray, " words"]:
     return np.packbits(flags, bitorder="little").view(np.uint32)
 
 

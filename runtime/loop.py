@@ -55,25 +55,25 @@ class Loop:
         runner, speculator = self.runner, self.speculator
         start = time.thread_time()
         if self._flight is not None and self._flight.step.needs_host:
-            self.land()
+            self._land()
         if speculator is not None and speculator.is_worthwhile(self.scheduler):
-            self.land()
+            self._land()
             speculator.draft(self.scheduler)
         step = self.scheduler.plan(may_burst=speculator is None)
         flight = None
         if step is not None:
             inputs = runner.pack(step)
             if not runner.is_compiled(step):  # Nobody should wait for a token that is ready.
-                self.land()
+                self._land()
             flight = runner.launch(step, *inputs)
             self.steps += 1
         elif self._flight is None and self._tasks:
             raise RuntimeError("The scheduler has work and can run none of it.")
-        self.land()
+        self._land()
         self._flight = flight
         self.host_seconds += time.thread_time() - start
 
-    def land(self) -> None:
+    def _land(self) -> None:
         """Wait for the step in flight, and deliver its results."""
         flight, self._flight = self._flight, None
         if flight is None:

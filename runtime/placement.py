@@ -53,8 +53,12 @@ class Placement:
         options: dict[str, Any] = {**compiler_options(self.kernels.platform, self.kernels.name), **(extra or {})}
         return lowered.compile(options or None)
 
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which functions are traced for these devices."""
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.mesh else contextlib.nullcontext()
+
     def lower(self, function: Any, *arguments: Any) -> jax.stages.Lowered:
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.mesh else contextlib.nullcontext():
+        with self.tracing():
             lowered: jax.stages.Lowered = function.lower(*arguments)
         return lowered
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 
 import numpy as np
-from jaxtyping import Int32, UInt16, UInt32
+from jaxtyping import Int, Int32, UInt16, UInt32
 
 from tomlm.kernels.sampling import REAL_SETTINGS
 from tomlm.runtime.request import Grammar, Sampling
@@ -87,7 +87,7 @@ class Rules:
             grammar.rewind(walked)
 
 
-def _completing_a_repeat(history: np.ndarray, size: int) -> np.ndarray:
+def _completing_a_repeat(history: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " banned"]:
     """The tokens that would make the last `size` tokens a run that has occurred before."""
     starts = np.arange(max(len(history) - size + 1, 0))
     for offset in range(size - 1):

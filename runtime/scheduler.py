@@ -12,7 +12,7 @@ import bisect
 import dataclasses
 from collections import OrderedDict
 
-from tomlm.runtime.adapters import BASE, AdapterSlots
+from tomlm.runtime.adapter_slots import NO_SLOT, AdapterSlots
 from tomlm.runtime.cache.groups import Extent
 from tomlm.runtime.cache.ledger import Ledger
 from tomlm.runtime.contract.manifest import Bucket, Manifest
@@ -150,7 +150,7 @@ class Scheduler:
     def check(self) -> None:
         assert len(set(self.running)) == len(self.running)
         assert not self.waiting.keys() & set(self.running)
-        assert all(sequence.cached == 0 and sequence.slot == BASE for sequence in self.waiting)
+        assert all(sequence.cached == 0 and sequence.slot == NO_SLOT for sequence in self.waiting)
         self.ledger.check([sequence.lease for sequence in (*self.running, *self.waiting) if sequence.lease is not None])
 
     def _admit(self, chunks: list[Chunk]) -> bool:
@@ -196,7 +196,7 @@ class Scheduler:
 
     def _slot(self, sequence: Sequence) -> int | None:
         if sequence.adapter is None:
-            return BASE
+            return NO_SLOT
         return self.slots.acquire(sequence.adapter, {other.slot for other in self.running})
 
     def _place(self, sequence: Sequence, tokens: int, rows: int) -> Chunk | None:
@@ -288,7 +288,7 @@ class Scheduler:
         self.ledger.publish(sequence.lease, sequence.tokens[:-1], sequence.cached)
         self.ledger.release(sequence.lease)
         self.running.remove(sequence)
-        sequence.cached, sequence.slot, sequence.draft = 0, BASE, []
+        sequence.cached, sequence.slot, sequence.draft = 0, NO_SLOT, []
 
     def _salt(self, sequence: Sequence) -> bytes:
         is_long = self._threshold is not None and sequence.length > self._threshold

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tomlm.runtime.adapters import BASE
+from tomlm.runtime.adapter_slots import NO_SLOT
 from tomlm.runtime.cache.ledger import Lease
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.rules import Rules
@@ -38,7 +38,7 @@ class Sequence:
 
     # The rest is the scheduler's.
     lease: Lease | None = None
-    slot: int = BASE
+    slot: int = NO_SLOT
     cached: int = 0
     """Tokens in the cache once the planned steps have run."""
     reused: int | None = None

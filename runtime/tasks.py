@@ -15,7 +15,7 @@ from tomlm.runtime.runner import Reading
 from tomlm.runtime.scheduler import Chunk, Scheduler
 from tomlm.runtime.sequence import Read, Sequence
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Task(abc.ABC):
@@ -60,7 +60,7 @@ class Generation(Task):
         self.top_logprobs, self.prompt_tokens = request.top_logprobs, len(prompt)
         self._request, self._listener = request, listener
         self._prompt: list[Token] = []
-        self._has_heard: set[int] = set()
+        self._told_prompt: set[int] = set()
 
     def receive(self, scheduler: Scheduler, chunk: Chunk, tokens: list[Token], readings: list[Reading]) -> None:
         sequence = chunk.sequence
@@ -92,11 +92,8 @@ class Generation(Task):
         for index, token in enumerate(tokens):
             if token.id == FAILED:
                 cause = "The model gave NaN or infinite logits, or the request's options left no token to choose."
-                return (
-                    tuple(tokens[:index]),
-                    "error",
-                    rules.error or TomlmError(f"{cause} Check the weights and the options."),
-                )
+                failure = rules.error or TomlmError(f"{cause} Check the weights and the options.")
+                return tuple(tokens[:index]), "error", failure
             if token.id in rules.stop_ids or index + 1 == room:
                 return tuple(tokens[: index + 1]), "stop" if token.id in rules.stop_ids else "length", None
             if rules.grammar is not None:
@@ -129,18 +126,16 @@ class Generation(Task):
         prompt = None
         if (
             self._request.prompt_logprobs
-            and sample not in self._has_heard
+            and sample not in self._told_prompt
             and len(self._prompt) == self.prompt_tokens - 1
         ):
-            self._has_heard.add(sample)
+            self._told_prompt.add(sample)
             prompt = tuple(self._prompt)
+        update = Update(sample, tokens, prompt, self.sequences[0].reused or 0, reason, error)
         try:
-            return (
-                self._listener(Update(sample, tokens, prompt, self.sequences[0].reused or 0, reason, error))
-                is not False
-            )
+            return self._listener(update) is not False
         except Exception as failure:
-            log.exception("A listener failed, so its sample was ended.")
+            logger.exception("A listener failed, so its sample was ended.")
             if reason is None:
                 self._tell(sample, (), "error", failure)
             return False

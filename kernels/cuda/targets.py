@@ -109,7 +109,7 @@ TARGETS = {
 }
 
 
-def compiler_options(platform: str, kernels: str = "xla") -> dict[str, str | int | bool]:
+def compiler_options(platform: str, kernels: str) -> dict[str, str | int | bool]:
     """For `jax.jit` of a whole step, so that a GPU runs it as one CUDA graph, loops and all."""
     if platform != "cuda":
         return {}

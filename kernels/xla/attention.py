@@ -18,7 +18,7 @@ Sums = tuple[Array, Array, Array]
 """An online softmax so far: the weighted values, the top score, and the sum of the weights."""
 
 
-def page_shapes(shape: AttentionShape, page_size: int, platform: str = "cpu") -> tuple[jax.ShapeDtypeStruct, ...]:
+def page_shapes(shape: AttentionShape, page_size: int, platform: str) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Each token's key then its value, and for int8 a scale for each of the two."""
     parts = 1 if shape.latent else 2
     width = shape.key_dim + (0 if shape.latent else shape.value_dim)

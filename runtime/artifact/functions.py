@@ -30,13 +30,12 @@ def write_functions(
 ) -> None:
     """With no `pages`, the programs serve a pool of any size."""
     manifest = compiled.manifest
-    ours = [library.target(handler, portable) for handler in library.HANDLERS for portable in (False, True)]
+    ours = [library.target(handler) for handler in library.HANDLERS]
     checks = [export.DisabledSafetyCheck.custom_call(name) for name in ours if manifest.kernels.platform == "cpu"]
     placement = Placement(manifest, TARGETS[target].abstract_mesh(manifest.ep, manifest.tp) if target else None)
     programs = list(_programs(compiled, placement, pages))
     (artifact / FUNCTIONS).mkdir()
-    mesh = jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh) if placement.mesh else contextlib.nullcontext()
-    with mesh, _no_source_locations():
+    with placement.tracing(), _no_source_locations():
         for index, (name, function, arguments) in enumerate(programs):
             advance(index, len(programs))
             leaves, tree = jax.tree.flatten(arguments)

@@ -33,14 +33,10 @@ def size_pool(manifest: Manifest, budget: int) -> PoolSize:
     groups, longest = manifest.cache_groups, manifest.max_context
     growing = [group for group in groups if not group.is_bounded]
     bounded = [group for group in groups if group.is_bounded]
-
-    def one_sequence(chosen: list[CacheGroup], tokens: int) -> int:
-        return sum(group.pages_for(tokens) * group.page_bytes for group in chosen)
-
-    context = _largest(longest, lambda tokens: one_sequence(growing + bounded, tokens) <= budget)
+    context = _largest(longest, lambda tokens: manifest.cache_bytes_for(tokens) <= budget)
     if context == 0:
         raise TomlmError(
-            f"The cache needs at least {one_sequence(growing + bounded, 1):,} bytes, and {max(budget, 0):,} are "
+            f"The cache needs at least {manifest.cache_bytes_for(1):,} bytes, and {max(budget, 0):,} are "
             "available. Raise --kv-memory, free some memory, or shrink the weights with --quantize."
         )
 
@@ -53,7 +49,7 @@ def size_pool(manifest: Manifest, budget: int) -> PoolSize:
 
     share = budget // 2 if growing else budget
     if context == longest:
-        share = min(share, budget - one_sequence(growing, longest))
+        share = min(share, budget - sum(group.bytes_for(longest) for group in growing))
     batch = max(bucket.sequences for bucket in manifest.buckets)
     # Twice the batch leaves as many again for snapshots.
     sequences = max(_largest(2 * batch, lambda count: bounded_bytes(count) <= share), 1)
@@ -83,6 +79,20 @@ def capacity(manifest: Manifest, pool: PoolSize, tokens: int, forks: int = 0) ->
         return 1 + (pages - group.pages_for(tokens) - copied) // (_steady_pages(group, tokens) + copied)
 
     return min(map(held_by, manifest.cache_groups, pool.pages))
+
+
+def cache_budgets(models: list[Manifest], free: int, kv_memory: int | None) -> list[int]:
+    """Each model's budget for its cache, out of a device's `free` bytes, such that all hold about as many tokens."""
+    weights = sum(model.weight_bytes_per_device for model in models)
+    if weights > free:
+        raise TomlmError(
+            f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."
+        )
+    if kv_memory is not None and weights + kv_memory > free:
+        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {free - weights:,}. Lower it.")
+    budget = default_budget(models[0], free - weights) if kv_memory is None else kv_memory
+    needs = [model.cache_bytes_for(models[0].max_context) for model in models]
+    return [budget * need // sum(needs) for need in needs]
 
 
 def default_budget(manifest: Manifest, free: int) -> int:

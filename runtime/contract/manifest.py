@@ -53,6 +53,9 @@ class CacheGroup(Record):
         """The most pages that a sequence holds at once on its way to this length."""
         return min(-(-tokens // self.page_size), self.table_width)
 
+    def bytes_for(self, tokens: int) -> int:
+        return self.pages_for(tokens) * self.page_bytes
+
 
 class Split(Record):
     """How one axis of a weight is shared out over one axis of the mesh.
@@ -179,6 +182,10 @@ class Manifest(Record):
     @property
     def weight_bytes_per_device(self) -> int:
         return _bytes_of([info.share(self.tp, self.ep) for info in self.weights.values()])
+
+    def cache_bytes_for(self, tokens: int) -> int:
+        """The most that a sequence holds on each device on its way to this length."""
+        return sum(group.bytes_for(tokens) for group in self.cache_groups)
 
     @property
     def kv_bytes_per_token(self) -> int:

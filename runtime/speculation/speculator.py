@@ -18,7 +18,7 @@ MEMORY = 0.96
 
 
 @dataclasses.dataclass
-class Record:
+class TrackRecord:
     """How one sequence's recent guesses fared, counting those up to the first that was wrong."""
 
     tried: float = 0.0
@@ -59,7 +59,7 @@ class Speculator:
         self.drafter = drafter
         self.drafted = self.accepted = 0
         self._cost = StepCost.of(manifest)
-        self._records: defaultdict[Sequence, Record] = defaultdict(Record)
+        self._records: defaultdict[Sequence, TrackRecord] = defaultdict(TrackRecord)
 
     def is_worthwhile(self, scheduler: Scheduler) -> bool:
         """Whether a draft is likely to pay, by the tokens known so far. If not, the loop need not wait for more."""

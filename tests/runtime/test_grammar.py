@@ -40,7 +40,7 @@ def allowed(grammar):
 def walk(grammar, choose, limit):
     ids = []
     while (token := choose(allowed(grammar))) not in STOPS:
-        grammar.advance(token)
+        grammar.advance(int(token))
         ids.append(token)
         assert len(ids) < limit
     return ids
