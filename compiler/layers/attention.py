@@ -67,13 +67,13 @@ class AttentionModule(BranchModule):
         queries, keys, values = self.project(x, step)
         if plan.query_scale:
             queries *= apply(plan.query_scale, position=step.batch.positions)[:, None, None]
-        keys, values = (None if each is None else step.narrow(each) for each in (keys, values))
+        keys, values = (None if each is None else step.as_operand(each) for each in (keys, values))
         sinks = None if self.sinks is None else self.sinks.get_value()
         alibi = None
         if isinstance(self.position, Alibi):
             alibi = step.devices.share(slopes(self.position, plan.heads), 0, plan.heads)
         mixed, pool = step.devices.kernels.attend(
-            self.shape, step.narrow(queries), keys, values, memory.pool, memory.table, step.batch, sinks, alibi
+            self.shape, step.as_operand(queries), keys, values, memory.pool, memory.table, step.batch, sinks, alibi
         )
         mixed = self.expand(mixed)
         if self.gate is not None:
@@ -99,7 +99,7 @@ class Grouped(AttentionModule):
         self.v_norm = Normalizer(plan.value_norm if makes_keys else None, "attention.v_norm", shape.value_dim)
 
     def project(self, x: Float[Array, "tokens hidden"], step: Step) -> tuple[Heads, Heads | None, Heads | None]:
-        queries, *rest = self.qkv.each(x, step)
+        queries, *rest = self.qkv.by_part(x, step)
         queries = self._position(queries, self.q_norm, step)
         if not rest:
             return queries, None, None
@@ -143,12 +143,13 @@ class Latent(AttentionModule):
 
     def project(self, x: Float[Array, "tokens hidden"], step: Step) -> tuple[Heads, Heads | None, Heads | None]:
         plan = self.plan
-        latent, rotary_key, *query_latent = self.down.each(x, step)
+        latent, rotary_key, *query_latent = self.down.by_part(x, step)
         queries = self.q(self.q_norm(query_latent[0], step) if query_latent else x, step)
         plain, rotary = jnp.split(queries.reshape(x.shape[0], self.shape.heads, -1), [plan.plain_dim], axis=-1)
         k_up = self.k_up.get_value().reshape(-1, plan.plain_dim, plan.kv_rank)
         queries = jnp.concatenate(
-            [contract("thd,hdr->thr", step.narrow(plain), k_up), rotate(rotary, self.position, step.rotation)], axis=-1
+            [contract("thd,hdr->thr", step.as_operand(plain), k_up), rotate(rotary, self.position, step.rotation)],
+            axis=-1,
         )
         keys = [self.kv_norm(latent, step)[:, None], rotate(rotary_key[:, None], self.position, step.rotation)]
         return queries, jnp.concatenate(keys, axis=-1), None

@@ -36,7 +36,7 @@ class MlpModule(nnx.Module):
         self.down = Linear(plan.width, Part(f"{name}.down", hidden), bias=plan.bias, input_units=plan.width)
 
     def __call__(self, x: Float[Array, "tokens hidden"], step: Step) -> Float[Array, "tokens hidden"]:
-        return self.down(self.inner_norm(self.activation(self.up.each(x, step)), step), step)
+        return self.down(self.inner_norm(self.activation(self.up.by_part(x, step)), step), step)
 
 
 class Dense(BranchModule):

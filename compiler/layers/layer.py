@@ -32,7 +32,7 @@ class Layer(nnx.Module):
     ) -> tuple[list[Float[Array, "tokens hidden"]], dict[str, Pool]]:
         """The residual stream after each block, and each branch's cache arrays."""
         streams = []
-        pools: dict[str, tuple[Array, ...]] = {}
+        pools: dict[str, Pool] = {}
         for block in self.plan.layer.blocks:
             residual, outputs = x.astype(jnp.float32), []
             for name in block:

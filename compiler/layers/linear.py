@@ -26,8 +26,7 @@ class Linear(nnx.Module):
             y = step.devices.sum(y, "tp")
         return y if self.bias is None else y + self.bias.get_value()[None]
 
-    def each(self, x: Float[Array, "tokens inputs"], step: Step) -> list[Float[Array, "tokens _part"]]:
-        """The result for each part."""
+    def by_part(self, x: Float[Array, "tokens inputs"], step: Step) -> list[Float[Array, "tokens _part"]]:
         return split(self(x, step), self.slot.parts, step)
 
     def _adapt(self, x: Float[Array, "tokens inputs"], part: Part, step: Step) -> Float[Array, "tokens outputs"]:

@@ -73,7 +73,7 @@ class Experts(nnx.Module):
         sizes = jnp.sum(local[None, :] == jnp.arange(held)[:, None], axis=1, dtype=jnp.int32)
 
         def product(rows: Array, matrix: Weight, bias: Weight | None, bias_share: float = 1.0) -> Array:
-            y = devices.kernels.grouped_linear(step.narrow(rows), matrix.get_value(), sizes).astype(jnp.float32)
+            y = devices.kernels.grouped_linear(step.as_operand(rows), matrix.get_value(), sizes).astype(jnp.float32)
             return y if bias is None else y + bias_share * bias.get_value().at[local[order]].get(mode="clip")
 
         rows = x.astype(jnp.float32)[order // self.plan.active]

@@ -60,5 +60,5 @@ class Step:
     rotation: Rotation | None = None
     side_input: Float[Array, "tokens width"] | None = None
 
-    def narrow(self, x: Array) -> Array:
+    def as_operand(self, x: Array) -> Array:
         return jnp.asarray(x, self.devices.kernels.activation_dtype)
