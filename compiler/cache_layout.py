@@ -10,9 +10,9 @@ from tomlm.compiler.layers.attention import AttentionModule
 from tomlm.compiler.layers.layer import Layer
 from tomlm.compiler.layers.recurrent import RecurrentModule
 from tomlm.compiler.layers.step import Devices
+from tomlm.compiler.plan.attention import KvLayout
 from tomlm.runtime.contract.manifest import CacheGroup, PageArray
 
-KvLayout = Literal["paged", "contiguous", "ring"]
 _Kind = tuple[KvLayout | Literal["state"], int | None]
 
 

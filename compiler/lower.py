@@ -8,8 +8,7 @@ from collections.abc import Mapping
 import chex
 from jaxtyping import Array
 
-from tomlm.compiler.cache_layout import CacheLayout, lay_out
-from tomlm.compiler.layers.attention import AttentionModule
+from tomlm.compiler.cache_layout import CacheLayout
 from tomlm.compiler.network import Network
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
@@ -19,7 +18,6 @@ from tomlm.compiler.weights.durable import convert, describe
 from tomlm.compiler.weights.supply import Supply
 from tomlm.kernels.choice import KernelChoice, check_kernels
 from tomlm.kernels.matrix import Matrix
-from tomlm.kernels.operands import AttentionShape
 from tomlm.runtime.contract.compiled import Adapters, Cache, CompiledSpec, StepInput, Weights
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase
@@ -50,7 +48,7 @@ def lower(
     weights = {
         each.name: describe(each.slot, supplies[each.name], devices, options.quantize) for each in network.wanted()
     }
-    shapes = attention_shapes(network)
+    shapes = network.attention_shapes()
     shares = (info.share(options.tp, options.ep) for info in weights.values())
     kernels = check_kernels(devices.kernels, shapes, [each for each in shares if isinstance(each, Matrix)])
     if kernels != devices.kernels:
@@ -59,9 +57,7 @@ def lower(
     max_context = _max_context(plan, options.max_context)
     buckets = _buckets(kernels.platform, options)
     longest_step = max(bucket.tokens for bucket in buckets if bucket.phase == "prefill")
-    layout = lay_out(
-        [layer.module for layer in network.layers], network.devices, options.kv_layout, max_context, longest_step
-    )
+    layout = network.cache_layout(options.kv_layout, max_context, longest_step)
     if options.kv_layout == "ring" and not any(shape.window for shape in shapes):
         log.warning("No layer of this model has a window, so the ring layout has no effect: its cache stays paged.")
     phases: tuple[Phase, ...] = ("prefill", "decode")
@@ -94,11 +90,6 @@ def lower(
         head=spread_head(network.head, manifest),
         read_weight=lambda name: convert(name, supplies[name].read(), weights[name]),
     )
-
-
-def attention_shapes(network: Network) -> list[AttentionShape]:
-    branches = (branch for layer in network.layers for branch in layer.module.branches.values())
-    return list(dict.fromkeys(branch.shape for branch in branches if isinstance(branch, AttentionModule)))
 
 
 def _step(

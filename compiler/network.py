@@ -3,24 +3,27 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tomlm.compiler.cache_layout import CacheLayout
-from tomlm.compiler.layers.attention import CacheDtype
+from tomlm.compiler.cache_layout import CacheLayout, lay_out
+from tomlm.compiler.layers.attention import AttentionModule, CacheDtype
 from tomlm.compiler.layers.branch import Memory
 from tomlm.compiler.layers.ends import Ends
 from tomlm.compiler.layers.layer import Layer
 from tomlm.compiler.layers.position import rotation
 from tomlm.compiler.layers.step import Devices, Rotation, Step
 from tomlm.compiler.layers.weight import Slot, Weight
+from tomlm.compiler.plan.attention import KvLayout
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Rope
-from tomlm.kernels.operands import Batch, Pool
+from tomlm.kernels.choice import Dtype
+from tomlm.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.kernels.xla import Kernels
 from tomlm.runtime.contract.compiled import Adapters, Cache, StepInput, Weights
 
 M = TypeVar("M", bound=nnx.Module)
@@ -64,6 +67,18 @@ class Network:
         distinct = {each: Blueprint(Layer(each, plan.model, devices, cache_dtype)) for each in set(plan.layers)}
         self.layers = [distinct[each] for each in plan.layers]
 
+    @classmethod
+    def plain(cls, plan: Plan, platform: str = "cpu", dtype: Dtype = "float32") -> "Network":
+        """On one device, with the XLA kernels."""
+        return cls(plan, Devices(Kernels(platform, dtype)), dtype)
+
+    def attention_shapes(self) -> list[AttentionShape]:
+        branches = (branch for layer in self.layers for branch in layer.module.branches.values())
+        return list(dict.fromkeys(branch.shape for branch in branches if isinstance(branch, AttentionModule)))
+
+    def cache_layout(self, forced: KvLayout | None, max_context: int, max_step_tokens: int) -> CacheLayout:
+        return lay_out([layer.module for layer in self.layers], self.devices, forced, max_context, max_step_tokens)
+
     def wanted(self) -> Iterator[Wanted]:
         yield from (Wanted(name, None, slot) for name, slot in self.ends.slots.items())
         for index, layer in enumerate(self.layers):
@@ -101,7 +116,7 @@ class Network:
                 arrays[at.group][at.arrays] = pools[name]
             stages |= {prefix + "+".join(block): each for block, each in zip(plan.layer.blocks, streams, strict=True)}
             x = streams[-1]
-        stages["final_norm"] = step.narrow(ends.leave(x, step))
+        stages["final_norm"] = step.as_operand(ends.leave(x, step))
         return stages, tuple(map(tuple, arrays))
 
     def _rotation(self, rope: Rope, width: int, batch: Batch, horizons: Int[Array, " tokens"]) -> Rotation:
@@ -122,6 +137,6 @@ class Network:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_layer(
-    layer: Blueprint[Layer], weights: Weights, x: Any, memories: dict[str, Memory], step: Step
-) -> tuple[list[Array], dict[str, Pool]]:
+    layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], memories: dict[str, Memory], step: Step
+) -> tuple[list[Float[Array, "tokens hidden"]], dict[str, Pool]]:
     return layer.fill(weights)(x, memories, step)

@@ -5,9 +5,9 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,19 +22,16 @@ from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.problems import SpecError
-from tomlm.compiler.weights.match import Matching, Names
+from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
 from tomlm.compiler.weights.published import Packing
-from tomlm.compiler.weights.stores import Header, Store
+from tomlm.compiler.weights.stores import Store
 from tomlm.compiler.weights.supply import Supply, at_random, from_store, unpacked
-from tomlm.kernels.choice import choose_kernels
-from tomlm.kernels.xla import Kernels
+from tomlm.kernels.choice import Dtype, choose_kernels
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import AdapterSite, Identity, Manifest, Rows
 
 log = logging.getLogger(__name__)
-
-HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
 
 
 def compile_model(source: Path | Source, options: CompileOptions | None = None) -> CompiledSpec:
@@ -46,25 +43,27 @@ def compile_model(source: Path | Source, options: CompileOptions | None = None) 
             source = Source({})
         else:
             source = Source.of(source)
-    bound = bind_source(source, options)
-    plan, packing = bound.plan, Packing.of(source.config)
+    bound, packing = _bind_source(source, options), Packing.of(source.config)
 
     if options.random_weights:
         stated = [config.get(key) for config in (source.config, bound.scope.config) for key in ("dtype", "torch_dtype")]
-        network = build_network(plan, options, str(next(filter(None, stated), "float32")))
+        network = build_network(bound.plan, options, str(next(filter(None, stated), "float32")))
         supplies = {each.name: at_random(each, packing) for each in network.wanted()}
         fingerprint = "random"
     else:
         store = source.open()
-        plan, matching = _match(bound, store, packing)
-        network = build_network(plan, options, _stored_dtype(store))
+        network = build_network(bound.plan, options, _stored_dtype(store))
+        matching = Matcher(bound, network.wanted()).match(store.headers, packing)
+        if matching.problems:
+            raise SpecError(matching.problems)
+        network = _untie_if_needed(network, matching, store)
         supplies = {each.name: from_store(store, matching.pieces[each.name], each.slot) for each in network.wanted()}
         fingerprint = store.fingerprint()
     if options.quantize and packing.encoding != "plain":
         log.info("Weights stored as %s stay so; only the others become %s.", packing.encoding, options.quantize)
 
     identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
-    stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < plan.model.vocab)
+    stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
     return lower(network, supplies, Provenance(identity, stop_ids, _adapter_sites(bound, network)), options)
 
 
@@ -85,7 +84,7 @@ def relower(plan: str, manifest: Manifest, read_weight: Callable[[str], Any], op
     return lower(network, supplies, Provenance(manifest.identity, manifest.stop_ids, manifest.adapter_sites), options)
 
 
-def bind_source(source: Source, options: CompileOptions) -> Bound:
+def _bind_source(source: Source, options: CompileOptions) -> Bound:
     spec = find_spec(source.config, options.spec, source.folder)
     log.info("Using the spec %s.", spec.path)
     bound = bind(spec, source.config)
@@ -101,7 +100,7 @@ def bind_source(source: Source, options: CompileOptions) -> Bound:
 
 def build_network(plan: Plan, options: CompileOptions, stored_dtype: str) -> Network:
     on_cpu = options.target is None and jax.default_backend() == "cpu"
-    dtype: Literal["float32", "bfloat16"] = options.dtype or (
+    dtype: Dtype = options.dtype or (
         "bfloat16" if stored_dtype == "bfloat16" or (stored_dtype == "float16" and not on_cpu) else "float32"
     )
     if options.dtype is None and stored_dtype != dtype:
@@ -111,31 +110,17 @@ def build_network(plan: Plan, options: CompileOptions, stored_dtype: str) -> Net
     )
 
 
-def match_headers(bound: Bound, headers: Mapping[str, Header], packing: Packing) -> tuple[Plan, Matching]:
-    """Match stored tensors to a plan. A tied head that is stored all the same is matched too, in an untied plan."""
-    plans = [bound.plan]
-    if bound.plan.model.tied_head:
-        plans.insert(
-            0, bound.plan.model_copy(update={"model": bound.plan.model.model_copy(update={"tied_head": False})})
-        )
-    for plan in plans:
-        network = Network(plan, Devices(Kernels("cpu", "float32")), "float32")
-        matching = Names(bound.scope, network.wanted()).match(headers, packing, plan.model.layers)
-        if HEAD in matching.pieces:
-            break
-    return plan, matching
-
-
-def _match(bound: Bound, store: Store, packing: Packing) -> tuple[Plan, Matching]:
-    plan, matching = match_headers(bound, store.headers, packing)
-    if matching.problems:
-        raise SpecError(matching.problems)
-    if plan != bound.plan:
-        head, embedding = (unpacked(matching.pieces[name][0].tensors[0].read(store)) for name in (HEAD, EMBEDDING))
-        if np.array_equal(head, embedding):
-            return bound.plan, matching
-        log.warning("The config ties the head to the embedding, but the stored head differs. Using the stored head.")
-    return plan, matching
+def _untie_if_needed(network: Network, matching: Matching, store: Store) -> Network:
+    """The network with a head of its own, if the config ties the head and a different one is stored."""
+    plan = network.plan
+    if not plan.model.tied_head or HEAD not in matching.pieces:
+        return network
+    head, embedding = (unpacked(matching.pieces[name][0].tensors[0].read(store)) for name in (HEAD, EMBEDDING))
+    if np.array_equal(head, embedding):
+        return network
+    log.warning("The config ties the head to the embedding, but the stored head differs. Using the stored head.")
+    untied = plan.model_copy(update={"model": plan.model.model_copy(update={"tied_head": False})})
+    return Network(untied, network.devices, network.cache_dtype)
 
 
 def _stored_dtype(store: Store) -> str:
@@ -143,15 +128,15 @@ def _stored_dtype(store: Store) -> str:
     for header in store.headers.values():
         if "float" in header.dtype.name and header.dtype.itemsize > 1:
             sizes[header.dtype.name] += math.prod(header.shape)
-    return sizes.most_common(1)[0][0]
+    return max(sizes, key=sizes.__getitem__, default="float32")
 
 
 def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
-    names, sites = Names(bound.scope, network.wanted()), {}
-    for wanted in names.wanted:
+    matcher, sites = Matcher(bound, network.wanted()), {}
+    for wanted in matcher.wanted:
         if wanted.layer is not None and wanted.slot.kind == "linear" and not wanted.slot.experts:
             for part in wanted.slot.parts:
-                candidates = list(names.candidates(wanted.layer, part))
+                candidates = list(matcher.candidates(wanted.layer, part))
                 modules = [module for each in candidates if each.rows == candidates[0].rows for module in each.modules]
                 rows = candidates[0].rows if candidates else Rows(groups=1, stride=part.size, start=0, size=part.size)
                 sites[layer_prefix(wanted.layer) + part.role] = AdapterSite(

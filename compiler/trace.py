@@ -8,11 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from tomlm.compiler.cache_layout import lay_out
-from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.network import Network
 from tomlm.compiler.plan.model import Plan
-from tomlm.kernels.xla import Kernels
 from tomlm.runtime.contract.compiled import CompiledSpec, StepInput
 
 
@@ -22,9 +19,9 @@ def trace(compiled: CompiledSpec, ids: Sequence[int]) -> dict[str, Float[np.ndar
     The labels, in order: `embedding`; `layers.N.BLOCK` for each block, such as `layers.0.attention`; `final_norm`;
     `logits`.
     """
-    devices = Devices(Kernels(compiled.manifest.kernels.platform, compiled.manifest.kernels.dtype))
-    network = Network(Plan.model_validate_json(compiled.plan), devices, devices.kernels.dtype)
-    layout = lay_out([layer.module for layer in network.layers], devices, "paged", len(ids), len(ids))
+    chosen = compiled.manifest.kernels
+    network = Network.plain(Plan.model_validate_json(compiled.plan), chosen.platform, chosen.dtype)
+    layout = network.cache_layout("paged", len(ids), len(ids))
     length = jnp.array([len(ids)], jnp.int32)
     tables = tuple(jnp.arange(group.table_width, dtype=jnp.int32)[None] for group in layout.groups)
     given = StepInput(

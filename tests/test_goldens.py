@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 
+from tests.primitives import cover, primitives
 from tests.support import GOLDENS, golden, tiny_compiled
 from tomlm import TomlmError
 from tomlm.authoring import GoldenMismatch, check_golden
 from tomlm.authoring.compare import STEP_TOKENS
-from tomlm.authoring.primitives import cover, primitives
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.reader import shipped_specs

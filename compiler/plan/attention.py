@@ -17,11 +17,13 @@ from tomlm.compiler.plan.base import (
     formula_of,
 )
 
+KvLayout = Literal["paged", "contiguous", "ring"]
+
 
 class Kv(Node):
     """How a layer's keys and values are held."""
 
-    layout: Literal["paged", "contiguous", "ring"] = "paged"
+    layout: KvLayout = "paged"
     """Any pages; one run of pages a sequence; or pages reused behind the window (paged, if there is no window)."""
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.network import Wanted
+from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import StoredName
 from tomlm.compiler.spec.problems import Problem, SpecError
-from tomlm.compiler.spec.scope import Scope
 from tomlm.compiler.weights.published import UNUSED_SCALES, Packing, Stored
 from tomlm.compiler.weights.stores import Header
 from tomlm.runtime.contract.errors import did_you_mean
@@ -18,6 +18,8 @@ from tomlm.runtime.contract.manifest import Rows
 
 WEIGHT_ENDINGS, BIAS_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks"), (".bias", "_bias")
 IGNORED_EVERYWHERE = ("*.inv_freq", *UNUSED_SCALES)
+UNUSED_ADVICE = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
+HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,15 +53,15 @@ class Matching:
 
     @property
     def problems(self) -> list[Problem]:
-        advice = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
-        return [*self.missing, *self.misshapen, *(Problem(name, advice) for name in self.unused)]
+        return [*self.missing, *self.misshapen, *(Problem(name, UNUSED_ADVICE) for name in self.unused)]
 
 
-class Names:
+class Matcher:
     """A spec's weight map, worked out for one network."""
 
-    def __init__(self, scope: Scope, wanted: Iterable[Wanted]) -> None:
-        self.scope, self.map, self.wanted = scope, scope.spec.weights, list(wanted)
+    def __init__(self, bound: Bound, wanted: Iterable[Wanted]) -> None:
+        self.scope, self.map, self.wanted = bound.scope, bound.scope.spec.weights, list(wanted)
+        self._model = bound.plan.model
         self._sizes = {(each.layer, part.role): part.size for each in self.wanted for part in each.slot.parts}
         self._prefixes = (*self.map.prefixes, "")
 
@@ -83,9 +85,9 @@ class Names:
                 name = (self.map.layers + name).replace("{layer}", str(layer))
             yield Candidate(entry, tuple(prefix + name for prefix in self._prefixes), rows)
 
-    def match(self, headers: Mapping[str, Header], packing: Packing, layers: int) -> Matching:
+    def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
         result, used, absent = Matching(), set[str](), []
-        for wanted in self.wanted:
+        for wanted in (*self.wanted, *self._stored_tied_head(headers)):
             pieces = []
             for part in wanted.slot.parts:
                 candidates = list(self.candidates(wanted.layer, part))
@@ -101,16 +103,26 @@ class Names:
                     result.misshapen.append(Problem(candidate.entry.name.origin, str(error)))
             if len(pieces) == len(wanted.slot.parts):
                 result.pieces[wanted.name] = pieces
-        ignored = [*IGNORED_EVERYWHERE, *(each.replace("{layers}", str(layers)) for each in self.map.ignore)]
-        unused = headers.keys() - used
-        for pattern, prefix in itertools.product(ignored, self._prefixes):
-            unused -= set(fnmatch.filter(unused, prefix + pattern))
-        result.unused = sorted(unused)
+        result.unused = self._not_ignored(headers.keys() - used)
         # Suggestions are slow, and only the first few are read.
         result.missing = [
             self._missing(*each, result.unused[: 200 * (index < 10)]) for index, each in enumerate(absent)
         ]
         return result
+
+    def _stored_tied_head(self, headers: Mapping[str, Header]) -> Iterator[Wanted]:
+        """A checkpoint may hold a head although its config ties it. That one is matched too, to be compared."""
+        if self._model.tied_head:
+            table = next(each.slot for each in self.wanted if each.name == EMBEDDING)
+            part = dataclasses.replace(table.parts[0], role="head")
+            if _find(list(self.candidates(None, part)), table, part, headers):
+                yield Wanted(HEAD, None, dataclasses.replace(table, parts=(part,)))
+
+    def _not_ignored(self, names: set[str]) -> list[str]:
+        own = (each.replace("{layers}", str(self._model.layers)) for each in self.map.ignore)
+        for pattern, prefix in itertools.product([*IGNORED_EVERYWHERE, *own], self._prefixes):
+            names = names - set(fnmatch.filter(names, prefix + pattern))
+        return sorted(names)
 
     def _missing(self, slot: Slot, part: Part, candidates: list[Candidate], unused: list[str]) -> Problem:
         if not candidates:

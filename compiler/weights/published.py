@@ -88,7 +88,7 @@ class Stored:
             *stack, rows, columns = shape
             for block in [packing.block] if packing.block else [(rows, columns), (1, columns)]:
                 grid = (*stack, -(-rows // block[0]), -(-columns // block[1]))
-                if squeezed(headers[found].shape) == squeezed(grid):
+                if _squeezed(headers[found].shape) == _squeezed(grid):
                     return cls(name, shape, "fp8", found, block)
             raise ValueError(f"'{found}' has the shape {list(headers[found].shape)}, but {list(grid)} was expected.")
         if dtype.itemsize < 2 or not jnp.issubdtype(dtype, jnp.floating):
@@ -108,5 +108,5 @@ class Stored:
         return Matrix(values, by_row, self.shape, "fp8", min(self.block[1], columns))
 
 
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)

@@ -41,6 +41,7 @@ def test_the_schema_accepts_real_specs_and_refuses_mistakes(spec_command):
         'position.pairing = "halfs"',
         'weights.attention.query = "q_proj"',
         'extends = "lama"',
+        "attention.when = true",
         "[[layers]]\nattention.window = 8",
     ]:
         assert not validator.is_valid(tomllib.loads(mistake)), mistake

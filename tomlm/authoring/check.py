@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.authoring.outline import Outline
-from tomlm.compiler.pipeline import match_headers
 from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import Settings, Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.reader import read_with_problems, shipped_specs
-from tomlm.compiler.weights.published import Packing
+from tomlm.compiler.weights.match import UNUSED_ADVICE
 from tomlm.runtime.contract.errors import did_you_mean
 
 
@@ -44,7 +43,7 @@ def check_spec(name: str, outline: Outline | None) -> Findings:
         repair = did_you_mean(key, spec.config) or " Read it in [config], or list it under `inert`."
         findings.warnings.append(f"the spec does not read the config's '{key}'.{repair}")
     try:
-        findings.problems += _tensor_problems(bound, outline)
+        findings.problems += _tensor_problems(bound, outline or Outline(config, None))
     except SpecError as error:
         findings.problems += condense(each for each in error.problems if not _follows(each, problems))
     if outline and outline.headers is None:
@@ -112,12 +111,9 @@ def _follows(problem: Problem, earlier: list[Problem]) -> bool:
     return bool(earlier) and ("is required" in problem.message or "is needed" in problem.message)
 
 
-def _tensor_problems(bound: Bound, outline: Outline | None) -> list[str]:
-    if outline is None or outline.headers is None:
-        _, matching = match_headers(bound, {}, Packing())
-        unnamed = [each for each in matching.missing if not isinstance(each.where, Origin)]
-        return condense(unnamed)
-    _, matching = match_headers(bound, outline.headers, Packing.of(outline.config))
-    advice = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
-    unused = [f"{tensor}: {advice}" for tensor in outline.describe(matching.unused)]
+def _tensor_problems(bound: Bound, outline: Outline) -> list[str]:
+    matching = outline.match(bound)
+    if outline.headers is None:  # All that can be told is which roles the spec gives no name.
+        return condense(each for each in matching.missing if not isinstance(each.where, Origin))
+    unused = [f"{tensor}: {UNUSED_ADVICE}" for tensor in outline.describe(matching.unused)]
     return [*condense([*matching.missing, *matching.misshapen]), *unused]

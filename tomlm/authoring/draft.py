@@ -9,14 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tomlm.authoring.outline import Outline
-from tomlm.compiler.pipeline import match_headers
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Origin, SpecError
 from tomlm.compiler.spec.reader import read_spec, shipped_specs
 from tomlm.compiler.spec.scope import Scope
 from tomlm.compiler.spec.vocabulary import is_expression
-from tomlm.compiler.weights.published import Packing
 from tomlm.runtime.contract.errors import TomlmError
 
 FINALISTS = 16
@@ -76,7 +74,7 @@ def _fits(outline: Outline, names: list[str]) -> Iterator[Fit]:
 def _fit(spec: Spec, outline: Outline, prefixes: tuple[str, ...]) -> Fit:
     weights = dataclasses.replace(spec.weights, prefixes=prefixes + spec.weights.prefixes)
     bound = bind(dataclasses.replace(spec, weights=weights), outline.config)
-    _, matching = match_headers(bound, outline.headers or {}, Packing.of(outline.config))
+    matching = outline.match(bound)
     unmatched: dict[object, str] = {}
     for each in (*matching.missing, *matching.misshapen):
         role = f"{each.where.key}: " if isinstance(each.where, Origin) else ""

@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
 from tomlm.authoring import patterns
 from tomlm.authoring.outline import read_source
 from tomlm.compiler.layers.attention import AttentionModule
@@ -75,11 +73,7 @@ class Explanation:
     def _figures(self) -> dict[str, Any]:
         manifest, room = self.manifest, self.room
         per_sequence = sum(group.pages_for(self.context) * group.page_bytes for group in manifest.cache_groups)
-        pool = room.kv_memory
-        if room.memory is not None:
-            shares = (info.share(manifest.tp, manifest.ep) for info in manifest.weights.values())
-            weights = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(list(shares)))
-            pool = max(room.memory - weights, 0)
+        pool = room.kv_memory if room.memory is None else max(room.memory - manifest.weight_bytes_per_device, 0)
         return {
             "dtype": manifest.kernels.dtype,
             "parameters": sum(math.prod(info.shape) for info in manifest.weights.values()),

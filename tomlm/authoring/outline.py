@@ -12,8 +12,12 @@ import numpy as np
 from tomlm import hub
 from tomlm.authoring import patterns
 from tomlm.authoring.golden import Golden
+from tomlm.compiler.network import Network
 from tomlm.compiler.source import Source
+from tomlm.compiler.spec.bind import Bound
+from tomlm.compiler.weights.match import Matcher, Matching
 from tomlm.compiler.weights.orbax import is_orbax
+from tomlm.compiler.weights.published import Packing
 from tomlm.compiler.weights.safetensors import DTYPES
 from tomlm.compiler.weights.stores import Header
 from tomlm.runtime.contract.errors import TomlmError
@@ -26,6 +30,11 @@ class Outline:
     config: dict[str, Any]
     headers: Mapping[str, Header] | None
     """None if only the config is known."""
+
+    def match(self, bound: Bound) -> Matching:
+        """With no headers, every weight is missing."""
+        packing = Packing() if self.headers is None else Packing.of(self.config)
+        return Matcher(bound, Network.plain(bound.plan).wanted()).match(self.headers or {}, packing)
 
     def describe(self, names: Iterable[str]) -> list[str]:
         """These tensors with their shapes, a line for each that repeats across layers and experts."""

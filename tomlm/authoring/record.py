@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from tomlm.authoring.golden import Golden, Normal, checksum, compress, draw, save_checkpoint
+from tomlm.authoring.golden import FORMAT, Golden, Normal, checksum, compress, draw, save_checkpoint
 from tomlm.runtime.contract.errors import TomlmError
 
 PROMPT_TOKENS = 61  # Several prefill chunks and a ragged last one: enough to wrap a ring.
@@ -45,7 +45,7 @@ def record_golden(
             outputs = _outputs(load(save_checkpoint(Path(folder), config, weights)), attempt, prompt_tokens)
         if isinstance(outputs, dict):
             recipe = {"config": config, "tensors": normals, "seed": attempt, "checksum": checksum(weights)}
-            return Golden.model_validate({"format": 1, "reference": reference, **recipe, **outputs})
+            return Golden.model_validate({"format": FORMAT, "reference": reference, **recipe, **outputs})
     raise TomlmError(
         f"None of {SEEDS_TRIED} seeds gave a trustworthy golden; with the last, {outputs}. "
         "Choose scales and multipliers that keep activations and logits near unit size."

@@ -1,5 +1,6 @@
 """The JSON Schema of a spec, for editors. Its settings come from the plan's classes, and its roles from `ROLES`."""
 
+import re
 from typing import Any
 
 from tomlm.compiler.plan.model import Tables
@@ -41,6 +42,7 @@ def spec_schema() -> Schema:
     }
     stored = _table({"name": _TEXT, "groups": _or_expression({"type": "integer"}), "transposed": {"type": "boolean"}})
     one_name = {"anyOf": [_TEXT, stored | {"required": ["name"]}]}
+    inner = set(re.findall(r"#/\$defs/(\w+)", str(plan["$defs"])))
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "tomlm spec",
@@ -48,15 +50,15 @@ def spec_schema() -> Schema:
         "$defs": {
             "Expression": _TEXT | {"pattern": "^="},
             "Stored": {"anyOf": [one_name, {"type": "array", "items": one_name}]},
-            **{name: _settings(node) for name, node in plan["$defs"].items()},
+            **{name: _settings(node, name in inner) for name, node in plan["$defs"].items()},
         },
     }
 
 
-def _settings(node: Schema) -> Schema:
-    """No key is required, since a parent spec or another table may give it."""
+def _settings(node: Schema, is_inner: bool) -> Schema:
+    """No key is required, since a parent spec or another table may give it. Only an inner table takes `when`."""
     keys = {name: _or_expression(_as_written(key)) for name, key in node["properties"].items()}
-    return _table(keys | {"when": _WHEN}) | {"description": node.get("description", "")}
+    return _table(keys | ({"when": _WHEN} if is_inner else {})) | {"description": node.get("description", "")}
 
 
 def _as_written(value: Schema) -> Schema:

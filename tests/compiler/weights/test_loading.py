@@ -96,6 +96,14 @@ def test_missing_unused_and_misshapen_tensors_are_all_reported(folder):
     assert unused.startswith("extra: the spec does not use this tensor")
 
 
+def test_a_misshapen_head_is_named_as_such_although_it_is_tied(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    rewrite(folder, lambda old: old | {"lm_head.weight": old[QUERY]})
+    with pytest.raises(TomlmError, match=r"weights\.head: 'lm_head\.weight' has the shape"):
+        compile_model(folder)
+
+
 def test_stacked_experts_equal_separate_ones(tmp_path):
     def stack(tensors):
         for prefix in (f"model.layers.{layer}.mlp.experts" for layer in (1, 2, 3)):
