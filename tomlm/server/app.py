@@ -9,9 +9,10 @@ from starlette.exceptions import HTTPException
 
 from tomlm.protocol.errors import RequestError
 from tomlm.protocol.service import CHAT, COMPLETIONS, DECIDE, Service
-from tomlm.server.delivery import Delivery, Doorbell, Watch, json_response
-from tomlm.server.gate import Gate, error_response, read_body
+from tomlm.server.delivery import Delivery, Doorbell, Watch
+from tomlm.server.gate import Gate, read_body
 from tomlm.server.metrics import Metrics
+from tomlm.server.responses import error_response, json_response
 
 
 def create_app(service: Service, *, api_key: str | None, max_requests: int) -> FastAPI:

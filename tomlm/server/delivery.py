@@ -5,15 +5,13 @@ import collections
 import contextlib
 from collections.abc import Callable, Iterator
 
-import pydantic_core
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tomlm.protocol.errors import error_body
-from tomlm.protocol.exchange import Exchange, Json
-from tomlm.server.gate import logged_refusal
+from tomlm.protocol.exchange import Exchange
 from tomlm.server.metrics import Metrics
+from tomlm.server.responses import error_event, event, json_response
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -25,11 +23,11 @@ class Doorbell:
         self._rung = collections.deque[asyncio.Event]()
         self._waking = False
 
-    def ringer(self, event: asyncio.Event) -> Callable[[], None]:
+    def ringer(self, news: asyncio.Event) -> Callable[[], None]:
         loop = asyncio.get_running_loop()
 
         def ring() -> None:
-            self._rung.append(event)
+            self._rung.append(news)
             if not self._waking:
                 self._waking = True
                 with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
@@ -98,21 +96,12 @@ class Delivery(Response):
         while True:
             await watch.wait()
             try:
-                events = b"".join(map(_event, self._exchange.chunks()))
+                events = b"".join(map(event, self._exchange.chunks()))
             except Exception as error:
-                events = _event(error_body(logged_refusal(error)))
+                events = error_event(error)
                 break
             if self._exchange.finished:
                 break
             if events:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
-
-
-def json_response(body: Json) -> Response:
-    return Response(pydantic_core.to_json(body, inf_nan_mode="null"), media_type="application/json")
-
-
-def _event(chunk: Json) -> bytes:
-    # ASCII only, since some clients split lines at U+2028 and U+0085 too.
-    return b"data: " + pydantic_core.to_json(chunk, ensure_ascii=True, inf_nan_mode="null") + b"\n\n"

@@ -3,28 +3,24 @@
 import asyncio
 import contextlib
 import hmac
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import pydantic_core
 from fastapi import Request
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tomlm.protocol.errors import RequestError, as_request_error, error_body
+from tomlm.protocol.errors import RequestError
 from tomlm.protocol.service import CHAT, COMPLETIONS, DECIDE
 from tomlm.server.metrics import Metrics
-
-logger = logging.getLogger(__name__)
+from tomlm.server.responses import error_response
 
 MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
 _CLIENT_LEFT = 499  # As nginx logs it. No response is sent.
 _ROUTES = (COMPLETIONS, CHAT, DECIDE, "/v1/models", "/health", "/metrics")
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Gate:
@@ -76,19 +72,6 @@ class Gate:
             yield
         finally:
             self._open -= 1
-
-
-def logged_refusal(error: Exception) -> RequestError:
-    """A client learns why its request was bad. The cause of a fault of ours goes only to the log."""
-    refusal = as_request_error(error)
-    if refusal.status == 500:
-        logger.error("A request failed.", exc_info=error)
-    return refusal
-
-
-def error_response(error: Exception) -> JSONResponse:
-    refusal = logged_refusal(error)
-    return JSONResponse(error_body(refusal), refusal.status, _HEADERS.get(refusal.status))
 
 
 async def read_body(request: Request) -> Any:

@@ -11,11 +11,11 @@ import uvicorn
 from tomlm.protocol.service import Service
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.server.app import create_app
+from tomlm.server.connection import HEADER_SECONDS, Connection
 
 logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 300
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients and load balancers keep an idle connection, so that they close first.
 
 
 def claim(host: str, port: int) -> socket.socket:
@@ -46,12 +46,13 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
 
     config = uvicorn.Config(
         create_app(service, api_key=api_key, max_requests=max_requests),
+        http=Connection,
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=HEADER_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     config.load()
