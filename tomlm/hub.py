@@ -6,7 +6,7 @@ import glob
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from tomlm.caches import cache_folder
 from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import member, read_json
+from tomlm.runtime.contract.files import member
 from tomlm.runtime.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 logger = logging.getLogger(__name__)
@@ -32,23 +32,24 @@ def is_hub_id(name: str) -> bool:
 
 
 def fetch(hub_id: str, weights: bool = True) -> Path:
-    """The folder of a checkpoint. One that was fetched before is found without the network."""
-    repo, revision = _split(hub_id)
-    cached = _cached_snapshot(repo, revision)
-    usable = cached if cached and _has_files(cached, weights) else None
-    if usable and _fetched_whole(usable):
-        return usable
-    try:
-        with _explained(repo):
-            folder = _download_small_files(repo, revision)
-            if weights:
-                _download_weights(repo, folder)
-    except TomlmError as error:
-        if usable is None:
-            raise
-        logger.debug("Using the cached files of %s as they are. %s", repo, error)
-        return usable
-    return folder
+    """The folder of a checkpoint."""
+
+    def download(repo: str, revision: str) -> Path:
+        folder = _download_small_files(repo, revision)
+        if not (folder / "config.json").exists():
+            raise TomlmError(
+                f"{repo} has no config.json. Name a checkpoint in the transformers format, not GGUF or a LoRA."
+            )
+        if weights:
+            _download_weights(repo, folder)
+        return folder
+
+    return _fetch_once(hub_id, download, lambda folder: _has_files(folder, weights))
+
+
+def fetch_tokenizer(hub_id: str) -> Path:
+    """The folder of a repository's tokenizer. It need hold no model."""
+    return _fetch_once(hub_id, _download_small_files, _has_tokenizer)
 
 
 def fetch_outline(hub_id: str) -> tuple[Path, Tensors]:
@@ -71,6 +72,23 @@ def fetch_outline(hub_id: str) -> tuple[Path, Tensors]:
     return folder, tensors
 
 
+def _fetch_once(hub_id: str, download: Callable[[str, str], Path], suffices: Callable[[Path], bool]) -> Path:
+    """What was fetched before is found without the network."""
+    repo, revision = _split(hub_id)
+    cached = _cached_snapshot(repo, revision)
+    usable = cached if cached and suffices(cached) else None
+    if usable and _fetched_whole(usable):
+        return usable
+    try:
+        with _explained(repo):
+            return download(repo, revision)
+    except TomlmError as error:
+        if usable is None:
+            raise
+        logger.debug("Using the cached files of %s as they are. %s", repo, error)
+        return usable
+
+
 def _split(hub_id: str) -> tuple[str, str]:
     if not is_hub_id(hub_id):
         raise TomlmError(f"'{hub_id}' is neither a path that exists nor a hub id of the form OWNER/NAME.")
@@ -88,16 +106,17 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
 
 def _weight_files(folder: Path) -> list[str]:
     """The index decides, since many repositories hold a second copy of the weights under other names."""
-    if not (folder / INDEX).exists():
-        return [SINGLE_FILE]
-    shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise TomlmError(f"{folder / INDEX} has no weight_map of file names. Ask the model's publisher to mend it.")
-    return sorted(set(shards.values()))
+    from tomlm.compiler.weights.safetensors import shard_names
+
+    return shard_names(member(folder, INDEX)) if (folder / INDEX).exists() else [SINGLE_FILE]
 
 
 def _has_files(folder: Path, weights: bool) -> bool:
     return all(member(folder, name).is_file() for name in ["config.json", *(_weight_files(folder) if weights else [])])
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt"))
 
 
 def _receipt(folder: Path) -> Path:
@@ -122,10 +141,6 @@ def _download_small_files(repo: str, revision: str) -> Path:
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
         if not (folder / "tokenizer.json").exists():
             snapshot_download(repo, revision=folder.name, allow_patterns=[*patterns, *VOCABULARY_FILES])
-    if not (folder / "config.json").exists():
-        raise TomlmError(
-            f"{repo} has no config.json. Name a checkpoint in the transformers format, not GGUF or a LoRA."
-        )
     found = [name for pattern in (*patterns, *VOCABULARY_FILES) for name in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207
     with contextlib.suppress(OSError):  # The only cost is another look-up next time.
         _receipt(folder).parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ from tomlm.runtime.contract.manifest import Manifest
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.placement import Placement, Progress
 from tomlm.runtime.text.assets import TextAssets
-from tomlm.sources import Opened, Options, locate, open_source
+from tomlm.sources import Opened, Options, locate_tokenizer, open_source
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def open_model(model: Any, options: Options, progress: Progress | None = None) -
         progress=progress,
     )
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
-    return Model(name, engine, text, functools.partial(_with_adapter_slots, opened), opened.model_type)
+    return Model(name, engine, text, functools.partial(_with_adapter_slots, opened))
 
 
 def save_artifact(model: Any, destination: Path, options: Options, progress: Progress) -> None:
@@ -120,17 +120,13 @@ def _given(options: Options) -> Options:
 
 def _open(model: Any, options: Options) -> tuple[Opened, TextAssets]:
     choices = {name: value for name, value in options.items() if name in CompileChoices.__optional_keys__}
-    tokenizer = _tokenizer_folder(options["tokenizer"]) if "tokenizer" in options else None
+    tokenizer = locate_tokenizer(options["tokenizer"]) if "tokenizer" in options else None
     opened = open_source(model, choices, options.get("config"), tokenizer, relower="relower" in options)
     folder = tokenizer or opened.folder
     text = TextAssets.read(folder, opened.folder) if folder else TextAssets()
     if tokenizer and text.tokenizer is None:
         raise TomlmError(f"{tokenizer} has no tokenizer.json. Name a folder or a hub id that has one.")
     return opened, text
-
-
-def _tokenizer_folder(name: Name) -> Path:
-    return Path(name).parent if Path(name).name == "tokenizer.json" else locate(name, weights=False)
 
 
 def _drafter(options: Options) -> Literal["ngram"] | CompiledSpec | None:

@@ -67,7 +67,21 @@ def open_source(
 
 
 def locate(name: str | os.PathLike[str], weights: bool) -> Path:
-    """A path that exists, or else the hub's files of that name."""
+    """A path that exists, or else the hub's checkpoint of that name."""
+
+    def fetch(hub_id: str) -> Path:
+        _need_compiler(f"{hub_id} is not an artifact")
+        return hub.fetch(hub_id, weights)
+
+    return _locate(name, fetch)
+
+
+def locate_tokenizer(name: str | os.PathLike[str]) -> Path:
+    """The folder of a tokenizer that is named by its folder, its tokenizer.json or a hub id."""
+    return _locate(Path(name).parent if Path(name).name == "tokenizer.json" else name, hub.fetch_tokenizer)
+
+
+def _locate(name: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
     text = os.fspath(name)
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
     if text and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
@@ -75,7 +89,7 @@ def locate(name: str | os.PathLike[str], weights: bool) -> Path:
             raise TomlmError(f"{path} is a file. Name a folder of safetensors and config.json, or a .toml spec.")
         return path
     if isinstance(name, str) and hub.is_hub_id(name) and path.suffix.lower() != ".toml":
-        return hub.fetch(name, weights)
+        return fetch(name)
     neighbours = [other.name for other in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
     raise TomlmError(f"There is no file or folder '{text}'.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
 

@@ -14,6 +14,9 @@ from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
+import tomlm
+from tests.support import tiny_checkpoint
+from tests.support_text import write_tokenizer
 from tomlm import TomlmError, hub
 
 COMMIT = "c" * 40
@@ -117,6 +120,24 @@ def test_t4_another_programs_snapshot_is_completed_online_and_used_as_it_is_offl
 def test_the_vocabulary_is_fetched_only_without_a_tokenizer(server):
     del server.files["tokenizer.json"]
     assert (hub.fetch("owner/model") / "vocab.json").exists()
+
+
+def test_a_tokenizer_may_come_from_a_repository_with_no_config(server, tmp_path):
+    (tmp_path / "text").mkdir()
+    server.files = {path.name: path.read_bytes() for path in write_tokenizer(tmp_path / "text").iterdir()}
+    with tomlm.load(tiny_checkpoint(), tokenizer="owner/model", kv_memory="1MiB") as model:
+        assert model.has_chat_template
+    server.requests.clear()
+    assert (hub.fetch_tokenizer("owner/model") / "tokenizer.json").exists()
+    assert not server.requests
+    with pytest.raises(TomlmError, match=r"has no config\.json"):
+        hub.fetch("owner/model")
+
+
+def test_a_repository_with_no_tokenizer_is_named(server):
+    server.files = {"README.md": b"Nothing."}
+    with pytest.raises(TomlmError, match=r"has no tokenizer\.json"):
+        tomlm.load(tiny_checkpoint(), tokenizer="owner/model")
 
 
 def test_an_outline_is_the_same_with_and_without_the_weights(server):
