@@ -1,13 +1,9 @@
 """A loaded model, and the one path that every request takes: `prepare`, then `submit`."""
 
 import functools
-import logging
-import numbers
-import operator
 import os
 import queue
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,11 +11,12 @@ from tomlm.adapters import AdapterFolders
 from tomlm.completion import Completion, Delta
 from tomlm.generation import Generation, Prepared
 from tomlm.options import RequestOptions
+from tomlm.prompts import RAW_NEW_TOKENS, Prompt, as_ids, each_prompt, fit_to_context, is_chat
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import Manifest
 from tomlm.runtime.engine import Engine
-from tomlm.runtime.request import Adapter, Probe, ProbeResult, Request
+from tomlm.runtime.request import Adapter, Request
 from tomlm.runtime.text.assets import TextAssets
 from tomlm.runtime.text.template import ChatTemplate, Message, check_template_args
 from tomlm.runtime.text.tokenizer import Tokenizer
@@ -28,19 +25,15 @@ if TYPE_CHECKING:
     from tomlm.decide import Decision
     from tomlm.runtime.grammar import Grammars
 
-logger = logging.getLogger(__name__)
+PUBLIC_METHODS = ("generate", "chat", "stream", "decide", "decide_many", "close")
 
-RAW_NEW_TOKENS = 256
-"""The default for a raw prompt. Unlike a chat, it seldom ends by itself."""
-
-Prompt = str | Sequence[int] | Sequence[Message]
 Tools = Sequence[Mapping[str, Any]]
 
 
 class Model:
     """Made by `tomlm.load`. Requests from any number of threads share one batch.
 
-    `generate`, `chat`, `stream`, `decide`, `decide_many` and `close` are public. The rest serves the commands.
+    Only the methods in `PUBLIC_METHODS` are public. The rest serves the commands, and may change in any release.
     """
 
     def __init__(
@@ -49,12 +42,10 @@ class Model:
         engine: Engine,
         text: TextAssets,
         with_adapter_slots: Callable[[int], CompiledSpec | None],
-        model_type: str | None = None,
     ) -> None:
         self.name = name
         self.engine = engine
-        self.model_type = model_type
-        self.stop_ids = frozenset(
+        self._stop_ids = frozenset(
             id for id in (*text.stop_ids, *engine.manifest.stop_ids) if 0 <= id < engine.manifest.vocab_size
         )
         self._text = text
@@ -63,7 +54,7 @@ class Model:
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order."""
         checked = RequestOptions.parse(**options)
-        return self.complete([self.prepare(prompt, checked) for prompt in _each_prompt(prompts)])
+        return self.complete([self.prepare(prompt, checked) for prompt in each_prompt(prompts)])
 
     def chat(self, messages: Sequence[Message], *, tools: Tools | None = None, **options: Any) -> Completion:
         """The assistant's next message."""
@@ -79,15 +70,15 @@ class Model:
 
     def decide(self, schema: Any, context: str, **options: Any) -> "Decision[Any]":
         """Typed values with probabilities for the fields of a Pydantic class or a JSON Schema. No text is generated."""
-        from tomlm.decide import Decider
+        from tomlm.decide import DecideOptions, Decider
 
-        return Decider(self, schema, **options).decide(context)
+        return Decider(self, schema, DecideOptions.parse(**options)).decide(context)
 
     def decide_many(self, schema: Any, contexts: Iterable[str], **options: Any) -> "Iterator[Decision[Any]]":
         """A decision for each context, in order."""
-        from tomlm.decide import Decider
+        from tomlm.decide import DecideOptions, Decider
 
-        return Decider(self, schema, **options).decide_many(contexts)
+        return Decider(self, schema, DecideOptions.parse(**options)).decide_many(contexts)
 
     def close(self) -> None:
         """Cancel what is running. Memory is freed once nothing refers to the model."""
@@ -102,19 +93,22 @@ class Model:
     def __repr__(self) -> str:
         return f"<tomlm.Model {self.name}>"
 
+    def __dir__(self) -> Iterable[str]:
+        return PUBLIC_METHODS
+
     def prepare(self, prompt: Prompt, options: RequestOptions) -> Prepared:
         """Do all of a request's slow work on the caller's thread."""
-        if _is_chat(prompt):
+        if is_chat(prompt):
             return self.prepare_chat(prompt, options)  # type: ignore[arg-type]
         if options.system is not None or options.chat_template_kwargs:
             raise TomlmError("A system message and template arguments need a chat. Leave them out of a raw prompt.")
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else _as_ids(prompt)
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
         return self._prepare(ids, options, RAW_NEW_TOKENS)
 
     def prepare_chat(
         self, messages: Sequence[Message], options: RequestOptions, tools: Tools | None = None
     ) -> Prepared:
-        if options.system is not None and _is_chat(messages):
+        if options.system is not None and is_chat(messages):
             if messages[0].get("role") == "system":
                 raise TomlmError("The chat already starts with a system message. Leave out the system option.")
             messages = [{"role": "system", "content": options.system}, *messages]
@@ -149,9 +143,6 @@ class Model:
             generation.future.result()
         finally:
             generation.cancel()
-
-    def score(self, probe: Probe) -> Future[ProbeResult]:
-        return self.engine.score(probe)
 
     def adapter(self, folder: str | os.PathLike[str]) -> Adapter:
         return self._adapters.get(Path(folder))
@@ -190,7 +181,7 @@ class Model:
     def grammars(self) -> "Grammars":
         from tomlm.runtime.grammar import Grammars
 
-        return Grammars(self.tokenizer.json, self.manifest.vocab_size, self.stop_ids)
+        return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
 
     def _prepare(self, ids: Sequence[int], options: RequestOptions, default_new_tokens: int) -> Prepared:
         if not ids:
@@ -198,13 +189,13 @@ class Model:
         if options.stop:
             self.tokenizer  # noqa: B018 - Stop strings need one.
         wanted = self._text.defaults.max_new_tokens or default_new_tokens
-        ids, new_tokens = _fit(ids, options, wanted, self.engine.max_context)
+        ids, new_tokens = fit_to_context(ids, options, wanted, self.engine.max_context)
         request = Request(
             prompt_ids=tuple(ids),
             max_new_tokens=new_tokens,
             sampling=self._text.defaults.sampling(dict(options)),
             n=options.n,
-            stop_ids=frozenset() if options.ignore_eos else self.stop_ids,
+            stop_ids=frozenset() if options.ignore_eos else self._stop_ids,
             top_logprobs=options.top_logprobs,
             prompt_logprobs=options.logprobs,
             adapter=self.adapter(options.adapter) if options.adapter else None,
@@ -213,44 +204,8 @@ class Model:
         return Prepared(request, options)
 
 
-def _fit(ids: Sequence[int], options: RequestOptions, default_new_tokens: int, limit: int) -> tuple[Sequence[int], int]:
-    """The prompt and the number of new tokens, such that both fit the context. Only a default is cut unasked."""
-    asked = options.max_new_tokens
-    reserved = asked if asked is not None else min(default_new_tokens, RAW_NEW_TOKENS, limit // 2)
-    needed = 1 if asked is None else asked
-    if len(ids) + needed > limit:
-        if not options.crop_prompt or reserved >= limit:
-            raise TomlmError(
-                f"The prompt's {len(ids):,} tokens and {needed:,} new ones exceed the context of {limit:,} tokens. "
-                "Shorten the prompt, lower max_new_tokens, or drop the prompt's start with crop_prompt (--crop-prompt)."
-            )
-        logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) + reserved - limit, len(ids))
-        ids = ids[reserved - limit :]
-    return ids, min(default_new_tokens, limit - len(ids)) if asked is None else asked
-
-
 def _one_sample(method: str, options: dict[str, Any]) -> RequestOptions:
     checked = RequestOptions.parse(**options)
     if checked.n > 1:
         raise TomlmError(f"{method} gives one sample. For n={checked.n}, use generate, which takes chats too.")
     return checked
-
-
-def _is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-
-
-def _each_prompt(prompts: Any) -> list[Prompt]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]  # type: ignore[list-item]
-    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [items] if items and isinstance(items[0], Mapping | numbers.Integral) else items
-
-
-def _as_ids(prompt: Any) -> list[int]:
-    try:
-        if not isinstance(prompt, bytes | Mapping | Set):
-            return [operator.index(id) for id in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
-    except TypeError:
-        pass
-    raise TomlmError(f"A prompt is a string, a list of token ids or a list of messages, not {prompt!r:.80}.")

@@ -1,7 +1,7 @@
 """The options of a request. The CLI, the Python API, batch files and the server all check theirs here."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -17,10 +17,30 @@ Share = Annotated[float, Field(ge=0, le=1)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
-class RequestOptions(BaseModel):
-    """A sampling option left as None takes the checkpoint's default. Make one with `parse`."""
+class CheckedOptions(BaseModel):
+    """Options that a user gives by name. Make them with `parse`, which explains a mistake."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    KIND: ClassVar[str]
+
+    @classmethod
+    def parse(cls, /, **options: Any) -> Self:
+        """An option given as None counts as left out."""
+        for name in options.keys() - cls.model_fields.keys():
+            raise TomlmError(f"There is no {cls.KIND} option '{name}'.{did_you_mean(name, cls.model_fields)}")
+        try:
+            return cls(**{name: value for name, value in options.items() if value is not None})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(str(part)[:64] for part in fault["loc"])
+            raise TomlmError(f"Bad value for {place}: {fault['input']!r:.80}. {fault['msg']}.") from None
+
+
+class RequestOptions(CheckedOptions):
+    """A sampling option left as None takes the checkpoint's default."""
+
+    KIND = "request"
 
     max_new_tokens: Count | None = None
     """By default a chat may fill the context, and a raw prompt gets 256 tokens."""
@@ -53,17 +73,6 @@ class RequestOptions(BaseModel):
 
     system: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
-
-    @classmethod
-    def parse(cls, /, **options: Any) -> Self:
-        """An option given as None counts as left out."""
-        for name in options.keys() - cls.model_fields.keys():
-            raise TomlmError(f"There is no request option '{name}'.{did_you_mean(name, cls.model_fields)}")
-        try:
-            return cls(**{name: value for name, value in options.items() if value is not None})
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise TomlmError(f"Bad value for {fault['loc'][0]}: {fault['input']!r:.80}. {fault['msg']}.") from None
 
     @field_validator("stop", mode="before")
     @classmethod

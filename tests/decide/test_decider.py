@@ -159,15 +159,15 @@ def test_contexts_go_in_groups_when_their_forks_together_outgrow_the_context(mon
         started.append(probe)
         raise tomlm.TomlmError("Not run.")
 
-    monkeypatch.setattr(model, "score", refuse)
-    assert len(list(itertools.islice(Decider(model, schema).outcomes("abcd"), 2))) == 2
+    monkeypatch.setattr(model.engine, "score", refuse)
+    assert len(list(itertools.islice(Decider(model, schema, DecideOptions()).outcomes("abcd"), 2))) == 2
     assert len(started) == 4
 
 
 def test_work_that_nobody_will_read_is_cancelled(monkeypatch):
     model, unread = roomy(), concurrent.futures.Future()
-    ways = iter([model.score, model.score, lambda probe: unread])
-    monkeypatch.setattr(model, "score", lambda probe: next(ways)(probe))
+    ways = iter([model.engine.score, model.engine.score, lambda probe: unread])
+    monkeypatch.setattr(model.engine, "score", lambda probe: next(ways)(probe))
     assert len(list(itertools.islice(model.decide_many(FLAG, ["a", "b", "c"]), 2))) == 2
     assert unread.cancelled()
 
@@ -175,7 +175,7 @@ def test_work_that_nobody_will_read_is_cancelled(monkeypatch):
 def test_contexts_are_taken_as_needed_and_a_bad_one_spoils_only_itself():
     model = roomy()
     texts = itertools.chain(["a", "x" * model.engine.max_context, 7, "\ud800"], itertools.repeat("b"))
-    outcomes = itertools.islice(Decider(model, FLAG).outcomes(texts), 5)
+    outcomes = itertools.islice(Decider(model, FLAG, DecideOptions()).outcomes(texts), 5)
     assert [isinstance(outcome, tomlm.TomlmError) for outcome in outcomes] == [False, True, True, True, False]
 
 
@@ -183,7 +183,7 @@ def test_255_choices_and_one():
     decision = roomy().decide({"properties": {"n": {"enum": [*range(255)]}, "k": {"const": "k"}}}, TEXT)
     assert sum(decision.fields["n"].probabilities.values()) == pytest.approx(1)
     assert decision.value["k"] == "k"
-    assert roomy().decide({"properties": {"k": {"const": None}}}, TEXT).to_json()["fields"] == {
+    assert roomy().decide({"properties": {"k": {"const": None}}}, TEXT).to_dict()["fields"] == {
         "k": {"value": None, "probabilities": {"null": 1}, "margin": 1, "allowed_mass": 1}
     }
 
@@ -193,16 +193,17 @@ def test_a_low_share_is_warned_of_once(caplog):
     assert caplog.text.count("The choices of 'ok' got only") == 1
 
 
-def test_reasoning_is_closed(monkeypatch):
+def test_reasoning_is_closed(monkeypatch, caplog):
     template = CHATML.replace("{{ message.content }}", "{{ '<think></think>' * loop.last }}{{ message.content }}")
     with tomlm.load(tiny_text_checkpoint(chat_template=template + "<think>"), kv_memory="1MiB") as model:
 
         def show(probe):
             raise tomlm.TomlmError(model.tokenizer.decode(probe.context_ids + probe.branches[0].ids, True))
 
-        monkeypatch.setattr(model, "score", show)
+        monkeypatch.setattr(model.engine, "score", show)
         with pytest.raises(tomlm.TomlmError, match=r'assistant\n<think></think>\{"ok": $'):
             model.decide(FLAG, TEXT)
+    assert "never reads" not in caplog.text
 
 
 @pytest.mark.parametrize(

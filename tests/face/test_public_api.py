@@ -8,10 +8,13 @@ import sys
 import typer
 
 import tomlm
+from tests.protocol.scripted import scripted
 from tomlm.cli import GPU_MEMORY_FRACTION, app
+from tomlm.decide import DecideOptions, Telemetry
 from tomlm.kernels.cuda.targets import MEMORY_FRACTION
 from tomlm.loading import LoadOptions
 from tomlm.options import RequestOptions
+from tomlm.server.app import create_app
 
 COMPILE = {
     *("spec", "dtype", "quantize", "kv_layout", "kv_dtype", "max_context", "max_sequences", "max_step_tokens"),
@@ -46,6 +49,7 @@ def test_methods_and_results():
         "close": [],
     }
     assert {name: list(inspect.signature(getattr(tomlm.Model, name)).parameters)[1:] for name in expected} == expected
+    assert dir(object.__new__(tomlm.Model)) == sorted(expected)
     assert [field.name for field in dataclasses.fields(tomlm.Completion)] == [
         *("prompt_ids", "token_ids", "text", "finish_reason", "timings"),
         *("token_logprobs", "prompt_logprobs", "top_logprobs"),
@@ -53,6 +57,28 @@ def test_methods_and_results():
     assert [field.name for field in dataclasses.fields(tomlm.Timings)] == [
         *("first_token_seconds", "total_seconds", "decode_tokens_per_second", "cached_tokens")
     ]
+
+
+def test_decisions():
+    def names(result):
+        return [field.name for field in dataclasses.fields(result)]
+
+    assert names(tomlm.Decision) == ["value", "fields", "telemetry"]
+    assert names(tomlm.FieldDecision) == ["value", "probabilities", "margin", "allowed_mass"]
+    assert names(Telemetry) == [
+        *("rows_seconds", "prefill_seconds", "score_seconds", "assemble_seconds", "contexts_per_pass"),
+        *("prompt_tokens", "cached_tokens", "scored_tokens"),
+    ]
+    assert tomlm.Implies.model_fields.keys() == tomlm.Excludes.model_fields.keys() == {"type", "when", "then"}
+    assert tomlm.AtMost.model_fields.keys() == tomlm.AtLeast.model_fields.keys() == {"type", "count", "of"}
+    assert DecideOptions.model_fields.keys() == {
+        *("instructions", "examples", "constraints", "depends_on", "subtract_prior", "adapter", "chat_template_kwargs")
+    }
+
+
+def test_routes():
+    routes = {route.path for route in create_app(scripted(""), api_key=None, max_requests=1).routes}
+    assert routes >= {"/v1/completions", "/v1/chat/completions", "/v1/decide", "/v1/models", "/health", "/metrics"}
 
 
 def test_options():
@@ -68,9 +94,14 @@ def test_commands_and_flags():
     taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
     assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
     assert taken["compile"] >= flags(COMPILE) | {"-o"}
-    assert taken["serve"] >= flags({*COMPILE, "host", "port", "api_key"})
+    assert taken["serve"] >= flags(
+        {*COMPILE, "host", "port", "api_key", "name", "adapter", "chat_format", "max_requests"}
+    )
     assert taken["batch"] >= flags(COMPILE) | {"-i", "-o"}
-    assert taken["decide"] >= flags(COMPILE) | {"--schema", "-i", "-o"}
+    assert taken["decide"] >= flags(COMPILE) | {"--schema", "--options", "-i", "-o"}
+    assert taken["bench"] >= flags({*COMPILE, "preset", "concurrency", "output", "chart", "compare", "label"})
+    assert taken["bench"] >= flags({"vocab_size", "name", "api_key", "devices"})
+    assert taken["run"] & taken["batch"] >= flags({"coordinator", "hosts", "host_index"})
 
 
 def test_j4_the_commands_take_the_share_of_a_gpu_that_reports_assume():

@@ -2,7 +2,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from tomlm.jobs.batch import answer_lines
+from tomlm.jobs.batch import answer_lines, warn_of_repeated_ids
 from tomlm.jobs.reader import Line
 from tomlm.runtime.contract.errors import TomlmError
 
@@ -37,3 +37,9 @@ def test_a_fault_of_the_engine_stops_the_job_and_spends_no_line():
     future.set_exception(MemoryError())
     with pytest.raises(MemoryError):
         next(answer_lines(requests(2), lambda url, body: future, window=2))
+
+
+@pytest.mark.parametrize("ids", [[], [None, None], ["1", 1, [1], "a"]])
+def test_ids_that_differ_or_are_absent_get_no_warning(caplog, ids):
+    warn_of_repeated_ids([Line(number, {"custom_id": id}) for number, id in enumerate(ids, 1)])
+    assert not caplog.records

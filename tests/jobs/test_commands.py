@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import json
 import signal
 import subprocess
@@ -51,6 +52,7 @@ def test_b1_bad_lines_become_error_records(invoke):
     result, (chat, url, stream, null, raw) = invoke("batch", lines)
     assert result.exit_code == 0
     assert "2 results and 3 errors" in result.stderr
+    assert chat.keys() >= {"id", "custom_id", "line", "response", "error"}
     assert [record["custom_id"] for record in (chat, url, stream, null, raw)] == ["a", "b", "c", None, "e"]
     assert (null["line"], null["response"], chat["error"], chat["response"]["status_code"]) == (4, None, None, 200)
     assert "/v1/nowhere" in url["error"]["message"]
@@ -58,6 +60,12 @@ def test_b1_bad_lines_become_error_records(invoke):
     expected = tiny_model().generate([CHAT["messages"], "Hi"], max_new_tokens=4, temperature=0)
     assert chat["response"]["body"]["choices"][0]["message"]["content"] == expected[0].text
     assert raw["response"]["body"]["choices"][0]["text"] == expected[1].text
+
+
+def test_repeated_ids_are_reported_and_each_line_is_answered(invoke):
+    result, done = invoke("batch", [request("a"), None, request("b"), request("a"), request("a")])
+    assert 'Lines 1 and 4 have the same custom_id, "a" (repeats in all: 2)' in result.stderr
+    assert [record["custom_id"] for record in done if not record["error"]] == ["a", "b", "a", "a"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +107,11 @@ def test_decide_carries_ids_and_resumes_only_with_the_same_schema_and_options(tm
     expected = tiny_model().decide(SCHEMA, "Bad.", instructions="Be fair.")
     assert done[3]["value"] == expected.value
     assert done[3]["fields"]["tone"]["probabilities"] == pytest.approx(expected.fields["tone"].probabilities, abs=1e-5)
+
+    note = json.loads((tmp_path / "out.jsonl.job").read_text())
+    assert note.keys() == {"format", "command", "model", "dtypes", "schema", "options", "adapter", "input"}
+    # An option that a later release adds must not change this hash.
+    assert (note["format"], note["options"]) == (1, hashlib.sha256(b'{"instructions": "Be fair."}').hexdigest())
 
     write_lines(tmp_path / "out.jsonl", done[:2])
     result, resumed = invoke("decide", lines, *arguments)

@@ -188,7 +188,7 @@ def test_a_tool_loop_of_two_turns(server, model):
 def test_decide(server, model):
     body = {"model": "tiny", "schema": Trip.model_json_schema(), "context": "To Rome.", "instructions": "Plan."}
     reply = server.client.post("/decide", body=body, cast_to=object)
-    expected = model.decide(body["schema"], "To Rome.", instructions="Plan.").to_json()
+    expected = model.decide(body["schema"], "To Rome.", instructions="Plan.").to_dict()
     assert reply["value"] == expected["value"]
     assert reply["fields"]["city"]["probabilities"] == pytest.approx(expected["fields"]["city"]["probabilities"], 1e-4)
     assert "'adapter' is not supported" in refusal(server.http.post("/v1/decide", json=body | {"adapter": "."}), 400)

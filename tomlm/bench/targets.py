@@ -44,7 +44,7 @@ async def in_process(model: "Model") -> AsyncIterator[Target]:
         timings = completion.timings
         return Timed(len(job.prompt_ids), len(completion.token_ids), timings.first_token_seconds, timings.total_seconds)
 
-    yield Target("tomlm, Python API", model.name, model.manifest.tp * model.manifest.ep, run)
+    yield Target("tomlm, Python API", model.name, model.manifest.devices, run)
 
 
 @contextlib.asynccontextmanager

@@ -5,7 +5,6 @@ import gc
 import io
 import logging
 import os
-import signal
 import sys
 from typing import Any, NoReturn
 
@@ -13,13 +12,10 @@ import typer
 from typer.core import TyperGroup
 
 from tomlm.cli import batch, bench, compile, decide, run, serve, spec
-from tomlm.cli.console import show_notices, stderr
+from tomlm.cli.console import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, show_notices, stderr
 from tomlm.runtime.contract.errors import TomlmError
 
 GPU_MEMORY_FRACTION = 0.92
-BAD_INPUT = 2
-INTERRUPTED = 128 + signal.SIGINT
-PIPE_CLOSED = 128 + signal.SIGPIPE
 _TOO_LITTLE_MEMORY = "Out of memory. Try --quantize int8, or a smaller --kv-memory, --max-context or model."
 
 

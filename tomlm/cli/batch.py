@@ -16,24 +16,26 @@ def batch(
     input_path: InputOption,
     output_path: OutputOption,
     compile_options: dict[str, Any],
-    host_options: int | None,
+    host_index: int | None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Run it again to resume."""
     from tomlm.jobs import lockstep
-    from tomlm.jobs.batch import answer_lines
+    from tomlm.jobs.batch import answer_lines, warn_of_repeated_ids
     from tomlm.jobs.runner import model_identity, open_job
     from tomlm.protocol import Service
 
-    if host_options:  # Only host 0 has the files.
+    if host_index:  # Only host 0 has the files.
         with load_model(model, compile_options) as loaded:
             lockstep.follow(Service(loaded).answer, loaded.engine)
         return
-    with open_job(input_path, output_path) as job, load_model(model, compile_options) as loaded:
-        # With a second batch waiting, the engine never has to run short.
-        window = 2 * max(bucket.sequences for bucket in loaded.manifest.buckets)
-        shared: dict[str, Any] = {"answer": Service(loaded).answer, "window": window}
-        if host_options is None:
-            work = functools.partial(answer_lines, **shared)
-        else:
-            work = functools.partial(lockstep.lead, engine=loaded.engine, **shared)
-        run_with_progress(job, {"command": "batch", **model_identity(loaded.manifest)}, work)
+    with open_job(input_path, output_path) as job:
+        warn_of_repeated_ids(job.input)
+        with load_model(model, compile_options) as loaded:
+            answer = Service(loaded).answer
+            # With a second batch waiting, the engine never has to run short.
+            window = 2 * max(bucket.sequences for bucket in loaded.manifest.buckets)
+            if host_index is None:
+                work = functools.partial(answer_lines, answer=answer, window=window)
+            else:
+                work = functools.partial(lockstep.lead, answer=answer, engine=loaded.engine, window=window)
+            run_with_progress(job, {"command": "batch", **model_identity(loaded.manifest)}, work)

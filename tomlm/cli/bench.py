@@ -48,10 +48,8 @@ def bench(
     from tomlm.bench.sweep import sweep
     from tomlm.bench.targets import over_http
 
-    workload, others = (
-        parse_workload("cpu" if preset is None else preset, concurrency),
-        [Run.read(path) for path in compare or ()],
-    )
+    workload = parse_workload("cpu" if preset is None else preset, concurrency)
+    others = [Run.read(path) for path in compare or ()]
     if chart and chart.suffix not in (".png", ".svg", ".pdf"):
         raise TomlmError(f"Cannot draw {chart}. End its name with .png, .svg or .pdf.")
     for path in filter(None, (output, chart)):

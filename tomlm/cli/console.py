@@ -1,11 +1,16 @@
-"""Everything but results goes to standard error: notices, progress and errors."""
+"""What a command says besides its results: notices, progress and errors on standard error, and an exit status."""
 
 import logging
+import signal
 import threading
 
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
+
+BAD_INPUT = 2
+INTERRUPTED = 128 + signal.SIGINT
+PIPE_CLOSED = 128 + signal.SIGPIPE
 
 stderr = Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
 

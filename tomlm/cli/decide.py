@@ -38,12 +38,12 @@ def decide(
     read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.
     chosen = DecideOptions.parse(**(read_json(options, MAX_SCHEMA_BYTES) if options else {}))
     with open_job(input_path, output_path) as job, load_model(model, compile_options) as loaded:
-        decider = Decider(loaded, json_schema, **dict(chosen))
+        decider = Decider(loaded, json_schema, chosen)
         identity = {
             "command": "decide",
             **model_identity(loaded.manifest),
             "schema": json_schema,
-            "set of options": chosen.model_dump(mode="json", exclude={"adapter"}),
+            "options": chosen.model_dump(mode="json", include=chosen.model_fields_set - {"adapter"}),
             "adapter": chosen.adapter and loaded.adapter(chosen.adapter).digest,
         }
         run_with_progress(job, identity, functools.partial(decide_lines, decider=decider))

@@ -18,6 +18,10 @@ def _request(help: str, *names: str, metavar: str | None = None) -> Any:
     return _flag("Request options", help, *names, metavar=metavar)
 
 
+def _hosts(help: str, metavar: str | None = None) -> Any:
+    return _flag("Several hosts", help, metavar=metavar)
+
+
 def compile_options(
     spec: Annotated[str | None, _model("A spec file, or a shipped spec's name.", metavar="FILE")] = None,
     dtype: Annotated[str | None, _model("float32 or bfloat16. By default, as stored.")] = None,
@@ -65,4 +69,11 @@ def request_options(
     choice: Annotated[list[str] | None, _request("Hold the output to one of these. Repeats.")] = None,
     system: Annotated[str | None, _request("The system message.")] = None,
     template_arg: Annotated[list[str] | None, _request("For the chat template. Repeats.", metavar="KEY=VALUE")] = None,
+) -> None: ...
+
+
+def host_index(
+    coordinator: Annotated[str | None, _hosts("Where the first host listens for the others.", "ADDRESS:PORT")] = None,
+    hosts: Annotated[int | None, _hosts("How many hosts run this command.")] = None,
+    host_index: Annotated[int | None, _hosts("This host's number, from 0. Host 0 writes the output.")] = None,
 ) -> None: ...

@@ -1,43 +1,30 @@
-"""The flags that join several hosts."""
+"""Run a command on several hosts."""
 
 import atexit
 import functools
 import os
 import sys
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from tomlm.cli import flags
+from tomlm.cli.console import BAD_INPUT
 from tomlm.cli.shared import Command, with_flags
 
 
-def _flag(help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Several hosts", show_default=False)
-
-
-def host_options(
-    coordinator: Annotated[str | None, _flag("Where the first host listens for the others.", "ADDRESS:PORT")] = None,
-    hosts: Annotated[int | None, _flag("How many hosts run this command.")] = None,
-    host_index: Annotated[int | None, _flag("This host's number, from 0. Host 0 writes the output.")] = None,
-) -> None: ...
-
-
 def host_flags(command: Command) -> Command:
-    """Let a command run on several hosts. It is told this host's index, or None, in `host_options`."""
+    """Let a command run on several hosts. Its parameter `host_index` is None if there is only one."""
 
     @functools.wraps(command)
     def guarded(**arguments: Any) -> None:
         try:
             command(**arguments)
         except Exception:
-            if arguments["host_options"] is not None:
-                from tomlm.cli import BAD_INPUT
-
+            if arguments["host_index"] is not None:
                 # At exit JAX would wait five minutes for the other hosts, which are waiting for this one.
                 atexit.register(os._exit, BAD_INPUT)
             raise
 
-    return with_flags(guarded, host_options, _join)
+    return with_flags(guarded, flags.host_index, _join)
 
 
 def _join(given: dict[str, Any]) -> Any:

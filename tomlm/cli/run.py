@@ -21,7 +21,8 @@ from tomlm.runtime.contract.files import MAX_TEXT_BYTES, decode_text
 if TYPE_CHECKING:
     from tomlm.completion import Completion
     from tomlm.generation import Prepared
-    from tomlm.model import Model, Prompt
+    from tomlm.model import Model
+    from tomlm.prompts import Prompt
     from tomlm.runtime.request import Sampling
 
 logger = logging.getLogger(__name__)
@@ -39,16 +40,16 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
     compile_options: Options,
     request_options: Options,
-    host_options: int | None,
+    host_index: int | None,
 ) -> None:
     """Compile a model, and generate from it."""
     from tomlm.options import RequestOptions
 
     options = RequestOptions.parse(**request_options)
     id_lists = [_parse_ids(ids) for ids in prompt_ids or []]
-    is_follower = bool(host_options)
+    is_follower = bool(host_index)
     texts = prompt or ([] if id_lists or is_follower else [_read_standard_input()])
-    if host_options is not None:
+    if host_index is not None:
         from tomlm.hosts import from_first_host
 
         texts = from_first_host(texts)
@@ -60,9 +61,6 @@ def run(
             logger.info("%s has no chat template, so it continues the prompt as it is", loaded.name)
         prompts: list[Prompt] = [[{"role": "user", "content": text}] if chatting else text for text in texts]
         requests = [loaded.prepare(each, options) for each in (*prompts, *id_lists)]
-        for name in options.chat_template_kwargs:
-            if name not in loaded.chat_template.source:
-                logger.warning("The chat template never reads '%s', so that --template-arg changes nothing.", name)
         logger.info("Sampling: %s", _describe(requests[0].request.sampling))
         as_json = as_json or options.logprobs
         if is_follower:

@@ -6,7 +6,7 @@ import graphlib
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,7 @@ _LOW_MASS = (
 )
 
 Schema = type[pydantic.BaseModel] | Mapping[str, Any]
+Score = Callable[[Probe], Future[ProbeResult]]
 
 
 @dataclasses.dataclass
@@ -57,15 +58,18 @@ class _Case:
 class Decider:
     """One schema on one model. Whatever is wrong with the schema or the options is raised here, before any scoring."""
 
-    def __init__(self, model: "Model", schema: Schema, /, **options: Any) -> None:
+    def __init__(self, model: "Model", schema: Schema, options: DecideOptions, score: Score | None = None) -> None:
+        """`score` starts a probe in the engine's stead, for a caller that may want to cancel it from another thread."""
         start = time.perf_counter()
-        self._model, self._options = model, DecideOptions.parse(**options)
+        self._model, self._options = model, options
+        self._score = score or model.engine.score
         self._class = schema if isinstance(schema, type) else None
         json_schema = _json_schema(schema)
         self._fields = read_fields(json_schema)
         self._waves = _waves(self._fields, self._options.depends_on)
         self._solver = Solver(self._fields, self._options.constraints)
-        template_args: dict[str, Any] = {"enable_thinking": False} | self._options.chat_template_kwargs
+        no_reasoning = {"enable_thinking": False} if model.chat_template.reads("enable_thinking") else {}
+        template_args: dict[str, Any] = no_reasoning | options.chat_template_kwargs
         self._layout = Layout(
             Prompt(self._fields, str(json_schema.get("description") or ""), self._options),
             [question for field in self._fields.values() for question in field.questions],
@@ -144,7 +148,7 @@ class Decider:
                 probe = self._probe(case.context_ids, case.rows)
                 case.scored_tokens += sum(len(branch.ids) for branch in probe.branches)
                 try:
-                    case.pending = self._model.score(probe)
+                    case.pending = self._score(probe)
                 except TomlmError as error:
                     case.error = error
 

@@ -45,7 +45,8 @@ class Decision(Generic[Value]):
     fields: dict[str, FieldDecision]
     telemetry: Telemetry
 
-    def to_json(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `tomlm decide` and `/v1/decide` write."""
         fields = {
             name: dataclasses.asdict(field) | {"probabilities": {label(c): p for c, p in field.probabilities.items()}}
             for name, field in self.fields.items()

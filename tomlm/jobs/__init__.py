@@ -1,1 +1,1 @@
-"""Jobs over JSONL files: streamed in constant memory, and resumable after a kill."""
+"""Jobs over JSONL files: streamed, and resumable after a kill."""

@@ -1,13 +1,20 @@
 """OpenAI's batch format: a request on each input line, and its result on an output line as soon as it finishes."""
 
+import array
+import json
+import logging
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
+
+import numpy as np
 
 from tomlm.jobs.reader import Line
 from tomlm.jobs.runner import Record, error_of
 from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+
+logger = logging.getLogger(__name__)
 
 Answer = Callable[[str, dict[str, Any]], Future[dict[str, Any]]]
 """Starts on a URL and a request body, and promises the response body."""
@@ -59,6 +66,22 @@ def read_request(line: Line) -> tuple[str, dict[str, Any]]:
     if not isinstance(url, str) or not isinstance(body, dict):
         raise TomlmError('The line needs a "url", such as "/v1/chat/completions", and the request as its "body".')
     return url, body
+
+
+def warn_of_repeated_ids(lines: Iterable[Line]) -> None:
+    """Reads the lines once, and again if an id repeats. It holds only a hash of each id: 8 bytes a line."""
+    hashes = np.frombuffer(array.array("q", (hash(id) for _, id in _custom_ids(lines))), np.int64)
+    hashes.sort()
+    repeats = hashes[1:][hashes[1:] == hashes[:-1]]
+    if repeats.size:
+        sharing = ((number, id) for number, id in _custom_ids(lines) if hash(id) == repeats[0])
+        (first, id), (second, _) = next(sharing), next(sharing)
+        message = 'Lines %d and %d have the same custom_id, %.80s (repeats in all: %d). Match results by "line".'
+        logger.warning(message, first, second, id, repeats.size)
+
+
+def _custom_ids(lines: Iterable[Line]) -> Iterator[tuple[int, str]]:
+    return ((line.number, json.dumps(id)) for line in lines if (id := line.get("custom_id")) is not None)
 
 
 def _record(line: Line, outcome: dict[str, Any] | TomlmError) -> Record:

@@ -17,7 +17,7 @@ def decide_lines(lines: Iterator[Line], decider: Decider) -> Iterator[Record]:
         if isinstance(outcome, TomlmError):
             yield record | {"value": None, "error": error_of(outcome)}
         else:
-            yield record | outcome.to_json() | {"error": None}
+            yield record | outcome.to_dict() | {"error": None}
 
 
 def _text(line: Line) -> str | TomlmError:

@@ -13,6 +13,7 @@ from tomlm.runtime.contract.files import read_json
 
 FORMAT = 1
 _MAX_NOTE_BYTES = 2**20
+_KEYS_IN_WORDS = {"dtypes": "dtype or quantisation", "options": "set of options"}
 
 
 class Journal:
@@ -53,7 +54,8 @@ class Journal:
             raise TomlmError(f"{self._note} is in format {noted.get('format')}, and this is format {FORMAT}. {repair}")
         for name, value in identity.items():
             if noted.get(name) != value:
-                raise TomlmError(f"Cannot resume {self.path}: it was begun with a different {name}. {repair}")
+                changed = _KEYS_IN_WORDS.get(name, name)
+                raise TomlmError(f"Cannot resume {self.path}: it was begun with a different {changed}. {repair}")
 
     def records(self) -> Iterator[dict[str, Any]]:
         """What earlier runs wrote. Reading to the end also cuts off a torn last line."""

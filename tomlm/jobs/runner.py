@@ -75,7 +75,7 @@ def model_identity(manifest: Manifest) -> dict[str, Any]:
     """What a model's results depend on. Pool sizes, layouts and devices are free to change between runs."""
     weights = {name: (info.dtype, info.encoding) for name, info in sorted(manifest.weights.items())}
     cache = sorted({array.dtype for group in manifest.cache_groups for array in group.arrays})
-    return {"model": manifest.identity.model_dump(), "dtype or quantisation": [weights, cache]}
+    return {"model": manifest.identity.model_dump(), "dtypes": [weights, cache]}
 
 
 def _unfinished(lines: Iterable[Line], finished: Iterator[int]) -> Iterator[Line]:

@@ -1,13 +1,13 @@
 """A model behind OpenAI's request and response bodies."""
 
 import contextlib
-import copy
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tomlm.decide import DecideOptions, Decider
 from tomlm.protocol.bodies import Body, ChatBody, CompletionBody, DecideBody
 from tomlm.protocol.chat import open_chat
 from tomlm.protocol.chat_format import detect_format, read_format
@@ -87,15 +87,14 @@ class Service:
         (name, adapter), response = self._target(body), Future[Json]()
 
         def score(probe: Probe) -> Future[ProbeResult]:
-            scoring = self.model.score(probe)
+            scoring = self.model.engine.score(probe)
             response.add_done_callback(lambda _: scoring.cancel())
             return scoring
 
         def decide() -> Json:
-            model = copy.copy(self.model)  # The same engine, with probes that end when this response does.
-            model.score = score  # type: ignore[method-assign]
-            decision = model.decide(body.schema_, body.context, adapter=adapter, **body.options)
-            return {"object": "decision", "model": name} | decision.to_json()
+            options = DecideOptions.parse(adapter=adapter, **body.options)
+            decision = Decider(self.model, body.schema_, options, score).decide(body.context)
+            return {"object": "decision", "model": name} | decision.to_dict()
 
         work = self._deciders.submit(_settle, response, decide)
         response.add_done_callback(lambda _: work.cancel())

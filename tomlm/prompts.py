@@ -1,0 +1,56 @@
+"""The forms that a prompt may take, and how much of one fits the context."""
+
+import logging
+import numbers
+import operator
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from tomlm.options import RequestOptions
+from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.text.template import Message
+
+logger = logging.getLogger(__name__)
+
+RAW_NEW_TOKENS = 256
+"""The default for a raw prompt. Unlike a chat, it seldom ends by itself."""
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def each_prompt(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]  # type: ignore[list-item]
+    items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [items] if items and isinstance(items[0], Mapping | numbers.Integral) else items
+
+
+def as_ids(prompt: Any) -> list[int]:
+    try:
+        if not isinstance(prompt, bytes | Mapping | Set):
+            return [operator.index(id) for id in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
+    except TypeError:
+        pass
+    raise TomlmError(f"A prompt is a string, a list of token ids or a list of messages, not {prompt!r:.80}.")
+
+
+def fit_to_context(
+    ids: Sequence[int], options: RequestOptions, default_new_tokens: int, limit: int
+) -> tuple[Sequence[int], int]:
+    """The prompt and the number of new tokens, such that both fit the context. Only a default is cut unasked."""
+    asked = options.max_new_tokens
+    reserved = asked if asked is not None else min(default_new_tokens, RAW_NEW_TOKENS, limit // 2)
+    needed = 1 if asked is None else asked
+    if len(ids) + needed > limit:
+        if not options.crop_prompt or reserved >= limit:
+            raise TomlmError(
+                f"The prompt's {len(ids):,} tokens and {needed:,} new ones exceed the context of {limit:,} tokens. "
+                "Shorten the prompt, lower max_new_tokens, or drop the prompt's start with crop_prompt (--crop-prompt)."
+            )
+        logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) + reserved - limit, len(ids))
+        ids = ids[reserved - limit :]
+    return ids, min(default_new_tokens, limit - len(ids)) if asked is None else asked
