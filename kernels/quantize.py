@@ -79,7 +79,8 @@ def _to_integers(
 
 def _search(groups: Groups, peaks: PerGroup) -> PerGroup:
     """The int4 scale of each group with the least squared error, among a few roundings refitted by least squares."""
-    best, best_gain = peaks / np.float32(8), np.zeros_like(peaks)
+    best: np.ndarray = peaks / np.float32(8)
+    best_gain = np.zeros_like(peaks)
     for reach in INT4_REACHES:
         codes = _round(groups, peaks / np.float32(reach), 8)
         overlap = (codes * groups).sum(0)
@@ -90,8 +91,9 @@ def _search(groups: Groups, peaks: PerGroup) -> PerGroup:
 
 
 def _round(groups: Groups, scales: PerGroup, levels: int) -> Groups:
-    codes = groups * _inverse(scales)
-    return np.clip(np.rint(codes, out=codes), -levels, levels - 1, out=codes)
+    codes: np.ndarray = groups * _inverse(scales)
+    np.clip(np.rint(codes, out=codes), -levels, levels - 1, out=codes)
+    return codes
 
 
 def _inverse(scales: Float32[np.ndarray, "*shape"]) -> Float32[np.ndarray, "*shape"]:

@@ -41,10 +41,12 @@ def growth_by_stage(stored: dict[str, Any]) -> dict[str, float]:
 
 
 def _growth(rule: dict[str, Any] | None, fixed: dict[str, int]) -> float:
+    if rule is None:
+        return 1
     match rule:
-        case {"type": "Sequence", **holder}:
-            (members,) = holder.values()
-            return math.prod(float(_growth(member, fixed)) for member in members)
+        case {"type": "Sequence"}:
+            (members,) = (value for key, value in rule.items() if key != "type")
+            return math.prod((_growth(member, fixed) for member in members), start=1.0)
         case {"type": "Replace", "pattern": {"String": pattern}, "content": content} if pattern:
             return max(len(content) / len(pattern), 1)
         case {"type": "Replace", "content": added} | {"type": "Prepend", "prepend": added}:
@@ -54,7 +56,7 @@ def _growth(rule: dict[str, Any] | None, fixed: dict[str, int]) -> float:
         case {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}:
             lengths = {name: len(token["ids"]) for name, token in special.items()}
             return max(_template_length(single, lengths), _template_length(pair, lengths) / 2, 1)
-    return fixed.get(rule["type"], 1) if rule else 1
+    return fixed.get(rule["type"], 1)
 
 
 def _longest_replacement(charsmap: bytes) -> int:
