@@ -22,19 +22,14 @@ logger = logging.getLogger(__name__)
 class CpuKernels(Kernels):
     """Everything is computed in float32, with one exception.
 
-    Under bfloat16 with AVX2, the inputs of a quantised matrix are rounded to integers, with one scale for each 32: to
-    16 bits for int8 and fp4, and to 8 bits for int4.
+    Under bfloat16 on the x86 builds, the inputs of a quantised matrix are rounded to integers, with one scale for each
+    32: to 16 bits for int8 and fp4, and to 8 bits for int4.
     """
 
     name: ClassVar[str] = "cpu"
     version: ClassVar[int] = 1
 
-    portable: bool = False
-    """Use the build that runs on any CPU, even where there is a faster one."""
-
-    @property
-    def build(self) -> str:
-        return library.register(self.portable)
+    build: str = library.BEST
 
     def tile(self, matrix: Matrix) -> Matrix:
         return tiling.tile(matrix)
@@ -92,10 +87,10 @@ class CpuKernels(Kernels):
         return out.astype(queries.dtype), tuple(updated) or pool
 
     def explain_linear(self, matrix: Matrix) -> str:
-        return f"cpu ({self.build})"
+        return f"cpu ({library.register(self.build)})"
 
     def explain_attention(self, shape: AttentionShape, decoding: bool) -> str:
-        return f"cpu ({self.build})"
+        return f"cpu ({library.register(self.build)})"
 
     def _multiply(self, x: Array, matrix: Matrix, sizes: Array) -> Array:
         call = self._call("linear", [_floats(x.shape[0], matrix.shape[-2])])
@@ -104,18 +99,18 @@ class CpuKernels(Kernels):
         return out
 
     def _call(self, handler: str, results: list[jax.ShapeDtypeStruct], in_place: dict[int, int] | None = None) -> Any:
-        return jax.ffi.ffi_call(library.target(handler, self.portable), results, input_output_aliases=in_place)
+        return jax.ffi.ffi_call(library.target(handler, self.build), results, input_output_aliases=in_place)
 
 
-def available_kernels(dtype: Literal["float32", "bfloat16"], portable: bool = False) -> CpuKernels | None:
+def available_kernels(dtype: Literal["float32", "bfloat16"], build: str = library.BEST) -> CpuKernels | None:
     """The C++ kernels, registered and ready, or None if this installation lacks them."""
-    return CpuKernels("cpu", dtype, portable) if _loads(portable) else None
+    return CpuKernels("cpu", dtype, build) if _loads(build) else None
 
 
 @functools.cache
-def _loads(portable: bool) -> bool:
+def _loads(build: str) -> bool:
     try:
-        library.register(portable)
+        library.register(build)
     except OSError as error:
         logger.warning(
             "The C++ kernels are missing (%s), so the CPU runs on XLA, several times slower. "

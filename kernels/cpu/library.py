@@ -10,23 +10,30 @@ import jax
 from tomlm.kernels.cpu.cores import thread_count
 
 HANDLERS = ("attend", "embed", "linear", "sample", "score")
+BUILDS = ("portable", "avx2", "avx512")
+BEST = "best"
+"""The fastest build goes by one name on every CPU, so that exported functions move between machines."""
+
+
+def runnable_builds() -> tuple[str, ...]:
+    """From the slowest to the fastest. Raises OSError if the libraries are absent."""
+    return BUILDS[: _load("portable").tomlm_runnable_builds()]
 
 
 @functools.cache
-def register(portable: bool) -> str:
-    """Load the portable build or the best for this CPU, and return its name. Raises OSError if it is absent."""
-    build = "avx2" if not portable and _load("portable").tomlm_cpu_has_avx2() else "portable"
-    library = _load(build)
+def register(build: str) -> str:
+    """Load a build, or the best for this CPU, and return the name of the one loaded."""
+    chosen = runnable_builds()[-1] if build == BEST else build
+    library = _load(chosen)
     library.tomlm_set_threads(thread_count())
     for handler in HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, f"tomlm_{handler}"))
-        jax.ffi.register_ffi_target(target(handler, portable), capsule, platform="cpu")
-    return build
+        jax.ffi.register_ffi_target(target(handler, build), capsule, platform="cpu")
+    return chosen
 
 
-def target(handler: str, portable: bool) -> str:
-    """The best build goes by one name on every CPU, so that exported functions move between machines."""
-    return f"tomlm_portable_{handler}" if portable else f"tomlm_{handler}"
+def target(handler: str, build: str = BEST) -> str:
+    return f"tomlm_{handler}" if build == BEST else f"tomlm_{build}_{handler}"
 
 
 def _load(build: str) -> ctypes.CDLL:

@@ -15,7 +15,7 @@ from tomlm.kernels.xla.sampler import Sampler
 
 @dataclasses.dataclass(frozen=True)
 class CpuSampler(Sampler):
-    portable: bool = False
+    build: str = library.BEST
 
     def sample(
         self,
@@ -25,7 +25,7 @@ class CpuSampler(Sampler):
         live: Int[Array, ""],
     ) -> Int[Array, "rows results"]:
         shape = jax.ShapeDtypeStruct((len(logits), 2 + 2 * self.top), jnp.int32)
-        call = jax.ffi.ffi_call(library.target("sample", self.portable), shape)
+        call = jax.ffi.ffi_call(library.target("sample", self.build), shape)
         return call(logits, settings, *edits, live, top=np.int64(self.top))
 
     def score(
@@ -36,10 +36,10 @@ class CpuSampler(Sampler):
         live: Int[Array, ""],
     ) -> Int[Array, "rows results"]:
         shape = jax.ShapeDtypeStruct((len(logits), candidates.shape[1] + 2 * self.top), jnp.int32)
-        call = jax.ffi.ffi_call(library.target("score", self.portable), shape)
+        call = jax.ffi.ffi_call(library.target("score", self.build), shape)
         return call(logits, candidates, wants_top, live, vocab=np.int64(self.vocab), top=np.int64(self.top))
 
 
 def sampler_for(kernels: Kernels, vocab: int, top: int) -> Sampler:
     """The sampler that goes with a set of kernels."""
-    return CpuSampler(vocab, top, kernels.portable) if isinstance(kernels, CpuKernels) else Sampler(vocab, top)
+    return CpuSampler(vocab, top, kernels.build) if isinstance(kernels, CpuKernels) else Sampler(vocab, top)

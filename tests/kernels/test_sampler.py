@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tomlm.kernels.cpu import available_kernels
+from tomlm.kernels.cpu import available_kernels, library
 from tomlm.kernels.cpu.sampler import sampler_for
 from tomlm.kernels.sampling import FAILED, REAL_SETTINGS, SETTINGS, Edits
 from tomlm.kernels.xla import Kernels
@@ -17,9 +17,9 @@ NEUTRAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
 
 @functools.cache
 def sampler(name):
-    kernels = Kernels("cpu", "float32") if name == "xla" else available_kernels("float32", name == "portable")
-    if kernels is None:
-        pytest.skip("the C++ kernels were not built")
+    if name != "xla" and not (available_kernels("float32") and name in library.runnable_builds()):
+        pytest.skip(f"the {name} kernels don't run here")
+    kernels = Kernels("cpu", "float32") if name == "xla" else available_kernels("float32", name)
     chosen = sampler_for(kernels, VOCAB, TOP)
     return jax.jit(chosen.sample), jax.jit(chosen.score)
 
@@ -51,7 +51,7 @@ def chances(logits, temperature=1, top_k=0, top_p=1, min_p=0):
     return (weights / weights.sum())[np.argsort(order)]
 
 
-every_sampler = pytest.mark.parametrize("name", ["xla", "best", "portable"])
+every_sampler = pytest.mark.parametrize("name", ["xla", *library.BUILDS])
 
 
 @every_sampler
@@ -81,7 +81,7 @@ def test_s4_extreme_temperatures_are_greedy_and_a_nan_fails_only_its_row(name):
     assert tokens.tolist() == [0, 0, 0, FAILED, FAILED, FAILED] + [0] * (ROWS - 6)
 
 
-@pytest.mark.parametrize("name", ["best", "portable"])
+@pytest.mark.parametrize("name", library.BUILDS)
 def test_the_twins_choose_the_same_tokens_under_every_option(name):
     draw = np.random.RandomState(1)
     logits = 3 * draw.randn(ROWS, PADDED)

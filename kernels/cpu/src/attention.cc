@@ -10,7 +10,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int kTileRows = 6, kBandRows = 96;
+constexpr int kTileRows = kRoomy ? 8 : 6, kBandRows = 96;
 constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPanel;
 // A lone token has too few rows to occupy the threads, so its keys are cut into spans.
 constexpr int64_t kMostSpans = 8, kLeastSpanKeys = 256;

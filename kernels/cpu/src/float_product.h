@@ -1,6 +1,7 @@
 // The inner loops of a linear map: a few rows of inputs times a few panels of weights, summed in registers.
 //
-// A product has an `Input` type, which `Stage` fills from a row of floats, and a `Multiply` for up to `kMostRows` rows.
+// A product has an `Input` type, which `Stage` fills from a row of floats, and a `Multiply`. Its largest tile,
+// `kMostRows` by `kTilePanels`, fills the registers.
 #pragma once
 
 #include "formats.h"
@@ -35,7 +36,7 @@ template <class Format>
 struct FloatProduct {
   using Input = float;
   // Unpacking a scaled weight takes registers of its own.
-  static constexpr int kMostRows = Format::kScaleBytes ? 4 : 6;
+  static constexpr int kMostRows = Format::kScaleBytes ? 4 : 6, kTilePanels = kRoomy ? 4 : 1;
 
   static int64_t StagedLength(const Layout& layout) { return layout.blocks * layout.span; }
 
@@ -49,6 +50,7 @@ struct FloatProduct {
 
   template <int kRows, int kPanels>
   static NOINLINE void Multiply(const Tile<float> tile) {
+    constexpr int kTogether = std::min(kPanels, kTilePanels);  // Panels that share each read of an input.
     Floats sums[kPanels][kRows][kParts] = {};
     const uint8_t *weights = tile.weights, *ahead = tile.ahead;
     const float* x[kRows];
@@ -64,19 +66,20 @@ struct FloatProduct {
       weights += kPanel * Format::kScaleBytes;
       ahead += kPanel * Format::kScaleBytes * tile.pace / kLine;
       for (int64_t line = 0; line < tile.lines; ++line, weights += kLine, ahead += tile.pace, at += Format::kFields) {
-        UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          __builtin_prefetch(ahead + panel * tile.panel_stride);
+        UNROLL for (int first = 0; first < kPanels; first += kTogether) {
+          UNROLL for (int i = 0; i < kTogether; ++i) __builtin_prefetch(ahead + (first + i) * tile.panel_stride);
           UNROLL for (int field = 0; field < Format::kFields; ++field) {
             asm volatile("" ::: "memory");  // Reading the words again is cheaper than spilling a sum to keep them.
-            Floats unpacked[kParts];
-            UNROLL for (int part = 0; part < kParts; ++part) {
+            Floats unpacked[kTogether * kParts];
+            UNROLL for (int i = 0; i < kTogether * kParts; ++i) {
+              const int panel = first + i / kParts, part = i % kParts;
               const Words words = Read<Words>(weights + panel * tile.panel_stride + part * sizeof(Words));
-              unpacked[part] = Format::Field(words, field) * scales[panel][part];
+              unpacked[i] = Format::Field(words, field) * scales[panel][part];
             }
             UNROLL for (int row = 0; row < kRows; ++row) {
               const Floats input = Splat(x[row][at + field]);
-              UNROLL for (int part = 0; part < kParts; ++part) {
-                MultiplyAdd(sums[panel][row][part], input, unpacked[part]);
+              UNROLL for (int i = 0; i < kTogether * kParts; ++i) {
+                MultiplyAdd(sums[first + i / kParts][row][i % kParts], input, unpacked[i]);
               }
             }
           }

@@ -127,11 +127,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_score, tomlm::ScoreCall,
 extern "C" void tomlm_set_threads(int threads) { tomlm::SetThreads(threads); }
 
 // This file is built for the baseline instruction set, so it is safe to ask on any CPU.
-extern "C" int tomlm_cpu_has_avx2() {
+// Each build needs all that those before it need: portable, avx2, avx512.
+extern "C" int tomlm_runnable_builds() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  return wide ? 3 : 2;
 #else
-  return 0;
+  return 1;
 #endif
 }
 

@@ -37,9 +37,10 @@ void Unpack(const Layout& layout, const uint8_t* weights, float* to) {
   }
 }
 
-// All of a band's rows times one panel, of which `width` outputs are real. Meanwhile the panel after it is fetched.
-template <class Product>
-void MultiplyPanel(Tile<typename Product::Input> tile, int64_t rows, int64_t width, int64_t panel_bytes) {
+// All of a band's rows times some panels. Meanwhile the panel after each is fetched. A lone panel may have a `width` of
+// fewer real outputs.
+template <class Product, int kPanels>
+void MultiplyBand(Tile<typename Product::Input> tile, int64_t rows, int64_t width, int64_t panel_bytes) {
   const int64_t tiles = CeilDiv(rows, Product::kMostRows), out_stride = tile.out_stride;
   float* out = tile.out;
   float partial[Product::kMostRows][kPanel];
@@ -49,7 +50,7 @@ void MultiplyPanel(Tile<typename Product::Input> tile, int64_t rows, int64_t wid
     const int64_t count = CeilDiv(rows, tiles - index);
     if (tiles > 1) tile.ahead = tile.weights + panel_bytes + panel_bytes * index / tiles;
     tile.out = width < kPanel ? partial[0] : out;
-    WithConstant<Product::kMostRows>(count, [&](auto constant) { Product::template Multiply<constant, 1>(tile); });
+    WithConstant<Product::kMostRows>(count, [&](auto constant) { Product::template Multiply<constant, kPanels>(tile); });
     for (int64_t row = 0; width < kPanel && row < count; ++row) {
       std::copy_n(partial[row], width, out + row * out_stride);
     }
@@ -57,6 +58,27 @@ void MultiplyPanel(Tile<typename Product::Input> tile, int64_t rows, int64_t wid
     out += count * out_stride;
     rows -= count;
   }
+}
+
+// Weights that are unpacked to floats for several tiles are unpacked once.
+template <class Product, class Format, int kPanels>
+void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, int64_t rows, int64_t width) {
+  if constexpr (std::is_same_v<typename Product::Input, float> && Format::kScaleBytes > 0) {
+    if (rows > Product::kMostRows) {
+      const int64_t lines = Product::StagedLength(layout);
+      static thread_local Scratch<float> unpacking;
+      float* unpacked = unpacking.Reserve(kPanels * lines * kPanel);
+      for (int panel = 0; panel < kPanels; ++panel) {
+        Unpack<Format>(layout, tile.weights + panel * tile.panel_stride, unpacked + panel * lines * kPanel);
+      }
+      tile.ahead = tile.weights = reinterpret_cast<uint8_t*>(unpacked);
+      tile.panel_stride = lines * kLine;
+      tile.blocks = 1;
+      tile.lines = lines;
+      return MultiplyBand<FloatProduct<Float32Format>, kPanels>(tile, rows, width, 0);
+    }
+  }
+  MultiplyBand<Product, kPanels>(tile, rows, width, layout.panel_bytes);
 }
 
 template <template <class> class ProductOf, class Format>
@@ -97,25 +119,16 @@ void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* size
     int64_t panel = task % columns;
     const auto are_whole = [&](int count) { return (panel + (count - 1) * columns + 1) * kPanel <= matrix.outputs; };
     if (band.rows == 1 && are_whole(kStreams)) return Product::template Multiply<1, kStreams>(tile_at(panel, kStreams));
-    for (; band.rows <= 3 && are_whole(2); panel += 2 * columns) {
+    for (; !kRoomy && band.rows <= 3 && are_whole(2); panel += 2 * columns) {
       WithConstant<3>(band.rows, [&](auto constant) { Product::template Multiply<constant, 2>(tile_at(panel, 2)); });
     }
+    constexpr int kWide = Product::kTilePanels;
+    for (; kWide > 1 && are_whole(kWide); panel += kWide * columns) {
+      MultiplyPanels<Product, Format, kWide>(tile_at(panel, kWide), layout, band.rows, kPanel);
+    }
     for (; panel < layout.panels; panel += columns) {
-      Tile<Input> tile = tile_at(panel, 1);
       const int64_t width = std::min<int64_t>(kPanel, matrix.outputs - panel * kPanel);
-      if constexpr (std::is_same_v<Input, float> && Format::kScaleBytes > 0) {
-        if (band.rows > Product::kMostRows) {  // Unpack once for all the tiles.
-          static thread_local Scratch<float> unpacking;
-          float* unpacked = unpacking.Reserve(length * kPanel);
-          Unpack<Format>(layout, tile.weights, unpacked);
-          tile.ahead = tile.weights = reinterpret_cast<uint8_t*>(unpacked);
-          tile.blocks = 1;
-          tile.lines = length;
-          MultiplyPanel<FloatProduct<Float32Format>>(tile, band.rows, width, 0);
-          continue;
-        }
-      }
-      MultiplyPanel<Product>(tile, band.rows, width, layout.panel_bytes);
+      MultiplyPanels<Product, Format, 1>(tile_at(panel, 1), layout, band.rows, width);
     }
   });
 }

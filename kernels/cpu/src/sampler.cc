@@ -14,7 +14,9 @@ constexpr float kNever = -std::numeric_limits<float>::infinity();
 constexpr int32_t kFailed = -1, kOneBits = 0x3f800000;
 
 INLINE bool Any(Ints mask) {
-#ifdef __AVX2__
+#ifdef __AVX512F__
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(mask));
 #else
   return mask[0] | mask[1] | mask[2] | mask[3];

@@ -20,17 +20,23 @@
 
 namespace tomlm {
 
-#ifdef __AVX2__
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+constexpr __mmask16 kEveryLane = 0xffff;  // GCC 12 warns, wrongly, about the forms that take no mask.
+#elif defined(__AVX2__)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;  // NEON and SSE2.
 #endif
 constexpr int kParts = kPanel / kLanes;
 constexpr int kLine = 64;
+// AVX-512 has twice the registers at twice the width, so tiles can be larger.
+constexpr bool kRoomy = kLanes == 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 struct Bfloat16 {
   uint16_t bits;
@@ -54,7 +60,7 @@ INLINE void Write(void* to, T value) {
 // Left to choose the form of this instruction, GCC moves sums between registers and runs out of them.
 INLINE void MultiplyAdd(Floats& sum, Floats a, Floats b) {
 #ifdef __AVX2__
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum += a * b;
 #endif
@@ -75,7 +81,12 @@ INLINE Ints LaneNumbers() {
 // Reads one narrow integer into each lane.
 template <class Narrow>
 INLINE Ints Widen(const void* from) {
-#ifdef __AVX2__  // GCC splits the generic form in two.
+  // GCC splits the generic form in two.
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm512_maskz_cvtepu16_epi32(kEveryLane, Read<__m256i>(from)));
+  if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm512_maskz_cvtepi8_epi32(kEveryLane, Read<__m128i>(from)));
+  if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(_mm512_maskz_cvtepu8_epi32(kEveryLane, Read<__m128i>(from)));
+#elif defined(__AVX2__)
   if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm256_cvtepu16_epi32(Read<__m128i>(from)));
   if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
   if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
@@ -90,7 +101,9 @@ INLINE Floats Load(const int8_t* from) { return ToFloats(Widen<int8_t>(from)); }
 
 // Finite float16 values.
 INLINE Floats LoadHalves(const void* from) {
-#ifdef __AVX2__
+#ifdef __AVX512F__
+  return _mm512_maskz_cvtph_ps(kEveryLane, Read<__m256i>(from));
+#elif defined(__AVX2__)
   return _mm256_cvtph_ps(Read<__m128i>(from));
 #else
   const Ints bits = Widen<uint16_t>(from), size = bits & 0x7fff;
@@ -99,17 +112,18 @@ INLINE Floats LoadHalves(const void* from) {
 #endif
 }
 
-INLINE float SumOf(Floats values) {
-  float sum = 0;
-  UNROLL for (int lane = 0; lane < kLanes / 2; ++lane) sum += values[lane] + values[lane + kLanes / 2];
-  return sum;
+template <class Combine>
+INLINE float Reduce(Floats values, const Combine& combine) {
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    Floats partners{};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) partners[lane] = values[lane ^ half];
+    values = combine(values, partners);
+  }
+  return values[0];
 }
 
-INLINE float MaxOf(Floats values) {
-  float top = values[0];
-  UNROLL for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, values[lane]);
-  return top;
-}
+INLINE float SumOf(Floats values) { return Reduce(values, [](Floats a, Floats b) { return a + b; }); }
+INLINE float MaxOf(Floats values) { return Reduce(values, [](Floats a, Floats b) { return Max(b, a); }); }
 
 // Within two units in the last place, zero below -87, capped at exp(88), and NaN for NaN.
 INLINE Floats Exp(Floats x) {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
+from tomlm.kernels.cpu import library
 from tomlm.kernels.operands import AttentionShape, Batch
 from tomlm.kernels.xla import Kernels
 
@@ -96,7 +97,7 @@ def test_an_exported_step_updates_a_pool_of_any_size_in_place(builds):
     attend = jax.jit(functools.partial(step, builds[0], shape))
     (pages,) = jax.export.symbolic_shape("pages")
     any_pool = tuple(jax.ShapeDtypeStruct((pages, *page.shape), page.dtype) for page in builds[0].page_shapes(shape))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("tomlm_attend")]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(library.target("attend", builds[0].build))]
     exported = jax.export.export(attend, disabled_checks=allowed)(*parts, any_pool, *indices)
 
     pool = tuple(jnp.array(array) for array in poisoned_pool(builds[0], shape))

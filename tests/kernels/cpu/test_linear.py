@@ -11,7 +11,7 @@ from tomlm.kernels.xla import Kernels
 
 TWIN = Kernels("cpu", "float32")
 # Runs of every length that has a tile of its own, an idle expert, several tiles, and several bands.
-SIZES = np.array([1, 2, 0, 3, 4, 5, 6, 17, 61], np.int32)
+SIZES = np.array([1, 2, 0, 3, 4, 5, 6, 7, 8, 17, 61], np.int32)
 FORMATS = [
     ("float32", 0, 37),
     ("bfloat16", 0, 1031),
@@ -46,7 +46,7 @@ def draw_inputs(rows, inputs):
 def as_rounded(kernels, matrix, x):
     """The inputs after the one rounding that CpuKernels documents."""
     integer = matrix.encoding in ("int8", "int4", "fp4") and matrix.group == 32
-    if not (integer and kernels.dtype == "bfloat16" and kernels.build == "avx2"):
+    if not (integer and kernels.dtype == "bfloat16" and kernels.build != "portable"):
         return x
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peaks = np.abs(groups).max(-1, keepdims=True)
@@ -85,13 +85,13 @@ def test_embed_equals_its_twin_exactly(builds, format, group, inputs):
 
 @pytest.mark.parametrize(("format", "group"), [("bfloat16", 0), ("int4", 32), ("fp8", 16)])
 def test_k5_a_row_does_not_depend_on_its_neighbours_and_padding_stays_finite(builds, format, group):
-    kernels, x = builds[0], draw_inputs(16, 64)
-    matrix, linear = kernels.tile(draw_matrix((130, 64), format, group)), jax.jit(kernels.linear)
+    x, matrix = draw_inputs(16, 64), builds[0].tile(draw_matrix((130, 64), format, group))
     x[1, 40] = x[12:] = np.nan
-    alone, together = (np.asarray(linear(x, matrix, np.int32(live))) for live in (1, 12))
-    np.testing.assert_array_equal(alone[0], together[0])
-    assert np.isnan(together[1]).all()
-    assert np.isfinite(together[2:]).all()
+    for linear in (jax.jit(kernels.linear) for kernels in builds):
+        alone, together = (np.asarray(linear(x, matrix, np.int32(live))) for live in (1, 12))
+        np.testing.assert_array_equal(alone[0], together[0])
+        assert np.isnan(together[1]).all()
+        assert np.isfinite(together[2:]).all()
 
 
 def test_several_threads_may_call_at_once(builds):

@@ -9,22 +9,25 @@ import tomlm.kernels.cpu
 
 SOURCES = Path(tomlm.kernels.cpu.__file__).parent / "src"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+FLAGS = {"portable": [], "avx2": AVX2, "avx512": [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]}
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 @pytest.mark.parametrize(
-    ("sanitizer", "portable", "rounds"),
+    ("sanitizer", "build", "rounds"),
     [
-        ("address", False, 150),
-        ("thread", False, 30),
-        pytest.param("address,undefined", False, 2000, marks=pytest.mark.full),
-        pytest.param("address,undefined", True, 2000, marks=pytest.mark.full),
-        pytest.param("thread", True, 500, marks=pytest.mark.full),
+        ("address", "best", 150),
+        ("thread", "best", 30),
+        *(pytest.param("address,undefined", build, 2000, marks=pytest.mark.full) for build in FLAGS),
+        pytest.param("thread", "portable", 500, marks=pytest.mark.full),
     ],
 )
-def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, portable, rounds):
+def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, build, rounds):
+    runnable = [kernels.build for kernels in builds]
+    if build not in ("best", *runnable):
+        pytest.skip(f"this CPU lacks {build}")
     flags = ["-std=c++17", "-O0", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
-    flags += AVX2 if builds[portable].build == "avx2" else []
+    flags += FLAGS[runnable[0] if build == "best" else build]
     # As one unit, the standard headers are read once.
     units = [f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "sampler", "store", "workers")]
     program = tmp_path / "stress"

@@ -1,0 +1,82 @@
+// How x86 multiplies integers: each lane takes the dot product of its 32 bits of weights with the same 32 bits of inputs.
+//
+// A `Dots` type rounds inputs to at most `kLargest`, and `Pack` puts the inputs of each of a word's `kSteps` steps side by
+// side. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way.
+#pragma once
+
+#include "simd.h"
+
+#ifdef __AVX2__
+
+namespace tomlm {
+
+// Inputs of 16 bits are finer than bfloat16. Step `j` takes fields `j` and `j + kSteps`.
+template <int kFields>
+struct ShortDots {
+  static constexpr int kSteps = kFields / 2, kLargest = 32767;
+
+  static INLINE void Pack(const __m256i (&codes)[4], int32_t* to) {
+    const __m128i order = kSteps == 2 ? _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15)
+                                      : _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const __m256i packed = _mm256_packs_epi32(codes[2 * half], codes[2 * half + 1]);
+      const __m256i in_order = _mm256_permute4x64_epi64(packed, 0b11011000);
+      Write(to + 8 * half, _mm256_shuffle_epi8(in_order, _mm256_set_m128i(order, order)));
+    }
+  }
+
+  static INLINE Ints Start(int32_t offset) { return Ints{} + offset; }
+  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
+#ifdef __AVX512F__
+    asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(weights), "m"(inputs));
+#else
+    dots += Ints(_mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(inputs)));
+    asm("" : "+x"(dots));  // Or GCC regroups the additions, and spills every product.
+#endif
+  }
+  static INLINE Ints Total(Ints dots, int32_t) { return dots; }
+};
+
+// Beside the error of 4-bit weights, that of 8-bit inputs is small. The steps take the even and the odd fields.
+struct ByteDots {
+  static constexpr int kSteps = 2, kLargest = 127;
+
+  static INLINE void Pack(const __m256i (&codes)[4], int32_t* to) {
+    const __m256i low = _mm256_packs_epi32(codes[0], codes[1]), high = _mm256_packs_epi32(codes[2], codes[3]);
+    const __m256i quarters = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    const __m256i in_order = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), quarters);
+    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    Write(to, _mm256_shuffle_epi8(in_order, _mm256_set_m128i(order, order)));
+  }
+
+#ifdef __AVX512F__
+  static INLINE Ints Start(int32_t offset) { return Ints{} + offset; }
+  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(weights), "m"(inputs));
+  }
+  static INLINE Ints Total(Ints dots, int32_t) { return dots; }
+#else
+  // Until the total, each lane is two sums of 16 bits. A group's products fit: 16 * 15 * 127 < 32768.
+  static INLINE Ints Start(int32_t) { return Ints{}; }
+  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
+    dots = Ints(Shorts(dots) + Shorts(_mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(inputs))));
+    asm("" : "+x"(dots));
+  }
+  static INLINE Ints Total(Ints dots, int32_t offset) {
+    return Ints(_mm256_madd_epi16(__m256i(dots), _mm256_set1_epi16(1))) + offset;
+  }
+#endif
+};
+
+// The entry of a table of 16 bytes that each byte of `codes` names.
+INLINE Shorts LookUp(__m128i table, Shorts codes) {
+#ifdef __AVX512F__
+  return Shorts(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kEveryLane, table), __m512i(codes)));
+#else
+  return Shorts(_mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes)));
+#endif
+}
+
+}  // namespace tomlm
+
+#endif  // __AVX2__
