@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from tomlm.kernels.cuda import MEMORY_FRACTION
+
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = [ROOT / "benchmarks/configs" / name for name in ("llama-3.2-1b", "llama-3.1-8b")]
 GOLDENS = ["llama", "gpt2", "gpt_neox", "deepseek_v3", "gpt_oss"]
@@ -161,7 +163,7 @@ def in_own_process(deadline: float, function: Callable, *arguments: object):
         command = [sys.executable, __file__, "--call", json.dumps([result.name, function.__name__, *arguments])]
         settings = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
         if "XLA_CLIENT_MEM_FRACTION" not in settings:  # JAX's own 75% of a 24 GB card is too little for the 8B model.
-            settings.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+            settings.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
         try:
             status = subprocess.run(command, env=settings, timeout=max(deadline - time.monotonic(), 0)).returncode
         except subprocess.TimeoutExpired:

@@ -13,8 +13,7 @@ for choice in (None, draft):
     with tomlm.load(name, dtype="float32", draft=choice) as model:
         (completion,) = model.generate([prompt], temperature=0, max_new_tokens=40, ignore_eos=True)
         answers.append(completion.token_ids)
-        stats = model.engine.stats()  # The engine is not public API: a later release may change it.
 
 print(completion.text)
-print(f"{stats.accepted_tokens} of {stats.drafted_tokens} drafted tokens were accepted.")
+print(f"{completion.timings.accepted_tokens} of {len(completion.token_ids)} tokens came from a draft.")
 print("The tokens are the same." if answers[0] == answers[1] else "The tokens differ.")

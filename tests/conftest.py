@@ -16,9 +16,12 @@ import jax  # noqa: E402
 from jaxtyping import install_import_hook  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
-SHAPE_CHECKED = ["compiler.layers", "compiler.network", "kernels.xla", "kernels.cpu.sampler"]
-SHAPE_CHECKED += ["runtime.step"]
+SHAPE_CHECKED = {
+    "compiler": ["layers", "network"],
+    "kernels": ["xla", "cpu.sampler", "cpu.tiling", "matrix", "operands", "quantize"],
+    "runtime": ["grammar", "lora", "packing", "request", "rules", "step"],
+}
 install_import_hook(
-    [f"tomlm.{module}" for module in SHAPE_CHECKED],
+    [f"tomlm.{package}.{module}" for package, modules in SHAPE_CHECKED.items() for module in modules],
     "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",  # An int will do for a float.
 )

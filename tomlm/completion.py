@@ -16,6 +16,8 @@ class Timings:
     """From the second step on, since the first of decoding may have to compile. None if there were too few."""
     cached_tokens: int
     """How much of the prompt came from the prefix cache."""
+    accepted_tokens: int
+    """Drafted tokens that each saved a step."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -88,7 +88,7 @@ class _Sample:
         self._tokens: list[Token] = []
         self._texts: list[str] = []
         self._prompt: tuple[Token, ...] = ()
-        self._cached_tokens = 0
+        self._cached_tokens = self._accepted_tokens = 0
         self._submitted = time.perf_counter()
         self._first_steps: list[tuple[float, int]] = []
         """When each of the first two updates came, and how many tokens there were by then."""
@@ -97,6 +97,7 @@ class _Sample:
         self._prompt = update.prompt or self._prompt
         self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
         tokens, text, finish_reason = self._read(update.tokens, update.finish_reason)
+        self._accepted_tokens += len(tokens[1:])  # An update is one step, which alone gives one token.
         self._tokens += tokens
         self._texts.append(text)
         if len(self._first_steps) < 2:
@@ -135,4 +136,4 @@ class _Sample:
     def _timings(self) -> Timings:
         now, (first, _), (second, count) = time.perf_counter(), self._first_steps[0], self._first_steps[-1]
         rate = (len(self._tokens) - count) / (now - second) if len(self._tokens) > count else None
-        return Timings(first - self._submitted, now - self._submitted, rate, self._cached_tokens)
+        return Timings(first - self._submitted, now - self._submitted, rate, self._cached_tokens, self._accepted_tokens)

@@ -9,8 +9,6 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 AXES = ("ep", "tp")
 GPUS_PER_HOST = 8
 KIB, MIB = 2**10, 2**20
-MEMORY_FRACTION = 0.92
-"""What the CLI lets JAX take. The rest is for the driver, cuBLAS and NCCL."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,8 @@ import typer
 
 import tomlm
 from tests.protocol.scripted import scripted
-from tomlm.cli import GPU_MEMORY_FRACTION, app
+from tomlm.cli import app
 from tomlm.decide import DecideOptions, Telemetry
-from tomlm.kernels.cuda.targets import MEMORY_FRACTION
 from tomlm.loading import LoadOptions
 from tomlm.options import RequestOptions
 from tomlm.server.app import create_app
@@ -55,7 +54,7 @@ def test_methods_and_results():
         *("token_logprobs", "prompt_logprobs", "top_logprobs"),
     ]
     assert [field.name for field in dataclasses.fields(tomlm.Timings)] == [
-        *("first_token_seconds", "total_seconds", "decode_tokens_per_second", "cached_tokens")
+        *("first_token_seconds", "total_seconds", "decode_tokens_per_second", "cached_tokens", "accepted_tokens")
     ]
 
 
@@ -102,10 +101,6 @@ def test_commands_and_flags():
     assert taken["bench"] >= flags({*COMPILE, "preset", "concurrency", "output", "chart", "compare", "label"})
     assert taken["bench"] >= flags({"vocab_size", "name", "api_key", "devices"})
     assert taken["run"] & taken["batch"] >= flags({"coordinator", "hosts", "host_index"})
-
-
-def test_j4_the_commands_take_the_share_of_a_gpu_that_reports_assume():
-    assert GPU_MEMORY_FRACTION == MEMORY_FRACTION
 
 
 def test_j4_import_and_help_start_no_back_end():

@@ -9,7 +9,8 @@ import pytest
 from tests.gpu.programs import buffers, real_model, step, weight_copies
 from tomlm.gpu.report import pool_pages, step_bytes, target_report
 from tomlm.gpu.steps import cache_bytes
-from tomlm.kernels.cuda.targets import MEMORY_FRACTION, TARGETS
+from tomlm.kernels.cuda import MEMORY_FRACTION
+from tomlm.kernels.cuda.targets import TARGETS
 from tomlm.runtime.cache import sizing
 
 pytestmark = pytest.mark.cuda

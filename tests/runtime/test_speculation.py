@@ -170,4 +170,4 @@ def test_the_example_runs(monkeypatch, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/speculative.py"))
     *_, counts, verdict = capsys.readouterr().out.splitlines()
     assert verdict == "The tokens are the same."
-    assert int(counts.split()[2]) > 0
+    assert 0 < int(counts.split()[0]) < int(counts.split()[2])

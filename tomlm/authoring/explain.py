@@ -72,7 +72,7 @@ class Explanation:
 
     def _figures(self) -> dict[str, Any]:
         manifest, room = self.manifest, self.room
-        per_sequence = sum(group.pages_for(self.context) * group.page_bytes for group in manifest.cache_groups)
+        per_sequence = manifest.cache_bytes_for(self.context)
         pool = room.kv_memory if room.memory is None else max(room.memory - manifest.weight_bytes_per_device, 0)
         return {
             "dtype": manifest.kernels.dtype,

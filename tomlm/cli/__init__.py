@@ -13,9 +13,9 @@ from typer.core import TyperGroup
 
 from tomlm.cli import batch, bench, compile, decide, run, serve, spec
 from tomlm.cli.console import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, show_notices, stderr
+from tomlm.kernels.cuda import MEMORY_FRACTION
 from tomlm.runtime.contract.errors import TomlmError
 
-GPU_MEMORY_FRACTION = 0.92
 _TOO_LITTLE_MEMORY = "Out of memory. Try --quantize int8, or a smaller --kv-memory, --max-context or model."
 
 
@@ -59,7 +59,7 @@ app.add_typer(spec.app, name="spec")
 def main(arguments: list[str] | None = None) -> None:
     # JAX takes three quarters of a GPU by default. A command has the card to itself, and the pool can use the rest.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     # Imports and tracing make many objects that last; Python's 700 would keep rescanning them.
     gc.set_threshold(20_000)
     if isinstance(sys.stdout, io.TextIOWrapper):

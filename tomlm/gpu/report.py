@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from tomlm.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
-from tomlm.kernels.cuda.targets import MEMORY_FRACTION, TARGETS
+from tomlm.kernels.cuda import MEMORY_FRACTION
+from tomlm.kernels.cuda.targets import TARGETS
 from tomlm.runtime.cache import sizing
 from tomlm.runtime.contract.compiled import CompiledSpec
 from tomlm.runtime.contract.errors import TomlmError
