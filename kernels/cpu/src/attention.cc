@@ -10,7 +10,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int kTileRows = kRoomy ? 8 : 6, kBandRows = 96;
+constexpr int kTileRows = kRoomy ? 8 : 6, kTilePanels = kRoomy ? 2 : 1, kBandRows = 96;
 constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPanel;
 // A lone token has too few rows to occupy the threads, so its keys are cut into spans.
 constexpr int64_t kMostSpans = 8, kLeastSpanKeys = 256;
@@ -29,18 +29,38 @@ struct alignas(kLine) State {
   float* mixed() { return reinterpret_cast<float*>(this + 1); }
 };
 
-// sums[row] += a[row][i] * b[i] for each i below `count`, where each b[i] is a panel's width.
-template <int kRows, class Entry>
-INLINE void Accumulate(Floats (&sums)[kRows][kParts], const float* a, int64_t a_stride, const Entry* b,
-                       int64_t b_stride, int64_t count, const Entry* ahead) {
-  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i, b += b_stride, ahead += kPanel) {
-    __builtin_prefetch(ahead);
-    Floats entries[kParts];
-    UNROLL for (int part = 0; part < kParts; ++part) entries[part] = Load(b + part * kLanes);
+// Lines of a panel's width, and memory to prefetch while they are read.
+template <class Entry>
+struct Panel {
+  const Entry *lines, *ahead;
+};
+
+// sums[panel][row] += a[row][i] * panels[panel].lines[i] for each i below `count`.
+template <int kPanels, int kRows, class Entry>
+INLINE void Accumulate(Floats (&sums)[kPanels][kRows][kParts], const float* a, int64_t a_stride,
+                       const Panel<Entry> (&panels)[kPanels], int64_t line_stride, int64_t count) {
+  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
+    Floats entries[kPanels][kParts];
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      __builtin_prefetch(panels[panel].ahead + i * kPanel);
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        entries[panel][part] = Load(panels[panel].lines + i * line_stride + part * kLanes);
+      }
+    }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats factor = Splat(a[row * a_stride + i]);
-      UNROLL for (int part = 0; part < kParts; ++part) sums[row][part] += factor * entries[part];
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        UNROLL for (int part = 0; part < kParts; ++part) sums[panel][row][part] += factor * entries[panel][part];
+      }
     }
+  }
+}
+
+// Calls `body(sum, row, the column of its first lane)`.
+template <int kPanels, int kRows, class Body>
+INLINE void EachSum(Floats (&sums)[kPanels][kRows][kParts], const Body& body) {
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (int i = 0; i < kPanels * kParts; ++i) body(sums[i / kParts][row][i % kParts], row, i * kLanes);
   }
 }
 
@@ -165,19 +185,10 @@ class Attender {
     const int64_t stop = std::min({positions[kRows - 1] + 1, task.stop_key, block.start + kBlockKeys}) - block.start;
     if (first >= stop) return;
     const int64_t first_page = first / kPanel, stop_page = CeilDiv(stop, kPanel);
-    const int64_t key_dim = attention_.key_dim, value_dim = attention_.value_dim;
 
     alignas(kLine) float weights[kRows][kBlockKeys];
-    for (int64_t index = first_page; index < stop_page; ++index) {
-      const Page& page = block.pages[index];
-      Floats scores[kRows][kParts] = {};
-      Accumulate(scores, queries, key_dim, page.keys, kPanel, key_dim, page.values);
-      UNROLL for (int row = 0; row < kRows; ++row) {
-        UNROLL for (int part = 0; part < kParts; ++part) {
-          if constexpr (kScaled) scores[row][part] *= Load(page.key_scales + part * kLanes);
-          Write(&weights[row][index * kPanel + part * kLanes], scores[row][part]);
-        }
-      }
+    for (int64_t page = first_page; page < stop_page; page += kTilePanels) {
+      WithConstant<kTilePanels>(stop_page - page, [&](auto pages) { Score<pages>(block, page, queries, weights); });
     }
 
     float decays[kRows];
@@ -192,24 +203,48 @@ class Attender {
       }
     }
 
-    // A last panel of dimensions may run past the values and into the keys. Those lanes are never used.
-    for (int64_t dim = 0; dim < value_dim; dim += kPanel) {
-      Floats mixed[kRows][kParts];
-      UNROLL for (int row = 0; row < kRows; ++row) {
-        const float* before = StateOf(task, first_row + row).mixed() + dim;
-        UNROLL for (int part = 0; part < kParts; ++part) mixed[row][part] = Load(before + part * kLanes) * decays[row];
-      }
-      for (int64_t index = first_page; index < stop_page; ++index) {
-        const int64_t from = std::max(first, index * kPanel), count = std::min(stop, (index + 1) * kPanel) - from;
-        const Entry* values = block.pages[index].values + from % kPanel * value_dim + dim;
-        const Entry* ahead = block.pages[index + kBlockPages].keys + dim * kPanel;
-        Accumulate(mixed, &weights[0][from], kBlockKeys, values, value_dim, count, ahead);
-      }
-      UNROLL for (int row = 0; row < kRows; ++row) {
-        float* after = StateOf(task, first_row + row).mixed() + dim;
-        UNROLL for (int part = 0; part < kParts; ++part) Write(after + part * kLanes, mixed[row][part]);
-      }
+    float* mixed[kRows];
+    for (int row = 0; row < kRows; ++row) mixed[row] = StateOf(task, first_row + row).mixed();
+    for (int64_t dim = 0; dim < attention_.value_dim; dim += kTilePanels * kPanel) {
+      WithConstant<kTilePanels>(CeilDiv(attention_.value_dim - dim, kPanel), [&](auto panels) {
+        Mix<panels>(block, first, stop, dim, weights, decays, mixed);
+      });
     }
+  }
+
+  // The queries times the keys of kPanels pages.
+  template <int kPanels, int kRows>
+  INLINE void Score(const Block& block, int64_t first_page, const float* queries,
+                    float (&scores)[kRows][kBlockKeys]) const {
+    const Page* pages = block.pages + first_page;
+    Panel<Entry> keys[kPanels];
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) keys[panel] = {pages[panel].keys, pages[panel].values};
+    Floats sums[kPanels][kRows][kParts] = {};
+    Accumulate(sums, queries, attention_.key_dim, keys, kPanel, attention_.key_dim);
+    EachSum(sums, [&](Floats sum, int row, int column) {
+      if constexpr (kScaled) sum *= Load(pages[column / kPanel].key_scales + column % kPanel);
+      Write(&scores[row][first_page * kPanel + column], sum);
+    });
+  }
+
+  // Shrinks kPanels panels of each row's mix, from `dim` on, and adds the weighted values of keys `first` to `stop`.
+  // A last panel may run past the values and into the keys. Those lanes are never used.
+  template <int kPanels, int kRows>
+  INLINE void Mix(const Block& block, int64_t first, int64_t stop, int64_t dim,
+                  const float (&weights)[kRows][kBlockKeys], const float* decays, float* const* mixed) const {
+    Floats sums[kPanels][kRows][kParts];
+    EachSum(sums, [&](Floats& sum, int row, int column) { sum = Load(mixed[row] + dim + column) * decays[row]; });
+    for (int64_t page = first / kPanel; page * kPanel < stop; ++page) {
+      const int64_t from = std::max(first, page * kPanel), count = std::min(stop, (page + 1) * kPanel) - from;
+      Panel<Entry> values[kPanels];
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        const int64_t at = dim + panel * kPanel;
+        values[panel] = {block.pages[page].values + from % kPanel * attention_.value_dim + at,
+                         block.pages[page + kBlockPages].keys + at * kPanel};
+      }
+      Accumulate(sums, &weights[0][from], kBlockKeys, values, attention_.value_dim, count);
+    }
+    EachSum(sums, [&](Floats sum, int row, int column) { Write(mixed[row] + dim + column, sum); });
   }
 
   // Applies the cap and the slope to the scores of a row whose own key is number `own`.

@@ -1,7 +1,7 @@
-// How x86 multiplies integers: each lane takes the dot product of its 32 bits of weights with the same 32 bits of inputs.
+// How x86 multiplies integers: a lane takes the dot product of its own 32 bits of weights with 32 bits of inputs.
 //
-// A `Dots` type rounds inputs to at most `kLargest`, and `Pack` puts the inputs of each of a word's `kSteps` steps side by
-// side. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way.
+// A `Dots` type rounds inputs to at most `kLargest`, and `Pack` puts the inputs of each of a word's `kSteps` steps side
+// by side. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way.
 #pragma once
 
 #include "simd.h"
@@ -71,7 +71,7 @@ struct ByteDots {
 // The entry of a table of 16 bytes that each byte of `codes` names.
 INLINE Shorts LookUp(__m128i table, Shorts codes) {
 #ifdef __AVX512F__
-  return Shorts(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kEveryLane, table), __m512i(codes)));
+  return Shorts(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, table), __m512i(codes)));
 #else
   return Shorts(_mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes)));
 #endif

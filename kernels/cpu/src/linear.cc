@@ -50,7 +50,7 @@ void MultiplyBand(Tile<typename Product::Input> tile, int64_t rows, int64_t widt
     const int64_t count = CeilDiv(rows, tiles - index);
     if (tiles > 1) tile.ahead = tile.weights + panel_bytes + panel_bytes * index / tiles;
     tile.out = width < kPanel ? partial[0] : out;
-    WithConstant<Product::kMostRows>(count, [&](auto constant) { Product::template Multiply<constant, kPanels>(tile); });
+    WithConstant<Product::kMostRows>(count, [&](auto height) { Product::template Multiply<height, kPanels>(tile); });
     for (int64_t row = 0; width < kPanel && row < count; ++row) {
       std::copy_n(partial[row], width, out + row * out_stride);
     }

@@ -65,7 +65,9 @@ void WriteTop(const Logits& logits, const float* row, float normaliser, int32_t*
     for (int lane = 0; lane < kLanes; ++lane) {
       if (!(values[lane] > best[last])) continue;
       int64_t place = last;
-      for (; place > 0 && values[lane] > best[place - 1]; --place) best[place] = best[place - 1], out[place] = out[place - 1];
+      for (; place > 0 && values[lane] > best[place - 1]; --place) {
+        best[place] = best[place - 1], out[place] = out[place - 1];
+      }
       best[place] = values[lane], out[place] = at + lane;
     }
   });
@@ -171,7 +173,8 @@ void Sample(const Logits& logits, const Settings* settings, const Edits& edits, 
     result[0] = kFailed;
     if (!std::isfinite(normaliser) || !std::isfinite(best)) return;
     const bool is_random = settings[index].temperature > 0;
-    result[0] = is_random ? Draw(scores, vocab, best, settings[index]) : std::find(scores, scores + vocab, best) - scores;
+    result[0] = is_random ? Draw(scores, vocab, best, settings[index])
+                          : std::find(scores, scores + vocab, best) - scores;
     Write(result + 1, row[result[0]] - normaliser);
     if (settings[index].top_logprobs > 0) WriteTop(logits, row, normaliser, result + 2);
   });

@@ -22,7 +22,7 @@ namespace tomlm {
 
 #ifdef __AVX512F__
 constexpr int kLanes = 16;
-constexpr __mmask16 kEveryLane = 0xffff;  // GCC 12 warns, wrongly, about the forms that take no mask.
+constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns, wrongly, about the forms that take no mask.
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 #else
@@ -83,9 +83,9 @@ template <class Narrow>
 INLINE Ints Widen(const void* from) {
   // GCC splits the generic form in two.
 #ifdef __AVX512F__
-  if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm512_maskz_cvtepu16_epi32(kEveryLane, Read<__m256i>(from)));
-  if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm512_maskz_cvtepi8_epi32(kEveryLane, Read<__m128i>(from)));
-  if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(_mm512_maskz_cvtepu8_epi32(kEveryLane, Read<__m128i>(from)));
+  if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm512_maskz_cvtepu16_epi32(kAll, Read<__m256i>(from)));
+  if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm512_maskz_cvtepi8_epi32(kAll, Read<__m128i>(from)));
+  if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(_mm512_maskz_cvtepu8_epi32(kAll, Read<__m128i>(from)));
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm256_cvtepu16_epi32(Read<__m128i>(from)));
   if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
@@ -102,7 +102,7 @@ INLINE Floats Load(const int8_t* from) { return ToFloats(Widen<int8_t>(from)); }
 // Finite float16 values.
 INLINE Floats LoadHalves(const void* from) {
 #ifdef __AVX512F__
-  return _mm512_maskz_cvtph_ps(kEveryLane, Read<__m256i>(from));
+  return _mm512_maskz_cvtph_ps(kAll, Read<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(Read<__m128i>(from));
 #else

@@ -57,7 +57,7 @@ struct Stress {
     shape.heads = shape.kv_heads * Between(1, 7);
     shape.aligned_window = Between(0, 1);
     shape.latent = Between(0, 1);
-    shape.value_dim = Between(1, shape.latent ? shape.key_dim : 24);
+    shape.value_dim = Between(1, shape.latent ? shape.key_dim : 56);
     shape.scale = 0.3f;
     shape.cap = Between(0, 1) * 5;
     const auto extras = Floats(shape.heads);

@@ -21,7 +21,7 @@ def shape_of(heads=6, kv_heads=2, key_dim=20, value_dim=12, cache_dtype="float32
 
 
 CASES = {
-    "grouped": shape_of(key_dim=32, value_dim=32, cache_dtype="bfloat16"),
+    "grouped": shape_of(key_dim=32, value_dim=80, cache_dtype="bfloat16"),
     "window_sinks": shape_of(heads=7, kv_heads=1, window=37, sinks=True),
     "aligned_cap": shape_of(heads=2, window=24, aligned_window=True, cap=2.0),
     "int8_alibi_sinks": shape_of(key_dim=7, value_dim=19, cache_dtype="int8", alibi=True, sinks=True),

@@ -31,7 +31,7 @@ def draw_matrix(shape, format, group):
     random = np.random.RandomState(0)
     if not group:
         return Matrix.plain(random.standard_normal(shape).astype(jnp.dtype(format)))
-    like = Matrix.abstract(shape, None, format, group)
+    like = Matrix.abstract(shape, "float32", format, group)
     codes = random.randint(0, 256, like.values.shape).astype(np.uint8)
     if format == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
