@@ -26,6 +26,7 @@ from tomlm.kernels.matrix import Matrix
 from tomlm.kernels.operands import Batch
 from tomlm.kernels.xla import Kernels
 from tomlm.runtime.placement import Placement
+from tomlm.runtime.speculation.costs import StepCost
 
 full = pytest.mark.full
 
@@ -42,6 +43,22 @@ full = pytest.mark.full
 )
 def test_goldens(name, tp, ep):
     assert check_golden(GOLDENS / f"{name}.json", tp=tp, ep=ep) < 1e-3
+
+
+@full
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_drafting_on_two_devices_changes_no_token(drafter):
+    options = {"dtype": "float32", "kv_memory": "2MiB", "max_step_tokens": 32, "max_sequences": 8}
+    request = {"max_new_tokens": 40, "temperature": 0, "ignore_eos": True, "logit_bias": {5: 6, 7: 6}}
+    model, prompts = tiny_text_checkpoint(), [[5, 7, 9] * 4]
+    with tomlm.load(model, **options) as plain:
+        (expected,) = plain.generate(prompts, **request)
+    with tomlm.load(model, tp=2, draft="ngram" if drafter == "ngram" else model, **options) as drafting:
+        if drafter == "model":  # It is the model itself, which would never pay.
+            drafting.engine._loop.speculator.drafter.cost = StepCost(0, 0)
+        (drafted,) = drafting.generate(prompts, **request)
+    assert drafted.token_ids == expected.token_ids
+    assert drafted.timings.accepted_tokens > 0
 
 
 def test_each_device_holds_only_its_share():
