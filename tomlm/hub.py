@@ -132,10 +132,11 @@ def _fetched_whole(folder: Path) -> bool:
 
 
 def _download_small_files(repo: str, revision: str) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import repo_info, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     logger.info("Looking up %s on the hub", repo)
+    repo_info(repo, revision=revision)  # With no hub, snapshot_download would pass off a part of a snapshot as whole.
     patterns = ["config.json", INDEX, "*.toml", *TEXT_FILES]
     with disable_progress_bars():
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
@@ -159,7 +160,7 @@ def _download_weights(repo: str, folder: Path) -> None:
         files = pool.map(lambda name: hf_hub_download(repo, name, revision=folder.name, dry_run=True), missing)
         size, free = sum(file.file_size or 0 for file in files if file.will_download), shutil.disk_usage(folder).free
         if size > free:
-            raise TomlmError(f"{repo} needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {_make_space()}")
+            raise TomlmError(f"{repo} needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free. {_make_space()}")
         logger.info("Downloading %s (%s MB)", repo, f"{size / 1e6:,.0f}")
         list(pool.map(lambda name: hf_hub_download(repo, name, revision=folder.name), missing))
     finally:
@@ -199,7 +200,9 @@ def _explain(repo: str, error: BaseException) -> str:
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
         return f"'{repo}' is neither a path nor a model on the hub. Check its spelling. If it is private, {log_in}."
     if constants.HF_HUB_OFFLINE:
-        return f"{repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it for one run, or name a local folder."
+        return (
+            f"The cache lacks files of {repo}, and HF_HUB_OFFLINE is set. Unset it for one run, or name a local folder."
+        )
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
         return f"The disk filled up while {repo} was downloading. {_make_space()}"
     if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):

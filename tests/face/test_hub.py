@@ -110,11 +110,19 @@ def test_a_second_fetch_asks_the_hub_nothing(server):
 
 
 def test_t4_another_programs_snapshot_is_completed_online_and_used_as_it_is_offline(server):
-    folder = huggingface_hub.snapshot_download("owner/model", allow_patterns=["*.json", "model-1.safetensors"])
+    for name in ("config.json", "tokenizer.json", "model.safetensors.index.json", "model-1.safetensors"):
+        path = huggingface_hub.hf_hub_download("owner/model", name)
     server.failure = unreachable
-    assert str(hub.fetch("owner/model")) == folder
+    assert str(hub.fetch("owner/model") / name) == path
     server.failure = None
     assert (hub.fetch("owner/model") / "chat_template.jinja").read_text() == "hello"
+
+
+def test_a_snapshot_of_only_a_tokenizer_is_not_blamed_for_an_unreachable_hub(server):
+    huggingface_hub.hf_hub_download("owner/model", "tokenizer.json")
+    server.failure = unreachable
+    with pytest.raises(TomlmError, match="Check the connection"):
+        hub.fetch("owner/model")
 
 
 def test_the_vocabulary_is_fetched_only_without_a_tokenizer(server):
@@ -188,7 +196,7 @@ def test_a_full_disk_is_foreseen_or_named(server, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     usage = shutil.disk_usage(".")._replace(free=len(SHARD) - 1)
-    with monkeypatch.context() as patch, pytest.raises(TomlmError, match=r"GB is free.*HF_HOME"):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(TomlmError, match=r"MB is free.*HF_HOME"):  # noqa: PT012
         patch.setattr(shutil, "disk_usage", lambda path: usage)
         hub.fetch("owner/model")
     monkeypatch.setattr(huggingface_hub.file_download, "http_get", full)
