@@ -17,6 +17,7 @@ from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.files import member, read_json, read_text
 from tomlm.runtime.contract.manifest import Manifest, Record
 from tomlm.runtime.placement import Progress
+from tomlm.runtime.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 FORMAT = 1
 
@@ -73,6 +74,12 @@ class Artifact:
                 "Upgrade tomlm, or make the artifact anew with `tomlm compile`."
             )
         self._files = verified_files(folder, skip=None if functions else FUNCTIONS)
+        for name in (*TEXT_FILES, *VOCABULARY_FILES):
+            if name not in self._files and (folder / name).exists():
+                raise TomlmError(
+                    f"{folder / name} was added after the artifact was made, and could change its output. "
+                    "Remove it. To use other text files, name their folder with --tokenizer."
+                )
         self.manifest = self._record(Manifest, MANIFEST)
         self.build = self._record(Build, BUILD)
         self.plan = self._text(PLAN)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tomlm.runtime.contract.manifest import WeightInfo
 
 WEIGHTS = "weights"
 PART_BYTES = 128 * 2**20
+_BYTES_BESIDE_A_WEIGHT = 32 * 2**10  # Its folders, headers and last blocks.
 
 
 def write_weights(artifact: Path, compiled: CompiledSpec, advance: Callable[[int, int], None]) -> None:
@@ -28,6 +30,7 @@ def write_weights(artifact: Path, compiled: CompiledSpec, advance: Callable[[int
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_compression=False)) as checkpointer:
         for index, names in enumerate(parts):
             advance(index, len(parts))
+            _check_space(artifact, [compiled.manifest.weights[name] for part in parts[index:] for name in part])
             tree = {name: _arrays(compiled.read_weight(name)) for name in names}
             part = artifact / WEIGHTS / f"{index:04}"
             checkpointer.save(part, tree)
@@ -90,6 +93,16 @@ def _parts(weights: Mapping[str, WeightInfo]) -> Iterator[list[str]]:
     yield names
 
 
+def _check_space(artifact: Path, unwritten: Sequence[WeightInfo]) -> None:
+    """A write that fails inside Orbax also prints tracebacks from its threads."""
+    size, free = sum(info.nbytes + _BYTES_BESIDE_A_WEIGHT for info in unwritten), shutil.disk_usage(artifact).free
+    if size > free:
+        raise TomlmError(
+            f"The weights need {size / 1e6:,.1f} MB on the disk, and {free / 1e6:,.1f} MB is free. "
+            "Free some space, or name a folder on a larger disk."
+        )
+
+
 def _arrays(weight: Any) -> Any:
     if not isinstance(weight, Matrix):
         return weight
@@ -97,5 +110,5 @@ def _arrays(weight: Any) -> Any:
 
 
 def _is_about_us(record: logging.LogRecord) -> bool:
-    """Orbax warns that a format we turned off is not there."""
-    return "Skipping merge of OCDBT" not in str(record.msg)
+    """Orbax warns that a format we turned off is not there, and logs the errors that it then raises."""
+    return not any(text in str(record.msg) for text in ("Skipping merge of OCDBT", "_SignalingThread.run() raised"))

@@ -215,6 +215,22 @@ def test_a_full_disk_leaves_the_old_artifact(artifact):
     assert Artifact(artifact).manifest.vocab_size == 256
 
 
+def test_a_disk_too_small_for_the_weights_is_foreseen(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=tiny_compiled().manifest.weight_bytes - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(TomlmError, match=r"weights need .* 0\.5 MB is free"):
+        save(tiny_checkpoint(), tmp_path / "artifact")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_text_file_that_was_added_is_named(artifact):
+    (artifact / "README.md").write_text("Changes nothing.")
+    Artifact(artifact)
+    (artifact / "chat_template.jinja").write_text("Changes every prompt.")
+    with pytest.raises(TomlmError, match=r"chat_template\.jinja was added"):
+        Artifact(artifact)
+
+
 def test_only_an_artifact_is_ever_replaced(artifact):
     (artifact / "notes.txt").write_text("mine")
     for destination in (artifact, artifact.parent, artifact / "notes.txt"):
