@@ -1,9 +1,12 @@
 import codecs
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import types
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +14,7 @@ from typer.testing import CliRunner
 import tomlm
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import BOS, tiny_text_checkpoint
-from tomlm.cli import app
+from tomlm.cli import app, console
 from tomlm.protocol import Service
 
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}|{% endfor %}{{ 'think' if thinking }}"
@@ -157,3 +160,31 @@ def test_a_stream_that_is_cut_short_exits_quietly(checkpoint, ending, status):
     assert process.returncode == status
     assert "Traceback" not in complaints
     assert "Exception" not in complaints
+
+
+def test_a_closed_standard_error_does_not_end_the_thread_that_reports_progress(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    monkeypatch.setattr(console, "stderr", type(console.stderr)())
+    with os.fdopen(writer, "w") as console.stderr.file:  # Closing it flushes it, as Python does at exit.
+        console.Progress()("Compiling", 0, 1)
+    assert console.stderr.quiet
+
+
+def test_a_table_sent_to_a_closed_pipe_ends_as_text_does(monkeypatch):
+    def write(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(console.ResultConsole, "file", types.SimpleNamespace(write=write))
+    assert CliRunner().invoke(app, ["spec", "explain", str(tiny_checkpoint())]).exit_code == 141
+
+
+@pytest.mark.parametrize(("fault", "is_closed"), [(KeyboardInterrupt, False), (tomlm.TomlmError, True)])
+def test_only_ctrl_c_does_not_wait_for_the_engine(run, loaded, monkeypatch, fault, is_closed):
+    def fail(*arguments):
+        raise fault
+
+    closed = threading.Event()
+    monkeypatch.setattr(loaded, "close", closed.set)
+    monkeypatch.setattr(loaded, "prepare", fail)
+    assert (run("--prompt=a").exit_code, closed.is_set()) == (2 if is_closed else 130, is_closed)

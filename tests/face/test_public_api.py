@@ -9,6 +9,7 @@ import typer
 
 import tomlm
 from tests.protocol.scripted import scripted
+from tomlm import authoring
 from tomlm.cli import app
 from tomlm.decide import DecideOptions, Telemetry
 from tomlm.loading import LoadOptions
@@ -36,6 +37,7 @@ def test_names():
     others = ["Completion", "Decision", "FieldDecision", "Model", "Timings", "TomlmError", "load"]
     assert tomlm.__all__ == sorted(constraints + others)
     assert all(getattr(tomlm, name).__name__ == name for name in tomlm.__all__)
+    assert authoring.__all__ == ["Golden", "GoldenMismatch", "check_golden", "record_golden"]
 
 
 def test_methods_and_results():
@@ -89,14 +91,14 @@ def test_options():
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert commands.keys() >= {"run", "compile", "serve", "batch", "decide", "bench", "spec"}
-    assert commands["spec"].commands.keys() >= {"list", "check", "explain", "verify", "new", "schema"}
+    assert commands["spec"].commands.keys() >= {"list", "check", "explain", "verify", "new", "schema", "record"}
     taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
     assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
     assert taken["compile"] >= flags(COMPILE) | {"-o"}
     assert taken["serve"] >= flags(
         {*COMPILE, "host", "port", "api_key", "name", "adapter", "chat_format", "max_requests"}
     )
-    assert taken["batch"] >= flags(COMPILE) | {"-i", "-o"}
+    assert taken["batch"] >= flags(COMPILE) | {"-i", "-o", "--chat-format"}
     assert taken["decide"] >= flags(COMPILE) | {"--schema", "--options", "-i", "-o"}
     assert taken["bench"] >= flags({*COMPILE, "preset", "concurrency", "output", "chart", "compare", "label"})
     assert taken["bench"] >= flags({"vocab_size", "name", "api_key", "devices"})

@@ -62,6 +62,13 @@ def test_b1_bad_lines_become_error_records(invoke):
     assert raw["response"]["body"]["choices"][0]["text"] == expected[1].text
 
 
+def test_a_batch_reads_replies_in_the_chat_format_that_it_is_given(invoke):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    body = CHAT | {"tools": tools, "response_format": {"type": "json_object"}}
+    _, (record,) = invoke("batch", [request("a", body=body)], "--chat-format", "llama3")
+    assert "response_format" in record["error"]["message"]  # The template's own format takes both.
+
+
 def test_repeated_ids_are_reported_and_each_line_is_answered(invoke):
     result, done = invoke("batch", [request("a"), None, request("b"), request("a"), request("a")])
     assert 'Lines 1 and 4 have the same custom_id, "a" (repeats in all: 2)' in result.stderr
@@ -69,7 +76,12 @@ def test_repeated_ids_are_reported_and_each_line_is_answered(invoke):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "name", "cause"), [((), "gpt_oss", "model"), (("--dtype", "bfloat16"), "llama", "dtype")]
+    ("arguments", "name", "cause"),
+    [
+        ((), "gpt_oss", "model"),
+        (("--dtype", "bfloat16"), "llama", "dtype"),
+        (("--chat-format", "llama3"), "llama", "--chat-format"),
+    ],
 )
 def test_resuming_with_another_model_is_refused(invoke, arguments, name, cause):
     _, before = invoke("batch", [request("a")])

@@ -5,7 +5,7 @@ from typing import Any
 
 from tomlm.cli.hosts import host_flags
 from tomlm.cli.job import InputOption, OutputOption, run_with_progress
-from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
+from tomlm.cli.shared import DEFAULT_MODEL, ChatFormatOption, ModelArgument, compile_flags, load_model
 
 
 @host_flags
@@ -15,6 +15,7 @@ def batch(
     *,
     input_path: InputOption,
     output_path: OutputOption,
+    chat_format: ChatFormatOption = None,
     compile_options: dict[str, Any],
     host_index: int | None,
 ) -> None:
@@ -23,19 +24,22 @@ def batch(
     from tomlm.jobs.batch import answer_lines, warn_of_repeated_ids
     from tomlm.jobs.runner import model_identity, open_job
     from tomlm.protocol import Service
+    from tomlm.protocol.chat_format import read_format
 
+    chosen_format = None if chat_format is None else read_format(chat_format).model_dump(exclude_unset=True)
     if host_index:  # Only host 0 has the files.
         with load_model(model, compile_options) as loaded:
-            lockstep.follow(Service(loaded).answer, loaded.engine)
+            lockstep.follow(Service(loaded, chat_format=chat_format).answer, loaded.engine)
         return
     with open_job(input_path, output_path) as job:
         warn_of_repeated_ids(job.input)
         with load_model(model, compile_options) as loaded:
-            answer = Service(loaded).answer
+            answer = Service(loaded, chat_format=chat_format).answer
             # With a second batch waiting, the engine never has to run short.
             window = 2 * max(bucket.sequences for bucket in loaded.manifest.buckets)
             if host_index is None:
                 work = functools.partial(answer_lines, answer=answer, window=window)
             else:
                 work = functools.partial(lockstep.lead, answer=answer, engine=loaded.engine, window=window)
-            run_with_progress(job, {"command": "batch", **model_identity(loaded.manifest)}, work)
+            identity = {"command": "batch", **model_identity(loaded.manifest), "chat_format": chosen_format}
+            run_with_progress(job, identity, work)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tomlm.bench.workload import VOCABULARY, Workload, parse_workload
+from tomlm.cli.console import ResultConsole
 from tomlm.cli.shared import DEFAULT_MODEL, compile_flags, load_model
 from tomlm.runtime.contract.errors import TomlmError
 
@@ -75,7 +75,7 @@ def bench(
     if output:
         output.write_text(run.model_dump_json(indent=2) + "\n", encoding="utf-8")
     for shown in (run, *others):
-        Console().print(_table(shown))
+        ResultConsole().print(_table(shown))
     if chart:
         draw([run, *others], chart)
 

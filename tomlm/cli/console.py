@@ -1,6 +1,7 @@
 """What a command says besides its results: notices, progress and errors on standard error, and an exit status."""
 
 import logging
+import os
 import signal
 import threading
 
@@ -12,7 +13,21 @@ BAD_INPUT = 2
 INTERRUPTED = 128 + signal.SIGINT
 PIPE_CLOSED = 128 + signal.SIGPIPE
 
-stderr = Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
+
+class ResultConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """End as `print` does. Rich would exit with status 1."""
+        raise BrokenPipeError
+
+
+class _NoticeConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on in silence. Rich would end the thread that is printing, which may be the engine's."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())  # Python flushes it again at exit.
+
+
+stderr = _NoticeConsole(stderr=True, highlight=False, soft_wrap=True, emoji=False)
 
 
 class _Notices(logging.Handler):

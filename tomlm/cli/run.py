@@ -1,6 +1,5 @@
 """`tomlm run`: compile a model and generate."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
@@ -54,8 +53,7 @@ def run(
 
         texts = from_first_host(texts)
     progress = Progress()
-    with load_model(model, compile_options, progress) as loaded, contextlib.ExitStack() as cleanup:
-        cleanup.callback(progress.mute)
+    with load_model(model, compile_options, progress) as loaded:
         chatting = not raw and (loaded.has_chat_template or options.system or options.chat_template_kwargs)
         if texts and not raw and not chatting and loaded.has_tokenizer:
             logger.info("%s has no chat template, so it continues the prompt as it is", loaded.name)

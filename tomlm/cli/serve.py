@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
+from tomlm.cli.shared import DEFAULT_MODEL, ChatFormatOption, ModelArgument, compile_flags, load_model
 from tomlm.runtime.contract.errors import TomlmError
 
 
@@ -22,9 +22,7 @@ def serve(
     adapter: Annotated[
         list[str] | None, typer.Option(metavar="NAME=DIR", help="Serve a LoRA adapter as the model NAME. Repeatable.")
     ] = None,
-    chat_format: Annotated[
-        str | None, typer.Option(help="How tool calls and reasoning are marked: a shipped name or a TOML file.")
-    ] = None,
+    chat_format: ChatFormatOption = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Open requests beyond this many get a 429.")] = 512,
     compile_options: dict[str, Any],
 ) -> None:

@@ -1,9 +1,10 @@
 """What commands have in common: the MODEL argument, groups of flags, and loading."""
 
+import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, an artifact folder or a spec file.")
 ]
+ChatFormatOption = Annotated[
+    str | None, typer.Option(help="How tool calls and reasoning are marked: a shipped name or a TOML file.")
+]
 Command = Callable[..., None]
 Options = dict[str, Any]
 
@@ -35,15 +39,19 @@ def request_flags(command: Command) -> Command:
     return with_flags(command, flags.request_options, _python_spelling)
 
 
-def load_model(model: str, compile_options: Options, progress: Progress | None = None) -> "Model":
+@contextlib.contextmanager
+def load_model(model: str, compile_options: Options, progress: Progress | None = None) -> Iterator["Model"]:
     from tomlm.loading import open_model
 
     progress = progress or Progress()
-    try:
-        return open_model(model, compile_options, progress)
-    except BaseException:
-        progress.mute()
-        raise
+    with contextlib.ExitStack() as cleanup:
+        try:
+            yield cleanup.enter_context(open_model(model, compile_options, progress))
+        except KeyboardInterrupt:
+            cleanup.pop_all()  # The process is about to end, and closing would wait for programs that are compiling.
+            raise
+        finally:
+            progress.mute()
 
 
 def with_flags(command: Command, group: Command, convert: Callable[[Options], Any]) -> Command:

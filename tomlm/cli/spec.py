@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 
-from tomlm.cli.console import stderr
+from tomlm.cli.console import ResultConsole, stderr
 from tomlm.cli.shared import Options, compile_flags, parse_pairs
 from tomlm.runtime.contract.errors import TomlmError
 
@@ -116,7 +115,7 @@ def explain(
     if as_json:
         print(json.dumps(explanation.to_json() | ({"target": report.to_json()} if report else {})))
         return
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = ResultConsole(markup=False, highlight=False, emoji=False)
     for title, rows in [*explanation.sections(), *([(f"Compiled for {target}", report.rows())] if report else [])]:
         table = Table.grid(padding=(0, 2))
         for label, text in rows:

@@ -13,7 +13,7 @@ from tomlm.runtime.contract.files import read_json
 
 FORMAT = 1
 _MAX_NOTE_BYTES = 2**20
-_KEYS_IN_WORDS = {"dtypes": "dtype or quantisation", "options": "set of options"}
+_KEYS_IN_WORDS = {"dtypes": "dtype or quantisation", "options": "set of options", "chat_format": "--chat-format"}
 
 
 class Journal:
