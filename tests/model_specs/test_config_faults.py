@@ -106,6 +106,29 @@ class TestTiedHeads:
         assert ("the stored head differs" in caplog.text) == tied
 
 
+def test_c3_longrope_picks_its_factors_by_each_sequences_own_length():
+    factors = {"short_factor": [1, 2], "long_factor": [4, 8], "attention_factor": 1}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
+    for context in (8, 64):
+        (layer,) = layers("llama", num_hidden_layers=1, head_dim=4, max_position_embeddings=context, rope_scaling=rope)
+        _, sin = rotation(*layer.rotation, jnp.array([5, 5, 5]), jnp.array([6, 8, 9]))
+        short, long = (5 * np.array([1, 0.01]) / factors[name] for name in ("short_factor", "long_factor"))
+        np.testing.assert_allclose(sin, np.sin([short, short, long]), atol=1e-6)
+
+
+@pytest.mark.full
+def test_c3_decoding_across_the_original_length_equals_a_fresh_pass():
+    factors = {"short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
+    greedy, prompt = {"temperature": 0, "ignore_eos": True, "logprobs": True}, [5, 9, 2, 7, 3, 8]
+    with tomlm.load(tiny_checkpoint(rope_parameters=rope), max_step_tokens=16, max_sequences=2) as model:
+        crossing, _ = model.generate([prompt, prompt * 5], max_new_tokens=6, **greedy)
+        for count, logprob in enumerate(crossing.token_logprobs):
+            (fresh,) = model.generate([prompt + crossing.token_ids[:count]], max_new_tokens=1, **greedy)
+            assert fresh.token_ids == [crossing.token_ids[count]]
+            assert fresh.token_logprobs == pytest.approx([logprob], abs=1e-4)
+
+
 @pytest.mark.parametrize("use_sliding_window", [True, False])
 def test_c6_a_window_of_two_is_a_token_and_the_one_before(tmp_path, use_sliding_window):
     """With one layer, a changed token moves the output at just those positions that see it."""
