@@ -75,7 +75,7 @@ class ChatTemplate:
             case {"limit": limit}:
                 problem = f"went past its limit of {_LIMITS[limit]}"
             case answer:
-                problem = f"failed: {answer['fault']}"
+                problem = f"failed: {answer['fault'].removesuffix('.')}"
         raise TomlmError(
             f"The chat template in {self._origin} {problem}. Check the messages and the template, or use a raw prompt."
         )

@@ -188,3 +188,18 @@ def test_only_ctrl_c_does_not_wait_for_the_engine(run, loaded, monkeypatch, faul
     monkeypatch.setattr(loaded, "close", closed.set)
     monkeypatch.setattr(loaded, "prepare", fail)
     assert (run("--prompt=a").exit_code, closed.is_set()) == (2 if is_closed else 130, is_closed)
+
+
+def test_a_ctrl_c_that_lands_in_a_finaliser_still_ends_the_command():
+    script = """
+import signal, time, weakref
+from tomlm import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+@cli.app.command()
+def work():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+    time.sleep(30)
+cli.main(["work"])
+"""
+    result = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (130, "")

@@ -5,7 +5,9 @@ import gc
 import io
 import logging
 import os
+import signal
 import sys
+import threading
 from typing import Any, NoReturn
 
 import typer
@@ -56,6 +58,14 @@ for command in (run.run, compile.compile, serve.serve, batch.batch, decide.decid
 app.add_typer(spec.app, name="spec")
 
 
+def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python prints and drops a Ctrl-C that lands in a finaliser, and JAX runs many."""
+    if lost.exc_type is KeyboardInterrupt:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def main(arguments: list[str] | None = None) -> None:
     # JAX takes three quarters of a GPU by default. A command has the card to itself, and the pool can use the rest.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
@@ -65,6 +75,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     logging.getLogger("tomlm").propagate = False  # Libraries add root handlers, which would repeat each notice.
+    sys.unraisablehook = _repeat_lost_interrupt
     try:
         app(arguments, prog_name="tomlm")
     except SystemExit as ending:
