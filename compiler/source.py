@@ -48,8 +48,8 @@ class Source:
         ids = [
             each for value in listed if value is not None for each in (value if isinstance(value, list) else [value])
         ]
-        if not all(type(each) is int for each in ids):
-            raise TomlmError(f"The config's eos_token_id must be an id or a list of ids, but it holds {ids}.")
+        if wrong := [each for each in ids if type(each) is not int]:
+            raise TomlmError(f"The config's eos_token_id must be an id or a list of ids, but it holds {wrong[0]!r}.")
         return tuple(sorted(set(ids)))
 
     def tokenizer_identity(self) -> str | None:

@@ -7,7 +7,16 @@ import psutil
 
 def free_host_bytes() -> int:
     limits = cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    return min([int(psutil.virtual_memory().available), *limits])
+    return min([int(psutil.virtual_memory().available), *limits, *_address_headroom()])
+
+
+def _address_headroom() -> list[int]:
+    """What `ulimit -v` leaves, if it is set. A pool counts against it whole, touched or not."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return []
+    process = psutil.Process()
+    limit, _ = process.rlimit(psutil.RLIMIT_AS)
+    return [] if limit == psutil.RLIM_INFINITY else [max(limit - process.memory_info().vms, 0)]
 
 
 def cgroup_headroom(membership: Path, root: Path) -> list[int]:

@@ -16,7 +16,7 @@ from tomlm.runtime.cache.sizing import MIB, PoolSize, capacity, default_budget, 
 from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.contract.manifest import PageArray
 from tomlm.runtime.engine import Engine
-from tomlm.runtime.host_memory import cgroup_headroom
+from tomlm.runtime.host_memory import cgroup_headroom, free_host_bytes
 from tomlm.runtime.placement import Placement
 
 PAGE_BYTES = 4 * PAGE
@@ -133,3 +133,10 @@ def test_container_limits_are_found_in_both_versions_and_in_parents(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cgroup_headroom(tmp_path / "cgroup", tmp_path) == [500, 810]
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="this system has no limit on address space")
+def test_free_memory_is_within_the_limit_on_address_space(monkeypatch):
+    limit = psutil.Process().memory_info().vms + 256 * MIB
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda process, resource: (limit, limit))
+    assert 0 < free_host_bytes() < 512 * MIB
