@@ -148,7 +148,7 @@ class Latent(AttentionModule):
         plain, rotary = jnp.split(queries.reshape(x.shape[0], self.shape.heads, -1), [plan.plain_dim], axis=-1)
         k_up = self.k_up.get_value().reshape(-1, plan.plain_dim, plan.kv_rank)
         queries = jnp.concatenate(
-            [contract("thd,hdr->thr", step.as_operand(plain), k_up), rotate(rotary, self.position, step.rotation)],
+            [_by_head("thd,hdr->htr", step.as_operand(plain), k_up), rotate(rotary, self.position, step.rotation)],
             axis=-1,
         )
         keys = [self.kv_norm(latent, step)[:, None], rotate(rotary_key[:, None], self.position, step.rotation)]
@@ -156,4 +156,9 @@ class Latent(AttentionModule):
 
     def expand(self, mixed: Heads) -> Heads:
         v_up = self.v_up.get_value().reshape(-1, self.plan.value_dim, self.plan.kv_rank)
-        return contract("thr,hdr->thd", mixed, v_up)
+        return _by_head("thr,hdr->htd", mixed, v_up)
+
+
+def _by_head(subscripts: str, x: Heads, maps: Float[Array, "heads width rank"]) -> Heads:
+    """A batched product puts heads first. A GPU moves them back for free only if the last axis stays last."""
+    return contract(subscripts, x, maps).swapaxes(0, 1)

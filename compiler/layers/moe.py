@@ -18,6 +18,8 @@ from tomlm.compiler.plan.ffn import Moe
 from tomlm.compiler.spec.formulas import apply
 from tomlm.kernels.operands import Pool
 
+MOST_TO_COUNT = 256
+
 
 class RouterModule(nnx.Module):
     def __init__(self, moe: Moe, hidden: int):
@@ -39,8 +41,9 @@ class RouterModule(nnx.Module):
             _, best = jax.lax.top_k(jax.lax.top_k(grouped, plan.group_best)[0].sum(-1), plan.active_groups)
             is_active = (best[:, None, :] == jnp.arange(plan.groups)[None, :, None]).any(-1, keepdims=True)
             merit = jnp.where(is_active, grouped, -jnp.inf).reshape(merit.shape)
-        _, chosen = jax.lax.top_k(merit, self.active)
-        weights = jnp.take_along_axis(scores, chosen, axis=-1)
+        weights, chosen = jax.lax.top_k(merit, self.active)
+        if self.bias is not None:  # It steers the choice, and is no part of the weights.
+            weights = jnp.take_along_axis(scores, chosen, axis=-1)
         if plan.renormalize:
             weights /= weights.sum(-1, keepdims=True) + plan.eps
         if self.gain is not None:
@@ -69,7 +72,8 @@ class Experts(nnx.Module):
         local = chosen - devices.index("ep") * held
         is_ours = (local >= 0) & (local < held) & step.batch.is_live[:, None]
         local = jnp.where(is_ours, local, held).ravel()  # The rest sort last, where no expert reads them.
-        order = jnp.argsort(local)
+        places = _places(local)
+        order = _invert(places)
         sizes = jnp.sum(local[None, :] == jnp.arange(held)[:, None], axis=1, dtype=jnp.int32)
 
         def product(rows: Array, matrix: Weight, bias: Weight | None, bias_share: float = 1.0) -> Array:
@@ -81,10 +85,22 @@ class Experts(nnx.Module):
             rows *= weights.ravel()[order, None]
         inner = self.activation(split(product(rows, self.up, self.up_bias), self.activation.parts, step))
         rows = product(inner, self.down, self.down_bias, 1 / devices.tp)
-        rows = rows[jnp.zeros_like(order).at[order].set(jnp.arange(order.size))].reshape(*chosen.shape, -1)
+        rows = rows[places].reshape(*chosen.shape, -1)
         if self.plan.weigh == "output":
             rows *= weights[..., None]
         return devices.sum(jnp.where(is_ours[..., None], rows, 0).sum(1), "ep", "tp")
+
+
+def _places(keys: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """Where a stable sort puts each key. A few are ranked by counting, in one launch where sorting takes four."""
+    if keys.size > MOST_TO_COUNT:
+        return _invert(jnp.argsort(keys))
+    distinct = keys * keys.size + jnp.arange(keys.size)
+    return jnp.sum(distinct[None, :] < distinct[:, None], axis=1)
+
+
+def _invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    return jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
 
 
 class Routed(BranchModule):

@@ -64,5 +64,8 @@ def merge(
 
     nothing = jnp.complex64(MASKED)
     pairs = lax.complex(jnp.broadcast_to(log_sums[..., None], mixed.shape), mixed.astype(jnp.float32))
-    whole: Array = lax.reduce(jnp.where(is_real[:, :, None, None], pairs, nothing), nothing, join, (0,))
-    return whole.imag if sinks is None else whole.imag * lax.logistic(whole.real - sinks[:, None])
+    pairs = jnp.where(is_real[:, :, None, None], pairs, nothing)
+    if sinks is not None:  # A sink is one more split, whose mean is zero.
+        pairs = jnp.concatenate([pairs, jnp.broadcast_to(sinks[:, None].astype(pairs.dtype), pairs[:1].shape)])
+    whole: Array = lax.reduce(pairs, nothing, join, (0,))
+    return whole.imag
