@@ -20,10 +20,11 @@ logger = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels(Kernels):
-    """Everything is computed in float32, with one exception.
+    """Everything is computed in float32, except that under bfloat16 the x86 builds round a matrix's inputs.
 
-    Under bfloat16 on the x86 builds, the inputs of a quantised matrix are rounded to integers, with one scale for each
-    32: to 16 bits for int8 and fp4, and to 8 bits for int4.
+    Those of a quantised matrix become integers, with one scale for each 32: of 16 bits for int8 and fp4, and of 8 bits
+    for int4. On the avx512bf16 build, each input of a bfloat16 matrix becomes one bfloat16, or the sum of two if it is
+    over four times its row's root mean square.
     """
 
     name: ClassVar[str] = "cpu"

@@ -127,13 +127,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_score, tomlm::ScoreCall,
 extern "C" void tomlm_set_threads(int threads) { tomlm::SetThreads(threads); }
 
 // This file is built for the baseline instruction set, so it is safe to ask on any CPU.
-// Each build needs all that those before it need: portable, avx2, avx512.
+// Each build needs all that those before it need: portable, avx2, avx512, avx512bf16.
 extern "C" int tomlm_runnable_builds() {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
   const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  return wide ? 3 : 2;
+  if (!wide) return 2;
+  // The bfloat16 instruction costs precision, and has been measured to repay that only on AMD's cores.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") ? 4 : 3;
 #else
   return 1;
 #endif

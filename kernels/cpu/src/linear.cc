@@ -1,4 +1,5 @@
 // Cuts a dense or grouped linear map into tasks for the workers, and each task into tiles for a product.
+#include "bfloat16_product.h"
 #include "float_product.h"
 #include "integer_product.h"
 #include "workers.h"
@@ -81,14 +82,13 @@ void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, in
   MultiplyBand<Product, kPanels>(tile, rows, width, layout.panel_bytes);
 }
 
-template <template <class> class ProductOf, class Format>
+template <class Product, class Format>
 void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, float* out) {
-  using Product = ProductOf<Format>;
   using Input = typename Product::Input;
   const Layout layout = Layout::Of<Format>(matrix);
   // Rows an odd number of lines apart don't crowd into the same sets of the cache.
   const int64_t length = Product::StagedLength(layout);
-  const int64_t stride = std::is_same_v<Input, float> ? (CeilDiv(length, kPanel) | 1) * kPanel : length;
+  const int64_t stride = sizeof(Input) * kPanel == kLine ? (CeilDiv(length, kPanel) | 1) * kPanel : length;
 
   std::vector<Band> bands;
   const int64_t most = std::max<int64_t>(kBandBytes / (stride * sizeof(Input)) / 12, 2) * 12;
@@ -147,11 +147,16 @@ void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* s
 #ifdef __AVX2__
     if constexpr (Format::kScaleBytes > 0 && !std::is_same_v<Format, Fp8Format>) {
       if (!exact && matrix.group == kIntegerGroup) {
-        return Run<IntegerProduct, Format>(matrix, x, rows, sizes, out);
+        return Run<IntegerProduct<Format>, Format>(matrix, x, rows, sizes, out);
       }
     }
 #endif
-    Run<FloatProduct, Format>(matrix, x, rows, sizes, out);
+#ifdef __AVX512BF16__
+    if constexpr (std::is_same_v<Format, Bfloat16Format>) {
+      if (!exact) return Run<Bfloat16Product, Format>(matrix, x, rows, sizes, out);
+    }
+#endif
+    Run<FloatProduct<Format>, Format>(matrix, x, rows, sizes, out);
   });
 }
 

@@ -47,7 +47,8 @@ struct Stress {
     std::vector<int32_t> sizes(matrix.experts), ids(rows);
     for (int32_t& size : sizes) size = Between(-1, 9);  // They may claim more rows than there are.
     for (int32_t& id : ids) id = Between(-1, matrix.outputs);
-    const auto x = Floats(rows * matrix.inputs);
+    auto x = Floats(rows * matrix.inputs);
+    for (float& input : x) input *= Between(0, 19) ? 1 : 50;  // Outliers have a path of their own.
     Twice(rows * matrix.outputs, [&](float* out) { Linear(matrix, x.data(), rows, sizes.data(), exact, out); });
     Twice(rows * matrix.inputs, [&](float* out) { Embed(matrix, ids.data(), rows, out); });
   }

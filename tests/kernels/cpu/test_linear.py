@@ -40,11 +40,20 @@ def draw_matrix(shape, format, group):
 
 
 def draw_inputs(rows, inputs):
-    return np.random.RandomState(1).standard_normal((rows, inputs)).astype(np.float32)
+    """With long tails, as activations have."""
+    return np.random.RandomState(1).standard_t(3, (rows, inputs)).astype(np.float32)
+
+
+def as_bfloat16(x):
+    return x.astype(jnp.bfloat16).astype(np.float32)
 
 
 def as_rounded(kernels, matrix, x):
-    """The inputs after the one rounding that CpuKernels documents."""
+    """The inputs after the rounding that CpuKernels documents."""
+    if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.build == "avx512bf16":
+        is_outlier = x**2 > 16 * np.mean(x**2, axis=1, keepdims=True)
+        assert is_outlier.any()
+        return as_bfloat16(x) + is_outlier * as_bfloat16(x - as_bfloat16(x))
     integer = matrix.encoding in ("int8", "int4", "fp4") and matrix.group == 32
     if not (integer and kernels.dtype == "bfloat16" and kernels.build != "portable"):
         return x
@@ -55,7 +64,7 @@ def as_rounded(kernels, matrix, x):
 
 
 def widened(matrix):
-    """The twin would round inputs to meet bfloat16 weights, which these kernels don't."""
+    """Or the twin would round the inputs again, to meet bfloat16 weights."""
     return Matrix.plain(matrix.values.astype(np.float32)) if matrix.encoding == "plain" else matrix
 
 

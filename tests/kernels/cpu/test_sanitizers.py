@@ -9,7 +9,8 @@ import tomlm.kernels.cpu
 
 SOURCES = Path(tomlm.kernels.cpu.__file__).parent / "src"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-FLAGS = {"portable": [], "avx2": AVX2, "avx512": [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]}
+AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+FLAGS = {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
