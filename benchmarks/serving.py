@@ -1,6 +1,7 @@
 """The Python API, `tomlm serve` and llama.cpp's server on one workload.
 
-It is `tomlm bench` three times, taking turns at each level of concurrency so that a machine's drift hits all alike.
+It is `tomlm bench` on each, taking turns at each level of concurrency so that a machine's drift hits all alike. Each
+point is the round with the median throughput.
 """
 
 import argparse
@@ -23,10 +24,10 @@ from tomlm.bench.workload import PRESETS, VOCABULARY
 from tomlm.kernels.cpu.cores import thread_count
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-USERS = (1, 4, 8)
+USERS, ROUNDS = (1, 4, 8), 3
 OURS = {"quantize": "int8", "max_sequences": max(USERS), "max_step_tokens": 512}
-# Flash attention was no faster at these lengths, and a cache of prompts only costs time when none repeats.
-THEIRS = f"--offline --no-ui --parallel {max(USERS)} --ctx-size 2048 --flash-attn off --cache-ram 0".split()
+# A cache of prompts only costs time when none repeats.
+THEIRS = f"--offline --no-ui --parallel {max(USERS)} --ctx-size 2048 --cache-ram 0".split()
 
 
 @contextlib.contextmanager
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("gguf", help="the model in Q8_0")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for the JSON and the chart")
     arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in OURS.items()]
     with (
@@ -72,8 +74,10 @@ def main() -> None:
         }
         runs: dict[str, Run] = {}
         for users in USERS:
-            for label, target in targets.items():
-                run = sweep(target(), dataclasses.replace(PRESETS["cpu"], concurrency=(users,)), VOCABULARY)
+            workload = dataclasses.replace(PRESETS["cpu"], concurrency=(users,))
+            rounds = [[sweep(target(), workload, VOCABULARY) for target in targets.values()] for _ in range(ROUNDS)]
+            for label, tries in zip(targets, zip(*rounds, strict=True), strict=True):
+                run = sorted(tries, key=lambda each: each.points[0].output_tokens_per_second)[ROUNDS // 2]
                 print(label, run.points[0].model_dump_json(), flush=True)
                 earlier = runs[label].points if label in runs else ()
                 runs[label] = run.model_copy(update={"label": label, "model": MODEL, "points": earlier + run.points})

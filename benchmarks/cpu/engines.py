@@ -117,9 +117,9 @@ class LlamaCpp:
 
 
 class Transformers:
-    """Bare forward calls in float32, since torch has to emulate bfloat16 on most CPUs."""
+    """Bare forward calls, in bfloat16 unless they must be `exact` or torch would have to emulate it."""
 
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, exact: bool = False) -> None:
         sys.modules["kernels"] = None  # Or transformers takes this repository's kernels/ for a package of that name.
         import torch
         from transformers import AutoModelForCausalLM
@@ -127,7 +127,8 @@ class Transformers:
         torch.set_num_threads(thread_count())
         torch.set_grad_enabled(False)
         self._tensor = torch.tensor
-        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, use_kernels=False)
+        dtype = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") and not exact else torch.float32
+        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype, use_kernels=False)
         self.weight_bytes = self._model.get_memory_footprint()
 
     def rate(self, workload: Workload) -> float:

@@ -45,12 +45,21 @@ def _write(checkpoint: Path, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
-    writer.add_tokenizer_model("none")  # It is only ever fed ids.
+    _add_vocabulary(writer, checkpoint / "tokenizer.json")
     _add_tensors(writer, checkpoint / "model.safetensors", config)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, file: Path) -> None:
+    """It is only ever fed ids, but llama-server streams text."""
+    model = json.loads(file.read_text())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    gguf.SpecialVocab(file.parent, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
 def _add_tensors(writer: gguf.GGUFWriter, file: Path, config: dict[str, Any]) -> None:

@@ -17,6 +17,16 @@ def describe() -> dict[str, Any]:
     return {"cpu": names[0] if names else platform.machine(), "threads": thread_count(), "versions": versions}
 
 
+class Memory:
+    """Takes its turn beside the engines, since a shared machine's bandwidth changes from one minute to the next."""
+
+    def __init__(self, work: Path) -> None:
+        self._work = work
+
+    def rate(self, workload: object) -> float:
+        return measure_limits(self._work)["gb_per_second"]
+
+
 def measure_limits(work: Path) -> dict[str, float]:
     program, source = work / "limits", Path(__file__).with_name("limits.cc")
     if not program.exists():

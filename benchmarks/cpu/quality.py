@@ -63,7 +63,7 @@ def divergences(checkpoint: Path, formats: list[str], work: Path) -> dict[str, A
     tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     windows = [tokenizer.encode(text).ids[:WINDOW] for text in PROSE + CODE]
     assert all(len(ids) == WINDOW for ids in windows)
-    reference = Transformers(checkpoint)
+    reference = Transformers(checkpoint, exact=True)
     truths = [reference.logits(ids) for ids in windows]
     reference.close()
 

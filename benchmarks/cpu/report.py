@@ -1,5 +1,6 @@
 """Results as Markdown tables and as a plot."""
 
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,7 @@ COLOURS = {"tomlm": "#1f6fb2", "llama.cpp": "#e0913a", "transformers": "#9a9a9a"
 
 def tables(results: dict[str, Any]) -> str:
     limits = results["limits"]
-    bandwidth = limits["gb_per_second"]
-    parts = [f"Limits: {bandwidth:.1f} GB/s, {limits['gflops']:.0f} GFLOP/s in float32."]
+    parts = [f"Limits: {limits['gb_per_second']:.1f} GB/s, {limits['gflops']:.0f} GFLOP/s in float32."]
     for workload, title in TITLES.items():
         rows = []
         for model, format, case in _cases(results, "speed"):
@@ -30,12 +30,12 @@ def tables(results: dict[str, Any]) -> str:
                 format,
                 f"{ours:.0f}",
                 f"{theirs:.0f}",
-                f"{ours / theirs:.2f}",
+                f"{_ratio(case[workload], 'llama.cpp'):.2f}",
                 f"{torch:.0f}" if torch else "",
             ]
             if workload == "decode":
-                read = ours * case["weight_bytes"]["tomlm"] / 1e9
-                row += [f"{read:.1f}", f"{read / bandwidth:.0%}"]
+                gigabytes = case["weight_bytes"]["tomlm"] / 1e9
+                row += [f"{ours * gigabytes:.1f}", f"{_ratio(case[workload], 'memory') * gigabytes:.0%}"]
             rows.append(row)
         extra = ", GB/s, Of limit" if workload == "decode" else ""
         parts += _table(f"{title} (tok/s)", f"Model, Format, tomlm, llama.cpp, Ratio, transformers{extra}", rows)
@@ -51,12 +51,11 @@ def tables(results: dict[str, Any]) -> str:
     ]
     parts += _table("Second start", "Model, Engine, Seconds, Peak MB", rows)
     if moe := results.get("moe"):
-        rate, implied = moe["tomlm"]["median"], bandwidth * 1e9 / moe["active_bytes"]
         row = [
             f"{moe['weight_bytes'] / 1e6:.0f}",
             f"{moe['active_bytes'] / 1e6:.0f}",
-            f"{rate:.0f}",
-            f"{implied / rate:.2f}",
+            f"{moe['tomlm']['median']:.0f}",
+            f"{1e9 / moe['active_bytes'] / _ratio(moe, 'memory'):.2f}",
         ]
         parts += _table("Random mixture of experts", "MB, Active MB, tok/s, Time over implied", [row])
     return "\n\n".join(parts)
@@ -77,9 +76,14 @@ def plot(results: dict[str, Any], path: Path) -> None:
             axes.set_title(f"{model}: {TITLES[workload].lower()}", fontsize=10)
             axes.spines[["top", "right"]].set_visible(False)
         row[0].set_ylabel("tokens a second")
-    labels = ["tomlm", "llama.cpp", "transformers (float32)"]
-    figure.legend(figure.axes[0].containers, labels, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(figure.axes[0].containers, list(COLOURS), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
+
+
+def _ratio(race: dict[str, Any], rival: str) -> float:
+    """Taken round by round, so that the machine's drift cancels."""
+    pairs = zip(race["tomlm"]["runs"], race[rival]["runs"], strict=True)
+    return statistics.median(ours / theirs for ours, theirs in pairs)
 
 
 def _cases(results: dict[str, Any], part: str) -> Iterator[tuple[str, str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.cpu.engines import LlamaCpp, Tomlm, Transformers, Workload
 from benchmarks.cpu.gguf_files import gguf_file
+from benchmarks.cpu.machine import Memory
 
 WORKLOADS = {
     "decode": Workload(sequences=1, prompt=128, steps=32),
@@ -45,6 +46,8 @@ def compare(
     results: dict[str, Any] = {"weight_bytes": {name: engine.weight_bytes for name, engine in engines.items()}}
     for workload in workloads:
         racers = {name: engines[name] for name in engines if (name, workload) != ("transformers", "decode_4096")}
+        if workload == "decode":
+            racers["memory"] = Memory(work)
         results[workload] = _race(racers, WORKLOADS[workload], rounds)
     for engine in engines.values():
         engine.close()
@@ -60,7 +63,7 @@ def mixture(rounds: int, work: Path) -> dict[str, Any]:
         expert_bytes = 3 * MOE["hidden_size"] * MOE["moe_intermediate_size"] * 2
         idle = MOE["num_hidden_layers"] * (MOE["num_experts"] - MOE["num_experts_per_tok"]) * expert_bytes
         sizes = {"weight_bytes": engine.weight_bytes, "active_bytes": engine.weight_bytes - idle}
-        return sizes | _race({"tomlm": engine}, WORKLOADS["decode"], rounds)
+        return sizes | _race({"tomlm": engine, "memory": Memory(work)}, WORKLOADS["decode"], rounds)
 
 
 def _race(engines: dict[str, Any], workload: Workload, rounds: int) -> dict[str, Any]:
