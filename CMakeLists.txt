@@ -2,6 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(tomlm LANGUAGES NONE)
 
+include(CheckCXXCompilerFlag)
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
@@ -44,5 +45,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx512 ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   add_kernels(avx2 ${avx2})
   add_kernels(avx512 ${avx512})
-  add_kernels(avx512bf16 ${avx512} -mavx512bf16)
+  check_cxx_compiler_flag(-mavx512bf16 knows_bfloat16) # GCC 9 does not.
+  if(knows_bfloat16)
+    target_compile_definitions(common PRIVATE TOMLM_BUILDS_BFLOAT16)
+    add_kernels(avx512bf16 ${avx512} -mavx512bf16)
+  endif()
 endif()

@@ -134,8 +134,11 @@ extern "C" int tomlm_runnable_builds() {
   const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   if (!wide) return 2;
+#ifdef TOMLM_BUILDS_BFLOAT16
   // The bfloat16 instruction costs precision, and has been measured to repay that only on AMD's cores.
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd") ? 4 : 3;
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return 4;
+#endif
+  return 3;
 #else
   return 1;
 #endif
