@@ -8,8 +8,8 @@ from tomlm.runtime.contract.manifest import Manifest
 BYTES_PER_MULTIPLY = {"cpu": 0.5, "cuda": 0.012}
 """How many bytes a device reads in the time that it multiplies one weight by one more row.
 
-The CPU's figure was measured on two AVX2 cores. It overstates the cost on wider ones, where a lower figure made
-drafting no faster. The GPU's follows from an H100's data sheet.
+The CPU's figure was measured on two AVX2 cores. It overstates the cost on wider ones, where a lower figure gave
+no clear gain. The GPU's follows from an H100's data sheet.
 """
 DISPATCH_SHARE = 0.05
 """The dispatch and the wait for its result, as a share of reading the target's weights."""

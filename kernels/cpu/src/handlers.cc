@@ -135,7 +135,7 @@ extern "C" int tomlm_runnable_builds() {
                     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   if (!wide) return 2;
 #ifdef TOMLM_BUILDS_BFLOAT16
-  // The bfloat16 instruction costs precision, and has been measured to repay that only on AMD's cores.
+  // The bfloat16 instruction costs precision, which it repays on AMD. Intel has not been measured.
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return 4;
 #endif
   return 3;
