@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard kernels/cpu/src/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard core/kernels/cpu/src/*)
 
 .PHONY: run test lint test-reference test-full
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tomlm.kernels.choice import choose_kernels
+from tomlm.core.kernels.choice import choose_kernels
 
 assert importlib.util.find_spec("torch") is None, "torch was installed"
 assert choose_kernels("bfloat16").name != "xla", "the C++ kernels were not built"

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tomlm.kernels.cuda import MEMORY_FRACTION
+from tomlm.core.kernels.cuda import MEMORY_FRACTION
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = [ROOT / "benchmarks/configs" / name for name in ("llama-3.2-1b", "llama-3.1-8b")]
@@ -35,10 +35,10 @@ def check(toy: bool) -> dict:
     import jax.numpy as jnp
 
     from tomlm.authoring.compare import GoldenMismatch, check_golden
-    from tomlm.kernels.choice import choose_kernels
-    from tomlm.kernels.cuda.trials import AttentionTrial, MatrixTrial, failure
-    from tomlm.kernels.matrix import Matrix
-    from tomlm.kernels.operands import AttentionShape
+    from tomlm.core.formats.matrix import Matrix
+    from tomlm.core.kernels.choice import choose_kernels
+    from tomlm.core.kernels.cuda.trials import AttentionTrial, MatrixTrial, failure
+    from tomlm.core.kernels.operands import AttentionShape
 
     problems = []
 

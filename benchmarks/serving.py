@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tomlm
-from tomlm.bench.chart import draw
-from tomlm.bench.results import Run
-from tomlm.bench.sweep import sweep
-from tomlm.bench.targets import in_process, over_http
-from tomlm.bench.workload import PRESETS, VOCABULARY
-from tomlm.kernels.cpu.cores import thread_count
+from tomlm.core.kernels.cpu.cores import thread_count
+from tomlm.tools.bench.chart import draw
+from tomlm.tools.bench.results import Run
+from tomlm.tools.bench.sweep import sweep
+from tomlm.tools.bench.targets import in_process, over_http
+from tomlm.tools.bench.workload import PRESETS, VOCABULARY
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USERS, ROUNDS = (1, 4, 8), 3

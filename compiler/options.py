@@ -5,8 +5,8 @@ import typing
 from pathlib import Path
 from typing import Literal
 
-from tomlm.kernels.cuda.targets import TARGETS
-from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.kernels.cuda.targets import TARGETS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from pydantic import ValidationError
 
+from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.layers.step import Devices
-from tomlm.compiler.lower import Provenance, lower
-from tomlm.compiler.network import Network, layer_prefix
+from tomlm.compiler.lower.programs import Provenance, lower
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
@@ -23,13 +23,13 @@ from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.problems import SpecError
 from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
-from tomlm.compiler.weights.published import Packing
-from tomlm.compiler.weights.stores import Store
-from tomlm.compiler.weights.supply import Supply, at_random, from_store, unpacked
-from tomlm.kernels.choice import Dtype, choose_kernels
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import AdapterSite, Identity, Manifest, Rows
+from tomlm.compiler.weights.sources import WeightSource, at_random, from_store, unpacked
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import AdapterSite, Identity, Manifest, Rows
+from tomlm.core.errors import TomlmError
+from tomlm.core.formats.published import Packing
+from tomlm.core.formats.stores import Store
+from tomlm.core.kernels.choice import Dtype, choose_kernels
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def relower(plan: str, manifest: Manifest, read_weight: Callable[[str], Any], op
     if {each.name: each.slot.shape for each in network.wanted()} != {n: i.shape for n, i in manifest.weights.items()}:
         raise TomlmError("The stored plan and the stored weights do not belong together. Compile the model again.")
     supplies = {
-        name: Supply(functools.partial(read_weight, name), info.encoding or "plain", info.group)
+        name: WeightSource(functools.partial(read_weight, name), info.encoding or "plain", info.group)
         for name, info in manifest.weights.items()
     }
     return lower(network, supplies, Provenance(manifest.identity, manifest.stop_ids, manifest.adapter_sites), options)

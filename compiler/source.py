@@ -6,11 +6,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tomlm.compiler.weights.orbax import OrbaxStore, is_orbax
-from tomlm.compiler.weights.safetensors import SafetensorsStore
-from tomlm.compiler.weights.stores import Store, TreeStore
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import member, read_json
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import member, read_json
+from tomlm.core.formats.orbax import OrbaxStore, is_orbax
+from tomlm.core.formats.safetensors import SafetensorsStore
+from tomlm.core.formats.stores import Store, TreeStore
 
 MAX_CONFIG_BYTES = 2**24
 

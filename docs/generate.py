@@ -11,10 +11,10 @@ from typing import Any, Literal
 from pydantic.fields import FieldInfo
 
 from tomlm.authoring import Golden
+from tomlm.compiler.expr import expressions, formulas
 from tomlm.compiler.plan.base import Branch, Node, Norm
 from tomlm.compiler.plan.model import LayerPlan, Plan, Tables
 from tomlm.compiler.plan.roles import ROLES
-from tomlm.compiler.spec import expressions, formulas
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import KINDS

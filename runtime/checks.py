@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection
 
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Manifest
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Adapter, Probe, Request
 
 

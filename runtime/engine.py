@@ -12,14 +12,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.errors import TomlmError
 from tomlm.runtime import checks
-from tomlm.runtime.cache import sizing
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.runtime.execute.placement import Placement, Progress
+from tomlm.runtime.execute.runner import Runner
 from tomlm.runtime.loop import Loop
-from tomlm.runtime.placement import Placement, Progress
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
-from tomlm.runtime.runner import Runner
+from tomlm.runtime.schedule.cache import sizing
 from tomlm.runtime.speculation.drafters import Drafter, ModelDrafter, NgramDrafter, check_drafting
 from tomlm.runtime.speculation.speculator import Speculator
 from tomlm.runtime.tasks import Generation, Scoring, Task

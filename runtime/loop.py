@@ -3,10 +3,10 @@
 import math
 import time
 
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.runner import Flight, Runner
-from tomlm.runtime.scheduler import Scheduler
-from tomlm.runtime.sequence import Sequence
+from tomlm.core.errors import TomlmError
+from tomlm.runtime.execute.runner import Flight, Runner
+from tomlm.runtime.schedule.scheduler import Scheduler
+from tomlm.runtime.schedule.sequence import Sequence
 from tomlm.runtime.speculation.speculator import Speculator
 from tomlm.runtime.tasks import Task
 

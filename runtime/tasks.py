@@ -7,13 +7,13 @@ import dataclasses
 import logging
 import time
 
-from tomlm.kernels.sampling import FAILED
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.sampling import FAILED
+from tomlm.runtime.execute.runner import Reading
 from tomlm.runtime.request import FinishReason, Listener, Probe, ProbeResult, Request, Token, Update
-from tomlm.runtime.rules import Rules
-from tomlm.runtime.runner import Reading
-from tomlm.runtime.scheduler import Chunk, Scheduler
-from tomlm.runtime.sequence import Read, Sequence
+from tomlm.runtime.schedule.sampler_state import Rules
+from tomlm.runtime.schedule.scheduler import Chunk, Scheduler
+from tomlm.runtime.schedule.sequence import Read, Sequence
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import tokenizers
 
 import tomlm
 from tests.support import scratch_folder, tiny_checkpoint
-from tomlm.runtime.text.tokenizer import BYTE_OF_LETTER
+from tomlm.text.tokenizer import BYTE_OF_LETTER
 
 # UTF-8 never uses these 13 bytes, so their ids are free, and every other byte is its own id.
 SPECIAL_IDS = {"<|endoftext|>": 255, "<|im_start|>": 254, "<|im_end|>": 253, "<s>": 252}

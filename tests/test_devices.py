@@ -14,18 +14,18 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import tomlm
-from tests.runtime.test_lora import write_adapter
+from tests.loading.test_lora import write_adapter
 from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
 from tests.support_text import tiny_text_checkpoint
 from tomlm.authoring.compare import check_golden
 from tomlm.compiler.layers.moe import Experts
+from tomlm.compiler.layers.network import Blueprint
 from tomlm.compiler.layers.step import Devices, Step
-from tomlm.compiler.network import Blueprint
 from tomlm.compiler.plan.ffn import Moe
-from tomlm.kernels.matrix import Matrix
-from tomlm.kernels.operands import Batch
-from tomlm.kernels.xla import Kernels
-from tomlm.runtime.placement import Placement
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.operands import Batch
+from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.speculation.costs import StepCost
 
 full = pytest.mark.full

@@ -15,8 +15,8 @@ import typer
 from typer.testing import CliRunner
 
 import tomlm
-from tomlm import loading
 from tomlm.cli import app
+from tomlm.loading import models as loading
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])

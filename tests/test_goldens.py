@@ -78,9 +78,9 @@ def test_the_prompt_wraps_a_ring():
 @pytest.mark.parametrize(
     ("name", "mistake"),
     [
-        pytest.param("llama", 'position.pairing = "neighbours"', id="c10_rope_pairing"),
+        pytest.param("llama", 'position.pairing = "neighbours"', id="rope_pairing"),
         pytest.param(
-            "gpt_oss", '[[layers]]\nwhen = "=layer % 2 == 0"\nattention.window = "=sliding_window + 1"', id="c6_window"
+            "gpt_oss", '[[layers]]\nwhen = "=layer % 2 == 0"\nattention.window = "=sliding_window + 1"', id="window"
         ),
         pytest.param("gpt_oss", 'attention.sinks = false\nweights.ignore = ["*.sinks"]', id="sinks"),
     ],

@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 if TYPE_CHECKING:
     from tomlm.completion import Completion, Timings
     from tomlm.decide import AtLeast, AtMost, Decision, Excludes, FieldDecision, Implies
-    from tomlm.loading import load
+    from tomlm.loading.models import load
     from tomlm.model import Model
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Names are imported on first use, so that `import tomlm` and `tomlm --help` don't wait for JAX.
-_HOMES = {"Completion": "completion", "Timings": "completion", "Model": "model", "load": "loading"}
+_HOMES = {"Completion": "completion", "Timings": "completion", "Model": "model", "load": "loading.models"}
 _HOMES |= dict.fromkeys(("AtLeast", "AtMost", "Decision", "Excludes", "FieldDecision", "Implies"), "decide")
 
 

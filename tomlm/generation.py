@@ -10,8 +10,8 @@ from typing import Protocol
 from tomlm.completion import Completion, Delta, Timings
 from tomlm.options import RequestOptions
 from tomlm.runtime.request import FinishReason, Listener, Request, Token, Update
-from tomlm.runtime.text.detokenizer import Detokenizer
-from tomlm.runtime.text.tokenizer import Tokenizer
+from tomlm.text.detokenizer import Detokenizer
+from tomlm.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

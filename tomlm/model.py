@@ -7,23 +7,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tomlm.adapters import AdapterFolders
 from tomlm.completion import Completion, Delta
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
 from tomlm.generation import Generation, Prepared
+from tomlm.loading.adapters import AdapterFolders
 from tomlm.options import RequestOptions
 from tomlm.prompts import RAW_NEW_TOKENS, Prompt, as_ids, each_prompt, fit_to_context, is_chat
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Manifest
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Adapter, Request
-from tomlm.runtime.text.assets import TextAssets
-from tomlm.runtime.text.template import ChatTemplate, Message, check_template_args
-from tomlm.runtime.text.tokenizer import Tokenizer
+from tomlm.text.assets import TextAssets
+from tomlm.text.template import ChatTemplate, Message, check_template_args
+from tomlm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tomlm.decide import Decision
-    from tomlm.runtime.grammar import Grammars
+    from tomlm.text.grammar import Grammars
 
 PUBLIC_METHODS = ("generate", "chat", "stream", "decide", "decide_many", "close")
 
@@ -179,7 +179,7 @@ class Model:
 
     @functools.cached_property
     def grammars(self) -> "Grammars":
-        from tomlm.runtime.grammar import Grammars
+        from tomlm.text.grammar import Grammars
 
         return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 
 MAX_SAMPLES = 128

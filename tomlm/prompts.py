@@ -6,9 +6,9 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
+from tomlm.core.errors import TomlmError
 from tomlm.options import RequestOptions
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.text.template import Message
+from tomlm.text.template import Message
 
 logger = logging.getLogger(__name__)
 

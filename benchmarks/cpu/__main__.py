@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cpu import machine, quality, report, speed, startup
-from tomlm.hub import fetch
+from tomlm.loading.hub import fetch
 
 CHOICES = {
     "parts": ["speed", "start", "moe", "quality"],

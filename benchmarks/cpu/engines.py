@@ -1,7 +1,6 @@
 """Each engine behind one method, `rate(workload)`: tokens a second, on random token ids."""
 
 import dataclasses
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tomlm
-from tomlm.kernels.cpu.cores import thread_count
+from tomlm.core.kernels.cpu.cores import thread_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +119,6 @@ class Transformers:
     """Bare forward calls, in bfloat16 unless they must be `exact` or torch would have to emulate it."""
 
     def __init__(self, checkpoint: Path, exact: bool = False) -> None:
-        sys.modules["kernels"] = None  # Or transformers takes this repository's kernels/ for a package of that name.
         import torch
         from transformers import AutoModelForCausalLM
 

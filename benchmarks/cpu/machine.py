@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from tomlm.kernels.cpu.cores import thread_count
+from tomlm.core.kernels.cpu.cores import thread_count
 
 
 def describe() -> dict[str, Any]:

@@ -17,8 +17,8 @@ from benchmarks.cpu.engines import LlamaCpp, Transformers
 from benchmarks.cpu.gguf_files import gguf_file
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
-from tomlm.runtime.contract.compiled import StepInput
-from tomlm.runtime.placement import Placement
+from tomlm.core.contract.compiled import StepInput
+from tomlm.runtime.execute.placement import Placement
 
 WINDOW = 512
 PROSE = [topics[name] for name in ("objects", "execmodel", "import")]

@@ -5,6 +5,7 @@ from typing import Literal
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tomlm.compiler.expr.formulas import apply
 from tomlm.compiler.layers.branch import BranchModule, Inputs
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.norm import Normalizer
@@ -13,9 +14,8 @@ from tomlm.compiler.layers.step import Devices, Step
 from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
 from tomlm.compiler.plan.attention import Attention, GroupedAttention, LatentAttention, QkNorm
 from tomlm.compiler.plan.position import Alibi, Position
-from tomlm.compiler.spec.formulas import apply
-from tomlm.kernels.operands import AttentionShape, Pool
-from tomlm.kernels.xla.linear import contract
+from tomlm.core.kernels.operands import AttentionShape, Pool
+from tomlm.core.kernels.xla.linear import contract
 
 CacheDtype = Literal["float32", "bfloat16", "int8"]
 Heads = Float[Array, "tokens _heads _width"]

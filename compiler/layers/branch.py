@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from tomlm.compiler.layers.norm import Normalizer
 from tomlm.compiler.layers.step import Step
 from tomlm.compiler.plan.base import Branch
-from tomlm.kernels.operands import Pool
+from tomlm.core.kernels.operands import Pool
 
 
 @jax.tree_util.register_dataclass

@@ -3,6 +3,7 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
+from tomlm.compiler.expr.formulas import apply
 from tomlm.compiler.layers.branch import BranchModule, Inputs
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.norm import Normalizer
@@ -10,8 +11,7 @@ from tomlm.compiler.layers.step import Step
 from tomlm.compiler.layers.weight import Part, vector
 from tomlm.compiler.plan.base import Norm
 from tomlm.compiler.plan.ffn import Ffn, Mlp, Side
-from tomlm.compiler.spec.formulas import apply
-from tomlm.kernels.operands import Pool
+from tomlm.core.kernels.operands import Pool
 
 
 class Activation(nnx.Module):

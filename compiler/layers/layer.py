@@ -14,7 +14,7 @@ from tomlm.compiler.plan.base import Branch
 from tomlm.compiler.plan.ffn import Ffn, Moe, Side
 from tomlm.compiler.plan.model import LayerPlan, Model
 from tomlm.compiler.plan.recurrent import DeltaNet, ShortConv, StateSpace
-from tomlm.kernels.operands import Pool
+from tomlm.core.kernels.operands import Pool
 
 
 class Layer(nnx.Module):

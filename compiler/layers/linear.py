@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from tomlm.compiler.layers.step import Step
 from tomlm.compiler.layers.weight import Part, Slot, Weight
-from tomlm.kernels.xla.linear import contract
+from tomlm.core.kernels.xla.linear import contract
 
 
 class Linear(nnx.Module):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from tomlm.compiler.expr.formulas import apply
 from tomlm.compiler.layers.branch import BranchModule, Inputs
 from tomlm.compiler.layers.ffn import Activation, MlpModule
 from tomlm.compiler.layers.linear import Linear, split
@@ -15,8 +16,7 @@ from tomlm.compiler.layers.norm import Normalizer
 from tomlm.compiler.layers.step import Step
 from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
 from tomlm.compiler.plan.ffn import Moe
-from tomlm.compiler.spec.formulas import apply
-from tomlm.kernels.operands import Pool
+from tomlm.core.kernels.operands import Pool
 
 MOST_TO_COUNT = 256
 

@@ -58,12 +58,12 @@ def magnitude(scaling: plan.Scaling) -> float:
 
 
 def rotation(
-    rope: plan.Rope, head_dim: int, positions: Int[Array, " tokens"], horizons: Int[Array, " tokens"]
+    rope: plan.Rope, head_dim: int, positions: Int[Array, " tokens"], total_lengths: Int[Array, " tokens"]
 ) -> Rotation:
-    """Cos and sin for each token, whose sequence is known to reach its `horizons`."""
+    """Cos and sin for each token, whose sequence is known to reach its `total_lengths`."""
     rates = jnp.asarray(frequencies(rope, head_dim))[None]
     if isinstance(rope.scaling, plan.LongScaling):
-        is_long = horizons[:, None] > rope.scaling.original_max_position_embeddings
+        is_long = total_lengths[:, None] > rope.scaling.original_max_position_embeddings
         rates = jnp.where(is_long, frequencies(rope, head_dim, long=True)[None], rates)
     angles, size = positions[:, None].astype(jnp.float32) * rates, magnitude(rope.scaling)
     return size * jnp.cos(angles), (-size if rope.reverse else size) * jnp.sin(angles)

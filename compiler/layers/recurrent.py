@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from tomlm.compiler.expr.formulas import apply
 from tomlm.compiler.layers.branch import BranchModule, Inputs, Memory
 from tomlm.compiler.layers.linear import Linear, split
 from tomlm.compiler.layers.norm import Normalizer
 from tomlm.compiler.layers.step import Devices, Step
 from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
 from tomlm.compiler.plan.recurrent import DeltaNet, Recurrent, ShortConv, StateSpace
-from tomlm.compiler.spec.formulas import apply
-from tomlm.kernels.operands import Pool
-from tomlm.kernels.xla.recurrence import causal_conv, linear_recurrence
+from tomlm.core.kernels.operands import Pool
+from tomlm.core.kernels.xla.recurrence import causal_conv, linear_recurrence
 
 Widths = dict[str, tuple[int, int]]
 """For each role, its heads and the width of one."""

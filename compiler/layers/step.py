@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tomlm.compiler.layers.weight import Part
-from tomlm.kernels.operands import Batch
-from tomlm.kernels.xla import Kernels
-from tomlm.runtime.contract.compiled import Adapters
+from tomlm.core.contract.compiled import Adapters
+from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.operands import Batch
 
 Axis = Literal["tp", "ep"]
 Rotation = tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]]

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
-from tomlm.compiler.spec import formulas
-from tomlm.compiler.spec.expressions import Evaluator
+from tomlm.compiler.expr import formulas
+from tomlm.compiler.expr.expressions import Evaluator
 
 
 def _refuse_truth_value(value: Any) -> Any:

@@ -16,7 +16,7 @@ from tomlm.compiler.spec.model import Settings, Spec, override
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.scope import Scope
 from tomlm.compiler.spec.vocabulary import is_expression
-from tomlm.runtime.contract.errors import did_you_mean
+from tomlm.core.errors import did_you_mean
 
 N = TypeVar("N", bound=Node)
 _QUOTED = "'([^']*)'"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
-from tomlm.runtime.contract.files import read_text
+from tomlm.core.files import read_text
 
 MAX_BYTES, MAX_NESTING = 2**18, 16
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.reader import read_spec, shipped_specs
-from tomlm.runtime.contract.errors import TomlmError, did_you_mean
-from tomlm.runtime.contract.files import member
+from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.files import member
 
 LOCAL_SPEC = "tomlm.toml"
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 MAX_SHOWN = 20
 

@@ -9,8 +9,8 @@ from tomlm.compiler.spec import vocabulary
 from tomlm.compiler.spec.document import Document, Entry, Key
 from tomlm.compiler.spec.model import ConfigKey, Refusal, Rule, Spec, StoredName, WeightMap, override
 from tomlm.compiler.spec.problems import Problem, SpecError
-from tomlm.runtime.contract.errors import did_you_mean
-from tomlm.runtime.contract.files import member
+from tomlm.core.errors import did_you_mean
+from tomlm.core.files import member
 
 FORMAT, MAX_EXTENDS, MAX_RULES = 1, 16, 256
 SHIPPED = Path(__file__).parents[2] / "model_specs"

@@ -5,12 +5,12 @@ import fnmatch
 import math
 from typing import Any
 
+from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
 from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.document import Entry
-from tomlm.compiler.spec.expressions import Evaluator, ExpressionError, parse
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem, SpecError
-from tomlm.runtime.contract.errors import did_you_mean
+from tomlm.core.errors import did_you_mean
 
 MAX_CHAIN = 16
 TIE_KEY, OVERRIDES_KEY, FRACTION_KEY = "tie_word_embeddings", "per_layer_config", "partial_rotary_factor"

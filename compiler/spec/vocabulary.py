@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tomlm.compiler.expr.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 from tomlm.compiler.plan.model import Tables
 from tomlm.compiler.plan.roles import ROLES
 from tomlm.compiler.spec.document import Entry, Key
-from tomlm.compiler.spec.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
-from tomlm.runtime.contract.errors import did_you_mean
+from tomlm.core.errors import did_you_mean
 
 BUILT_IN_NAMES = ("layer", "rope")
 Tree = dict[str, "Tree"]

@@ -6,15 +6,15 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 
+from tomlm.compiler.layers.network import WeightRequest
 from tomlm.compiler.layers.weight import Part, Slot
-from tomlm.compiler.network import Wanted
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import StoredName
 from tomlm.compiler.spec.problems import Problem, SpecError
-from tomlm.compiler.weights.published import UNUSED_SCALES, Packing, Stored
-from tomlm.compiler.weights.stores import Header
-from tomlm.runtime.contract.errors import did_you_mean
-from tomlm.runtime.contract.manifest import Rows
+from tomlm.core.contract.manifest import Rows
+from tomlm.core.errors import did_you_mean
+from tomlm.core.formats.published import UNUSED_SCALES, Packing, Stored
+from tomlm.core.formats.stores import Header
 
 WEIGHT_ENDINGS, BIAS_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks"), (".bias", "_bias")
 IGNORED_EVERYWHERE = ("*.inv_freq", *UNUSED_SCALES)
@@ -59,7 +59,7 @@ class Matching:
 class Matcher:
     """A spec's weight map, worked out for one network."""
 
-    def __init__(self, bound: Bound, wanted: Iterable[Wanted]) -> None:
+    def __init__(self, bound: Bound, wanted: Iterable[WeightRequest]) -> None:
         self.scope, self.map, self.wanted = bound.scope, bound.scope.spec.weights, list(wanted)
         self._model = bound.plan.model
         self._sizes = {(each.layer, part.role): part.size for each in self.wanted for part in each.slot.parts}
@@ -110,13 +110,13 @@ class Matcher:
         ]
         return result
 
-    def _stored_tied_head(self, headers: Mapping[str, Header]) -> Iterator[Wanted]:
+    def _stored_tied_head(self, headers: Mapping[str, Header]) -> Iterator[WeightRequest]:
         """A checkpoint may hold a head although its config ties it. That one is matched too, to be compared."""
         if self._model.tied_head:
             table = next(each.slot for each in self.wanted if each.name == EMBEDDING)
             part = dataclasses.replace(table.parts[0], role="head")
             if _find(list(self.candidates(None, part)), table, part, headers):
-                yield Wanted(HEAD, None, dataclasses.replace(table, parts=(part,)))
+                yield WeightRequest(HEAD, None, dataclasses.replace(table, parts=(part,)))
 
     def _not_ignored(self, names: set[str]) -> list[str]:
         own = (each.replace("{layers}", str(self._model.layers)) for each in self.map.ignore)

@@ -9,15 +9,15 @@ from typing import Literal, TypeVar
 import jax
 from pydantic import PositiveInt, ValidationError
 
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import Manifest, Record
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import member, read_json, read_text
 from tomlm.runtime.artifact.folder import BUILD, CHECKSUMS, COMPILE_AGAIN, MANIFEST, PLAN, verified_files, writing
 from tomlm.runtime.artifact.functions import FUNCTIONS, StoredFunctions, write_functions
 from tomlm.runtime.artifact.weights import StoredWeights, write_weights
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import member, read_json, read_text
-from tomlm.runtime.contract.manifest import Manifest, Record
-from tomlm.runtime.placement import Progress
-from tomlm.runtime.text.assets import TEXT_FILES, VOCABULARY_FILES
+from tomlm.runtime.execute.placement import Progress
+from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 FORMAT = 1
 

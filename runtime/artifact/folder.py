@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import member, read_text, refuse_placeholder
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import member, read_text, refuse_placeholder
 
 MANIFEST, PLAN, BUILD, CHECKSUMS = "manifest.json", "plan.json", "build.json", "SHA256SUMS"
 COMPILE_AGAIN = "Copy the artifact again, or make it anew with `tomlm compile`."

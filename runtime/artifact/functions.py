@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jax import export
 
-from tomlm.kernels.cpu import library
-from tomlm.kernels.cuda.targets import TARGETS
+from tomlm.core.contract.compiled import Adapters, Cache, CompiledSpec, StepInput, Weights
+from tomlm.core.contract.manifest import Bucket, Phase
+from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.cpu import library
+from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
-from tomlm.runtime.contract.compiled import Adapters, Cache, CompiledSpec, StepInput, Weights
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Bucket, Phase
-from tomlm.runtime.placement import Placement
-from tomlm.runtime.step import READ_ROWS
+from tomlm.runtime.execute.placement import Placement
+from tomlm.runtime.execute.step import READ_ROWS
 
 FUNCTIONS = "functions"
 

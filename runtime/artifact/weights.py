@@ -11,11 +11,11 @@ import jax
 import numpy as np
 import tensorstore
 
-from tomlm.kernels.matrix import Matrix
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import WeightInfo
+from tomlm.core.errors import TomlmError
+from tomlm.core.formats.matrix import Matrix
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import WeightInfo
 
 WEIGHTS = "weights"
 PART_BYTES = 128 * 2**20

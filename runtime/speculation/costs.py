@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from tomlm.runtime.contract.manifest import Manifest
+from tomlm.core.contract.manifest import Manifest
 
 BYTES_PER_MULTIPLY = {"cpu": 0.5, "cuda": 0.012}
 """How many bytes a device reads in the time that it multiplies one weight by one more row.

@@ -4,15 +4,15 @@ import abc
 import dataclasses
 import math
 
-from tomlm.kernels.sampling import FAILED
-from tomlm.runtime.cache.sizing import size_pool
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Manifest
-from tomlm.runtime.placement import Progress
-from tomlm.runtime.runner import Runner
-from tomlm.runtime.scheduler import Scheduler
-from tomlm.runtime.sequence import Sequence
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.sampling import FAILED
+from tomlm.runtime.execute.placement import Progress
+from tomlm.runtime.execute.runner import Runner
+from tomlm.runtime.schedule.cache.sizing import size_pool
+from tomlm.runtime.schedule.scheduler import Scheduler
+from tomlm.runtime.schedule.sequence import Sequence
 from tomlm.runtime.speculation.costs import StepCost
 
 MAX_DRAFT = 15

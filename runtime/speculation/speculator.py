@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections import defaultdict
 
-from tomlm.runtime.contract.manifest import Manifest
+from tomlm.core.contract.manifest import Manifest
 from tomlm.runtime.request import Token
-from tomlm.runtime.scheduler import Scheduler
-from tomlm.runtime.sequence import Sequence
+from tomlm.runtime.schedule.scheduler import Scheduler
+from tomlm.runtime.schedule.sequence import Sequence
 from tomlm.runtime.speculation.costs import StepCost
 from tomlm.runtime.speculation.drafters import MAX_DRAFT, Drafter
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from tomlm.authoring import Golden, patterns, record_golden
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 LLAMA = Path(__file__).parents[1] / "goldens" / "llama.json"
 BIGRAM = {"table": ((64, 64), 0.0, 1.0)}

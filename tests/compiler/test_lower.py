@@ -12,9 +12,9 @@ from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model, relower
 from tomlm.compiler.plan.position import Rope
 from tomlm.compiler.source import Source
-from tomlm.runtime.contract.manifest import Manifest
-from tomlm.runtime.placement import Placement
-from tomlm.runtime.step import lower_step
+from tomlm.core.contract.manifest import Manifest
+from tomlm.runtime.execute.placement import Placement
+from tomlm.runtime.execute.step import lower_step
 
 
 def at_full_size(model_type, **config):
@@ -60,7 +60,7 @@ def test_lowering_again_equals_compiling_afresh(options):
     assert again.manifest == tiny_compiled("gpt_oss", **options).manifest
 
 
-def test_j7_angles_are_formed_in_float32():
+def test_angles_are_formed_in_float32():
     positions = jnp.array([4095])
     cos, sin = position.rotation(Rope(scheme="rope", pairing="halves"), 128, positions, positions)
     angles = 4095 * 10_000.0 ** (-np.arange(64) / 64)

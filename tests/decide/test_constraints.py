@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from tomlm.core.errors import TomlmError
 from tomlm.decide import AtLeast, AtMost, Excludes, Implies
 from tomlm.decide.constraints import Solver
 from tomlm.decide.fields import read_fields
-from tomlm.runtime.contract.errors import TomlmError
 
 TAGS = {"type": "array", "items": {"enum": ["x", "y", "z"]}}
 PROPERTIES = {"team": {"enum": ["a", "b", "c"]}, "urgent": {"type": "boolean"}, "tags": TAGS}

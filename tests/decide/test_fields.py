@@ -4,8 +4,8 @@ from typing import Literal
 import pydantic
 import pytest
 
+from tomlm.core.errors import TomlmError
 from tomlm.decide.fields import read_fields
-from tomlm.runtime.contract.errors import TomlmError
 
 
 class Colour(enum.Enum):

@@ -41,14 +41,14 @@ def turn(layer, position):
     ],
 )
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text", "olmo3"])
-def test_c1_every_spelling_of_rope_gives_the_same_frequencies(model_type, spelling):
+def test_every_spelling_of_rope_gives_the_same_frequencies(model_type, spelling):
     pattern = {} if model_type == "llama" else {"layer_types": ["full_attention"]}
     (layer,) = layers(model_type, num_hidden_layers=1, head_dim=4, **pattern, **spelling)
     np.testing.assert_allclose(frequencies(*layer.rotation), [1 / 4, 1e-3 / 4], rtol=1e-6)
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
-def test_c1_an_unknown_kind_of_scaling_is_an_error(key):
+def test_an_unknown_kind_of_scaling_is_an_error(key):
     with pytest.raises(tomlm.TomlmError, match=r"not 'yarm'.*yarn"):
         layers("llama", rope_scaling={key: "yarm", "factor": 4})
 
@@ -57,12 +57,12 @@ def test_c1_an_unknown_kind_of_scaling_is_an_error(key):
     ("keys", "expected"),
     [({}, 1.2773), ({"mscale": 1, "mscale_all_dim": 1}, 1.0), ({"attention_factor": 0.8, "mscale": 1}, 0.8)],
 )
-def test_c2_yarn_multiplies_cos_and_sin(keys, expected):
+def test_yarn_multiplies_cos_and_sin(keys, expected):
     (layer,) = layers("llama", num_hidden_layers=1, rope_scaling={"type": "yarn", "factor": 16, **keys})
     np.testing.assert_allclose(np.hypot(*turn(layer, 7)), expected, atol=1e-4)
 
 
-def test_c2_yarn_truncates_its_ramp_unless_told_not_to():
+def test_yarn_truncates_its_ramp_unless_told_not_to():
     default, truncated, exact = (
         frequencies(*layers("llama", rope_scaling={"type": "yarn", "factor": 16, **keys})[0].rotation)
         for keys in ({}, {"truncate": True}, {"truncate": False})
@@ -70,7 +70,7 @@ def test_c2_yarn_truncates_its_ramp_unless_told_not_to():
     assert default.tolist() == truncated.tolist() != exact.tolist()
 
 
-def test_c2_deepseek_also_sharpens_its_softmax():
+def test_deepseek_also_sharpens_its_softmax():
     yarn = {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1}
     (layer,) = layers("deepseek_v3", num_hidden_layers=1, rope_scaling=yarn)
     assert layer.attention.score_scale * math.sqrt(128 + 64) == pytest.approx(1.874, abs=1e-3)
@@ -91,22 +91,22 @@ def wrapper_checkpoint(folder, level, tied, head):
 @pytest.mark.parametrize("level", ["inner", "outer"])
 class TestTiedHeads:
     @pytest.mark.parametrize("head", [None, np.copy])
-    def test_c5_a_tied_head_is_the_embedding(self, tmp_path, level, head):
+    def test_a_tied_head_is_the_embedding(self, tmp_path, level, head):
         compiled = compile_model(wrapper_checkpoint(tmp_path, level, True, head))
         assert "head.matrix" not in compiled.manifest.weights
 
-    def test_c5_an_untied_head_must_be_stored(self, tmp_path, level):
+    def test_an_untied_head_must_be_stored(self, tmp_path, level):
         with pytest.raises(tomlm.TomlmError, match="lm_head"):
             compile_model(wrapper_checkpoint(tmp_path, level, False, None))
 
     @pytest.mark.parametrize("tied", [True, False])
-    def test_c5_a_stored_head_that_differs_is_kept(self, tmp_path, caplog, level, tied):
+    def test_a_stored_head_that_differs_is_kept(self, tmp_path, caplog, level, tied):
         compiled = compile_model(wrapper_checkpoint(tmp_path, level, tied, np.negative))
         assert "head.matrix" in compiled.manifest.weights
         assert ("the stored head differs" in caplog.text) == tied
 
 
-def test_c3_longrope_picks_its_factors_by_each_sequences_own_length():
+def test_longrope_picks_its_factors_by_each_sequences_own_length():
     factors = {"short_factor": [1, 2], "long_factor": [4, 8], "attention_factor": 1}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
     for context in (8, 64):
@@ -117,7 +117,7 @@ def test_c3_longrope_picks_its_factors_by_each_sequences_own_length():
 
 
 @pytest.mark.full
-def test_c3_decoding_across_the_original_length_equals_a_fresh_pass():
+def test_decoding_across_the_original_length_equals_a_fresh_pass():
     factors = {"short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
     greedy, prompt = {"temperature": 0, "ignore_eos": True, "logprobs": True}, [5, 9, 2, 7, 3, 8]
@@ -130,7 +130,7 @@ def test_c3_decoding_across_the_original_length_equals_a_fresh_pass():
 
 
 @pytest.mark.parametrize("use_sliding_window", [True, False])
-def test_c6_a_window_of_two_is_a_token_and_the_one_before(tmp_path, use_sliding_window):
+def test_a_window_of_two_is_a_token_and_the_one_before(tmp_path, use_sliding_window):
     """With one layer, a changed token moves the output at just those positions that see it."""
     recipe = golden("qwen2")
     window = {"use_sliding_window": use_sliding_window, "sliding_window": 2, "max_window_layers": 0}
@@ -153,14 +153,14 @@ def test_c6_a_window_of_two_is_a_token_and_the_one_before(tmp_path, use_sliding_
 
 
 @pytest.mark.parametrize("cap", ["attn_logit_softcapping", "final_logit_softcapping"])
-def test_c7_the_caps_are_low_enough_for_the_golden_to_need_them(cap):
+def test_the_caps_are_low_enough_for_the_golden_to_need_them(cap):
     """So the golden's own test shows that prefill and decoding, in each layout, apply them."""
     recipe = golden("gemma2")
     with pytest.raises(GoldenMismatch):
         check_golden(recipe.model_copy(update={"config": recipe.config | {cap: None}}))
 
 
-def test_c8_a_sparse_text_config_takes_the_defaults_of_its_family():
+def test_a_sparse_text_config_takes_the_defaults_of_its_family():
     linear = {"rope_type": "linear", "factor": 8.0}
     published = {
         "model_type": "gemma3_text",
@@ -187,7 +187,7 @@ def test_c8_a_sparse_text_config_takes_the_defaults_of_its_family():
 
 
 @pytest.mark.parametrize(("model_type", "partner"), [("llama", 2), ("cohere", 1)])
-def test_c10_the_spec_says_which_elements_turn_together(model_type, partner):
+def test_the_spec_says_which_elements_turn_together(model_type, partner):
     (layer,) = layers(model_type, num_hidden_layers=1, head_dim=4)
     basis = jnp.eye(4)[None]
     query, keys = (rotate(basis, layer.position, turn(layer, position))[0] for position in (1, 0))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.runtime.test_lora import write_adapter
+from tests.loading.test_lora import write_adapter
 from tests.support_text import tiny_text_checkpoint
 from tomlm.authoring import check_golden
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import GOLDENS, golden
 from tomlm.authoring import check_golden
+from tomlm.chat.chat_format import read_format
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
-from tomlm.protocol.chat_format import read_format
 
 with tarfile.open(Path(__file__).with_name("format1.tar.xz")) as archive:
     FILES = [Path(name) for name in archive.getnames() if name.endswith(".toml")]

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from tests.runtime.toy import CONTEXT, PAGE, VOCAB, Toy, ask, generate, prompt_of, run, toy_adapter
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
-from tomlm.runtime.placement import Placement
+from tomlm.runtime.execute.placement import Placement
+from tomlm.runtime.execute.runner import Runner
 from tomlm.runtime.request import Adapter, Branch, Probe, Sampling
-from tomlm.runtime.runner import Runner
 
 HYBRID = ("paged", "ring", "state")
 PAGE_BYTES = 4 * PAGE
@@ -66,7 +66,7 @@ def test_a_lone_sequence_decodes_in_bursts_and_a_stop_leaves_the_prefix_cache_ri
         assert generate(engine, [*prompt, *ids, 1], 3) == toy.greedy([*prompt, *ids, 1], 3)
 
 
-def test_k1_a_prefix_is_reused_only_under_the_same_adapter_content():
+def test_a_prefix_is_reused_only_under_the_same_adapter_content():
     toy, prompt = Toy(slots=2), prompt_of(50)
     engine = Engine(toy.compiled)
     for reused in (0, 48):
@@ -94,7 +94,7 @@ def test_a_plain_model_gets_slots_and_keeps_its_cache():
     assert base.last.cached_tokens == 32
 
 
-def test_k2_windowed_and_recurrent_layers_reuse_only_what_they_still_hold():
+def test_windowed_and_recurrent_layers_reuse_only_what_they_still_hold():
     toy, prompt = Toy(HYBRID), prompt_of(70)
     engine, reused = Engine(toy.compiled), []
     for each in (prompt, prompt[:20] + [1] * 30, prompt[:20] + [2] * 30, prompt, prompt[:6]):
@@ -104,7 +104,7 @@ def test_k2_windowed_and_recurrent_layers_reuse_only_what_they_still_hold():
     assert reused == [0, 0, 16, 64, 0]
 
 
-def test_k3_preemption_changes_neither_tokens_nor_penalties_nor_usage():
+def test_preemption_changes_neither_tokens_nor_penalties_nor_usage():
     compiled, sampling = Toy().compiled, Sampling(seed=1, frequency_penalty=0.7, repetition_penalty=1.2)
     requests = [ask([1, 2, 3], 20, sampling), ask([4, 5, 6], 20, sampling), ask([7, 8, 9], 20, Sampling(seed=2))]
     tight = Engine(compiled, kv_memory=2 * PAGE_BYTES)
@@ -115,7 +115,7 @@ def test_k3_preemption_changes_neither_tokens_nor_penalties_nor_usage():
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3, 6], ids=["queued", "prefill", "forked", "decode"])
-def test_k4_cancelling_frees_every_sample(steps):
+def test_cancelling_frees_every_sample(steps):
     engine, ends = Engine(Toy(slots=2).compiled), queue.SimpleQueue()
     ticks = iter(range(1, 1000))
 
@@ -149,7 +149,7 @@ def test_a_listener_can_end_its_sample_and_a_broken_one_harms_no_other():
     assert (len(heard), failed) == (3, [None, "error"])
 
 
-def test_c3_a_sequence_that_crosses_the_threshold_is_prefilled_again():
+def test_a_sequence_that_crosses_the_threshold_is_prefilled_again():
     toy = Toy(HYBRID, threshold=40)
     engine, prompts = Engine(toy.compiled), [prompt_of(35), prompt_of(60), prompt_of(40), prompt_of(35)]
     samples = run(engine, *(ask(prompt, 12, n=2) for prompt in prompts))
@@ -157,7 +157,7 @@ def test_c3_a_sequence_that_crosses_the_threshold_is_prefilled_again():
     assert engine.stats().preemptions == 0
 
 
-def test_j1_nothing_compiles_after_warm_up():
+def test_nothing_compiles_after_warm_up():
     engine, compiled = Engine(Toy(slots=2).compiled), []
     engine.warm_up()
     options = Sampling(top_k=3, top_p=0.5, seed=1, presence_penalty=1, no_repeat_ngram_size=2, logit_bias={1: 2})

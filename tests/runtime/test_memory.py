@@ -12,12 +12,12 @@ from tests.support import golden, tiny_compiled
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
-from tomlm.runtime.cache.sizing import MIB, PoolSize, capacity, default_budget, scratch_bytes, size_pool
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import PageArray
+from tomlm.core.contract.manifest import PageArray
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
-from tomlm.runtime.host_memory import cgroup_headroom, free_host_bytes
-from tomlm.runtime.placement import Placement
+from tomlm.runtime.execute.host_memory import cgroup_headroom, free_host_bytes
+from tomlm.runtime.execute.placement import Placement
+from tomlm.runtime.schedule.cache.sizing import MIB, PoolSize, capacity, default_budget, scratch_bytes, size_pool
 
 PAGE_BYTES = 4 * PAGE
 
@@ -81,7 +81,7 @@ def test_a_short_run_does_not_touch_a_large_pool():
     assert psutil.Process().memory_info().rss - before < 2**29
 
 
-def test_j4_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
+def test_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
     manifest = with_pages_of((2**18,), "float32", context=2**20)
     placement = Placement(manifest)
     placement.is_cpu = False
@@ -93,7 +93,7 @@ def test_j4_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
     assert scratch_bytes(on_gpu) <= left <= scratch_bytes(on_gpu) + 64 * MIB
 
 
-def test_j4_a_gpu_keeps_room_to_unpack_its_largest_matrix():
+def test_a_gpu_keeps_room_to_unpack_its_largest_matrix():
     config = golden("llama").config | {"vocab_size": 2**16}
     options = CompileOptions(random_weights=True, target="a100", dtype="bfloat16", quantize="int4", max_sequences=1)
     manifest = compile_model(Source(config), dataclasses.replace(options, max_step_tokens=1)).manifest
@@ -112,7 +112,7 @@ def test_a_cpus_pool_is_the_same_when_free_memory_moves_a_little():
     assert default_budget(toy_manifest(), 5000 * MIB) == default_budget(toy_manifest(), 7000 * MIB) == 2048 * MIB
 
 
-def test_j5_no_array_reaches_two_to_the_31_elements():
+def test_no_array_reaches_two_to_the_31_elements():
     shape = (16, 8, 256)
     (pages,) = size_pool(with_pages_of(shape, "bfloat16", context=2**20), 2**40).pages
     assert pages * math.prod(shape) < 2**31 == (pages + 1) * math.prod(shape)

@@ -11,12 +11,12 @@ from tests.runtime.toy import ask, generate, prompt_of, run
 from tests.support import golden, tiny_checkpoint, tiny_compiled
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
-from tomlm.runtime.cache.sizing import PoolSize
 from tomlm.runtime.engine import Engine
-from tomlm.runtime.placement import Placement
+from tomlm.runtime.execute.placement import Placement
+from tomlm.runtime.execute.step import lower_step
 from tomlm.runtime.request import Branch, Probe, Sampling
+from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.speculation.costs import StepCost
-from tomlm.runtime.step import lower_step
 
 every_cache = pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next"])
 
@@ -36,7 +36,9 @@ def tight_engine(name, **options):
     groups = manifest.cache_groups
     pages = tuple(4 * group.table_width if group.is_bounded else 256 // group.page_size for group in groups)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tomlm.runtime.cache.sizing.size_pool", lambda *_: PoolSize(pages, 0, manifest.max_context))
+        patch.setattr(
+            "tomlm.runtime.schedule.cache.sizing.size_pool", lambda *_: PoolSize(pages, 0, manifest.max_context)
+        )
         return Engine(compiled, **options)
 
 
@@ -65,7 +67,7 @@ def test_tokens_are_the_same_alone_batched_chunked_warm_and_preempted(name):
 
 
 @every_cache
-def test_k5_nan_in_unused_pages_and_padding_rows_changes_nothing(name):
+def test_nan_in_unused_pages_and_padding_rows_changes_nothing(name):
     requests = [ask(prompt_of(length, length, 256), 6) for length in (3, 17, 30)]
     dirty = tight_engine(name)
     runner = dirty._loop.runner
@@ -75,7 +77,7 @@ def test_k5_nan_in_unused_pages_and_padding_rows_changes_nothing(name):
     assert [sample.tokens for sample in run(dirty, *requests)] == [sample.tokens for sample in run(clean, *requests)]
 
 
-def test_j8_padding_alters_no_live_page():
+def test_padding_alters_no_live_page():
     engine = tight_engine("llama")
     generate(engine, prompt_of(16, 0, 256), 1)
     before = [np.array(array[0]) for array in jax.tree.leaves(engine._loop.runner._cache)]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.runtime.toy import VOCAB, Toy, ask, generate, prompt_of, run
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Sampling
 
@@ -24,22 +24,22 @@ def survivors(engine, **options):
 
 
 @pytest.mark.parametrize(("rival", "winner"), [(0.99, 0), (1.01, 1)])
-def test_s1_a_token_of_the_prompt_gets_only_the_repetition_penalty(rival, winner):
+def test_a_token_of_the_prompt_gets_only_the_repetition_penalty(rival, winner):
     sampling = Sampling(temperature=0, repetition_penalty=2, presence_penalty=1, frequency_penalty=0.5)
     assert generate(fixed(2, rival), [0, 0], 1, sampling) == [winner]
 
 
 @pytest.mark.parametrize(("rival", "winner"), [(-1.01, 0), (-0.99, 1)])
-def test_s1_a_token_generated_twice_gets_every_penalty(rival, winner):
+def test_a_token_generated_twice_gets_every_penalty(rival, winner):
     sampling = Sampling(temperature=0, repetition_penalty=2, presence_penalty=1, frequency_penalty=0.5)
     assert generate(fixed(2, rival), [9], 3, sampling) == [0, 0, winner]
 
 
-def test_s1_temperature_comes_before_top_p():
+def test_temperature_comes_before_top_p():
     assert survivors(fixed(3, 2, 1), temperature=0.5, top_p=0.8) == {0}
 
 
-def test_s2_a_seed_gives_the_same_tokens_in_any_row_and_other_draws_are_independent():
+def test_a_seed_gives_the_same_tokens_in_any_row_and_other_draws_are_independent():
     engine, seeded = fixed(rest=0), ask([1], 20, Sampling(seed=1))
     (alone,) = run(engine, seeded)
     *others, beside = run(
@@ -49,7 +49,7 @@ def test_s2_a_seed_gives_the_same_tokens_in_any_row_and_other_draws_are_independ
     assert len({tuple(sample.ids) for sample in (*others, alone)}) == 5
 
 
-def test_s3_top_p_never_drops_the_best_and_renormalises_after_top_k():
+def test_top_p_never_drops_the_best_and_renormalises_after_top_k():
     engine = fixed(*np.log([1 / 2, 1 / 4, 1 / 8, 1 / 8]))
     assert survivors(engine) == {0, 1, 2, 3}
     assert survivors(engine, top_p=1e-8) == survivors(engine, top_p=0) == survivors(engine, top_k=1, top_p=0.8) == {0}
@@ -57,7 +57,7 @@ def test_s3_top_p_never_drops_the_best_and_renormalises_after_top_k():
     assert survivors(engine, top_k=2, top_p=0.6) == {0}
 
 
-def test_s4_tiny_temperatures_are_greedy_and_a_nan_fails_only_its_request():
+def test_tiny_temperatures_are_greedy_and_a_nan_fails_only_its_request():
     engine = Engine(Toy(table=[logits(20, 10), logits(20, np.nan)]).compiled)
     cold = [ask([0], 3, Sampling(temperature=value)) for value in (0, 1e-4, 1e-30, 1e-300)]
     broken, scored, *samples = run(
@@ -69,7 +69,7 @@ def test_s4_tiny_temperatures_are_greedy_and_a_nan_fails_only_its_request():
         assert "NaN" in str(failed.last.error)
 
 
-def test_t8_padded_rows_of_the_vocabulary_are_never_sampled():
+def test_padded_rows_of_the_vocabulary_are_never_sampled():
     engine = fixed(*range(10), 0, 0, 50, rest=0, sampled_vocab=10)
     (sample,) = run(engine, ask([12], 1, top_logprobs=20))
     assert sample.ids == [9]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.runtime.toy import GREEDY, PAGE, ROWS, STATES, VOCAB, Toy, ask, generate, prompt_of, run
 from tests.support_text import tiny_text_checkpoint
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Sampling
 from tomlm.runtime.speculation.costs import StepCost
@@ -96,7 +96,7 @@ def test_a_costly_drafter_is_left_alone_while_the_target_itself_is_unsure():
 
 
 @pytest.mark.parametrize("count", [3, 20])
-def test_d1_nothing_after_a_stop_in_a_draft_is_streamed_or_counted(count):
+def test_nothing_after_a_stop_in_a_draft_is_streamed_or_counted(count):
     engine = Engine(Toy(table=COUNTING).compiled, drafter=Script(lambda tokens: tokens[-1] + 1))
     (sample,) = run(engine, ask([0], count, stop_ids=frozenset({3})))
     assert [[token.id for token in update.tokens] for update in sample.updates] == [[1], [2, 3]]
@@ -105,7 +105,7 @@ def test_d1_nothing_after_a_stop_in_a_draft_is_streamed_or_counted(count):
 
 
 @pytest.mark.parametrize("penalty", [-2, 2])
-def test_d2_each_position_counts_the_draft_before_it(penalty):
+def test_each_position_counts_the_draft_before_it(penalty):
     table = np.zeros((STATES, VOCAB))
     table[:, 1], table[:, 2], table[2, 2] = 9, 12, 3
     compiled, prompt = Toy(table=table).compiled, [1, 2] * 10
@@ -132,7 +132,7 @@ class OddAfterThree:
         del self.tokens[-tokens:]
 
 
-def test_g2_a_grammar_holds_inside_a_draft_and_leaves_its_neighbour_alone():
+def test_a_grammar_holds_inside_a_draft_and_leaves_its_neighbour_alone():
     table = COUNTING + np.roll(np.eye(VOCAB), 2, axis=1)
     engine = Engine(Toy(table=table).compiled, drafter=Script(lambda tokens: tokens[-1] + 1))
     constrained, plain = run(engine, ask([0], 6, new_grammar=OddAfterThree), ask([0], 6))

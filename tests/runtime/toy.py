@@ -11,10 +11,10 @@ import queue
 import jax.numpy as jnp
 import numpy as np
 
-from tomlm.kernels.choice import KernelChoice, choose_kernels
-from tomlm.kernels.operands import Batch
-from tomlm.runtime.contract import manifest as contract
-from tomlm.runtime.contract.compiled import CompiledSpec
+from tomlm.core.contract import manifest as contract
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.kernels.choice import KernelChoice, choose_kernels
+from tomlm.core.kernels.operands import Batch
 from tomlm.runtime.request import Adapter, Request, Sampling
 
 PAGE, WINDOW, CHUNK, ROWS, CONTEXT, VOCAB, STATES = 16, 4, 32, 8, 128, 64, 101
@@ -106,7 +106,9 @@ def _forward(layouts, threshold):
     def forward(weights, adapters, cache, step):
         batch = Batch.of(step.offsets, step.lengths, len(step.tokens), False)
         owners, positions, rows = batch.owners, batch.positions, jnp.arange(len(step.tokens))
-        shifts = jnp.zeros_like(step.lengths) if threshold is None else (step.horizons > threshold).astype(jnp.int32)
+        shifts = (
+            jnp.zeros_like(step.lengths) if threshold is None else (step.total_lengths > threshold).astype(jnp.int32)
+        )
         for down, up in adapters.values():
             by_slot = (up @ down)[:, 0, 0].astype(jnp.int32)
             shifts += jnp.where(step.adapter_slots >= 0, by_slot[step.adapter_slots], 0)

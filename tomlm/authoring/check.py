@@ -15,7 +15,7 @@ from tomlm.compiler.spec.model import Settings, Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.reader import read_with_problems, shipped_specs
 from tomlm.compiler.weights.match import UNUSED_ADVICE
-from tomlm.runtime.contract.errors import did_you_mean
+from tomlm.core.errors import did_you_mean
 
 
 @dataclasses.dataclass

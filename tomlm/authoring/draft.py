@@ -15,7 +15,7 @@ from tomlm.compiler.spec.problems import Origin, SpecError
 from tomlm.compiler.spec.reader import read_spec, shipped_specs
 from tomlm.compiler.spec.scope import Scope
 from tomlm.compiler.spec.vocabulary import is_expression
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 FINALISTS = 16
 """Matching tensors in full is slow, so only this many specs, chosen by names alone, are matched."""

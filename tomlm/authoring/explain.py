@@ -10,17 +10,17 @@ from typing import Any
 from tomlm.authoring import patterns
 from tomlm.authoring.outline import read_source
 from tomlm.compiler.layers.attention import AttentionModule
-from tomlm.compiler.network import Network, layer_prefix
+from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import build_network, compile_model
 from tomlm.compiler.plan.base import Node
 from tomlm.compiler.plan.model import LayerPlan, Plan
-from tomlm.kernels.matrix import Matrix
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
+from tomlm.core.formats.matrix import Matrix
+from tomlm.loading.sources import locate, open_source
 from tomlm.runtime.artifact import is_artifact
-from tomlm.runtime.contract.compiled import CompiledSpec
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.manifest import Manifest
-from tomlm.sources import locate, open_source
 
 USUAL_CONTEXT = 4096
 

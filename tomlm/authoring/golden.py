@@ -15,8 +15,8 @@ import safetensors.numpy
 from jaxtyping import Float32
 
 from tomlm.authoring import patterns
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import read_json
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import read_json
 
 FORMAT = 1
 MAX_PARAMETERS = 20_000_000

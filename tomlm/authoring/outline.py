@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from tomlm import hub
 from tomlm.authoring import patterns
 from tomlm.authoring.golden import Golden
-from tomlm.compiler.network import Network
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.weights.match import Matcher, Matching
-from tomlm.compiler.weights.orbax import is_orbax
-from tomlm.compiler.weights.published import Packing
-from tomlm.compiler.weights.safetensors import DTYPES
-from tomlm.compiler.weights.stores import Header
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import read_json
-from tomlm.sources import locate
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import read_json
+from tomlm.core.formats.orbax import is_orbax
+from tomlm.core.formats.published import Packing
+from tomlm.core.formats.safetensors import DTYPES
+from tomlm.core.formats.stores import Header
+from tomlm.loading import hub
+from tomlm.loading.sources import locate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 MAX_NAMES = 10_000
 _INDEX = re.compile(r"(?<![^.])(0|[1-9]\d*)(?![^.])")

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from tomlm.authoring.golden import FORMAT, Golden, Normal, checksum, compress, draw, save_checkpoint
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 PROMPT_TOKENS = 61  # Several prefill chunks and a ragged last one: enough to wrap a ring.
 GREEDY_TOKENS = 12

@@ -11,8 +11,8 @@ import safetensors.numpy
 
 from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Normal
 from tomlm.authoring.record import PROMPT_TOKENS, Logits, record_golden
-from tomlm.runtime.contract.errors import TomlmError, did_you_mean
-from tomlm.runtime.contract.files import read_json
+from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.files import read_json
 
 try:
     import torch

@@ -10,7 +10,7 @@ from tomlm.authoring import reference
 from tomlm.authoring.golden import MAX_PARAMETERS, Golden
 from tomlm.authoring.outline import is_golden, read_source
 from tomlm.authoring.shrink import shrink
-from tomlm.runtime.contract.errors import TomlmError, did_you_mean
+from tomlm.core.errors import TomlmError, did_you_mean
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ import tomlm
 from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, check_golden
 from tomlm.authoring.golden import Golden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
+from tomlm.compiler.lower.trace import trace
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
-from tomlm.compiler.trace import trace
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 
 NEW_TOKENS = 32

@@ -15,8 +15,8 @@ from typer.core import TyperGroup
 
 from tomlm.cli import batch, bench, compile, decide, run, serve, spec
 from tomlm.cli.console import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, show_notices, stderr
-from tomlm.kernels.cuda import MEMORY_FRACTION
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.cuda import MEMORY_FRACTION
 
 _TOO_LITTLE_MEMORY = "Out of memory. Try --quantize int8, or a smaller --kv-memory, --max-context or model."
 

@@ -20,11 +20,11 @@ def batch(
     host_index: int | None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Run it again to resume."""
-    from tomlm.jobs import lockstep
-    from tomlm.jobs.batch import answer_lines, warn_of_repeated_ids
-    from tomlm.jobs.runner import model_identity, open_job
-    from tomlm.protocol import Service
-    from tomlm.protocol.chat_format import read_format
+    from tomlm.chat.chat_format import read_format
+    from tomlm.serve.jobs import lockstep
+    from tomlm.serve.jobs.batch import answer_lines, warn_of_repeated_ids
+    from tomlm.serve.jobs.runner import model_identity, open_job
+    from tomlm.serve.protocol import Service
 
     chosen_format = None if chat_format is None else read_format(chat_format).model_dump(exclude_unset=True)
     if host_index:  # Only host 0 has the files.

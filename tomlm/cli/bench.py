@@ -9,13 +9,13 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tomlm.bench.workload import VOCABULARY, Workload, parse_workload
 from tomlm.cli.console import ResultConsole
 from tomlm.cli.shared import DEFAULT_MODEL, compile_flags, load_model
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
+from tomlm.tools.bench.workload import VOCABULARY, Workload, parse_workload
 
 if TYPE_CHECKING:
-    from tomlm.bench.results import Run
+    from tomlm.tools.bench.results import Run
 
 _SERVER = "For a URL"
 
@@ -43,10 +43,10 @@ def bench(
     compile_options: dict[str, Any],
 ) -> None:
     """Measure latency and throughput as the number of users grows."""
-    from tomlm.bench.chart import draw
-    from tomlm.bench.results import Run
-    from tomlm.bench.sweep import sweep
-    from tomlm.bench.targets import over_http
+    from tomlm.tools.bench.chart import draw
+    from tomlm.tools.bench.results import Run
+    from tomlm.tools.bench.sweep import sweep
+    from tomlm.tools.bench.targets import over_http
 
     workload = parse_workload("cpu" if preset is None else preset, concurrency)
     others = [Run.read(path) for path in compare or ()]
@@ -81,8 +81,8 @@ def bench(
 
 
 def _measure_model(model: str, compile_options: dict[str, Any], workload: Workload, vocabulary: int) -> "Run":
-    from tomlm.bench.sweep import sweep
-    from tomlm.bench.targets import in_process
+    from tomlm.tools.bench.sweep import sweep
+    from tomlm.tools.bench.targets import in_process
 
     with load_model(model, compile_options) as loaded:
         if (longest := workload.input_tokens + workload.output_tokens) > loaded.engine.max_context:

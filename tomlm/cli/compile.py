@@ -17,7 +17,7 @@ def compile(
     compile_options: Options,
 ) -> None:
     """Compile a model into an artifact: a folder that runs without the checkpoint, the spec or the compiler."""
-    from tomlm.loading import save_artifact
+    from tomlm.loading.models import save_artifact
 
     progress = Progress()
     try:

@@ -8,7 +8,7 @@ import typer
 
 from tomlm.cli.job import InputOption, OutputOption, run_with_progress
 from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
-from tomlm.runtime.contract.files import read_json
+from tomlm.core.files import read_json
 
 MAX_SCHEMA_BYTES = 16 * 2**20
 
@@ -31,8 +31,8 @@ def decide(
     """Decide a schema's fields for the "text" of each line of a file. Run it again to resume."""
     from tomlm.decide import DecideOptions, Decider
     from tomlm.decide.fields import read_fields
-    from tomlm.jobs.decisions import decide_lines
-    from tomlm.jobs.runner import model_identity, open_job
+    from tomlm.serve.jobs.decisions import decide_lines
+    from tomlm.serve.jobs.runner import model_identity, open_job
 
     json_schema = read_json(schema, MAX_SCHEMA_BYTES)
     read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.

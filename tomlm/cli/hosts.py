@@ -29,7 +29,7 @@ def host_flags(command: Command) -> Command:
 
 def _join(given: dict[str, Any]) -> Any:
     if given:
-        from tomlm.hosts import join
+        from tomlm.loading.hosts import join
 
         # Gloo greets its peers on the process's standard output, which is kept for results.
         sys.stdout = os.fdopen(os.dup(1), "w", errors="replace")

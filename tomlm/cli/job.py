@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from tomlm.cli.console import stderr
 
 if TYPE_CHECKING:
-    from tomlm.jobs.runner import Job, Tally, Work
+    from tomlm.serve.jobs.runner import Job, Tally, Work
 
 InputOption = Annotated[Path, typer.Option("--input", "-i", help="A JSONL file.", show_default=False)]
 OutputOption = Annotated[

@@ -14,8 +14,8 @@ import typer
 from tomlm.cli.console import Progress, stderr
 from tomlm.cli.hosts import host_flags
 from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, Options, compile_flags, load_model, request_flags
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import MAX_TEXT_BYTES, decode_text
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import MAX_TEXT_BYTES, decode_text
 
 if TYPE_CHECKING:
     from tomlm.completion import Completion
@@ -49,7 +49,7 @@ def run(
     is_follower = bool(host_index)
     texts = prompt or ([] if id_lists or is_follower else [_read_standard_input()])
     if host_index is not None:
-        from tomlm.hosts import from_first_host
+        from tomlm.loading.hosts import from_first_host
 
         texts = from_first_host(texts)
     progress = Progress()

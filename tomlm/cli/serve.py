@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tomlm.cli.shared import DEFAULT_MODEL, ChatFormatOption, ModelArgument, compile_flags, load_model
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 
 @compile_flags
@@ -27,9 +27,9 @@ def serve(
     compile_options: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API over HTTP."""
-    from tomlm.protocol import Service
-    from tomlm.protocol.chat_format import read_format
-    from tomlm.server.process import claim, run
+    from tomlm.chat.chat_format import read_format
+    from tomlm.serve.http.process import claim, run
+    from tomlm.serve.protocol import Service
 
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise TomlmError("The API key is empty, or has white space at an end, so no client could send it. Set another.")

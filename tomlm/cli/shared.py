@@ -13,8 +13,8 @@ import typer
 from tomlm import DEFAULT_MODEL as DEFAULT_MODEL
 from tomlm.cli import flags
 from tomlm.cli.console import Progress
-from tomlm.runtime.contract.errors import TomlmError
-from tomlm.runtime.contract.files import read_json
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import read_json
 
 if TYPE_CHECKING:
     from tomlm.model import Model
@@ -41,7 +41,7 @@ def request_flags(command: Command) -> Command:
 
 @contextlib.contextmanager
 def load_model(model: str, compile_options: Options, progress: Progress | None = None) -> Iterator["Model"]:
-    from tomlm.loading import open_model
+    from tomlm.loading.models import open_model
 
     progress = progress or Progress()
     with contextlib.ExitStack() as cleanup:

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from tomlm.cli.console import ResultConsole, stderr
 from tomlm.cli.shared import Options, compile_flags, parse_pairs
-from tomlm.runtime.contract.errors import TomlmError
+from tomlm.core.errors import TomlmError
 
 DIVERGES = 1
 
@@ -91,7 +91,7 @@ def explain(
 ) -> None:
     """Show the resolved layers, their kernels, and the memory that the model needs, from its config alone."""
     from tomlm.authoring.explain import Explanation, Room
-    from tomlm.loading import CompileChoices, parse_size
+    from tomlm.loading.models import CompileChoices, parse_size
 
     config, kv_memory = compile_options.pop("config", None), parse_size(compile_options.pop("kv_memory", None))
     for name in compile_options.keys() - CompileChoices.__optional_keys__:
@@ -107,7 +107,7 @@ def explain(
     explanation = Explanation(str(config or model), compile_options, room)
     report = None
     if target := compile_options.get("target"):
-        from tomlm.gpu.report import target_report
+        from tomlm.tools.gpu.report import target_report
 
         report = target_report(
             explanation.compiled, target, batch=batch or 1, context=explanation.context, kv_memory=kv_memory
@@ -140,7 +140,7 @@ def verify(
     from tomlm.authoring.outline import is_golden, read_source
     from tomlm.authoring.verify import verify_checkpoint, verify_golden
     from tomlm.compiler.spec.lookup import find_spec
-    from tomlm.sources import locate
+    from tomlm.loading.sources import locate
 
     if output and not tiny:
         raise TomlmError("--output names the golden that --tiny writes. Add --tiny.")

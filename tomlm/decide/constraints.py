@@ -8,8 +8,8 @@ import numpy as np
 import pydantic
 from jaxtyping import Float
 
+from tomlm.core.errors import TomlmError
 from tomlm.decide.fields import Answers, Choice, Field, Question, field_named
-from tomlm.runtime.contract.errors import TomlmError
 
 MAX_SOLVE_SECONDS = 10
 _INFEASIBLE = 2

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
+from tomlm.core.errors import TomlmError
 from tomlm.decide.constraints import Solver
 from tomlm.decide.decision import Decision, Telemetry, field_decision
 from tomlm.decide.fields import Answers, Field, Question, field_named, read_fields
@@ -20,7 +21,6 @@ from tomlm.decide.options import DecideOptions
 from tomlm.decide.priors import score_once
 from tomlm.decide.prompt import Prompt
 from tomlm.decide.rows import Ids, Rows, Scores
-from tomlm.runtime.contract.errors import TomlmError
 from tomlm.runtime.request import Probe, ProbeResult
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tomlm.runtime.contract.errors import TomlmError, did_you_mean
-from tomlm.runtime.grammar import is_annotation
+from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.text.grammar import is_annotation
 
 Choice = str | bool | int | float | None
 

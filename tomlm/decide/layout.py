@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tomlm.core.errors import TomlmError
 from tomlm.decide.fields import Question
 from tomlm.decide.prompt import Messages, Prompt
 from tomlm.decide.rows import Ids, Rows, shared_length
-from tomlm.runtime.contract.errors import TomlmError
 
 _REPLY = "TOMLM_REPLY"
 _MAX_CACHED_ROWS = 4096

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from tomlm.decide.constraints import Constraint
 from tomlm.options import CheckedOptions
-from tomlm.runtime.text.template import check_template_args
+from tomlm.text.template import check_template_args
 
 MAX_CONSTRAINTS = 1024
 

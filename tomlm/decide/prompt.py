@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tomlm.core.errors import TomlmError
 from tomlm.decide.fields import Choice, Field, Question, field_named, label
 from tomlm.decide.options import DecideOptions
-from tomlm.runtime.contract.errors import TomlmError
 
 Messages = list[dict[str, Any]]
 

@@ -9,7 +9,7 @@ from tests.support import tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
-from tomlm.compiler.weights.supply import unpacked
+from tomlm.compiler.weights.sources import unpacked
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
@@ -33,7 +33,7 @@ def assert_same_weights(compiled, expected):
         np.testing.assert_array_equal(unpacked(compiled.read_weight(name)), unpacked(expected.read_weight(name)))
 
 
-def test_l2_only_the_indexed_shards_are_opened(folder):
+def test_only_the_indexed_shards_are_opened(folder):
     tensors = load_file(folder / "model.safetensors")
     shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shards.values()):
@@ -60,7 +60,7 @@ def test_l2_only_the_indexed_shards_are_opened(folder):
         (lambda data: data.replace(b'"F32"', b'"F64"', 1), "offsets disagree"),
     ],
 )
-def test_l5_a_bad_file_is_named_with_its_cause(folder, damage, message):
+def test_a_bad_file_is_named_with_its_cause(folder, damage, message):
     file = folder / "model.safetensors"
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(TomlmError, match=f"model.safetensors .*{message}"):

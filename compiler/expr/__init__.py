@@ -1,0 +1,1 @@
+"""The small, bounded language of a spec's expressions and formulas."""

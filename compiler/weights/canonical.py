@@ -1,0 +1,78 @@
+"""Decide each weight's durable form (dtype, encoding, how devices share it), and convert to it."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from tomlm.compiler.layers.step import Devices
+from tomlm.compiler.layers.weight import Slot
+from tomlm.compiler.weights.sources import Tensor, WeightSource, unpacked
+from tomlm.core.contract.manifest import Split, WeightInfo
+from tomlm.core.errors import TomlmError
+from tomlm.core.formats.matrix import Encoding, Matrix
+from tomlm.core.formats.quantize import Quantization, group_size, quantize
+
+
+def describe(slot: Slot, supply: WeightSource, devices: Devices, wanted: Quantization | None) -> WeightInfo:
+    """A matrix that comes packed stays as it is; rounding it again would only lose more."""
+    dtype: dict[str, DTypeLike] = {
+        "linear": devices.kernels.dtype,
+        "table": devices.kernels.dtype,
+        "operand": devices.kernels.activation_dtype,
+    }
+    encoding: Encoding | None = "plain" if slot.kind == "exact" else None
+    group = 0
+    if slot.kind in ("linear", "table"):
+        encoding, group = supply.encoding, supply.group
+        if encoding == "plain" and wanted:
+            wanted = "int8" if wanted == "int4" and (slot.kind == "table" or slot.inputs % 2) else wanted
+            encoding, group = wanted, group_size(wanted, slot.inputs)
+    return WeightInfo(
+        shape=slot.shape,
+        dtype=jnp.dtype(dtype.get(slot.kind, jnp.float32)).name,
+        encoding=encoding,
+        group=group,
+        splits=tuple(_splits(slot, devices, group)),
+    )
+
+
+def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
+    if info.encoding is None or info.encoding == "plain":
+        values = np.ascontiguousarray(unpacked(tensor), jnp.dtype(info.dtype))
+        return Matrix.plain(values) if info.encoding else values
+    if isinstance(tensor, Matrix) and tensor.encoding == info.encoding:
+        return jax.tree.map(np.ascontiguousarray, tensor)  # type: ignore[no-any-return]
+    assert info.encoding != "fp4", "only a checkpoint supplies fp4"
+    try:
+        return quantize(unpacked(tensor), info.encoding)
+    except ValueError as error:
+        raise TomlmError(f"Cannot quantise {name}: {error}. Check that the checkpoint is sound.") from None
+
+
+def _splits(slot: Slot, devices: Devices, group: int) -> Iterator[Split]:
+    role, tp = slot.parts[0].role, devices.tp
+    if slot.experts and devices.ep > 1:
+        if slot.experts % devices.ep:
+            raise TomlmError(f"--ep {devices.ep} does not divide the {slot.experts} experts. Choose a divisor.")
+        yield Split(axis=0, over="ep", parts=((slot.experts, slot.experts),))
+    if tp > 1 and any(part.units for part in slot.parts):
+        for part in slot.parts:
+            if part.units % tp and tp % part.units:
+                raise _uneven(tp, part.units, part.role)
+        yield Split(axis=slot.row_axis, over="tp", parts=tuple((part.size, part.units) for part in slot.parts))
+    if tp > 1 and slot.input_units:
+        if slot.input_units % tp:
+            raise _uneven(tp, slot.input_units, role)
+        if 0 < group < slot.inputs and slot.inputs // tp % group:
+            raise TomlmError(
+                f"--tp {tp} would cut through the groups of {group} in which the {slot.inputs} columns of {role} are "
+                f"quantised. Choose a smaller --tp{', and spread the experts with --ep' if slot.experts else ''}."
+            )
+        yield Split(axis=slot.row_axis + 1, over="tp", parts=((slot.inputs, slot.input_units),))
+
+
+def _uneven(tp: int, units: int, role: str) -> TomlmError:
+    return TomlmError(f"--tp {tp} does not divide the {units} heads or channels of {role}. Choose a divisor.")

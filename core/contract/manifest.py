@@ -1,0 +1,198 @@
+"""What the runtime knows about a model. All of it is derived from the plan, and none of it names an architecture."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from pydantic import BaseModel, ConfigDict
+
+from tomlm.core.formats.matrix import Encoding, Matrix
+from tomlm.core.kernels.choice import KernelChoice
+
+Phase = Literal["prefill", "decode"]
+MESH_AXES = ("ep", "tp")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class PageArray(Record):
+    """One page of one cache array on one device."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class CacheGroup(Record):
+    """Layers that share a page table. Each array of the group has one more, leading axis, which counts pages.
+
+    Position `p` lives in page `table[p // page_size % table_width]`. A `paged` sequence may hold any pages, and a
+    `contiguous` one holds a single run. A `ring` holds only those that its window still covers. A `state` group is one
+    page for each sequence, whatever its length; a step that starts at position 0 ignores what that page held.
+    """
+
+    layout: Literal["paged", "contiguous", "ring", "state"]
+    page_size: int
+    table_width: int
+    window: int | None
+    """For a ring, how many tokens a query sees, its own included."""
+    arrays: tuple[PageArray, ...]
+
+    @property
+    def page_bytes(self) -> int:
+        """On each device."""
+        return sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in self.arrays)
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.layout in ("ring", "state")
+
+    def pages_for(self, tokens: int) -> int:
+        """The most pages that a sequence holds at once on its way to this length."""
+        return min(-(-tokens // self.page_size), self.table_width)
+
+    def bytes_for(self, tokens: int) -> int:
+        return self.pages_for(tokens) * self.page_bytes
+
+
+class Split(Record):
+    """How one axis of a weight is shared out over one axis of the mesh.
+
+    The axis is a row of parts, each `(size, units)`, where a unit (a head, say) is never cut. A device takes its share
+    of the units of every part. With fewer units than devices, neighbouring devices hold copies of the same unit.
+    """
+
+    axis: int
+    over: Literal["tp", "ep"]
+    parts: tuple[tuple[int, int], ...]
+
+    def ranges(self, index: int, devices: int) -> list[range]:
+        """What device `index` of `devices` holds."""
+        shares, start = [], 0
+        for size, units in self.parts:
+            first = start + index * units // devices * (size // units)
+            shares.append(range(first, first + max(units // devices, 1) * (size // units)))
+            start += size
+        return shares
+
+
+class WeightInfo(Record):
+    """A weight in its durable form: whole and untiled."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    encoding: Encoding | None = None
+    """Set for a `Matrix`, and None for a bare array."""
+    group: int = 0
+    splits: tuple[Split, ...] = ()
+
+    def abstract(self) -> Matrix | jax.ShapeDtypeStruct:
+        return self.share(tp=1, ep=1)
+
+    def share(self, tp: int, ep: int) -> Matrix | jax.ShapeDtypeStruct:
+        """The form of one device's share."""
+        shape = list(self.shape)
+        for split in self.splits:
+            shape[split.axis] = sum(map(len, split.ranges(0, tp if split.over == "tp" else ep)))
+        if self.encoding is None:
+            return jax.ShapeDtypeStruct(shape, self.dtype)
+        group = shape[-1] if self.group == self.shape[-1] else self.group  # One scale a row stays one scale a row.
+        return Matrix.abstract(tuple(shape), self.dtype, self.encoding, group)
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes_of(self.abstract())
+
+
+def _bytes_of(tree: object) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+class Rows(Record):
+    """Some rows of a stored tensor: `size` of them from `start`, in each of `groups` runs of `stride` rows."""
+
+    groups: int
+    stride: int
+    start: int
+    size: int
+
+    def indices(self) -> list[int]:
+        return [group * self.stride + self.start + row for group in range(self.groups) for row in range(self.size)]
+
+
+class AdapterSite(Record):
+    """A place for a low-rank update: one part of one linear map."""
+
+    modules: tuple[str, ...]
+    """The names that a checkpoint, and so an adapter, may give the stored module."""
+    rows: Rows
+    """Which of the module's outputs are this part's."""
+    inputs: int
+
+    @property
+    def outputs(self) -> int:
+        return self.rows.groups * self.rows.size
+
+
+class Identity(Record):
+    spec: str
+    weights: str
+    tokenizer: str | None
+
+
+class Bucket(Record):
+    """The shapes of one program."""
+
+    phase: Phase
+    tokens: int
+    sequences: int
+
+
+class Manifest(Record):
+    format: Literal[1] = 1
+    identity: Identity
+    vocab_size: int
+    hidden_size: int
+    max_context: int
+    stop_ids: tuple[int, ...]
+    prefill_again_past: int | None
+    """Cached tokens change their meaning once a sequence grows past this length, so it is then prefilled again."""
+    buckets: tuple[Bucket, ...]
+    """For each phase, in rising size."""
+    cache_groups: tuple[CacheGroup, ...]
+    weights: dict[str, WeightInfo]
+    adapter_sites: dict[str, AdapterSite]
+    adapter_slots: int
+    adapter_rank: int
+    kernels: KernelChoice
+    attention_kernels: dict[Phase, tuple[str, ...]]
+    tp: int
+    ep: int
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.ep
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(info.nbytes for info in self.weights.values())
+
+    @property
+    def weight_bytes_per_device(self) -> int:
+        return _bytes_of([info.share(self.tp, self.ep) for info in self.weights.values()])
+
+    def cache_bytes_for(self, tokens: int) -> int:
+        """The most that a sequence holds on each device on its way to this length."""
+        return sum(group.bytes_for(tokens) for group in self.cache_groups)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """The part of a sequence's cache that grows with its length, on each device."""
+        return sum(group.page_bytes // group.page_size for group in self.cache_groups if not group.is_bounded)
+
+    @property
+    def state_bytes_per_sequence(self) -> int:
+        """The part that does not: rings and recurrent state."""
+        return sum(group.page_bytes * group.table_width for group in self.cache_groups if group.is_bounded)

@@ -1,0 +1,102 @@
+"""Read text as people save it. Every file that a user hands us is decoded here."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tomlm.core.errors import TomlmError
+
+MAX_TEXT_BYTES = 256 * 2**20
+LFS_POINTER = b"version https://git-lfs"
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def detect_encoding(start: bytes) -> str:
+    """The encoding of a text that begins with these bytes."""
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Text with no byte-order mark and with Unix line ends."""
+    encoding = detect_encoding(data[:4])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        name = encoding.removesuffix("-sig").upper()
+        raise TomlmError(f"{source}, line {line}: this is not {name} text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def refuse_placeholder(path: Path, start: bytes) -> None:
+    """Refuse a file that only stands where the real one should be."""
+    if not start:
+        raise TomlmError(f"{path} is empty. Download or save it again.")
+    if start.startswith(LFS_POINTER):
+        raise TomlmError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise TomlmError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if len(data) > max_bytes:
+        raise TomlmError(f"{path} is larger than the limit of {max_bytes:,} bytes. Check that it is the right file.")
+    refuse_placeholder(path, data)
+    return decode_text(data, str(path))
+
+
+def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    text = read_text(path, max_bytes)
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        repair = "It looks truncated: download or save it again." if cut else "Correct the JSON."
+        raise TomlmError(f"{path}, line {error.lineno}: {error.msg}. {repair}") from None
+    except (RecursionError, ValueError):
+        raise TomlmError(f"{path} is nested too deeply, or holds an absurdly long number. Correct the JSON.") from None
+    if not isinstance(value, dict):
+        raise TomlmError(f"{path} must hold a JSON object ({{...}}), not {type(value).__name__}.")
+    return value
+
+
+def member(folder: Path, name: str) -> Path:
+    """The file `name` of a folder that may come from a stranger. Neither the name nor a link may lead outside it."""
+    path, home = folder / name, folder.resolve()
+    try:
+        place, target = path.parent.resolve(), path.resolve()
+        is_special = path.exists() and not (path.is_file() or path.is_dir())
+    except (OSError, RuntimeError, ValueError):  # An overlong name, a loop of links, a character that no name may hold.
+        raise TomlmError(f"{folder} names {name!r:.200}, which cannot be opened. Download the folder again.") from None
+    if not place.is_relative_to(home) or not any(map(target.is_relative_to, (home, *_hub_stores(home)))):
+        raise TomlmError(f"{path} leads outside {folder}. Copy the file itself into the folder.")
+    if is_special:  # Opening a pipe would wait for ever.
+        raise TomlmError(f"{path} is a pipe or a device. Put the file itself in its place.")
+    return path
+
+
+def _hub_stores(home: Path) -> Iterator[Path]:
+    """The hub cache links a snapshot's files to its repository's blobs, and large blobs to a store that all share."""
+    for snapshots in home.parents:
+        if snapshots.name == "snapshots":
+            repository = snapshots.parent
+            yield repository / "blobs"
+            if repository.name.startswith("models--"):
+                yield repository.parent / "blobs"

@@ -1,0 +1,1 @@
+"""How weights are encoded in memory, and stored in files."""

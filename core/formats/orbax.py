@@ -1,0 +1,88 @@
+"""An Orbax folder, checked from its metadata and read one tensor at a time.
+
+Orbax itself restores a tree whole and takes seconds to import, so its storage library does the reading.
+"""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import tensorstore
+
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import member, read_json
+from tomlm.core.formats.stores import Header, Store, leaf_name
+
+METADATA = "_METADATA"
+MAX_EXPANSION, MIN_ALLOWANCE = 64, 2**28
+"""Orbax compresses, so a small file can claim any size. Real weights shrink by less than 3 times."""
+MAX_CHUNKS = 2**16
+
+
+def is_orbax(folder: Path) -> bool:
+    return (folder / METADATA).is_file()
+
+
+class OrbaxStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        files = {member(folder, str(path.relative_to(folder))).resolve() for path in folder.rglob("*")}
+        self._stored_bytes = sum(file.stat().st_size for file in files if file.is_file())
+        with self._explained():
+            self._arrays = dict(_open_arrays(folder))
+            self.headers = {name: _header(name, array) for name, array in self._arrays.items()}
+        self._claimed_bytes = sum(header.nbytes for header in self.headers.values())
+
+    def read(self, name: str) -> np.ndarray:
+        if self._claimed_bytes > max(MAX_EXPANSION * self._stored_bytes, MIN_ALLOWANCE):
+            raise TomlmError(
+                f"{self._folder} claims {self._claimed_bytes:,} bytes of tensors, over {MAX_EXPANSION} times the "
+                f"{self._stored_bytes:,} of its files. Download it again, or save it without compression."
+            )
+        if (size := self.headers[name].nbytes) > (free := psutil.virtual_memory().available):
+            raise TomlmError(f"'{name}' in {self._folder} has {size:,} bytes, and {free:,} are free. Free some memory.")
+        with self._explained():
+            return np.asarray(self._arrays[name].read().result())
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except TomlmError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            cause = re.split(r" \[[\w ]+='", str(error))[0]  # tensorstore appends its spec and its source lines.
+            raise TomlmError(
+                f"Cannot read the Orbax checkpoint in {self._folder} ({type(error).__name__}: {cause}). Save it again."
+            ) from None
+
+
+def _open_arrays(folder: Path) -> Iterator[tuple[str, Any]]:
+    metadata = read_json(folder / METADATA)
+    # An OCDBT database names its own files. The file driver puts this path before each, and refuses any `..` in it.
+    files = {"driver": "file", "path": f"{folder.resolve()}/"}
+    is_database = (folder / "manifest.ocdbt").exists()
+    root = tensorstore.KvStore.open({"driver": "ocdbt", "base": files} if is_database else files).result()
+    spec = {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr", "fill_missing_data_reads": False}
+    for leaf in metadata["tree_metadata"].values():
+        path, kind = ".".join(str(each["key"]) for each in leaf["key_metadata"]), leaf["value_metadata"]["value_type"]
+        if kind == "string":
+            raise TomlmError(f"{folder} holds a string at '{path}'. Save a tree of arrays alone.")
+        if kind not in ("None", "Dict", "List", "Tuple", "NamedTuple"):  # These stand for empty nodes.
+            member(folder, path)
+            yield leaf_name(path), tensorstore.open(spec, kvstore=root / f"{path}/", read=True).result()
+
+
+def _header(name: str, array: Any) -> Header:
+    """Chunks are unpacked whole, so they may not be larger than their tensor."""
+    sides = list(zip(array.shape, array.chunk_layout.write_chunk.shape or (), strict=True))
+    if any(chunk > max(size, 1) for size, chunk in sides):
+        raise ValueError(f"'{name}' has chunks that are larger than itself")
+    if math.prod(-(-size // chunk) for size, chunk in sides) > MAX_CHUNKS:
+        raise ValueError(f"'{name}' has over {MAX_CHUNKS:,} chunks")
+    return Header(tuple(array.shape), array.dtype.numpy_dtype)

@@ -1,0 +1,116 @@
+"""Safetensors files, checked from their headers and read without mapping them, so that memory holds one tensor."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import member, read_json, refuse_placeholder
+from tomlm.core.formats.stores import SAMPLE_BYTES, Header, Store
+
+MAX_HEADER_BYTES = 100 * 2**20
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+DTYPES = {
+    code: jnp.dtype(name)
+    for code, name in {
+        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+        **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+        "BF16": "bfloat16",
+        "BOOL": "bool",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "F8_E8M0": "float8_e8m0fnu",
+    }.items()
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Located(Header):
+    file: Path
+    offset: int
+
+
+class SafetensorsStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self._located: dict[str, _Located] = {}
+        for file in _files(folder):
+            for name, located in _read_header(file).items():
+                if self._located.setdefault(name, located) is not located:
+                    raise TomlmError(f"'{name}' is in both {self._located[name].file} and {file}. Remove one of them.")
+        self.headers = self._located
+
+    def read(self, name: str) -> np.ndarray:
+        at = self._located[name]
+        return _read_bytes(at.file, at.offset, at.nbytes).view(at.dtype).reshape(at.shape)
+
+    def sample(self, name: str) -> bytes:
+        at = self._located[name]
+        skipped = math.prod(at.shape) // 2 * at.dtype.itemsize
+        return _read_bytes(at.file, at.offset + skipped, min(SAMPLE_BYTES, at.nbytes - skipped)).tobytes()
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that a shard index lists. They are a stranger's words: open them through `member`."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise TomlmError(f"{index} needs a weight_map from tensor names to file names. Download it again.")
+    return sorted(set(shards.values()))
+
+
+def _files(folder: Path) -> list[Path]:
+    if (folder / INDEX).exists():
+        names = shard_names(member(folder, INDEX))
+    else:
+        names = [SINGLE] if (folder / SINGLE).exists() else sorted(path.name for path in folder.glob("*.safetensors"))
+    if not names:
+        raise TomlmError(
+            f"{folder} has no .safetensors weights, and other formats are not read (a pickle can run code). "
+            "Save the model as safetensors, or try the config alone with --random-weights."
+        )
+    return [member(folder, name) for name in names]
+
+
+def _read_bytes(file: Path, offset: int, count: int) -> np.ndarray:
+    try:
+        data = np.fromfile(file, np.uint8, count, offset=offset)
+    except OSError as error:
+        raise TomlmError(
+            f"Cannot read {file}: {error.strerror}. Download it again, or check its permissions."
+        ) from None
+    if data.size < count:
+        raise TomlmError(f"{file} is truncated. Download it again.")
+    return data
+
+
+def _read_header(file: Path) -> dict[str, _Located]:
+    if not file.is_file():
+        raise TomlmError(f"{file} is missing. Download it again.")
+    size = file.stat().st_size
+    start = _read_bytes(file, 0, min(size, 64)).tobytes()
+    refuse_placeholder(file, start)
+    length = int.from_bytes(start[:8], "little")
+    try:
+        if length > MAX_HEADER_BYTES:
+            raise ValueError(f"its header claims {length:,} bytes")
+        entries = json.loads(_read_bytes(file, 8, length).tobytes())
+        located = {name: _locate(file, 8 + length, entry) for name, entry in entries.items() if name != "__metadata__"}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise TomlmError(f"{file} is not a valid safetensors file ({error!r}). Download it again.") from None
+    if (needed := max((at.offset + at.nbytes for at in located.values()), default=0)) > size:
+        raise TomlmError(f"{file} is truncated: it has {size:,} of its {needed:,} bytes. Download it again.")
+    return located
+
+
+def _locate(file: Path, data_start: int, entry: dict[str, Any]) -> _Located:
+    shape, (begin, end) = tuple(entry["shape"]), entry["data_offsets"]
+    if not all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+        raise ValueError("a shape or offset is not a whole number")
+    located = _Located(shape, DTYPES[entry["dtype"]], file, data_start + begin)
+    if end - begin != located.nbytes:
+        raise ValueError("a tensor's offsets disagree with its shape")
+    return located

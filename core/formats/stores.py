@@ -1,0 +1,63 @@
+"""Named tensors whose shapes are known before any is read, and the simplest such store: a pytree."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from tomlm.core.errors import TomlmError
+
+SAMPLE_BYTES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Store:
+    headers: Mapping[str, Header]
+
+    def read(self, name: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def sample(self, name: str) -> bytes:
+        """A few bytes from the middle of a tensor."""
+        flat = self.read(name).reshape(-1)
+        return flat[flat.size // 2 :][: SAMPLE_BYTES // flat.itemsize].tobytes()
+
+    def fingerprint(self) -> str:
+        """Tells one set of weights from another without reading all of either. It is no guard against tampering."""
+        digest = hashlib.sha256()
+        for name, header in sorted(self.headers.items()):
+            digest.update(f"{name} {header.shape} {header.dtype}".encode() + self.sample(name))
+        return digest.hexdigest()
+
+
+class TreeStore(Store):
+    """A tensor's name is its path in the tree, joined by dots."""
+
+    def __init__(self, tree: Any) -> None:
+        self._leaves = {}
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            if not hasattr(leaf, "shape"):
+                raise TomlmError(f"The weights hold a {type(leaf).__name__} at '{name}'. Pass a tree of arrays alone.")
+            self._leaves[leaf_name(name)] = leaf
+        self.headers = {name: Header(tuple(leaf.shape), np.dtype(leaf.dtype)) for name, leaf in self._leaves.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        return np.asarray(self._leaves[name])
+
+
+def leaf_name(path: str) -> str:
+    return path.removesuffix(".value")  # NNX keeps each array in a variable.

@@ -1,0 +1,44 @@
+"""Find the compiled libraries, and register their handlers with XLA."""
+
+import ctypes
+import functools
+import importlib
+from pathlib import Path
+
+import jax
+
+from tomlm.core.kernels.cpu.cores import thread_count
+
+HANDLERS = ("attend", "embed", "linear", "sample", "score")
+BUILDS = ("portable", "avx2", "avx512", "avx512bf16")
+BEST = "best"
+"""The fastest build goes by one name on every CPU, so that exported functions move between machines."""
+
+
+def runnable_builds() -> tuple[str, ...]:
+    """From the slowest to the fastest. Raises OSError if the libraries are absent."""
+    return BUILDS[: _load("portable").tomlm_runnable_builds()]
+
+
+@functools.cache
+def register(build: str) -> str:
+    """Load a build, or the best for this CPU, and return the name of the one loaded."""
+    chosen = runnable_builds()[-1] if build == BEST else build
+    library = _load(chosen)
+    library.tomlm_set_threads(thread_count())
+    for handler in HANDLERS:
+        capsule = jax.ffi.pycapsule(getattr(library, f"tomlm_{handler}"))
+        jax.ffi.register_ffi_target(target(handler, build), capsule, platform="cpu")
+    return chosen
+
+
+def target(handler: str, build: str = BEST) -> str:
+    return f"tomlm_{handler}" if build == BEST else f"tomlm_{build}_{handler}"
+
+
+def _load(build: str) -> ctypes.CDLL:
+    # An editable install has two folders: the sources, and what was built.
+    for folder in importlib.import_module("tomlm.core.kernels.cpu").__path__:
+        if (path := Path(folder, f"lib{build}.so")).exists():
+            return ctypes.CDLL(str(path))
+    raise FileNotFoundError(f"lib{build}.so was not built")

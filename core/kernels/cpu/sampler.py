@@ -1,0 +1,45 @@
+"""The C++ twin of the XLA sampler, which on a CPU takes a second to compile and up to a millisecond a row."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from tomlm.core.kernels.cpu import CpuKernels, library
+from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.sampling import LogitEdits
+from tomlm.core.kernels.xla.sampler import Sampler
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuSampler(Sampler):
+    build: str = library.BEST
+
+    def sample(
+        self,
+        logits: Float[Array, "rows padded"],
+        settings: Int[Array, "rows settings"],
+        edits: LogitEdits,
+        live: Int[Array, ""],
+    ) -> Int[Array, "rows results"]:
+        shape = jax.ShapeDtypeStruct((len(logits), 2 + 2 * self.top), jnp.int32)
+        call = jax.ffi.ffi_call(library.target("sample", self.build), shape)
+        return call(logits, settings, *edits, live, top=np.int64(self.top))
+
+    def score(
+        self,
+        logits: Float[Array, "rows padded"],
+        candidates: Int[Array, "rows candidates"],
+        wants_top: Bool[Array, ""],
+        live: Int[Array, ""],
+    ) -> Int[Array, "rows results"]:
+        shape = jax.ShapeDtypeStruct((len(logits), candidates.shape[1] + 2 * self.top), jnp.int32)
+        call = jax.ffi.ffi_call(library.target("score", self.build), shape)
+        return call(logits, candidates, wants_top, live, vocab=np.int64(self.vocab), top=np.int64(self.top))
+
+
+def sampler_for(kernels: Kernels, vocab: int, top: int) -> Sampler:
+    """The sampler that goes with a set of kernels."""
+    return CpuSampler(vocab, top, kernels.build) if isinstance(kernels, CpuKernels) else Sampler(vocab, top)

@@ -1,0 +1,191 @@
+"""Paged attention in plain XLA: an online softmax over blocks of pages, so that scratch does not grow with context."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.xla.blocks import for_each_block, set_rows
+from tomlm.core.kernels.xla.linear import contract
+
+QUERY_BLOCK, BLOCK_PAGES = 128, 16
+MASKED = -1e30  # Finite, so that a block with no visible key makes no NaN.
+
+Sums = tuple[Array, Array, Array]
+"""An online softmax so far: the weighted values, the top score, and the sum of the weights."""
+
+
+def page_shapes(shape: AttentionShape, page_size: int, platform: str) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Each token's key then its value, and for int8 a scale for each of the two."""
+    parts = 1 if shape.latent else 2
+    width = shape.key_dim + (0 if shape.latent else shape.value_dim)
+    # XLA:CPU rewrites the whole pool to scatter into bfloat16, so the bits are kept as integers.
+    stored = "uint16" if (shape.cache_dtype, platform) == ("bfloat16", "cpu") else shape.cache_dtype
+    entries = jax.ShapeDtypeStruct((page_size, shape.kv_heads, width), stored)
+    scales = jax.ShapeDtypeStruct((page_size, shape.kv_heads, parts), jnp.float32)
+    return (entries, scales) if stored == "int8" else (entries,)
+
+
+def write(
+    shape: AttentionShape,
+    keys: Float[Array, "tokens kv_heads key_dim"],
+    values: Float[Array, "tokens kv_heads value_dim"] | None,
+    pool: Pool,
+    table: Int[Array, "sequences width"],
+    batch: Batch,
+) -> Pool:
+    pages, page_size = pool[0].shape[:2]
+    page = table[batch.owners, batch.positions // page_size % table.shape[1]]
+    page, slot = jnp.where(batch.is_live, page, pages), batch.positions % page_size
+    stored = _encode(shape, [keys] if values is None else [keys, values])
+    return tuple(
+        array.at[page, slot].set(new.view(array.dtype), mode="drop") for array, new in zip(pool, stored, strict=True)
+    )
+
+
+def read(
+    shape: AttentionShape,
+    queries: Float[Array, "tokens heads key_dim"],
+    pool: Pool,
+    table: Int[Array, "sequences width"],
+    batch: Batch,
+    sinks: Float[Array, " heads"] | None,
+    slopes: Float[Array, " heads"] | None,
+) -> Float[Array, "tokens heads value_dim"]:
+    grouped = queries.reshape(queries.shape[0], shape.kv_heads, -1, shape.key_dim)
+    if batch.decoding:
+        return _read_by_page(shape, grouped, pool, table, batch, sinks, slopes).astype(queries.dtype)
+
+    def visit(sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], out: Array) -> Array:
+        attended = _read_sequence(shape, grouped[rows], batch.positions[rows], pool, table[sequence], sinks, slopes)
+        return set_rows(out, rows, inside, attended)
+
+    out = jnp.zeros((*queries.shape[:2], shape.value_dim), queries.dtype)
+    return for_each_block(batch.offsets, min(QUERY_BLOCK, queries.shape[0]), visit, out)
+
+
+def _read_sequence(
+    shape: AttentionShape,
+    queries: Float[Array, "rows kv_heads group key_dim"],
+    positions: Int[Array, " rows"],
+    pool: Pool,
+    pages: Int[Array, " width"],
+    sinks: Float[Array, " heads"] | None,
+    slopes: Float[Array, " heads"] | None,
+) -> Float[Array, "rows heads value_dim"]:
+    """Attention for rows of one sequence, in rising order of position."""
+    block_pages = min(BLOCK_PAGES, pages.size)
+    block = block_pages * pool[0].shape[1]
+    firsts = shape.first_visible(positions)
+
+    def visit(index: Int[Array, ""], sums: Sums) -> Sums:
+        mixed, top, total = sums
+        chosen = pages[(index * block_pages + jnp.arange(block_pages)) % pages.size]
+        at = index * block + jnp.arange(block)
+        stored = [array[chosen].reshape(block, shape.kv_heads, -1) for array in pool]
+        keys, values = _decode(shape, stored, (at >= firsts[0]) & (at <= positions[-1]), queries.dtype)
+        ahead = at[None, :] - positions[:, None]
+        visible = (ahead <= 0) & (at[None, :] >= firsts[:, None])
+        scores = _scores(shape, contract("rhgd,khd->rhgk", queries, keys), ahead, visible, slopes)
+        new_top = jnp.maximum(top, scores.max(-1))
+        weights, decay = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
+        mixed = mixed * decay[..., None] + contract("rhgk,khd->rhgd", weights.astype(values.dtype), values)
+        return mixed, new_top, total * decay + weights.sum(-1)
+
+    return _accumulate(shape, positions.size, sinks, firsts[0] // block, positions[-1] // block + 1, visit)
+
+
+def _read_by_page(
+    shape: AttentionShape,
+    queries: Float[Array, "rows kv_heads group key_dim"],
+    pool: Pool,
+    table: Int[Array, "sequences width"],
+    batch: Batch,
+    sinks: Float[Array, " heads"] | None,
+    slopes: Float[Array, " heads"] | None,
+) -> Float[Array, "rows heads value_dim"]:
+    """Decoding. The pages that any row sees form one list, so short sequences do not pay for a long one."""
+    rows, page_size = queries.shape[0], pool[0].shape[1]
+    block_pages = min(page_size, table.size)  # A GPU has larger pages than a CPU, and needs more of them to be busy.
+    firsts = shape.first_visible(batch.positions)
+    counts = jnp.where(batch.is_live, batch.positions // page_size - firsts // page_size + 1, 0)
+    ends = jnp.cumsum(counts)
+
+    def visit(index: Int[Array, ""], sums: Sums) -> Sums:
+        mixed, top, total = sums
+        listed = index * block_pages + jnp.arange(block_pages)
+        owners = jnp.sum(listed[:, None] >= ends[None, :-1], axis=1)
+        pages = listed + (firsts // page_size - ends + counts)[owners]
+        at = pages[:, None] * page_size + jnp.arange(page_size)[None, :]
+        ahead = at - batch.positions[owners, None]
+        visible = (ahead <= 0) & (at >= firsts[owners, None]) & (listed < ends[-1])[:, None]
+        stored = [array[table[owners, pages % table.shape[1]]] for array in pool]
+        keys, values = _decode(shape, stored, visible, queries.dtype)
+        scores = _scores(shape, contract("phgd,pkhd->phgk", queries[owners], keys), ahead, visible, slopes)
+
+        def by_row(of_pages: Array, otherwise: float) -> Array:
+            is_own = jnp.arange(rows)[:, None] == owners[None, :]
+            return jnp.where(is_own.reshape(*is_own.shape, *[1] * (of_pages.ndim - 1)), of_pages[None], otherwise)
+
+        new_top = jnp.maximum(top, by_row(scores.max(-1), MASKED).max(1))
+        weights, decay = jnp.exp(scores - new_top[owners][..., None]), jnp.exp(top - new_top)
+        products = contract("phgk,pkhd->phgd", weights.astype(values.dtype), values)
+        mixed = mixed * decay[..., None] + by_row(products, 0.0).sum(1)
+        return mixed, new_top, total * decay + by_row(weights.sum(-1), 0.0).sum(1)
+
+    return _accumulate(shape, rows, sinks, 0, (ends[-1] + block_pages - 1) // block_pages, visit)
+
+
+def _accumulate(
+    shape: AttentionShape,
+    rows: int,
+    sinks: Float[Array, " heads"] | None,
+    start: Int[Array, ""] | int,
+    stop: Int[Array, ""],
+    visit: Callable[[Array, Sums], Sums],
+) -> Float[Array, "rows heads value_dim"]:
+    """The softmax starts from a sink. A head that has none gets one at MASKED, which its first real score erases."""
+    zeros = jnp.zeros((rows, shape.kv_heads, shape.heads // shape.kv_heads), jnp.float32)
+    top = zeros + (MASKED if sinks is None else sinks.reshape(1, shape.kv_heads, -1))
+    mixed, _, total = jax.lax.fori_loop(start, stop, visit, (jnp.zeros((*top.shape, shape.value_dim)), top, zeros + 1))
+    out: Array = (mixed / total[..., None]).reshape(rows, shape.heads, shape.value_dim)
+    return out
+
+
+def _scores(
+    shape: AttentionShape,
+    products: Float[Array, "rows kv_heads group keys"],
+    ahead: Int[Array, "rows keys"],
+    visible: Bool[Array, "rows keys"],
+    slopes: Float[Array, " heads"] | None,
+) -> Float[Array, "rows kv_heads group keys"]:
+    scores = products * shape.scale
+    if shape.cap is not None:
+        scores = shape.cap * jnp.tanh(scores / shape.cap)
+    if slopes is not None:
+        scores += slopes.reshape(1, shape.kv_heads, -1, 1) * ahead[:, None, None, :]
+    return jnp.where(visible[:, None, None, :], scores, MASKED)
+
+
+def _encode(shape: AttentionShape, parts: list[Array]) -> Pool:
+    if shape.cache_dtype == "int8":
+        scales = [jnp.maximum(jnp.abs(part).max(-1, keepdims=True).astype(jnp.float32), 1e-30) / 127 for part in parts]
+        codes = [jnp.round(part.astype(jnp.float32) / scale) for part, scale in zip(parts, scales, strict=True)]
+        return jnp.concatenate(codes, -1).astype(jnp.int8), jnp.concatenate(scales, -1)
+    return (jnp.concatenate(parts, -1).astype(shape.cache_dtype),)
+
+
+def _decode(shape: AttentionShape, stored: list[Array], used: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Keys and values. Unused slots become zeros, since they may hold NaN, which a zero weight would not cancel."""
+    if shape.cache_dtype == "int8":
+        codes, scales = stored
+        is_key = jnp.broadcast_to(jnp.arange(codes.shape[-1]) < shape.key_dim, codes.shape)
+        entries = codes.astype(jnp.float32) * jnp.where(is_key, scales[..., :1], scales[..., -1:])
+    else:
+        entries = stored[0].view(shape.cache_dtype)
+    entries = jnp.where(used[..., None, None], entries, 0).astype(dtype)
+    values = entries[..., : shape.value_dim] if shape.latent else entries[..., shape.key_dim :]
+    return entries[..., : shape.key_dim], values

@@ -1,0 +1,172 @@
+"""Puts weights, adapters and the cache on the device. No other part of the runtime knows what the devices are."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.experimental.buffer_callback import buffer_callback
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from tomlm.core.contract.compiled import Adapters, Cache, Weights
+from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
+from tomlm.core.errors import TomlmError
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.cuda.targets import compiler_options
+from tomlm.runtime.execute.host_memory import free_host_bytes
+from tomlm.runtime.execute.sharding import cut, find_mesh
+
+Progress = Callable[[str, int, int], None]
+"""Told what is being done, how much of it is done, and how much there is."""
+
+
+class Placement:
+    """Each `abstract_` method gives the shapes and shardings of what its namesake makes, and touches no device.
+
+    With several devices, cache arrays and split weights get a leading axis of devices, and the rest is replicated.
+    `mesh` is for devices that are only compiled for.
+    """
+
+    def __init__(self, manifest: Manifest, mesh: Mesh | AbstractMesh | None = None) -> None:
+        kernels = manifest.kernels.restore()
+        if kernels is None:
+            raise TomlmError(
+                f"This model was compiled for kernels that are not here ({manifest.kernels}). Compile it again."
+            )
+        self.manifest, self.kernels = manifest, kernels
+        self.is_cpu = manifest.kernels.platform == "cpu"
+        self.lockstep = mesh is None and jax.process_count() > 1
+        """Whether other processes run the same steps, so that no decision may depend on timing or chance."""
+        self.mesh: Any = mesh or (find_mesh(manifest) if manifest.devices > 1 or self.lockstep else None)
+        self.replicated: Sharding = (
+            NamedSharding(self.mesh, PartitionSpec()) if self.mesh else SingleDeviceSharding(jax.local_devices()[0])
+        )
+        """How a step's inputs and results are laid out."""
+        self.page_axis = int(manifest.devices > 1)
+        """The axis of each cache array that counts pages."""
+
+    def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
+        options: dict[str, Any] = {**compiler_options(self.kernels.platform, self.kernels.name), **(extra or {})}
+        return lowered.compile(options or None)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which functions are traced for these devices."""
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.mesh else contextlib.nullcontext()
+
+    def lower(self, function: Any, *arguments: Any) -> jax.stages.Lowered:
+        with self.tracing():
+            lowered: jax.stages.Lowered = function.lower(*arguments)
+        return lowered
+
+    def abstract(self, shape: tuple[int, ...], dtype: Any, *, on_each: bool = False) -> jax.ShapeDtypeStruct:
+        """`on_each` gives every device an array of its own, of this shape."""
+        if on_each and self.manifest.devices > 1:
+            sharding = NamedSharding(self.mesh, PartitionSpec(MESH_AXES))
+            return jax.ShapeDtypeStruct((self.manifest.devices, *shape), dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self.replicated)
+
+    def put(self, arrays: Any) -> Any:
+        if not self.lockstep:
+            return jax.device_put(arrays, self.replicated)
+        # `device_put` would first send each array to the other hosts, to compare.
+        return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, self.replicated, a.__getitem__), arrays)
+
+    def abstract_weights(self) -> Weights:
+        return {name: self._abstract_weight(info) for name, info in self.manifest.weights.items()}
+
+    def weights(self, read_weight: Callable[[str], Any], progress: Progress) -> Weights:
+        """Read one weight at a time, so that the host never holds more than one beside the devices' copies."""
+        weights, done, total = {}, 0, self.manifest.weight_bytes
+        # The largest go first, while there is most room for their copies.
+        for name, info in sorted(self.manifest.weights.items(), key=lambda item: -item[1].nbytes):
+            progress("Loading weights", done, total)
+            weights[name] = jax.block_until_ready(self._place(read_weight(name), info))
+            done += info.nbytes
+        progress("Loading weights", total, total)
+        return weights
+
+    def abstract_adapters(self) -> dict[str, tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]]:
+        slots, rank = self.manifest.adapter_slots, self.manifest.adapter_rank
+        return {
+            name: (
+                self.abstract((slots, rank, site.inputs), np.float32),
+                self.abstract((slots, site.outputs, rank), np.float32),
+            )
+            for name, site in self.manifest.adapter_sites.items()
+            if slots
+        }
+
+    def adapters(self) -> Adapters:
+        # A CPU array may borrow NumPy's memory, which could then not be donated.
+        adapters: Adapters = jax.tree.map(
+            lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), self.abstract_adapters()
+        )
+        return adapters
+
+    def abstract_cache(self, pages: tuple[int, ...]) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+        return tuple(
+            tuple(self.abstract((count, *array.shape), array.dtype, on_each=True) for array in group.arrays)
+            for group, count in zip(self.manifest.cache_groups, pages, strict=True)
+        )
+
+    def cache(self, pages: tuple[int, ...]) -> Cache:
+        cache: Cache = _allocator(self.abstract_cache(pages), self.is_cpu and self.mesh is None)()
+        return cache
+
+    def free_bytes(self) -> int:
+        """What the fullest device can still allocate."""
+        devices = self.replicated.addressable_devices
+        free = free_host_bytes() // len(devices) if self.is_cpu else min(map(_free_device_bytes, devices))
+        if self.lockstep:  # In MiB, since JAX's integers have 32 bits.
+            free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+        return free
+
+    def _abstract_weight(self, info: WeightInfo) -> Any:
+        share = self._tile(info.share(self.manifest.tp, self.manifest.ep))
+        return jax.tree.map(lambda leaf: self.abstract(leaf.shape, leaf.dtype, on_each=bool(info.splits)), share)
+
+    def _place(self, weight: Any, info: WeightInfo) -> Any:
+        if not info.splits:
+            return self.put(self._tile(weight))
+        shares = [
+            jax.device_put(
+                jax.tree.map(lambda leaf: leaf[None], self._tile(cut(weight, info, self.manifest, index))), device
+            )
+            for index, device in enumerate(self.mesh.devices.flat)
+            if device.process_index == jax.process_index()
+        ]
+        return jax.tree.map(
+            lambda whole, *own: jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(own)),
+            self._abstract_weight(info),
+            *shares,
+        )
+
+    def _tile(self, weight: Any) -> Any:
+        return self.kernels.tile(weight) if isinstance(weight, Matrix) else weight
+
+
+def _free_device_bytes(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
+        raise TomlmError(
+            f"JAX does not report the memory of {device}, so the cache cannot be sized. "
+            "Unset XLA_PYTHON_CLIENT_ALLOCATOR."
+        )
+    return int(stats["bytes_limit"] - stats["bytes_in_use"])
+
+
+@functools.lru_cache(maxsize=8)
+def _allocator(shapes: tuple[tuple[jax.ShapeDtypeStruct, ...], ...], is_one_cpu: bool) -> Any:
+    """A program whose outputs are never written, so that the system backs only the pages that get used."""
+    bare = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+    def allocate() -> Any:
+        if is_one_cpu:  # Here `lax.empty` writes zeros.
+            return buffer_callback(lambda context, outputs: None, bare)()
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), bare)
+
+    return jax.jit(allocate, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, shapes))

@@ -1,0 +1,1 @@
+"""Decides which tokens run next, and in which pages. This is plain Python, with no JAX."""

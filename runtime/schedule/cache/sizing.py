@@ -1,0 +1,142 @@
+"""How many pages each cache group gets. Pure arithmetic on the manifest."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from tomlm.core.contract.manifest import CacheGroup, Manifest
+from tomlm.core.errors import TomlmError
+
+MAX_ELEMENTS = 2**31 - 1  # Kernels may address an array with 32 bits.
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolSize:
+    pages: tuple[int, ...]
+    """For each cache group."""
+    bytes: int
+    """On each device."""
+    max_context: int
+    """The longest sequence that fits, which is at most the manifest's."""
+
+
+def size_pool(manifest: Manifest, budget: int) -> PoolSize:
+    """Share out at most `budget` bytes, and no more than the largest batch of the longest sequences could use.
+
+    Rings and state get up to half, since they decide how many sequences run, unless the full context needs it.
+    """
+    groups, longest = manifest.cache_groups, manifest.max_context
+    growing = [group for group in groups if not group.is_bounded]
+    bounded = [group for group in groups if group.is_bounded]
+    context = _largest(longest, lambda tokens: manifest.cache_bytes_for(tokens) <= budget)
+    if context == 0:
+        raise TomlmError(
+            f"The cache needs at least {manifest.cache_bytes_for(1):,} bytes, and {max(budget, 0):,} are "
+            "available. Raise --kv-memory, free some memory, or shrink the weights with --quantize."
+        )
+
+    def bounded_pages(group: CacheGroup, sequences: int) -> int:
+        # One sequence prefills at a time. The others hold only their windows.
+        return group.pages_for(context) + (sequences - 1) * _steady_pages(group, context)
+
+    def bounded_bytes(sequences: int) -> int:
+        return sum(bounded_pages(group, sequences) * group.page_bytes for group in bounded)
+
+    share = budget // 2 if growing else budget
+    if context == longest:
+        share = min(share, budget - sum(group.bytes_for(longest) for group in growing))
+    batch = max(bucket.sequences for bucket in manifest.buckets)
+    # Twice the batch leaves as many again for snapshots.
+    sequences = max(_largest(2 * batch, lambda count: bounded_bytes(count) <= share), 1)
+
+    rest = budget - bounded_bytes(sequences)
+    row_bytes = sum(group.page_bytes for group in growing)
+    pages = []
+    for group in groups:
+        if group.is_bounded:
+            wanted = bounded_pages(group, sequences)
+        else:
+            wanted = min(rest // row_bytes, batch * group.pages_for(longest))
+        pages.append(min(wanted, *(MAX_ELEMENTS // math.prod(array.shape) for array in group.arrays)))
+    sized = list(zip(groups, pages, strict=True))
+    context = _largest(longest, lambda tokens: all(group.pages_for(tokens) <= count for group, count in sized))
+    return PoolSize(tuple(pages), sum(group.page_bytes * count for group, count in sized), context)
+
+
+def capacity(manifest: Manifest, pool: PoolSize, tokens: int, forks: int = 0) -> int:
+    """How many sequences of this length the pool holds at once, each with this many short forks."""
+    if tokens > pool.max_context:
+        return 0
+    tokens = max(tokens, 1)
+
+    def held_by(group: CacheGroup, pages: int) -> int:
+        copied = forks * (group.pages_for(tokens) if group.layout == "contiguous" else 1)
+        return 1 + (pages - group.pages_for(tokens) - copied) // (_steady_pages(group, tokens) + copied)
+
+    return min(map(held_by, manifest.cache_groups, pool.pages))
+
+
+def cache_budgets(models: list[Manifest], free: int, kv_memory: int | None) -> list[int]:
+    """Each model's budget for its cache, out of a device's `free` bytes, such that all hold about as many tokens."""
+    weights = sum(model.weight_bytes_per_device for model in models)
+    if weights > free:
+        raise TomlmError(
+            f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."
+        )
+    if kv_memory is not None and weights + kv_memory > free:
+        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {free - weights:,}. Lower it.")
+    budget = default_budget(models[0], free - weights) if kv_memory is None else kv_memory
+    needs = [model.cache_bytes_for(models[0].max_context) for model in models]
+    return [budget * need // sum(needs) for need in needs]
+
+
+def default_budget(manifest: Manifest, free: int) -> int:
+    """What the pool may take of a device's memory, of which `free` bytes are left after the weights.
+
+    The pool's size is part of each program, so it is rounded: the next start should hit the compilation cache.
+    """
+    free -= scratch_bytes(manifest)
+    if manifest.kernels.platform == "cpu":
+        return int(2 ** ((free // 2).bit_length() - 1)) if free > 1 else 0
+    return free - free % (64 * MIB)
+
+
+def scratch_bytes(manifest: Manifest) -> int:
+    """A generous estimate of the largest step's temporaries, and of the adapter slots."""
+    tokens = max(bucket.tokens for bucket in manifest.buckets)
+    rows = max(bucket.sequences for bucket in manifest.buckets)
+    # A token's activations in a stack of experts are counted for eight of them.
+    widths = [
+        max(info.shape[-2:]) * (8 if len(info.shape) > 2 else 1)
+        for info in manifest.weights.values()
+        if info.encoding is not None and manifest.vocab_size not in info.shape
+    ]
+    factors = sum(site.inputs + site.outputs for site in manifest.adapter_sites.values())
+    adapters = manifest.adapter_slots * manifest.adapter_rank * factors
+    floats = 4 * tokens * max(widths, default=manifest.hidden_size) + 8 * rows * manifest.vocab_size + adapters
+    return 4 * floats + (0 if manifest.kernels.platform == "cpu" else _weight_copy_bytes(manifest))
+
+
+def _weight_copy_bytes(manifest: Manifest) -> int:
+    """XLA may unpack a whole matrix. It also tunes products on copies of their operands, beside a full pool."""
+    shares = [info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()]
+    unpacked = [math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize for share in shares]
+    stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
+    return max(unpacked + stored, default=0)
+
+
+def _steady_pages(group: CacheGroup, tokens: int) -> int:
+    """What a sequence holds while it decodes."""
+    if group.window is None or group.layout != "ring":
+        return group.pages_for(tokens)
+    return min(group.pages_for(tokens), group.pages_for(group.window) + 1)
+
+
+def _largest(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest count from 1 to `most` that fits, or 0."""
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda count: not fits(count))

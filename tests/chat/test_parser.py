@@ -1,0 +1,129 @@
+import itertools
+import json
+import random
+
+import pytest
+
+from tomlm.chat.chat_format import read_format
+from tomlm.chat.parser import ReplyParser
+
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "metric": {"type": "boolean"}}
+TOOLS = {"weather": {"properties": PROPERTIES}}
+PARIS, ROME = ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})
+TRICKY = {"city": 'a "}" \\', "more": {"x": ["</tool_call>", {}]}}
+
+REPLIES = {
+    "plain text is untouched": ("qwen", " a < b, <tool and <thin \n", "", " a < b, <tool and <thin \n", []),
+    "reasoning": ("qwen", "<think>\nHm, 1 < 2.\n</think>\n\nYes.", "Hm, 1 < 2.", "Yes.", []),
+    "reasoning cut short": ("qwen", "<think>\nHm </thi", "Hm </thi", "", []),
+    "a tag that is talked about": ("qwen", "Write <think> first.", "", "Write <think> first.", []),
+    "two calls after content": (
+        "qwen",
+        '<think>\n\n</think>\n\nI will look.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n'
+        '</tool_call>\n<tool_call>{\n  "name":"weather",\n  "arguments":{"city":"Rome"}\n}</tool_call>\n',
+        "",
+        "I will look.",
+        [PARIS, ROME],
+    ),
+    "markers and braces inside strings": (
+        "qwen",
+        f'<tool_call>\n{{"name": "weather", "arguments": {json.dumps(TRICKY)}}}\n</tool_call>',
+        "",
+        "",
+        [("weather", TRICKY)],
+    ),
+    "a malformed call stays content": ("qwen", "<tool_call>oops</tool_call>", "", "<tool_call>oops</tool_call>", []),
+    "tagged arguments take their schema's type": (
+        "qwen_xml",
+        "<tool_call>\n<function=weather>\n<parameter=city>\n  12\n\n</parameter>\n<parameter=days>\n12\n</parameter>\n"
+        "<parameter=metric>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+        "",
+        "",
+        [("weather", {"city": "  12\n", "days": 12, "metric": True}), ("now", {})],
+    ),
+    "a bare call": ("llama3", '<|python_tag|>{"name": "weather", "parameters": {"city": "Paris"}}', "", "", [PARIS]),
+    "JSON that is no call": ("llama3", '{"name": "Ada", "age": 36}', "", '{"name": "Ada", "age": 36}', []),
+    "fenced calls": (
+        "deepseek_v3",
+        "<think>\nLook.\n</think>\n\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n"
+        '{"city": "Paris"}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n'
+        '{"city": "Rome"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+        "Look.",
+        "",
+        [PARIS, ROME],
+    ),
+    "unfenced calls": (
+        "deepseek_v3_1",
+        'Wait.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Paris"}<｜tool▁call▁end｜>'
+        "<｜tool▁calls▁end｜>",
+        "",
+        "Wait.",
+        [PARIS],
+    ),
+    "channels": (
+        "gpt_oss",
+        "<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant<|channel|>final<|message|>Go to=4.",
+        "Easy.",
+        "Go to=4.",
+        [],
+    ),
+    "recipient after the channel": (
+        "gpt_oss",
+        "<|channel|>analysis<|message|>Look.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+        '<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Paris"}',
+        "Look.",
+        "Wait.",
+        [PARIS],
+    ),
+    "recipient before the channel": (
+        "gpt_oss",
+        ' to=functions.weather<|channel|>commentary json<|message|>{"city": "Rome"}<|call|>',
+        "",
+        "",
+        [ROME],
+    ),
+}
+
+
+def parse(name, parts, tools=TOOLS, in_reasoning=False):
+    parser = ReplyParser(read_format(name), tools, in_reasoning)
+    pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", last=True)
+    texts, calls = {"reasoning": "", "content": ""}, []
+    for piece in pieces:
+        if piece.kind == "call":
+            calls.append([piece.text, ""])
+        elif piece.kind == "arguments":
+            calls[-1][1] += piece.text
+        else:
+            texts[piece.kind] += piece.text
+    return texts["reasoning"], texts["content"], [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize("case", REPLIES)
+def test_a_reply_reads_the_same_however_it_is_cut(case):
+    name, text, *expected = REPLIES[case]
+    cuts = [[0, *sorted(random.Random(seed).sample(range(len(text)), 5)), len(text)] for seed in range(10)]
+    for parts in ([text], list(text), *([text[a:b] for a, b in itertools.pairwise(cut)] for cut in cuts)):
+        assert list(parse(name, parts)) == expected
+
+
+def test_reasoning_that_the_prompt_opened():
+    assert parse("deepseek_v3", list("Hm.\n</think>\n\nYes."), in_reasoning=True) == ("Hm.", "Yes.", [])
+
+
+def test_calls_are_not_looked_for_without_tools():
+    text = '{"name": "weather", "parameters": {}}'
+    assert parse("llama3", [text], tools={}) == ("", text, [])
+
+
+def test_text_is_passed_on_as_soon_as_it_is_safe():
+    parser = ReplyParser(read_format("qwen"), TOOLS)
+    parts = ["Hi", " <tool", "s>", '<tool_call>\n{"name": "weather", "arguments": ', '{"ci']
+    assert [[piece.text for piece in parser.feed(part)] for part in parts] == [
+        ["Hi"],
+        [],
+        [" <tools>"],
+        ["weather"],
+        ['{"ci'],
+    ]

@@ -1,0 +1,120 @@
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.interface import Kernels
+
+TWIN = Kernels("cpu", "float32")
+# Runs of every length that has a tile of its own, an idle expert, several tiles, and several bands.
+SIZES = np.array([1, 2, 0, 3, 4, 5, 6, 7, 8, 17, 61], np.int32)
+FORMATS = [
+    ("float32", 0, 37),
+    ("bfloat16", 0, 1031),
+    ("int8", 32, 77),
+    ("int8", 32, 5),
+    ("int8", 64, 64),
+    ("int4", 32, 78),
+    ("fp4", 32, 96),
+    ("fp8", 128, 130),
+    ("fp8", 3, 20),
+    ("fp8", 4096, 45),
+]
+
+
+def draw_matrix(shape, format, group):
+    """Every code appears, subnormals included."""
+    random = np.random.RandomState(0)
+    if not group:
+        return Matrix.plain(random.standard_normal(shape).astype(jnp.dtype(format)))
+    like = Matrix.abstract(shape, "float32", format, group)
+    codes = random.randint(0, 256, like.values.shape).astype(np.uint8)
+    if format == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN
+    scales = random.uniform(120, 130, like.scales.shape) if format == "fp4" else random.randn(*like.scales.shape) / 999
+    return dataclasses.replace(like, values=codes.view(like.values.dtype), scales=scales.astype(like.scales.dtype))
+
+
+def draw_inputs(rows, inputs):
+    """With long tails, as activations have."""
+    return np.random.RandomState(1).standard_t(3, (rows, inputs)).astype(np.float32)
+
+
+def as_bfloat16(x):
+    return x.astype(jnp.bfloat16).astype(np.float32)
+
+
+def as_rounded(kernels, matrix, x):
+    """The inputs after the rounding that CpuKernels documents."""
+    if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.build == "avx512bf16":
+        is_outlier = x**2 > 16 * np.mean(x**2, axis=1, keepdims=True)
+        assert is_outlier.any()
+        return as_bfloat16(x) + is_outlier * as_bfloat16(x - as_bfloat16(x))
+    integer = matrix.encoding in ("int8", "int4", "fp4") and matrix.group == 32
+    if not (integer and kernels.dtype == "bfloat16" and kernels.build != "portable"):
+        return x
+    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
+    peaks = np.abs(groups).max(-1, keepdims=True)
+    largest = 127 if matrix.encoding == "int4" else 32767
+    return (np.rint(groups * (largest / peaks)) * (peaks / largest)).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def widened(matrix):
+    """Or the twin would round the inputs again, to meet bfloat16 weights."""
+    return Matrix.plain(matrix.values.astype(np.float32)) if matrix.encoding == "plain" else matrix
+
+
+def assert_close(actual, expected):
+    # Tight enough to tell whether the inputs were rounded to 16 bits.
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("format", "group", "inputs"), FORMATS)
+def test_grouped_linear_equals_its_twin(builds, format, group, inputs):
+    matrix, live = draw_matrix((len(SIZES), 149, inputs), format, group), SIZES.sum()
+    x, twin = draw_inputs(live + 3, inputs), jax.jit(TWIN.grouped_linear)
+    tiled = builds[0].tile(matrix)
+    assert builds[0].tile(jax.eval_shape(lambda: matrix)) == jax.eval_shape(lambda: tiled)
+    for kernels in [*builds, dataclasses.replace(builds[0], dtype="float32")]:
+        expected = twin(as_rounded(kernels, matrix, x), widened(matrix), SIZES)
+        assert_close(np.asarray(jax.jit(kernels.grouped_linear)(x, tiled, SIZES))[:live], np.asarray(expected)[:live])
+
+
+@pytest.mark.parametrize(("format", "group", "inputs"), FORMATS)
+def test_embed_equals_its_twin_exactly(builds, format, group, inputs):
+    matrix, ids = draw_matrix((37, inputs), format, group), np.array([36, 0, 15, 16, 36], np.int32)
+    expected = jax.jit(TWIN.embed)(matrix, ids)
+    for kernels in builds:
+        np.testing.assert_array_equal(jax.jit(kernels.embed)(kernels.tile(matrix), ids), expected)
+
+
+@pytest.mark.parametrize(("format", "group"), [("bfloat16", 0), ("int4", 32), ("fp8", 16)])
+def test_a_row_does_not_depend_on_its_neighbours_and_padding_stays_finite(builds, format, group):
+    x, matrix = draw_inputs(16, 64), builds[0].tile(draw_matrix((130, 64), format, group))
+    x[1, 40] = x[12:] = np.nan
+    for linear in (jax.jit(kernels.linear) for kernels in builds):
+        alone, together = (np.asarray(linear(x, matrix, np.int32(live))) for live in (1, 12))
+        np.testing.assert_array_equal(alone[0], together[0])
+        assert np.isnan(together[1]).all()
+        assert np.isfinite(together[2:]).all()
+
+
+def test_several_threads_may_call_at_once(builds):
+    kernels, x = builds[0], draw_inputs(8, 256)
+    matrix, linear = kernels.tile(draw_matrix((512, 256), "float32", 0)), jax.jit(kernels.linear)
+    expected = np.asarray(linear(x, matrix, np.int32(8)))
+
+    def agrees(power):
+        return np.array_equal(linear(x * np.float32(2**power), matrix, np.int32(8)), expected * 2**power)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(agrees, list(range(8)) * 25))
+
+
+def test_an_untiled_matrix_is_refused(builds):
+    with pytest.raises(ValueError, match="tile"):
+        jax.jit(builds[0].linear)(draw_inputs(1, 16), draw_matrix((16, 16), "float32", 0), np.int32(1))

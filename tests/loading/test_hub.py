@@ -1,0 +1,205 @@
+"""The real hub client, against a hub that lives in this process."""
+
+import errno
+import hashlib
+import json
+import shutil
+
+import httpx2 as httpx
+import huggingface_hub
+import numpy as np
+import pytest
+import safetensors.numpy
+from huggingface_hub import constants
+from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+import tomlm
+from tests.support import tiny_checkpoint
+from tests.support_text import write_tokenizer
+from tomlm import TomlmError
+from tomlm.loading import hub
+
+COMMIT = "c" * 40
+SHARD = safetensors.numpy.save({"weight": np.zeros((2, 3), np.float32)})
+FILES = {
+    "config.json": b"{}",
+    "tokenizer.json": b"{}",
+    "chat_template.jinja": b"hello",
+    "vocab.json": b"{}",
+    "model.safetensors.index.json": json.dumps({"weight_map": {"weight": "model-1.safetensors"}}).encode(),
+    "model-1.safetensors": SHARD,
+    "consolidated.safetensors": SHARD,
+    "pytorch_model.bin": b"pickle",
+    "original/config.json": b"{}",
+}
+
+
+class Hub:
+    def __init__(self):
+        self.files = dict(FILES)
+        self.failure = None
+        self.requests = []
+
+    def downloaded(self):
+        whole = [request for request in self.requests if request.method == "GET" and "range" not in request.headers]
+        return {request.url.path.split("/", 5)[5] for request in whole if "/resolve/" in request.url.path}
+
+    def __call__(self, request):
+        self.requests.append(request)
+        if self.failure:
+            return self.failure(request)
+        if "/tree/" in request.url.path:
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in self.files.items()
+            ]
+            return httpx.Response(200, json=entries)
+        if request.url.path.startswith("/api/"):
+            return httpx.Response(200, json={"id": "owner/model", "sha": COMMIT})
+        name = request.url.path.split("/", 5)[5]
+        headers = {"X-Repo-Commit": COMMIT}
+        if name not in self.files:
+            return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        data = self.files[name]
+        headers |= {"ETag": hashlib.sha1(name.encode()).hexdigest(), "Content-Length": str(len(data))}
+        return httpx.Response(200, headers=headers, content=data if request.method == "GET" else b"")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    server = Hub()
+    monkeypatch.setenv("TOMLM_CACHE", str(tmp_path / "tomlm"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(server)))
+    yield server
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def unreachable(request):
+    raise httpx.ConnectError("Name or service not known")
+
+
+def test_only_the_indexed_shards_and_the_files_we_read_are_fetched(server):
+    folder = hub.fetch("owner/model")
+    wanted = {
+        "config.json",
+        "tokenizer.json",
+        "chat_template.jinja",
+        "model.safetensors.index.json",
+        "model-1.safetensors",
+    }
+    assert server.downloaded() == {path.name for path in folder.iterdir()} == wanted
+
+
+def test_weights_in_the_caches_shared_store_are_found(server):
+    """The client moves each large download there, unless the hub is a plain mirror."""
+    folder = hub.fetch("owner/model")
+    blob = (folder / "model-1.safetensors").resolve()
+    assert publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="a" * 64, cache_dir=constants.HF_HUB_CACHE, expected_size=len(SHARD)
+    )
+    assert not blob.resolve().is_relative_to(folder.parents[1])
+    assert hub.fetch_outline("owner/model") == (folder, {"weight": ((2, 3), "F32")})
+
+
+def test_a_second_fetch_asks_the_hub_nothing(server):
+    folder = hub.fetch("owner/model")
+    server.requests.clear()
+    assert hub.fetch("owner/model") == hub.fetch(f"owner/model@{COMMIT}") == folder
+    assert not server.requests
+
+
+def test_another_programs_snapshot_is_completed_online_and_used_as_it_is_offline(server):
+    for name in ("config.json", "tokenizer.json", "model.safetensors.index.json", "model-1.safetensors"):
+        path = huggingface_hub.hf_hub_download("owner/model", name)
+    server.failure = unreachable
+    assert str(hub.fetch("owner/model") / name) == path
+    server.failure = None
+    assert (hub.fetch("owner/model") / "chat_template.jinja").read_text() == "hello"
+
+
+def test_a_snapshot_of_only_a_tokenizer_is_not_blamed_for_an_unreachable_hub(server):
+    huggingface_hub.hf_hub_download("owner/model", "tokenizer.json")
+    server.failure = unreachable
+    with pytest.raises(TomlmError, match="Check the connection"):
+        hub.fetch("owner/model")
+
+
+def test_the_vocabulary_is_fetched_only_without_a_tokenizer(server):
+    del server.files["tokenizer.json"]
+    assert (hub.fetch("owner/model") / "vocab.json").exists()
+
+
+def test_a_tokenizer_may_come_from_a_repository_with_no_config(server, tmp_path):
+    (tmp_path / "text").mkdir()
+    server.files = {path.name: path.read_bytes() for path in write_tokenizer(tmp_path / "text").iterdir()}
+    with tomlm.load(tiny_checkpoint(), tokenizer="owner/model", kv_memory="1MiB") as model:
+        assert model.has_chat_template
+    server.requests.clear()
+    assert (hub.fetch_tokenizer("owner/model") / "tokenizer.json").exists()
+    assert not server.requests
+    with pytest.raises(TomlmError, match=r"has no config\.json"):
+        hub.fetch("owner/model")
+
+
+def test_a_repository_with_no_tokenizer_is_named(server):
+    server.files = {"README.md": b"Nothing."}
+    with pytest.raises(TomlmError, match=r"has no tokenizer\.json"):
+        tomlm.load(tiny_checkpoint(), tokenizer="owner/model")
+
+
+def test_an_outline_is_the_same_with_and_without_the_weights(server):
+    folder, tensors = hub.fetch_outline("owner/model")
+    assert tensors == {"weight": ((2, 3), "F32")}
+    assert not any(name.endswith(".safetensors") for name in server.downloaded())
+    assert (hub.fetch("owner/model"), tensors) == hub.fetch_outline("owner/model") == (folder, tensors)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (403, "GatedRepo", "is gated. Accept its terms"),
+        (401, "RepoNotFound", "Check its spelling"),
+        (404, "RevisionNotFound", "no such revision"),
+    ],
+)
+def test_refusals_say_what_to_do(server, status, code, message):
+    server.failure = lambda request: httpx.Response(status, headers={"X-Error-Code": code})
+    with pytest.raises(TomlmError, match=message):
+        hub.fetch("owner/model")
+
+
+def test_an_unreachable_hub_says_what_to_do(server, monkeypatch):
+    server.failure = unreachable
+    with pytest.raises(TomlmError, match=r"Name or service not known\. Check the connection"):
+        hub.fetch("owner/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(TomlmError, match="HF_HUB_OFFLINE is set"):
+        hub.fetch("owner/model")
+
+
+@pytest.mark.parametrize(("absent", "message"), [("config", "has no config.json"), ("model", "reads only safetensors")])
+def test_repositories_in_other_formats_are_named(server, absent, message):
+    server.files = {name: data for name, data in FILES.items() if not name.startswith(absent)}
+    with pytest.raises(TomlmError, match=message):
+        hub.fetch("owner/model")
+
+
+def test_an_index_cannot_name_a_file_outside_its_folder(server):
+    server.files["model.safetensors.index.json"] = b'{"weight_map": {"weight": "../../../other.safetensors"}}'
+    with pytest.raises(TomlmError, match="leads outside"):
+        hub.fetch("owner/model")
+
+
+def test_a_full_disk_is_foreseen_or_named(server, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    usage = shutil.disk_usage(".")._replace(free=len(SHARD) - 1)
+    with monkeypatch.context() as patch, pytest.raises(TomlmError, match=r"MB is free.*HF_HOME"):  # noqa: PT012
+        patch.setattr(shutil, "disk_usage", lambda path: usage)
+        hub.fetch("owner/model")
+    monkeypatch.setattr(huggingface_hub.file_download, "http_get", full)
+    with pytest.raises(TomlmError, match=r"disk filled up.*HF_HOME"):
+        hub.fetch("owner/model")

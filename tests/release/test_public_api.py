@@ -1,0 +1,121 @@
+"""What no release may take away. Adding to these lists is fine; changing or removing an entry breaks users."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import typer
+
+import tomlm
+from tests.serve.protocol.scripted import scripted
+from tomlm import authoring
+from tomlm.cli import app
+from tomlm.decide import DecideOptions, Telemetry
+from tomlm.loading.models import LoadOptions
+from tomlm.options import RequestOptions
+from tomlm.serve.http.app import create_app
+
+COMPILE = {
+    *("spec", "dtype", "quantize", "kv_layout", "kv_dtype", "max_context", "max_sequences", "max_step_tokens"),
+    *("kv_memory", "tp", "ep", "draft", "draft_quantize", "max_adapters", "adapter_rank", "random_weights", "target"),
+    *("config", "tokenizer", "relower"),
+}
+REQUEST = {
+    *("max_new_tokens", "n", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
+    *("frequency_penalty", "no_repeat_ngram_size", "logit_bias", "seed", "stop", "ignore_eos", "logprobs"),
+    *("crop_prompt", "adapter", "json_schema", "regex", "system"),
+}
+
+
+def flags(names):
+    return {f"--{name.replace('_', '-')}" for name in names}
+
+
+def test_names():
+    constraints = ["AtLeast", "AtMost", "Excludes", "Implies"]
+    others = ["Completion", "Decision", "FieldDecision", "Model", "Timings", "TomlmError", "load"]
+    assert tomlm.__all__ == sorted(constraints + others)
+    assert all(getattr(tomlm, name).__name__ == name for name in tomlm.__all__)
+    assert authoring.__all__ == ["Golden", "GoldenMismatch", "check_golden", "record_golden"]
+
+
+def test_methods_and_results():
+    expected = {
+        "generate": ["prompts", "options"],
+        "chat": ["messages", "tools", "options"],
+        "stream": ["prompt", "options"],
+        "decide": ["schema", "context", "options"],
+        "decide_many": ["schema", "contexts", "options"],
+        "close": [],
+    }
+    assert {name: list(inspect.signature(getattr(tomlm.Model, name)).parameters)[1:] for name in expected} == expected
+    assert dir(object.__new__(tomlm.Model)) == sorted(expected)
+    assert [field.name for field in dataclasses.fields(tomlm.Completion)] == [
+        *("prompt_ids", "token_ids", "text", "finish_reason", "timings"),
+        *("token_logprobs", "prompt_logprobs", "top_logprobs"),
+    ]
+    assert [field.name for field in dataclasses.fields(tomlm.Timings)] == [
+        *("first_token_seconds", "total_seconds", "decode_tokens_per_second", "cached_tokens", "accepted_tokens")
+    ]
+
+
+def test_decisions():
+    def names(result):
+        return [field.name for field in dataclasses.fields(result)]
+
+    assert names(tomlm.Decision) == ["value", "fields", "telemetry"]
+    assert names(tomlm.FieldDecision) == ["value", "probabilities", "margin", "allowed_mass"]
+    assert names(Telemetry) == [
+        *("rows_seconds", "prefill_seconds", "score_seconds", "assemble_seconds", "contexts_per_pass"),
+        *("prompt_tokens", "cached_tokens", "scored_tokens"),
+    ]
+    assert tomlm.Implies.model_fields.keys() == tomlm.Excludes.model_fields.keys() == {"type", "when", "then"}
+    assert tomlm.AtMost.model_fields.keys() == tomlm.AtLeast.model_fields.keys() == {"type", "count", "of"}
+    assert DecideOptions.model_fields.keys() == {
+        *("instructions", "examples", "constraints", "depends_on", "subtract_prior", "adapter", "chat_template_kwargs")
+    }
+
+
+def test_routes():
+    routes = {route.path for route in create_app(scripted(""), api_key=None, max_requests=1).routes}
+    assert routes >= {"/v1/completions", "/v1/chat/completions", "/v1/decide", "/v1/models", "/health", "/metrics"}
+
+
+def test_options():
+    only_in_python = {"choices", "chat_template_kwargs", "top_logprobs", "keep_special_tokens"}
+    assert LoadOptions.__optional_keys__ == COMPILE
+    assert RequestOptions.model_fields.keys() == REQUEST | only_in_python
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    assert commands.keys() >= {"run", "compile", "serve", "batch", "decide", "bench", "spec"}
+    assert commands["spec"].commands.keys() >= {"list", "check", "explain", "verify", "new", "schema", "record"}
+    taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
+    assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
+    assert taken["compile"] >= flags(COMPILE) | {"-o"}
+    assert taken["serve"] >= flags(
+        {*COMPILE, "host", "port", "api_key", "name", "adapter", "chat_format", "max_requests"}
+    )
+    assert taken["batch"] >= flags(COMPILE) | {"-i", "-o", "--chat-format"}
+    assert taken["decide"] >= flags(COMPILE) | {"--schema", "--options", "-i", "-o"}
+    assert taken["bench"] >= flags({*COMPILE, "preset", "concurrency", "output", "chart", "compare", "label"})
+    assert taken["bench"] >= flags({"vocab_size", "name", "api_key", "devices"})
+    assert taken["run"] & taken["batch"] >= flags({"coordinator", "hosts", "host_index"})
+
+
+def test_import_and_help_start_no_back_end():
+    script = """
+import contextlib, sys
+import tomlm.cli
+with contextlib.suppress(SystemExit):
+    tomlm.cli.main(["run", "--help"])
+assert "jax" not in sys.modules
+from tomlm import *
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+"""
+    result = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "Usage" in result.stdout

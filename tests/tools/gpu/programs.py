@@ -1,0 +1,60 @@
+"""Compile steps for a GPU, and look inside the result."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+from tomlm.compiler.options import CompileOptions
+from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.source import Source
+from tomlm.core.formats.matrix import Matrix
+from tomlm.tools.gpu.report import pool_pages
+from tomlm.tools.gpu.steps import bucket_for, compile_step
+
+CONFIGS = Path(__file__).parents[3] / "benchmarks/configs"
+INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?\S+ = (?P<type>.*?) (?P<opcode>[a-z][\w-]*)\(", re.MULTILINE)
+FREE = {"parameter", "bitcast", "get-tuple-element", "tuple", "while", "conditional", "call", "opt-barrier"}
+
+
+def real_model(name, layers=None, target="h100", changes=(), **options):
+    config = json.loads((CONFIGS / name / "config.json").read_text())
+    config = {key: value for key, value in (config | dict(changes)).items() if value is not None}
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    return compile_model(Source(config), CompileOptions(random_weights=True, target=target, **options))
+
+
+def step(model, phase, tokens=None, target="h100"):
+    """The report, and the optimised HLO."""
+    bucket, pages = bucket_for(model.manifest, phase, tokens), pool_pages(model.manifest, target)
+    report, program = compile_step(model, target, bucket, pages)
+    return report, program.as_text()
+
+
+def buffers(hlo):
+    """The opcode and the dimensions of each array that is written to memory, and not only passed along in a fusion."""
+    fused = set(re.findall(r" fusion\(.*? calls=%?([\w.-]+)", hlo))
+    for name, body in re.findall(r"^(?:ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", hlo, re.MULTILINE | re.DOTALL):
+        for match in () if name in fused else INSTRUCTION.finditer(body):
+            for dimensions in () if match["opcode"] in FREE else re.findall(r"\w\[([\d,]+)\]", match["type"]):
+                yield match["opcode"], tuple(int(size) for size in dimensions.split(",") if size != "1")
+
+
+def weight_copies(model, hlo):
+    """Buffers with as many elements as a large matrix, packed or unpacked, or as one expert of a stack."""
+    manifest, sizes = model.manifest, set()
+    for share in (info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()):
+        if isinstance(share, Matrix):
+            stored = manifest.kernels.restore().tile(share).values.shape
+            sizes |= {math.prod(shape[-rank:]) for shape in (share.shape, stored) for rank in (2, 3)}
+    return [
+        (opcode, shape)
+        for opcode, shape in buffers(hlo)
+        # cuBLAS's workspace has one dimension, and activations have a bucket's few rows.
+        if len(shape) > 1 and math.prod(shape) in sizes and math.prod(shape) > 2**22 and min(shape[-2:]) > 32
+    ]
+
+
+def largest_constant(hlo):
+    found = re.findall(r"\[([\d,]+)\]\S* constant\(", hlo)
+    return max((math.prod(map(int, dimensions.split(","))) for dimensions in found), default=1)

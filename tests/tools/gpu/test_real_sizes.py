@@ -1,0 +1,152 @@
+"""Published models' shapes, compiled for cards that are not here. Nothing runs."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from tests.tools.gpu.programs import buffers, real_model, step, weight_copies
+from tomlm.core.kernels.cuda import MEMORY_FRACTION
+from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.runtime.schedule.cache import sizing
+from tomlm.tools.gpu.report import pool_pages, step_bytes, target_report
+from tomlm.tools.gpu.steps import cache_bytes
+
+pytestmark = pytest.mark.cuda
+MIB = 2**20
+SIXTEEN = {"tp": 2, "ep": 8}
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.fixture
+def spills(monkeypatch, capfd):
+    """A function that gives the bytes spilled by each Mosaic kernel that this test was the first to compile."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    return lambda: [int(size) for size in re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))]
+
+
+def assert_lean(model, report, hlo, spills):
+    assert set(model.manifest.attention_kernels["decode"]) == {"hopper"}
+    assert report.aliased_bytes == report.cache_bytes
+    # The cache is gigabytes an array, so this also shows that no array of it is copied.
+    assert report.scratch_bytes < 128 * MIB
+    assert not weight_copies(model, hlo)
+    assert not any(spills())
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_llama_8b_decodes_as_one_graph_of_eleven_launches_a_layer(batch, spills):
+    model = real_model("llama-3.1-8b")
+    report, hlo = step(model, "decode", batch)
+    assert_lean(model, report, hlo, spills)
+    assert (report.graphs, report.launches_outside_graphs) == (1, 0)
+    assert 11 * 32 <= report.launches <= 11 * 32 + 90, "the embedding, the head and the sampler take up to 90"
+    assert sizing.capacity(model.manifest, pool_of(model), 4096) >= 32
+
+
+@pytest.mark.parametrize(("size", "batch"), [("20b", 1), ("20b", 32), full("120b", 1)])
+def test_gpt_oss_decodes_as_one_graph(size, batch, spills):
+    model = real_model(f"gpt-oss-{size}")
+    report, hlo = step(model, "decode", batch)
+    assert_lean(model, report, hlo, spills)
+    assert (report.graphs, report.launches_outside_graphs) == (1, 0)
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_deepseek_v3_decodes_on_two_hosts(batch, spills):
+    assert {device.process_index for device in TARGETS["h100"].mesh(**SIXTEEN).devices.flat} == {0, 1}
+    model = real_model("deepseek-v3", layers=4, **SIXTEEN)
+    assert_lean(model, *step(model, "decode", batch), spills)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt-oss-20b", {"quantize": "int4"}),
+        full("llama-3.1-8b", {"quantize": "int8"}),
+        full("llama-3.1-8b", {"quantize": "fp8"}),
+        full("gpt-oss-20b", {"changes": {"quantization_config": None}}),
+        full("deepseek-v3", SIXTEEN),
+    ],
+)
+def test_the_largest_prefill_fits_the_room_kept_for_it(name, options, spills):
+    model = real_model(name, layers=4 if name == "deepseek-v3" else 1, **options)
+    report, _ = step(model, "prefill")
+    assert report.aliased_bytes == report.cache_bytes
+    assert report.scratch_bytes <= sizing.scratch_bytes(model.manifest)
+    spilled = spills()
+    assert spilled
+    assert not any(spilled)
+
+
+@pytest.mark.full
+def test_there_is_room_for_a_head_that_xla_unpacks():
+    model = real_model("qwen3-8b", layers=1, target="rtx4090", quantize="int4", max_sequences=8)
+    assert step(model, "prefill", target="rtx4090")[0].scratch_bytes <= sizing.scratch_bytes(model.manifest)
+
+
+def pool_of(model, target="h100"):
+    pages = pool_pages(model.manifest, target)
+    return sizing.PoolSize(pages, cache_bytes(model.manifest, pages), model.manifest.max_context)
+
+
+FITTING = [("gpt-oss-120b", "h100", {}), ("deepseek-v3", "h100", SIXTEEN), ("qwen3-8b", "rtx4090", {})]
+
+
+@pytest.mark.parametrize(("name", "target", "options"), FITTING)
+def test_weights_a_cache_and_the_room_for_scratch_fit(name, target, options):
+    model = real_model(name, target=target, **options)
+    pool, manifest = pool_of(model, target), model.manifest
+    assert sizing.capacity(manifest, pool, 4096) >= 4
+    needed = manifest.weight_bytes_per_device + pool.bytes + sizing.scratch_bytes(manifest)
+    assert needed <= TARGETS[target].memory_bytes * MEMORY_FRACTION
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "target", "options"), [*FITTING, ("qwen3-8b", "a100", {})])
+def test_the_whole_model_compiles_and_fits(name, target, options):
+    report = target_report(real_model(name, target=target, **options), target)
+    assert report.fits
+    assert report.decode.scratch_bytes < 128 * MIB
+
+
+def test_qwen3_8b_on_an_a100_gets_blockwise_xla_in_one_graph():
+    model = real_model("qwen3-8b", layers=1, target="a100")
+    report = target_report(model, "a100")
+    assert model.manifest.kernels.name == "xla"
+    assert report.fits
+    assert report.to_json()["decode"]["aliased_bytes"] == report.decode.cache_bytes
+    assert (report.decode.graphs, report.decode.launches_outside_graphs) == (1, 0)
+    assert report.decode.scratch_bytes < 128 * MIB
+    assert "estimate" in dict(report.rows())["Bandwidth floor"]
+
+
+@pytest.mark.full
+def test_a_model_that_is_too_large_is_reported_and_not_refused():
+    report = target_report(real_model("deepseek-v3", layers=5, target="rtx4090"), "rtx4090")
+    assert not report.fits
+    assert report.needed_bytes > report.usable_bytes
+
+
+def test_the_floor_counts_the_bytes_that_a_step_reads():
+    # Llama-3.1-8B has 8,030,261,248 parameters, of which the embedding's are only looked up.
+    by_hand = 2 * (8_030_261_248 - 128_256 * 4096) + 4096 * 32 * 2 * 8 * 128 * 2
+    assert step_bytes(real_model("llama-3.1-8b"), 1, 4096) == pytest.approx(by_hand, rel=1e-3)
+    # In gpt-oss-20b a token takes 4 of 32 experts, at 4.25 bits a weight.
+    dense = 2 * (24 * 2880 * (2 * 4096 + 2 * 512) + 201_088 * 2880)
+    by_hand = dense + 24 * 4 * 3 * 2880**2 * 4.25 / 8 + 12 * (4096 + 128) * 2 * 512 * 2
+    assert step_bytes(real_model("gpt-oss-20b"), 1, 4096) == pytest.approx(by_hand, rel=1e-2)
+
+
+def test_the_search_for_copies_finds_a_weight_that_xla_unpacks():
+    model = real_model("llama-3.1-8b", layers=1, quantize="int4")
+    everywhere = jax.sharding.NamedSharding(TARGETS["h100"].mesh(), jax.sharding.PartitionSpec())
+    matrix = model.manifest.weights["layers.0.attention.out.matrix"].abstract()
+    matrix = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), matrix)
+    hlo = jax.jit(lambda matrix: matrix.unpack(jnp.bfloat16)).lower(matrix).compile().as_text()
+    assert list(buffers(hlo))
+    assert weight_copies(model, hlo)

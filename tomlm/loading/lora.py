@@ -1,0 +1,190 @@
+"""Read a PEFT folder as an `Adapter`. The manifest's adapter sites say where each stored module's update goes."""
+
+import functools
+import hashlib
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from jaxtyping import Float
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from tomlm.core.contract.manifest import AdapterSite, Manifest
+from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.files import member, read_json, refuse_placeholder
+from tomlm.runtime.request import Adapter
+
+CONFIG_FILE = "adapter_config.json"
+TENSOR_FILE = "adapter_model.safetensors"
+MAX_ADAPTER_BYTES = 16 * 2**30
+MAX_RANK = 1024
+
+_Rank = Annotated[int, Field(ge=1, le=MAX_RANK)]
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_DTYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+# These only steered training, or chose the modules, which the stored tensors already name.
+_INERT = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "runtime_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "ensure_weight_tying", "velora_config"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_MERGE = "Merge the adapter into its base with PEFT's merge_and_unload(), and run the merged checkpoint."
+
+
+class _Config(BaseModel):
+    """The options that are applied. Any other must be inert or switched off."""
+
+    model_config = ConfigDict(extra="allow")
+
+    peft_type: Literal["LORA"] = "LORA"
+    task_type: Literal["CAUSAL_LM"] | None = None
+    r: _Rank = 8
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] | None = None
+    alpha_pattern: dict[str, FiniteFloat] | None = None
+    bias: Literal["none"] = "none"
+    # The other initialisations, such as PiSSA and LoftQ, also rewrite the base's weights.
+    init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal", "mica", "nora"] = True
+    base_model_identity: str | None = None
+
+    def rank(self, module: str) -> int:
+        return int(_for_module(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return _for_module(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def adapter_rank(folder: Path) -> int:
+    """The rank that a slot needs to hold this adapter."""
+    config = _read_config(folder)
+    return max([config.r, *(config.rank_pattern or {}).values()])
+
+
+def read_adapter(folder: Path, manifest: Manifest) -> Adapter:
+    config = _read_config(folder)
+    if config.base_model_identity not in (None, manifest.identity.weights):
+        raise TomlmError(
+            f"{folder} was made for the base with identity {config.base_model_identity}, and this model's is "
+            f"{manifest.identity.weights}. Load that base, or remove base_model_identity from {CONFIG_FILE}."
+        )
+    sites: defaultdict[str, dict[str, AdapterSite]] = defaultdict(dict)
+    for name, site in manifest.adapter_sites.items():
+        for module in site.modules:
+            sites[module][name] = site
+
+    factors = {}
+    for module, (down, up) in _read_pairs(folder).items():
+        if module not in sites:
+            repair = did_you_mean(module, sites) or f" {_MERGE}"
+            raise TomlmError(f"{folder} adapts '{module}', where this model takes no adapter.{repair}")
+        rank = config.rank(module)
+        if manifest.adapter_slots and rank > manifest.adapter_rank:
+            raise TomlmError(
+                f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
+                f"Load the model with adapter_rank={adapter_rank(folder)}."
+            )
+        _check_fit(f"{folder}: '{module}'", down.shape, up.shape, rank, list(sites[module].values()))
+        for name, site in sites[module].items():
+            if name in factors:
+                raise TomlmError(f"{folder} adapts the same weights twice, once as '{module}'. Keep one of the two.")
+            factors[name] = (down, up[site.rows.indices()] * np.float32(config.scale(module)))
+
+    digest = hashlib.sha256()
+    for name, (down, up) in sorted(factors.items()):
+        digest.update(f"{name} {down.shape} {up.shape}".encode() + down.tobytes() + up.tobytes())
+    return Adapter(digest.hexdigest(), factors)
+
+
+def _check_fit(what: str, down: tuple[int, ...], up: tuple[int, ...], rank: int, sites: list[AdapterSite]) -> None:
+    inputs, outputs = sites[0].inputs, max(max(site.rows.indices()) for site in sites) + 1
+    if (down, up) != ((rank, inputs), (outputs, rank)):
+        raise TomlmError(
+            f"{what} has factors of shapes {down} and {up}, where rank {rank} on this model needs {(rank, inputs)} "
+            f"and {(outputs, rank)}. Load the base that the adapter was trained on."
+        )
+
+
+def _read_config(folder: Path) -> _Config:
+    if not (folder / CONFIG_FILE).is_file():
+        raise TomlmError(f"{folder} has no {CONFIG_FILE}. Give the folder that PEFT's save_pretrained() wrote.")
+    path = member(folder, CONFIG_FILE)
+    try:
+        config = _Config.model_validate(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _unsupported(path, str(first["loc"][0]), first["input"]) from None
+    for option, value in (config.model_extra or {}).items():
+        if value and option not in _INERT:
+            raise _unsupported(path, option, value)
+    return config
+
+
+def _unsupported(path: Path, option: str, value: object) -> TomlmError:
+    return TomlmError(f"{path}: {option} = {json.dumps(value)} is not supported. {_MERGE}")
+
+
+def _for_module(patterns: dict[str, Any] | None, module: str, default: float) -> float:
+    """As in PEFT, a key is a regular expression for the end of the module's name, and the first match wins."""
+    for pattern, value in (patterns or {}).items():
+        if _compile(pattern).isinstance_python(module):
+            return float(value)
+    return default
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile(pattern: str) -> SchemaValidator:
+    """Pydantic's engine takes linear time, where a stranger's pattern could stall `re`."""
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$"))
+    except SchemaError:
+        raise TomlmError(f"{CONFIG_FILE}: the pattern {pattern!r} is not supported. Use the module's name.") from None
+
+
+def _read_pairs(folder: Path) -> dict[str, tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]]:
+    """The down and up factor of each adapted module."""
+    path = member(folder, TENSOR_FILE)
+    sides: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for name, tensor in _read_tensors(path):
+        if not (factor := _FACTOR.fullmatch(name)):
+            raise TomlmError(f"{path} holds '{name}', which is not a low-rank factor of a linear map. {_MERGE}")
+        if tensor["dtype"] not in _DTYPES:
+            raise TomlmError(f"{path}: '{name}' is stored as {tensor['dtype']}. Save the adapter in float32.")
+        values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise TomlmError(f"{path}: '{name}' holds NaN or infinity. Use a checkpoint from before training diverged.")
+        sides[factor["module"]][factor["side"]] = values.reshape(tensor["shape"])
+    if not sides:
+        raise TomlmError(f"{path} adapts no module. Check target_modules, then train and save the adapter again.")
+    for module, pair in sides.items():
+        if len(pair) != 2:
+            raise TomlmError(f"{path} holds only one of lora_A and lora_B for '{module}'. Save the adapter again.")
+    return {module: (pair["A"], pair["B"]) for module, pair in sides.items()}
+
+
+def _read_tensors(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    if not path.is_file():
+        raise TomlmError(
+            f"{path} is missing. Pickled adapter_model.bin files are not read, since they can run code: "
+            "load the adapter in PEFT and save it again."
+        )
+    try:
+        if path.stat().st_size > MAX_ADAPTER_BYTES:
+            raise TomlmError(f"{path} is larger than the limit of {MAX_ADAPTER_BYTES:,} bytes. {_MERGE}")
+        data = path.read_bytes()
+        refuse_placeholder(path, data[:64])
+        return sorted(safetensors.deserialize(data), key=lambda entry: entry[0])
+    except OSError as error:
+        raise TomlmError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except safetensors.SafetensorError as error:
+        raise TomlmError(f"{path} is truncated or damaged ({error}). Download or save it again.") from None

@@ -1,0 +1,1 @@
+"""Requests from outside the process: over HTTP, or in batch files."""

@@ -1,0 +1,1 @@
+"""The HTTP server: `tomlm.serve.protocol` behind FastAPI and uvicorn."""

@@ -1,0 +1,107 @@
+"""Carry an exchange from the engine's thread to a client, and free it when the client leaves."""
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tomlm.serve.http.metrics import Metrics
+from tomlm.serve.http.responses import error_event, event, json_response
+from tomlm.serve.protocol.exchange import Exchange
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Doorbell:
+    """Sets events from another thread. Waking the loop is a system call, so one serves all the requests of a step."""
+
+    def __init__(self) -> None:
+        self._rung = collections.deque[asyncio.Event]()
+        self._waking = False
+
+    def ringer(self, news: asyncio.Event) -> Callable[[], None]:
+        loop = asyncio.get_running_loop()
+
+        def ring() -> None:
+            self._rung.append(news)
+            if not self._waking:
+                self._waking = True
+                with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                    loop.call_soon_threadsafe(self._answer)
+
+        return ring
+
+    def _answer(self) -> None:
+        self._waking = False
+        while self._rung:
+            self._rung.popleft().set()
+
+
+class Watch:
+    """Waits for news, or for the client to leave: nothing else would tell a handler that has not yet replied."""
+
+    def __init__(self) -> None:
+        self.news = asyncio.Event()
+        self._left = False
+
+    @contextlib.contextmanager
+    def over(self, receive: Receive) -> Iterator[None]:
+        task = asyncio.create_task(self._listen(receive))
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def wait(self) -> None:
+        await self.news.wait()
+        self.news.clear()
+        if self._left:
+            raise ClientDisconnect
+
+    async def _listen(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._left = True
+        self.news.set()
+
+
+class Delivery(Response):
+    """Runs the exchange while it responds, so that one `finally` covers every way for the request to end."""
+
+    def __init__(self, exchange: Exchange, doorbell: Doorbell, metrics: Metrics) -> None:
+        super().__init__()
+        self._exchange, self._doorbell, self._metrics = exchange, doorbell, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, watch = self._exchange, Watch()
+        exchange.start(self._doorbell.ringer(watch.news))
+        try:
+            with watch.over(receive):
+                if exchange.stream:
+                    await self._stream(watch, send)
+                else:
+                    await watch.wait()
+                    # The log-probs of long prompts take seconds to write, which would stall every other client.
+                    await json_response(await asyncio.to_thread(exchange.response))(scope, receive, send)
+        finally:
+            exchange.cancel()
+            self._metrics.observe(exchange.completions.values())
+
+    async def _stream(self, watch: Watch, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        while True:
+            await watch.wait()
+            try:
+                events = b"".join(map(event, self._exchange.chunks()))
+            except Exception as error:
+                events = error_event(error)
+                break
+            if self._exchange.finished:
+                break
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})

@@ -1,0 +1,96 @@
+"""What every request passes first: the API key, the length of the queue, and the size of its body."""
+
+import asyncio
+import contextlib
+import hmac
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic_core
+from fastapi import Request
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tomlm.chat.errors import RequestError
+from tomlm.serve.http.metrics import Metrics
+from tomlm.serve.http.responses import error_response
+from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE
+
+MAX_BODY_BYTES = 4 * 2**20
+BODY_SECONDS = 60
+_CLIENT_LEFT = 499  # As nginx logs it. No response is sent.
+_ROUTES = (COMPLETIONS, CHAT, DECIDE, "/v1/models", "/health", "/metrics")
+
+
+class Gate:
+    """ASGI middleware, so that a stream keeps its place in the queue until its last byte."""
+
+    def __init__(self, app: ASGIApp, *, api_key: str | None, max_requests: int, metrics: Metrics) -> None:
+        self._app, self._api_key, self._max_requests, self._metrics = app, api_key, max_requests, metrics
+        self._open = 0
+        metrics.open_requests.set_function(lambda: self._open)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = _CLIENT_LEFT
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            if scope["path"] != "/health":
+                self._check_key(Headers(scope=scope))
+            with self._place() if scope["method"] == "POST" else contextlib.nullcontext():
+                await self._app(scope, receive, noting_status)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if status != _CLIENT_LEFT:  # The response has begun, so uvicorn can only drop the connection.
+                raise
+            await error_response(error)(scope, receive, noting_status)
+        finally:
+            route = scope["path"] if scope["path"] in _ROUTES else "other"
+            self._metrics.responses.labels(route, status).inc()
+
+    def _check_key(self, headers: Headers) -> None:
+        if self._api_key is None:
+            return
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+            raise RequestError(message, status=401, code="invalid_api_key")
+
+    @contextlib.contextmanager
+    def _place(self) -> Iterator[None]:
+        if self._open >= self._max_requests:
+            message = f"The server already has its limit of {self._max_requests} open requests. Try again shortly."
+            raise RequestError(message, status=429, code="queue_full")
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
+
+
+async def read_body(request: Request) -> Any:
+    data = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)))
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                _check_size(len(data))
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {BODY_SECONDS} seconds.", status=408) from None
+    try:
+        # Unlike `json`, this parser bounds nesting and refuses half of a surrogate pair.
+        return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes. Send less.", status=413)

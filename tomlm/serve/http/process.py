@@ -1,0 +1,76 @@
+"""A server's life: claim the port, warm up, listen, and drain on a signal."""
+
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from tomlm.core.errors import TomlmError
+from tomlm.serve.http.app import create_app
+from tomlm.serve.http.connection import HEADER_SECONDS, Connection
+from tomlm.serve.protocol.service import Service
+
+logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 300
+
+
+def claim(host: str, port: int) -> socket.socket:
+    """Bound but not listening: a taken port shows before the model loads, and nothing connects until it is ready."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError) as error:
+        raise TomlmError(f"Cannot find the host '{host}': {error}. Check --host.") from None
+    server = socket.socket(family, kind, protocol)
+    try:
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        server.bind(address)
+    except OSError as error:
+        server.close()
+        raise TomlmError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+        ) from None
+    return server
+
+
+def run(service: Service, server: socket.socket, *, api_key: str | None, max_requests: int) -> None:
+    host, port = server.getsockname()[:2]
+    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
+    if service.model.has_chat_template:
+        logger.info("Chat format: %s", service.chat_format or "none fits the template, so tools are refused")
+    service.model.engine.warm_up()
+
+    config = uvicorn.Config(
+        create_app(service, api_key=api_key, max_requests=max_requests),
+        http=Connection,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=HEADER_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    config.load()
+    _freeze_heap()
+    web = uvicorn.Server(config)
+    # After draining, uvicorn raises the signal again for the handler that it found. With this one, we exit with 0.
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, web.handle_exit)
+    try:
+        server.listen(config.backlog)
+    except OSError as error:
+        raise TomlmError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+    logger.info("Serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
+    web.run(sockets=[server])
+
+
+def _freeze_heap() -> None:
+    """A full collection stops every request, so spare it the objects of start-up."""
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # Python paces full collections by how much survived the last.

@@ -1,0 +1,113 @@
+"""Read a JSONL file a line at a time, in any encoding and with any line ends. A bad line spoils only itself."""
+
+import codecs
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import detect_encoding, refuse_placeholder
+
+MAX_LINE_CHARACTERS = 16 * 2**20
+MAX_NESTING = 128
+
+# No decoder yields a lone surrogate, so one can stand for bytes that could not be decoded.
+_UNDECODED = "\udcff"
+codecs.register_error("tomlm.mark", lambda error: (_UNDECODED, error.end))
+# Files that were joined keep their byte-order marks, and DOS tools add an end-of-file mark.
+_PADDING = " \t\n\f\v\xa0\ufeff\x1a"
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    number: int
+    value: dict[str, Any] | TomlmError
+
+    def get(self, key: str) -> Any:
+        return None if isinstance(self.value, TomlmError) else self.value.get(key)
+
+
+class InputFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading():
+            if path.exists() and not path.is_file():
+                raise TomlmError(f"{path} is not a regular file, so a job could not resume from it. Save it to one.")
+            with path.open("rb") as file:
+                start = file.read(64)
+                file.seek(0)
+                self.digest = hashlib.file_digest(file, "sha256").hexdigest()
+        refuse_placeholder(path, start)
+        self._encoding = detect_encoding(start)
+        self.size = sum(1 for _ in self._texts())
+        """How many lines are not blank."""
+        if not self.size:
+            raise TomlmError(f"{path} has only blank lines. Write one JSON object on each line.")
+        _, first = next(self._texts())
+        if first in ("[", "{", "[{"):
+            raise TomlmError(f"{path} is JSON spread over many lines, not JSONL. Write one JSON object on each line.")
+
+    def __iter__(self) -> Iterator[Line]:
+        for number, text in self._texts():
+            try:
+                yield Line(number, _parse(text))
+            except TomlmError as error:
+                yield Line(number, error)
+
+    def _texts(self) -> Iterator[tuple[int, str | None]]:
+        with self._reading(), self.path.open(encoding=self._encoding, errors="tomlm.mark") as file:
+            yield from ((number, text) for number, text in enumerate(_bounded_lines(file), 1) if text != "")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TomlmError(
+                f"Cannot read {self.path}: {error.strerror}. Check the path and its permissions."
+            ) from None
+
+
+def _bounded_lines(file: TextIO) -> Iterator[str | None]:
+    """None stands for a line that is too long to hold."""
+    while text := file.readline(MAX_LINE_CHARACTERS + 1):
+        if len(text) <= MAX_LINE_CHARACTERS or text.endswith("\n"):
+            yield text.strip(_PADDING)
+            continue
+        while text and not text.endswith("\n"):
+            text = file.readline(MAX_LINE_CHARACTERS)
+        yield None
+
+
+def _parse(text: str | None) -> dict[str, Any]:
+    if text is None:
+        raise TomlmError(f"The line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters. Shorten it.")
+    if _UNDECODED in text:
+        raise TomlmError("The line holds bytes that are not text in the file's encoding. Save the file as UTF-8.")
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except json.JSONDecodeError as error:
+        raise TomlmError(f"The line is not JSON: {error.msg} at column {error.colno}. Correct it.") from None
+    except UnicodeEncodeError:
+        raise TomlmError("The line escapes half of a surrogate pair, which is not a character. Remove it.") from None
+    except ValueError:
+        raise TomlmError("The line holds NaN, or a number that is too large. Use a finite number or null.") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(value, dict):
+        raise TomlmError(f"The line must be a JSON object ({{...}}), not {text[:40]}.")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        members = (member for node in level for member in (node.values() if isinstance(node, dict) else node))
+        if not (level := [member for member in members if isinstance(member, dict | list)]):
+            return value
+    raise _too_deep()
+
+
+def _too_deep() -> TomlmError:
+    return TomlmError(f"The line is nested more than {MAX_NESTING} deep. Flatten it.")

@@ -1,0 +1,94 @@
+"""Run some work over each line of a file, so that every line gets exactly one record, however often the job is cut."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
+from tomlm.serve.jobs.journal import Journal
+from tomlm.serve.jobs.reader import InputFile, Line
+
+Record = dict[str, Any]
+"""Its `line` is the number of the input line, and its `error` is None unless that line failed."""
+
+Work = Callable[[Iterator[Line]], Iterator[Record]]
+"""Yields one record for each line, in any order, and holds only a bounded number of lines at once."""
+
+
+@dataclasses.dataclass
+class Tally:
+    total: int
+    results: int = 0
+    errors: int = 0
+    resumed: int = 0
+    """How many of the results and errors are from earlier runs."""
+
+    @property
+    def done(self) -> int:
+        return self.results + self.errors
+
+    def count(self, record: Record) -> None:
+        if record.get("error"):
+            self.errors += 1
+        else:
+            self.results += 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    input: InputFile
+    journal: Journal
+
+    def run(self, identity: Mapping[str, Any], work: Work, progress: Callable[[Tally], None]) -> Tally:
+        """`identity` names all else that results depend on. A job resumes only if that and the input are unchanged."""
+        self.journal.begin({name: _digest(value) for name, value in identity.items()} | {"input": self.input.digest})
+        tally = Tally(self.input.size)
+        for record in self.journal.records():
+            tally.count(record)
+        tally.resumed = tally.done
+        progress(tally)
+        for record in work(_unfinished(self.input, (record["line"] for record in self.journal.records()))):
+            self.journal.append(record)
+            tally.count(record)
+            progress(tally)
+        return tally
+
+
+@contextlib.contextmanager
+def open_job(input_path: Path, output_path: Path) -> Iterator[Job]:
+    """Checks both paths, so call it before the slow work of loading a model."""
+    source = InputFile(input_path)
+    with contextlib.closing(Journal(output_path, input_path)) as journal:
+        yield Job(source, journal)
+
+
+def error_of(error: TomlmError) -> dict[str, str]:
+    return {"code": "invalid_request", "message": str(error)}
+
+
+def model_identity(manifest: Manifest) -> dict[str, Any]:
+    """What a model's results depend on. Pool sizes, layouts and devices are free to change between runs."""
+    weights = {name: (info.dtype, info.encoding) for name, info in sorted(manifest.weights.items())}
+    cache = sorted({array.dtype for group in manifest.cache_groups for array in group.arrays})
+    return {"model": manifest.identity.model_dump(), "dtypes": [weights, cache]}
+
+
+def _unfinished(lines: Iterable[Line], finished: Iterator[int]) -> Iterator[Line]:
+    """Records are nearly in input order, so walking both together holds only those past the first gap."""
+    ahead: set[int] = set()
+    for line in lines:
+        while line.number not in ahead and (number := next(finished, None)) is not None:
+            ahead.add(number)
+        if line.number in ahead:
+            ahead.remove(line.number)
+        else:
+            yield line
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

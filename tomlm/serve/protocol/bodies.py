@@ -1,0 +1,268 @@
+"""The request bodies. A field that is not listed here is refused, and one that is null counts as left out."""
+
+import json
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from tomlm.chat.errors import RequestError, describe
+from tomlm.chat.patterns import NAME
+from tomlm.options import MAX_SAMPLES, Count
+from tomlm.runtime.request import MAX_TOP_LOGPROBS
+
+MAX_TOOLS = 128
+MAX_EXAMPLES = 1024
+MAX_SCHEMA_BYTES = 2**16
+T = TypeVar("T")
+
+
+def _bounded(rule: T) -> T:
+    text = rule if isinstance(rule, str) else json.dumps(rule, ensure_ascii=False, separators=(",", ":"))
+    if len(text.encode()) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_SCHEMA_BYTES:,} bytes")
+    return rule
+
+
+Many = Annotated[list[T], Field(fail_fast=True)]
+"""A body can hold two million bad items, and a fault for each would take gigabytes."""
+Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+FunctionName = Annotated[str, Field(pattern=f"^{NAME}$")]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class Body(Part):
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise RequestError("The body must be a JSON object.")
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            field, message = describe(error)
+            raise RequestError(message, param=field.partition(".")[0] or None) from None
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class NamedSchema(Part):
+    name: str = ""
+    description: str = ""
+    schema_: Schema = Field(alias="schema")
+    strict: bool = True
+    """The schema is enforced either way."""
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("give json_schema if and only if the type is 'json_schema'")
+        return self
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Sampled(Part):
+    """The fields that are request options of the same name."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    no_repeat_ngram_size: int | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: int | None = None
+    stop: str | Many[str] | None = None
+    ignore_eos: bool = False
+    crop_prompt: bool = False
+    regex: Annotated[str, AfterValidator(_bounded)] | None = None
+    choices: Many[str] | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Sampled.model_fields}
+
+
+class GenerationBody(Body, Sampled):
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    user: str | None = None
+    """Like the other labels that a client attaches for its own records, this asks nothing of us."""
+
+    @model_validator(mode="after")
+    def _options_of_a_stream(self) -> Self:
+        if self.stream_options and not self.stream:
+            raise ValueError("stream_options needs stream to be true")
+        return self
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | Many[str] | Many[Count] | Many[Many[Count]]
+    max_tokens: Count = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: int | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.echo and self.crop_prompt:
+            raise ValueError("echo needs the whole prompt. Remove crop_prompt")
+        if self.best_of not in (None, self.n):
+            raise ValueError("best_of is not supported, unless it equals n")
+        if len(self.prompts) * self.n > MAX_SAMPLES:
+            raise ValueError(f"the prompts times n exceed the limit of {MAX_SAMPLES}. Split the request")
+        return self
+
+
+class CalledFunction(Part):
+    name: FunctionName
+    arguments: str
+    parsed_arguments: Any = None
+    """The OpenAI client adds this, `index`, `parsed` and `annotations` to replies, which users send back whole."""
+
+
+class ToolCall(Part):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = None
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | None = None
+    name: str | None = None
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    parsed: Any = None
+    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_parts(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(parts := fields.get("content"), list):
+            return fields
+        for part in parts:
+            if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+                raise ValueError('this model reads only text, so each content part is {"type": "text", "text": "..."}')
+        return fields | {"content": "\n".join(part["text"] for part in parts)}
+
+    @model_validator(mode="after")
+    def _fits_role(self) -> Self:
+        if self.role != "assistant" and self.content is None:
+            raise ValueError(f"a {self.role} message needs content")
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise ValueError("only an assistant message can have tool_calls or reasoning_content")
+        return self
+
+
+class Function(Part):
+    name: FunctionName
+    description: str = ""
+    parameters: Schema = Field(default_factory=lambda: {"properties": {}, "additionalProperties": False})
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _takes_an_object(self) -> Self:
+        match {"type": "object", "properties": {}, "required": []} | self.parameters:
+            case {"type": "object", "properties": dict(), "required": list()}:
+                return self
+        raise ValueError("parameters must be the JSON Schema of an object")
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionChoice(Part):
+    name: str
+
+
+class ToolChoice(Part):
+    type: Literal["function"]
+    function: FunctionChoice
+
+
+class ChatBody(GenerationBody):
+    messages: Many[Message] = Field(min_length=1)
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    store: Literal[False] = False
+    modalities: Many[Literal["text"]] | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    metadata: dict[str, str] | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [tool.function.name for tool in self.tools]
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ. Give one")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if len(set(names)) < len(names):
+            raise ValueError("two tools have the same name")
+        if self.tool_choice == "required" and not names:
+            raise ValueError("tool_choice 'required' needs tools")
+        if isinstance(self.tool_choice, ToolChoice) and self.tool_choice.function.name not in names:
+            raise ValueError("tool_choice names a function that is not in tools")
+        return self
+
+
+class DecideBody(Body):
+    schema_: Schema = Field(alias="schema")
+    context: str
+    instructions: str | None = None
+    examples: Annotated[list[Any], Field(max_length=MAX_EXAMPLES)] | None = None
+    constraints: list[Any] | None = None
+    depends_on: dict[str, Any] | None = None
+    subtract_prior: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"model", "schema_", "context"}, exclude_none=True)

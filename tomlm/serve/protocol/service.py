@@ -1,0 +1,122 @@
+"""A model behind OpenAI's request and response bodies."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tomlm.chat.chat_format import detect_format, read_format
+from tomlm.chat.errors import RequestError
+from tomlm.core.errors import TomlmError
+from tomlm.decide import DecideOptions, Decider
+from tomlm.runtime.request import Probe, ProbeResult
+from tomlm.serve.protocol.bodies import Body, ChatBody, CompletionBody, DecideBody
+from tomlm.serve.protocol.chat import open_chat
+from tomlm.serve.protocol.completions import open_completion
+from tomlm.serve.protocol.exchange import Exchange, Json
+
+if TYPE_CHECKING:
+    from tomlm.model import Model
+
+COMPLETIONS, CHAT, DECIDE = "/v1/completions", "/v1/chat/completions", "/v1/decide"
+_DECIDE_THREADS = 16
+
+
+class Service:
+    """A body's `model` is `name` or a key of `adapters`. With no `name`, any other value means the base model."""
+
+    def __init__(
+        self,
+        model: "Model",
+        *,
+        name: str | None = None,
+        adapters: Mapping[str, Path] | None = None,
+        chat_format: str | None = None,
+    ) -> None:
+        self.model, self.name, self._any_name = model, name or model.name, name is None
+        self._adapters = dict(adapters or {})
+        if self.name in self._adapters:
+            raise TomlmError(f"An adapter has the model's own name, '{self.name}'. Give it another.")
+        for folder in self._adapters.values():
+            model.adapter(folder)
+        if chat_format is None and model.has_chat_template:
+            chat_format = detect_format(model.chat_template.tool_source)
+        self.chat_format = chat_format
+        self._form = None if chat_format is None else read_format(chat_format)
+        self._created = int(time.time())
+        self._deciders = ThreadPoolExecutor(_DECIDE_THREADS, thread_name_prefix="tomlm-decide")
+
+    def models(self) -> Json:
+        return {"object": "list", "data": [self.describe(name) for name in (self.name, *self._adapters)]}
+
+    def describe(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tomlm",
+            "parent": self.name if self._adapter(name) else None,
+            "max_model_len": self.model.engine.max_context,
+        }
+
+    def open(self, url: str, body: Any) -> Exchange:
+        """Checks and tokenises a completion or a chat, which can take a moment. Nothing runs until it is started."""
+        if url == COMPLETIONS:
+            completion = CompletionBody.parse(body)
+            return open_completion(self.model, *self._target(completion), completion)
+        if url == CHAT:
+            chat = ChatBody.parse(body)
+            return open_chat(self.model, *self._target(chat), chat, body.get("tools"), self._form)
+        raise RequestError(f"There is no route {url!r:.80}. Use {COMPLETIONS}, {CHAT} or {DECIDE}.", status=404)
+
+    def answer(self, url: str, body: Any) -> Future[Json]:
+        """The whole response to a request. Cancelling the future frees the request."""
+        if url == DECIDE:
+            return self._decide(DecideBody.parse(body))
+        exchange, response = self.open(url, body), Future[Json]()
+        if exchange.stream:
+            raise RequestError("Only a server can stream. Remove stream.", param="stream")
+        exchange.start(lambda: _settle(response, exchange.response))
+        response.add_done_callback(lambda _: exchange.cancel())
+        return response
+
+    def _decide(self, body: DecideBody) -> Future[Json]:
+        """An executor's own future cannot be cancelled once it runs, so the response is another."""
+        (name, adapter), response = self._target(body), Future[Json]()
+
+        def score(probe: Probe) -> Future[ProbeResult]:
+            scoring = self.model.engine.score(probe)
+            response.add_done_callback(lambda _: scoring.cancel())
+            return scoring
+
+        def decide() -> Json:
+            options = DecideOptions.parse(adapter=adapter, **body.options)
+            decision = Decider(self.model, body.schema_, options, score).decide(body.context)
+            return {"object": "decision", "model": name} | decision.to_dict()
+
+        work = self._deciders.submit(_settle, response, decide)
+        response.add_done_callback(lambda _: work.cancel())
+        return response
+
+    def _target(self, body: Body) -> tuple[str, Path | None]:
+        adapter = self._adapter(body.model)
+        return body.model if body.model and adapter else self.name, adapter
+
+    def _adapter(self, name: str | None) -> Path | None:
+        if name is not None and name in self._adapters:
+            return self._adapters[name]
+        if name in (None, self.name) or self._any_name:
+            return None
+        served = ", ".join(map(repr, (self.name, *self._adapters)))
+        message = f"There is no model {name!r:.80} here. Use one of: {served}."
+        raise RequestError(message, param="model", status=404, code="model_not_found")
+
+
+def _settle(response: Future[Json], result: Callable[[], Json]) -> None:
+    with contextlib.suppress(InvalidStateError):  # It was cancelled, or a sample has failed already.
+        try:
+            response.set_result(result())
+        except Exception as error:
+            response.set_exception(error)

@@ -1,1 +1,0 @@
-"""The HTTP server: `tomlm.protocol` behind FastAPI and uvicorn."""

@@ -1,0 +1,150 @@
+"""Read the text files of a checkpoint or an artifact: its tokenizer, chat template and generation defaults."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from tomlm.core.errors import TomlmError
+from tomlm.core.files import member, read_json, read_text
+from tomlm.text.defaults import GenerationDefaults
+from tomlm.text.growth import check_growth
+from tomlm.text.template import ChatTemplate
+from tomlm.text.tokenizer import Tokenizer, library_faults
+
+logger = logging.getLogger(__name__)
+
+MAX_TEMPLATE_BYTES = 2**20
+GENERATION_CONFIG = "generation_config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    GENERATION_CONFIG,
+    "chat_template.jinja",
+    "chat_template.json",
+    TOOL_TEMPLATE,
+)
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "added_tokens.json")
+"""Read only where there is no tokenizer.json."""
+CONVERT = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers writes one"
+
+
+@dataclasses.dataclass(frozen=True)
+class TextAssets:
+    tokenizer: Tokenizer | None = None
+    chat_template: ChatTemplate | None = None
+    defaults: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
+    stop_ids: frozenset[int] = frozenset()
+    files: dict[str, Path] = dataclasses.field(default_factory=dict)
+    """What was read, by name."""
+
+    @classmethod
+    def read(cls, folder: Path, checkpoint: Path | None = None) -> Self:
+        """If the weights are in another folder, `checkpoint`, its generation defaults come first."""
+        names = TEXT_FILES if (folder / "tokenizer.json").exists() else TEXT_FILES + VOCABULARY_FILES
+        files = {name: member(folder, name) for name in names if (folder / name).exists()}
+        if checkpoint and (checkpoint / GENERATION_CONFIG).exists():
+            files[GENERATION_CONFIG] = member(checkpoint, GENERATION_CONFIG)
+        config = _read_config(files)
+        special_tokens = _named_tokens(config)
+        generation = files.get(GENERATION_CONFIG)
+        defaults = GenerationDefaults.read(generation) if generation else GenerationDefaults()
+        tokenizer = _read_tokenizer(folder, files, config)
+        if tokenizer is None:
+            return cls(defaults=defaults, stop_ids=frozenset(defaults.stop_ids), files=files)
+        eos = tokenizer.token_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
+        stop_ids = frozenset(defaults.stop_ids if eos is None else (*defaults.stop_ids, eos))
+        return cls(tokenizer, _read_template(files, config, special_tokens), defaults, stop_ids, files)
+
+
+def _read_config(files: dict[str, Path]) -> dict[str, Any]:
+    names = ("tokenizer_config.json", "special_tokens_map.json")
+    config, older = (read_json(files[name]) if name in files else {} for name in names)
+    # As in transformers, a config that lists its added tokens supersedes special_tokens_map.json.
+    return config if "added_tokens_decoder" in config else config | older
+
+
+def _content(token: Any) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kin, which templates use as variables."""
+    extra = config.get("extra_special_tokens")
+    named = config | extra if isinstance(extra, dict) else config
+    return {key: text for key, token in named.items() if key.endswith("_token") and (text := _content(token))}
+
+
+def _read_tokenizer(folder: Path, files: dict[str, Path], config: dict[str, Any]) -> Tokenizer | None:
+    path = files.get("tokenizer.json") or ("merges.txt" in files and files.get("vocab.json"))
+    if not path:
+        if others := [name for name in ("tokenizer.model", "tekken.json", "vocab.json") if (folder / name).exists()]:
+            logger.warning("%s has %s but no tokenizer.json, so it runs on ids alone. %s.", folder, others[0], CONVERT)
+        return None
+    problem = f"{path} and its tokenizer_config.json do not make a tokenizer"
+    with library_faults(problem, "Download them again, or upgrade the tokenizers package."):
+        whole = path.name == "tokenizer.json"
+        backend = _load(path) if whole else _assemble(files, config)
+        _add_tokens(backend, files, config)
+        if not whole and config.get("add_bos_token") and (bos := _content(config.get("bos_token"))):
+            backend.post_processor = tokenizers.processors.TemplateProcessing(
+                single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
+            )
+        return Tokenizer(backend)
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    check_growth(read_json(path), path)
+    return tokenizers.Tokenizer.from_str(read_text(path))
+
+
+def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Tokenizer:
+    logger.warning(
+        "%s has no tokenizer.json, so words are split by the standard byte-level rule. If the model has its own, %s.",
+        files["vocab.json"].parent,
+        CONVERT,
+    )
+    lines = [line for line in read_text(files["merges.txt"]).split("\n") if line and not line.startswith("#version")]
+    merges = [(left, right) for left, right in (line.split(" ") for line in lines)]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(read_json(files["vocab.json"]), merges))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, files: dict[str, Path], config: dict[str, Any]) -> None:
+    """Add the tokens that only the side files list. The library numbers them in the order they come."""
+    plain = read_json(files["added_tokens.json"]) if "added_tokens.json" in files else {}
+    listed: dict[int, dict[str, Any]] = {id: {"content": text} for text, id in plain.items()}
+    listed |= {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()}
+    extra = [config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
+    unnamed = [_content(token) for tokens in extra if isinstance(tokens, list) for token in tokens]
+    special = [text for text in (*_named_tokens(config).values(), *unnamed) if text]
+    tokens = {token["content"]: token for _, token in sorted(listed.items())}
+    tokens |= {text: tokens.get(text, {"content": text}) | {"special": True} for text in special}
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([tokenizers.AddedToken(**token) for text, token in tokens.items() if text not in known])
+
+
+def _read_template(files: dict[str, Path], config: dict[str, Any], tokens: dict[str, str]) -> ChatTemplate | None:
+    if path := files.get("chat_template.jinja"):
+        for_tools = read_text(files[TOOL_TEMPLATE], MAX_TEMPLATE_BYTES) if TOOL_TEMPLATE in files else None
+        return ChatTemplate(read_text(path, MAX_TEMPLATE_BYTES), tokens, str(path), for_tools)
+    if config.get("chat_template"):
+        path, stated = files.get("tokenizer_config.json"), config["chat_template"]
+    elif path := files.get("chat_template.json"):
+        stated = read_json(path).get("chat_template")
+    else:
+        return None
+    entries = stated if isinstance(stated, list) else [{"name": "default", "template": stated}]
+    named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
+    if "default" not in named or not all(isinstance(source, str) for source in named.values()):
+        raise TomlmError(f"{path}: chat_template must be text, or a list of templates with one named 'default'.")
+    if any(len(str(source)) > MAX_TEMPLATE_BYTES for source in named.values()):
+        raise TomlmError(f"{path}: chat_template is longer than the limit of {MAX_TEMPLATE_BYTES:,} characters.")
+    return ChatTemplate(str(named["default"]), tokens, str(path), named.get("tool_use"))

@@ -1,0 +1,55 @@
+"""The closed loop: each of C users sends its next request the moment that its last one ends."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+
+from tomlm.tools.bench.results import Point, Run
+from tomlm.tools.bench.targets import Target, Timed
+from tomlm.tools.bench.workload import Job, Workload
+
+logger = logging.getLogger(__name__)
+
+WARM_UP_ROUNDS = 2
+MEASURED_ROUNDS = 10
+
+
+def sweep(opening: AbstractAsyncContextManager[Target], workload: Workload, vocabulary: int) -> Run:
+    async def run() -> Run:
+        async with opening as target:
+            points = [await _measure(target, workload, users, vocabulary) for users in workload.concurrency]
+        return Run(
+            label=target.label,
+            model=target.model,
+            devices=target.devices,
+            input_tokens=workload.input_tokens,
+            output_tokens=workload.output_tokens,
+            points=tuple(points),
+        )
+
+    return asyncio.run(run())
+
+
+async def _measure(target: Target, workload: Workload, concurrency: int, vocabulary: int) -> Point:
+    logger.info("Measuring at a concurrency of %d", concurrency)
+    await _closed_loop(target, workload.jobs(WARM_UP_ROUNDS * concurrency, vocabulary), concurrency)
+    jobs = workload.jobs(MEASURED_ROUNDS * concurrency, vocabulary)
+    began = time.perf_counter()
+    timed = await _closed_loop(target, jobs, concurrency)
+    return Point.of(concurrency, timed, time.perf_counter() - began)
+
+
+async def _closed_loop(target: Target, jobs: Sequence[Job], concurrency: int) -> list[Timed]:
+    remaining = iter(jobs)
+
+    async def user() -> list[Timed]:
+        return [await target.run(job) for job in remaining]
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            users = [group.create_task(user()) for _ in range(concurrency)]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [timed for task in users for timed in task.result()]

@@ -1,0 +1,135 @@
+"""Whether a model fits a card, and what its steps cost there."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.cuda import MEMORY_FRACTION
+from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.runtime.schedule.cache import sizing
+from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetReport:
+    name: str
+    devices: int
+    batch: int
+    context: int
+    usable_bytes: int
+    """Like every size here, on each device."""
+    weight_bytes: int
+    needed_bytes: int
+    """The weights, the cache of `batch` sequences of `context` tokens, and the larger of the two scratches."""
+    fits: bool
+    max_context: int
+    """The longest sequence that the pool would hold, or 0 if there is no room for one."""
+    decode: StepReport
+    prefill: StepReport
+    estimated_floor_seconds: float
+    """A decode step's bytes over the card's stated bandwidth."""
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def rows(self) -> list[tuple[str, str]]:
+        def step(report: StepReport) -> str:
+            in_place = "in place" if report.aliased_bytes >= report.cache_bytes else "NOT in place"
+            return (
+                f"{report.launches} launches in {report.graphs} CUDA graph{'' if report.graphs == 1 else 's'}, "
+                f"{report.scratch_bytes / 2**20:,.0f} MiB of scratch, cache updated {in_place}"
+            )
+
+        floor = self.estimated_floor_seconds
+        return [
+            ("Target", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
+            ("Weights", f"{_gib(self.weight_bytes)} on each device"),
+            (
+                "Fits",
+                f"{'yes' if self.fits else 'NO'}: {self.batch} x {self.context:,} tokens need "
+                f"{_gib(self.needed_bytes)} of {_gib(self.usable_bytes)}",
+            ),
+            ("Cache", f"{_gib(self.decode.cache_bytes)}, for a context of up to {self.max_context:,} tokens"),
+            (f"Decode, {self.decode.tokens} rows", step(self.decode)),
+            (f"Prefill, {self.prefill.tokens} tokens", step(self.prefill)),
+            ("Bandwidth floor", f"{floor * 1e3:.2f} ms a step, or {self.batch / floor:,.0f} tok/s (an estimate)"),
+        ]
+
+
+def target_report(
+    compiled: CompiledSpec, target: str, *, batch: int = 1, context: int = 4096, kv_memory: int | None = None
+) -> TargetReport:
+    """`compiled` must have been compiled for `target`."""
+    manifest, context = compiled.manifest, min(context, compiled.manifest.max_context)
+    least = tuple(batch * group.pages_for(context) for group in manifest.cache_groups)
+    try:
+        pool = _pool(manifest, target, kv_memory)
+    except TomlmError:  # There is no room for a cache. The programs still show how much is missing.
+        pool = sizing.PoolSize(least, 0, 0)
+    decode, prefill = (
+        compile_step(compiled, target, bucket, pool.pages)[0]
+        for bucket in (bucket_for(manifest, "decode", batch), bucket_for(manifest, "prefill"))
+    )
+    needed = manifest.weight_bytes_per_device + cache_bytes(manifest, least)
+    needed += max(decode.scratch_bytes, prefill.scratch_bytes)
+    return TargetReport(
+        name=target,
+        devices=manifest.devices,
+        batch=batch,
+        context=context,
+        usable_bytes=_usable_bytes(target),
+        weight_bytes=manifest.weight_bytes_per_device,
+        needed_bytes=needed,
+        fits=needed <= _usable_bytes(target) and sizing.capacity(manifest, pool, context) >= batch,
+        max_context=pool.max_context,
+        decode=decode,
+        prefill=prefill,
+        estimated_floor_seconds=step_bytes(compiled, batch, context) / TARGETS[target].bytes_per_second,
+    )
+
+
+def pool_pages(manifest: Manifest, target: str, kv_memory: int | None = None) -> tuple[int, ...]:
+    """The pages of each cache group on an otherwise empty card."""
+    return _pool(manifest, target, kv_memory).pages
+
+
+def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
+    """What one device reads in a decode step, if each token picks its experts at random."""
+    from tomlm.compiler.layers.network import layer_prefix
+    from tomlm.compiler.plan.model import Plan
+
+    manifest, plan = compiled.manifest, Plan.model_validate_json(compiled.plan)
+    shares = {"side.table.": 0.0, "positions": 0.0, "embedding.": float(plan.model.tied_head)}
+    for index, layer in enumerate(plan.layers):
+        if layer.moe:
+            shares[f"{layer_prefix(index)}moe.experts."] = 1 - (1 - layer.moe.active / layer.moe.experts) ** batch
+    weights = sum(
+        next((share for prefix, share in shares.items() if name.startswith(prefix)), 1.0)
+        * sum(
+            math.prod(leaf.shape) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(info.share(manifest.tp, manifest.ep))
+        )
+        for name, info in manifest.weights.items()
+    )
+    seen = tuple(batch * group.pages_for(min(context, group.window or context)) for group in manifest.cache_groups)
+    return round(weights) + cache_bytes(manifest, seen)
+
+
+def _pool(manifest: Manifest, target: str, kv_memory: int | None) -> sizing.PoolSize:
+    free = _usable_bytes(target) - manifest.weight_bytes_per_device
+    if kv_memory is not None and kv_memory > free:
+        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {max(free, 0):,} on the {target}.")
+    return sizing.size_pool(manifest, sizing.default_budget(manifest, free) if kv_memory is None else kv_memory)
+
+
+def _usable_bytes(target: str) -> int:
+    return int(TARGETS[target].memory_bytes * MEMORY_FRACTION)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB"
