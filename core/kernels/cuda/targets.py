@@ -12,7 +12,7 @@ KIB, MIB = 2**10, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Card:
     """One card, by its maker's figures."""
 
     device_kind: str
@@ -26,6 +26,10 @@ class Target:
     l2_bytes: int
     shared_bytes_per_core: int
     nvlinks: int
+
+    @property
+    def shared_bytes_per_block(self) -> int:
+        return self.shared_bytes_per_core - KIB  # The driver keeps the rest.
 
     def abstract_mesh(self, ep: int = 1, tp: int = 1) -> AbstractMesh:
         """Enough to trace and export for this card, with no CUDA installed."""
@@ -51,7 +55,7 @@ class Target:
           device_memory_size: {self.memory_bytes} memory_bandwidth: {self.bytes_per_second}
           l2_cache_size: {self.l2_bytes}
           threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {self.threads_per_core}
-          shared_memory_per_block: {48 * KIB} shared_memory_per_block_optin: {self.shared_bytes_per_core - KIB}
+          shared_memory_per_block: {48 * KIB} shared_memory_per_block_optin: {self.shared_bytes_per_block}
           shared_memory_per_core: {self.shared_bytes_per_core}
           registers_per_core_limit: 65536 registers_per_block_limit: 65536
           block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
@@ -65,7 +69,7 @@ class Target:
 
 
 TARGETS = {
-    "h100": Target(
+    "h100": Card(
         device_kind="NVIDIA H100 80GB HBM3",
         capability=(9, 0),
         memory_bytes=79 * 1024 * MIB,
@@ -78,7 +82,7 @@ TARGETS = {
         shared_bytes_per_core=228 * KIB,
         nvlinks=18,
     ),
-    "a100": Target(
+    "a100": Card(
         device_kind="NVIDIA A100-SXM4-80GB",
         capability=(8, 0),
         memory_bytes=79 * 1024 * MIB,
@@ -91,7 +95,7 @@ TARGETS = {
         shared_bytes_per_core=164 * KIB,
         nvlinks=12,
     ),
-    "rtx4090": Target(
+    "rtx4090": Card(
         device_kind="NVIDIA GeForce RTX 4090",
         capability=(8, 9),
         memory_bytes=24_064 * MIB,

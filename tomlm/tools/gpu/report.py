@@ -47,7 +47,7 @@ class TargetReport:
 
         floor = self.estimated_floor_seconds
         return [
-            ("Target", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
+            ("Card", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
             ("Weights", f"{_gib(self.weight_bytes)} on each device"),
             (
                 "Fits",

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.cuda.mosaic import common as mosaic
 from tomlm.core.kernels.cuda.mosaic.common import ROWS, Ref, spread
-from tomlm.core.kernels.cuda.mosaic.tiles import Tiles
 from tomlm.core.kernels.cuda.splits import Splits, merge
+from tomlm.core.kernels.cuda.tiles import Tiles
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.xla.attention import MASKED
 

@@ -19,7 +19,7 @@ from tomlm.core.formats.matrix import Encoding, Matrix
 from tomlm.core.kernels.cuda.mosaic import common as mosaic
 from tomlm.core.kernels.cuda.mosaic import packed
 from tomlm.core.kernels.cuda.mosaic.common import ROWS, Ref
-from tomlm.core.kernels.cuda.mosaic.tiles import Tiles
+from tomlm.core.kernels.cuda.tiles import Tiles
 
 MAX_TILE_ROWS = 128
 MAX_SPLITS = 8

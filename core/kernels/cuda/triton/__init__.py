@@ -1,0 +1,1 @@
+"""Kernels for every NVIDIA card from Ampere on, in Triton."""
