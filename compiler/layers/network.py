@@ -21,7 +21,8 @@ from tomlm.compiler.layers.weight import Slot, Weight
 from tomlm.compiler.plan.attention import KvLayout
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Rope
-from tomlm.core.contract.compiled import Adapters, Cache, StepInput, Weights
+from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Weights
+from tomlm.core.contract.programs import block_table
 from tomlm.core.kernels.choice import Dtype
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
@@ -85,23 +86,24 @@ class Network:
             yield from (WeightRequest(layer_prefix(index) + name, index, slot) for name, slot in layer.slots.items())
 
     def forward(
-        self, layout: CacheLayout, decoding: bool, weights: Weights, adapters: Adapters, cache: Cache, given: StepInput
+        self, layout: CacheLayout, decoding: bool, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays
     ) -> tuple[dict[str, Float[Array, "tokens _width"]], Cache]:
         """The residual stream after each stage, by label, and the cache. The last stage is what the head reads."""
-        batch = Batch.of(given.offsets, given.lengths, given.tokens.size, decoding)
-        step = Step(self.devices, batch, adapter_slots=given.adapter_slots[batch.owners] if adapters else None)
+        batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
+        step = Step(self.devices, batch, adapter_slots=inputs["adapter_slots"][batch.owners] if adapters else None)
         turns = dict.fromkeys(layer.rotation for layer in self.plan.layers if layer.rotation)
-        rotations = {turn: self._rotation(*turn, batch, given.total_lengths[batch.owners]) for turn in turns}
+        rotations = {turn: self._rotation(*turn, batch, inputs["total_lengths"][batch.owners]) for turn in turns}
         arrays = [list(group) for group in cache]
 
         ends = self.ends.fill(weights)
-        x = ends.enter(given.tokens, step)
-        side = None if ends.side is None else ends.side(given.tokens, x, step)
+        x = ends.enter(inputs["tokens"], step)
+        side = None if ends.side is None else ends.side(inputs["tokens"], x, step)
         stages = {"embedding": x}
         for index, (plan, layer) in enumerate(zip(self.plan.layers, self.layers, strict=True)):
             prefix, places = layer_prefix(index), layout.places[index]
             memories = {
-                name: Memory(tuple(arrays[at.group][at.arrays]), given.tables[at.group]) for name, at in places.items()
+                name: Memory(tuple(arrays[at.group][at.arrays]), inputs[block_table(at.group)])
+                for name, at in places.items()
             }
             here = dataclasses.replace(
                 step,

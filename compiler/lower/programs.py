@@ -6,28 +6,24 @@ import logging
 from collections.abc import Mapping
 
 import chex
-from jaxtyping import Array
 
 from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.network import Network
-from tomlm.compiler.lower.shard import spread_forward, spread_head
+from tomlm.compiler.lower.shard import shard
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import DynamicScaling, Learned
 from tomlm.compiler.weights.canonical import convert, describe
 from tomlm.compiler.weights.sources import WeightSource
-from tomlm.core.contract.compiled import Adapters, Cache, CompiledSpec, StepInput, Weights
+from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase
+from tomlm.core.contract.programs import text_programs
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.choice import KernelChoice, check_kernels
+from tomlm.core.kernels.profile import DeviceProfile, profile_of
 
 log = logging.getLogger(__name__)
-
-# The CPU kernels skip padding rows, so a few far-apart buckets serve there.
-CPU_BUCKETS = {"prefill": (8, 32, 128, 512), "decode": (1, 4, 16, 32)}
-# On a GPU, fewer than 8 rows are no faster, and one row takes more launches.
-GPU_BUCKETS = {"prefill": (16, 128, 512, 2048), "decode": (8, 16, 32, 64, 128, 256)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,19 +51,23 @@ def lower(
         network = Network(plan, dataclasses.replace(devices, kernels=kernels), network.cache_dtype)
 
     max_context = _max_context(plan, options.max_context)
-    buckets = _buckets(kernels.platform, options)
+    profile = profile_of(kernels.platform)
+    buckets = _buckets(profile, options)
     longest_step = max(bucket.tokens for bucket in buckets if bucket.phase == "prefill")
     layout = network.cache_layout(options.kv_layout, max_context, longest_step)
     if options.kv_layout == "ring" and not any(shape.window for shape in shapes):
         log.warning("No layer of this model has a window, so the ring layout has no effect: its cache stays paged.")
     phases: tuple[Phase, ...] = ("prefill", "decode")
+    hidden_size = plan.model.embedding_width or plan.model.hidden
+    table_widths = [group.table_width for group in layout.groups]
     manifest = Manifest(
         identity=provenance.identity,
         vocab_size=plan.model.vocab,
-        hidden_size=plan.model.embedding_width or plan.model.hidden,
+        hidden_size=hidden_size,
         max_context=max_context,
         stop_ids=provenance.stop_ids,
         prefill_again_past=min(plan.rope_thresholds, default=None),
+        programs=text_programs(table_widths, hidden_size, plan.model.vocab, profile.activation_dtype(kernels.dtype)),
         buckets=buckets,
         cache_groups=layout.groups,
         weights=weights,
@@ -82,12 +82,15 @@ def lower(
         tp=options.tp,
         ep=options.ep,
     )
+    functions = {
+        "prefill": functools.partial(_step, network, layout, False),
+        "decode": functools.partial(_step, network, layout, True),
+        "head": functools.partial(_head, network),
+    }
     return CompiledSpec(
         manifest=manifest,
         plan=plan.model_dump_json(),
-        prefill=spread_forward(functools.partial(_step, network, layout, False), manifest),
-        decode=spread_forward(functools.partial(_step, network, layout, True), manifest),
-        head=spread_head(network.head, manifest),
+        functions={name: shard(function, manifest) for name, function in functions.items()},
         read_weight=lambda name: convert(name, supplies[name].read(), weights[name]),
     )
 
@@ -99,12 +102,16 @@ def _step(
     weights: Weights,
     adapters: Adapters,
     cache: Cache,
-    given: StepInput,
-) -> tuple[Array, Cache]:
-    stages, updated = network.forward(layout, decoding, weights, adapters, cache, given)
+    inputs: Arrays,
+) -> tuple[Arrays, Cache]:
+    stages, updated = network.forward(layout, decoding, weights, adapters, cache, inputs)
     # A cache that changed its form could not be donated, and would be copied at every step.
     chex.assert_trees_all_equal_shapes_and_dtypes(cache, updated)
-    return stages["final_norm"], updated
+    return {"hidden": stages["final_norm"]}, updated
+
+
+def _head(network: Network, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays) -> tuple[Arrays, Cache]:
+    return {"logits": network.head(weights, inputs["hidden"], inputs["live"])}, cache
 
 
 def _max_context(plan: Plan, asked: int | None) -> int:
@@ -121,8 +128,8 @@ def _max_context(plan: Plan, asked: int | None) -> int:
     return asked or trained
 
 
-def _buckets(platform: str, options: CompileOptions) -> tuple[Bucket, ...]:
-    ladders = CPU_BUCKETS if platform == "cpu" else GPU_BUCKETS
+def _buckets(profile: DeviceProfile, options: CompileOptions) -> tuple[Bucket, ...]:
+    ladders = {"prefill": profile.prefill_buckets, "decode": profile.decode_buckets}
     sequences = options.max_sequences or ladders["decode"][-1]
     tops: dict[Phase, int] = {"prefill": options.max_step_tokens or ladders["prefill"][-1], "decode": sequences}
     return tuple(

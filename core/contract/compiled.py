@@ -1,11 +1,10 @@
-"""The compiled result: three functions, their arguments, and a way to read the weights."""
+"""The compiled result: a manifest, a function for each of its programs, and a way to read the weights."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from tomlm.core.contract.manifest import Manifest
 
@@ -18,41 +17,23 @@ Adapters = dict[str, tuple[Float[Array, "slots rank inputs"], Float[Array, "slot
 Cache = tuple[tuple[Array, ...], ...]
 """The arrays of each of `Manifest.cache_groups`. Unused pages may hold anything."""
 
+Arrays = dict[str, Array]
+"""An array for each of a program's inputs, or for each of its outputs."""
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StepInput:
-    """Packed tokens of many sequences, padded to a bucket. Every array is int32.
-
-    Sequence `s` owns `tokens[offsets[s]:offsets[s + 1]]`. Live sequences come first; the rest own nothing and have
-    length 0. In decode, each live sequence owns one token. Every table entry, used or not, is a valid page number.
-    """
-
-    tokens: Int[Array, " tokens"]
-    offsets: Int[Array, " bounds"]
-    lengths: Int[Array, " sequences"]
-    """Tokens cached once this step is done."""
-    total_lengths: Int[Array, " sequences"]
-    """Tokens known so far, cached or not. It is this that `Manifest.prefill_again_past` is compared with."""
-    tables: tuple[Int[Array, "sequences _width"], ...]
-    adapter_slots: Int[Array, " sequences"]
-    """-1 for the base model."""
-
-
-Forward = Callable[[Weights, Adapters, Cache, StepInput], tuple[Float[Array, "tokens hidden"], Cache]]
-Head = Callable[[Weights, Float[Array, "rows hidden"], Int[Array, ""]], Float[Array, "rows vocab"]]
+Function = Callable[[Weights, Adapters, Cache, Arrays], tuple[Arrays, Cache]]
+"""Every program is called in this one way. It is pure and traceable."""
 
 
 @dataclasses.dataclass(frozen=True)
 class CompiledSpec:
-    """The functions are pure and traceable. The runtime jits them with its sampler, and donates the cache."""
+    """A model that is ready to run. The runtime jits its functions together with the sampler."""
 
     manifest: Manifest
     plan: str
     """JSON that only the compiler reads, to lower the model again."""
-    prefill: Forward
-    decode: Forward
-    head: Head
-    """Float32 logits for any number of hidden rows. The last argument counts the live rows, which come first."""
+    functions: Mapping[str, Function]
+    """One for each of `Manifest.programs`."""
     read_weight: Callable[[str], Any]
-    """One weight in its durable form, as a NumPy array or a `Matrix` of them."""
+    """Gives one weight in its canonical form, as a NumPy array or a `Matrix` of them."""
+    fixed_pages: tuple[int, ...] | None = None
+    """Some exported functions serve only a cache with exactly these pages in each group."""

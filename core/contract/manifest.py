@@ -5,17 +5,15 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from pydantic import BaseModel, ConfigDict
 
+from tomlm.core.contract.programs import Counts, Program
+from tomlm.core.contract.record import Record
 from tomlm.core.formats.matrix import Encoding, Matrix
 from tomlm.core.kernels.choice import KernelChoice
+from tomlm.core.kernels.profile import DeviceProfile, profile_of
 
 Phase = Literal["prefill", "decode"]
 MESH_AXES = ("ep", "tp")
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class PageArray(Record):
@@ -28,9 +26,9 @@ class PageArray(Record):
 class CacheGroup(Record):
     """Layers that share a page table. Each array of the group has one more, leading axis, which counts pages.
 
-    Position `p` lives in page `table[p // page_size % table_width]`. A `paged` sequence may hold any pages, and a
-    `contiguous` one holds a single run. A `ring` holds only those that its window still covers. A `state` group is one
-    page for each sequence, whatever its length; a step that starts at position 0 ignores what that page held.
+    Slot `p` of a sequence lives in page `table[p // page_size % table_width]`. A `paged` sequence may hold any pages,
+    and a `contiguous` one holds a single run. A `ring` holds only those that its window still covers. A `state` group
+    is one page for each sequence, whatever its length; a step that starts at slot 0 ignores what that page held.
     """
 
     layout: Literal["paged", "contiguous", "ring", "state"]
@@ -42,7 +40,7 @@ class CacheGroup(Record):
 
     @property
     def page_bytes(self) -> int:
-        """On each device."""
+        """The size of one page on each device."""
         return sum(math.prod(array.shape) * jnp.dtype(array.dtype).itemsize for array in self.arrays)
 
     @property
@@ -79,7 +77,7 @@ class Split(Record):
 
 
 class WeightInfo(Record):
-    """A weight in its durable form: whole and untiled."""
+    """A weight in its canonical form: whole and untiled."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -137,21 +135,29 @@ class AdapterSite(Record):
 
 
 class Identity(Record):
+    """Hashes that tell one model from another."""
+
     spec: str
     weights: str
     tokenizer: str | None
 
 
 class Bucket(Record):
-    """The shapes of one program."""
+    """One size that the program named by `phase` is compiled for."""
 
     phase: Phase
     tokens: int
     sequences: int
 
+    @property
+    def counts(self) -> Counts:
+        return Counts(tokens=self.tokens, sequences=self.sequences)
+
 
 class Manifest(Record):
-    format: Literal[1] = 1
+    """Everything that the runtime needs to size, place and call a compiled model."""
+
+    format: Literal[2] = 2
     identity: Identity
     vocab_size: int
     hidden_size: int
@@ -159,6 +165,7 @@ class Manifest(Record):
     stop_ids: tuple[int, ...]
     prefill_again_past: int | None
     """Cached tokens change their meaning once a sequence grows past this length, so it is then prefilled again."""
+    programs: dict[str, Program]
     buckets: tuple[Bucket, ...]
     """For each phase, in rising size."""
     cache_groups: tuple[CacheGroup, ...]
@@ -170,6 +177,10 @@ class Manifest(Record):
     attention_kernels: dict[Phase, tuple[str, ...]]
     tp: int
     ep: int
+
+    @property
+    def profile(self) -> DeviceProfile:
+        return profile_of(self.kernels.platform)
 
     @property
     def devices(self) -> int:
@@ -184,7 +195,7 @@ class Manifest(Record):
         return _bytes_of([info.share(self.tp, self.ep) for info in self.weights.values()])
 
     def cache_bytes_for(self, tokens: int) -> int:
-        """The most that a sequence holds on each device on its way to this length."""
+        """The most bytes that a sequence holds on each device on its way to this length."""
         return sum(group.bytes_for(tokens) for group in self.cache_groups)
 
     @property
@@ -194,5 +205,5 @@ class Manifest(Record):
 
     @property
     def state_bytes_per_sequence(self) -> int:
-        """The part that does not: rings and recurrent state."""
+        """The part of a sequence's cache that is bounded: rings and recurrent state."""
         return sum(group.page_bytes * group.table_width for group in self.cache_groups if group.is_bounded)

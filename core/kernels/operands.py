@@ -32,45 +32,56 @@ class AttentionShape:
     sinks: bool = False
     alibi: bool = False
 
-    def first_visible(self, positions: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
+    def first_visible(self, slots: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
+        """The earliest slot that a query in each of these slots sees."""
         if self.window is None:
-            return jnp.zeros_like(positions)
+            return jnp.zeros_like(slots)
         if self.aligned_window:
-            return positions - positions % self.window
-        return jnp.maximum(positions - self.window + 1, 0)
+            return slots - slots % self.window
+        return jnp.maximum(slots - self.window + 1, 0)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Which rows of a packed step belong to which sequence.
+    """Which rows of a packed step belong to which sequence, and where each stands in it.
 
     Sequence `s` owns rows `offsets[s]` up to `offsets[s + 1]`, and they are the last of its `lengths[s]` tokens. Rows
     from `offsets[-1]` on are padding, as are sequences with no rows. When `decoding`, row `s` is sequence `s`.
+    For causal text, `slots`, `last_visible` and `positions` are equal.
     """
 
     offsets: Int[Array, " bounds"]
     lengths: Int[Array, " sequences"]
     owners: Int[Array, " tokens"]
+    """The sequence that each row belongs to."""
+    slots: Int[Array, " tokens"]
+    """Where each row is cached, counted from the start of its sequence."""
+    last_visible: Int[Array, " tokens"]
+    """The last slot that each row attends to. It never falls within a sequence, and is below the sequence's length."""
     positions: Int[Array, " tokens"]
+    """What the position scheme is told. No kernel reads it."""
     decoding: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
         cls, offsets: Int[Array, " bounds"], lengths: Int[Array, " sequences"], tokens: int, decoding: bool
     ) -> "Batch":
+        """A batch of causal text."""
         rows = jnp.arange(tokens, dtype=jnp.int32)
         if decoding:
-            owners, positions = rows, lengths - 1
+            owners, slots = rows, lengths - 1
         else:
             owners = jnp.sum(rows[:, None] >= offsets[None, 1:-1], axis=1, dtype=jnp.int32)
-            positions = lengths[owners] - (offsets[owners + 1] - rows)
-        return cls(offsets, lengths, owners, jnp.where(rows < offsets[-1], positions, 0), decoding)
+            slots = lengths[owners] - (offsets[owners + 1] - rows)
+        slots = jnp.where(rows < offsets[-1], slots, 0)
+        return cls(offsets, lengths, owners, slots, last_visible=slots, positions=slots, decoding=decoding)
 
     @property
     def live(self) -> Int[Array, ""]:
+        """How many rows are not padding."""
         return self.offsets[-1]
 
     @property
     def is_live(self) -> Bool[Array, " tokens"]:
-        return jnp.arange(self.positions.size) < self.live
+        return jnp.arange(self.slots.size) < self.live

@@ -2,24 +2,25 @@
 
 import functools
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 from pydantic import PositiveInt, ValidationError
 
 from tomlm.core.contract.compiled import CompiledSpec
-from tomlm.core.contract.manifest import Manifest, Record
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.record import Record
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member, read_json, read_text
+from tomlm.runtime.artifact import format1
 from tomlm.runtime.artifact.folder import BUILD, CHECKSUMS, COMPILE_AGAIN, MANIFEST, PLAN, verified_files, writing
 from tomlm.runtime.artifact.functions import FUNCTIONS, StoredFunctions, write_functions
 from tomlm.runtime.artifact.weights import StoredWeights, write_weights
 from tomlm.runtime.execute.placement import Progress
-from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 
-FORMAT = 1
+FORMAT = 2
 
 _Record = TypeVar("_Record", bound=Record)
 
@@ -68,22 +69,22 @@ class Artifact:
 
     def __init__(self, folder: Path, functions: bool = True) -> None:
         self.folder = folder
-        if (folder / MANIFEST).exists() and (stated := read_json(member(folder, MANIFEST)).get("format")) != FORMAT:
-            raise TomlmError(
-                f"{folder} is in format {stated}, and this tomlm reads format {FORMAT}. "
-                "Upgrade tomlm, or make the artifact anew with `tomlm compile`."
-            )
+        _refuse_unknown_format(folder)
         self._files = verified_files(folder, skip=None if functions else FUNCTIONS)
-        for name in (*TEXT_FILES, *VOCABULARY_FILES):
-            if name not in self._files and (folder / name).exists():
-                raise TomlmError(
-                    f"{folder / name} was added after the artifact was made, and could change its output. "
-                    "Remove it. To use other text files, name their folder with --tokenizer."
-                )
-        self.manifest = self._record(Manifest, MANIFEST)
-        self.build = self._record(Build, BUILD)
-        self.plan = self._text(PLAN)
+        self.manifest = self._read_manifest()
+        self.build = self._validate(Build, BUILD, read_json(self._listed(BUILD)))
+        self.plan = read_text(self._listed(PLAN))
+        self._functions = StoredFunctions(folder, self._files, self.manifest)
         self.read_weight = StoredWeights(folder, self._files, self.manifest.weights)
+
+    def refuse_added(self, names: Iterable[str]) -> None:
+        """Refuse any of these files that is in the folder, and was not when the artifact was made."""
+        added = [name for name in names if name not in self._files and (self.folder / name).exists()]
+        if added:
+            raise TomlmError(
+                f"{self.folder / added[0]} was added after the artifact was made, and could change its output. "
+                "Remove it. To use other text files, name their folder with --tokenizer."
+            )
 
     def obstacle(self) -> str | None:
         """Why the stored functions can't run in this process, if they can't."""
@@ -95,22 +96,45 @@ class Artifact:
             return f"it was compiled with jax {self.build.jax} and this is {jax.__version__}"
         if kernels.restore() is None:
             return f"it was compiled for version {kernels.version} of the {kernels.name} kernels, which can't run here"
+        if not self._functions.is_complete:
+            return "some of them are missing"
         return None
 
-    def compiled(self, lowered_again: Callable[[], CompiledSpec]) -> CompiledSpec:
-        """`lowered_again` is called only if the functions meet a pool that they were not exported for."""
-        stored = StoredFunctions(self.folder, self._files, functools.cache(lowered_again))
-        return CompiledSpec(self.manifest, self.plan, stored.prefill, stored.decode, stored.head, self.read_weight)
+    def compiled(self, _unused: object = None) -> CompiledSpec:
+        """The model with its stored functions. Ask for `obstacle` first."""
+        stored = self._functions
+        return CompiledSpec(self.manifest, self.plan, stored.functions(), self.read_weight, stored.fixed_pages())
 
-    def _text(self, name: str) -> str:
+    def _read_manifest(self) -> Manifest:
+        stored = read_json(self._listed(MANIFEST))
+        if stored["format"] == 1:
+            try:
+                stored = format1.upgrade_manifest(stored)
+            except (KeyError, TypeError, ValueError):
+                raise TomlmError(f"{self.folder / MANIFEST} is not a whole manifest. {COMPILE_AGAIN}") from None
+        return self._validate(Manifest, MANIFEST, stored)
+
+    def _listed(self, name: str) -> Path:
         if name not in self._files:
             raise TomlmError(f"{self.folder / CHECKSUMS} does not list {name}. {COMPILE_AGAIN}")
-        return read_text(self.folder / name)
+        return self.folder / name
 
-    def _record(self, kind: type[_Record], name: str) -> _Record:
+    def _validate(self, kind: type[_Record], name: str, stored: dict[str, Any]) -> _Record:
         try:
-            return kind.model_validate_json(self._text(name))
+            return kind.model_validate(stored)
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))
             raise TomlmError(f"{self.folder / name}: {place}: {fault['msg']}. {COMPILE_AGAIN}") from None
+
+
+def _refuse_unknown_format(folder: Path) -> None:
+    """This comes before all other checks, since a later format may list its files in another way."""
+    if not (folder / MANIFEST).exists():
+        return
+    stated = read_json(member(folder, MANIFEST)).get("format")
+    if stated not in range(1, FORMAT + 1):
+        raise TomlmError(
+            f"{folder} is in format {stated}, and this tomlm reads formats 1 to {FORMAT}. "
+            "Upgrade tomlm, or make the artifact anew with `tomlm compile`."
+        )

@@ -1,16 +1,17 @@
-"""An artifact's functions: one `jax.export` program for each bucket, over flat lists of arrays."""
+"""An artifact's functions: each program, exported with `jax.export` at each size that the runtime calls it with."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax import export
 
-from tomlm.core.contract.compiled import Adapters, Cache, CompiledSpec, StepInput, Weights
-from tomlm.core.contract.manifest import Bucket, Phase
+from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Function, Weights
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.cuda.targets import TARGETS
@@ -19,6 +20,9 @@ from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import READ_ROWS
 
 FUNCTIONS = "functions"
+_REPAIR = f"Use --relower. Or: {COMPILE_AGAIN}"
+# JAX exports only the custom calls that it knows to be stable. Ours are covered by the kernels' version.
+_OUR_CUSTOM_CALLS = (*map(library.target, library.HANDLERS), "triton_kernel_call_ffi")
 
 
 def write_functions(
@@ -28,112 +32,102 @@ def write_functions(
     pages: tuple[int, ...] | None,
     advance: Callable[[int, int], None],
 ) -> None:
-    """With no `pages`, the programs serve a pool of any size."""
+    """With no `pages`, the functions serve a cache of any size."""
     manifest = compiled.manifest
-    ours = [library.target(handler) for handler in library.HANDLERS]
-    checks = [export.DisabledSafetyCheck.custom_call(name) for name in ours if manifest.kernels.platform == "cpu"]
     placement = Placement(manifest, TARGETS[target].abstract_mesh(manifest.ep, manifest.tp) if target else None)
-    programs = list(_programs(compiled, placement, pages))
+    any_size: Any = export.symbolic_shape(",".join(f"pages{group}" for group in range(len(manifest.cache_groups))))
+    weights = placement.abstract_weights()
+    state = placement.abstract_adapters(), placement.abstract_cache(pages or any_size)
+    allowed = [export.DisabledSafetyCheck.custom_call(name) for name in _OUR_CUSTOM_CALLS]
+    files = _function_files(manifest)
+
     (artifact / FUNCTIONS).mkdir()
     with placement.tracing(), _no_source_locations():
-        for index, (name, function, arguments) in enumerate(programs):
-            advance(index, len(programs))
-            leaves, tree = jax.tree.flatten(arguments)
-            flat = _flat(function, tree)
-            program = export.export(flat, platforms=[manifest.kernels.platform], disabled_checks=checks)(*leaves)
-            (artifact / name).write_bytes(program.serialize())
-    advance(len(programs), len(programs))
+        for done, (file, (name, counts)) in enumerate(files.items()):
+            advance(done, len(files))
+            program = manifest.programs[name]
+            inputs = [placement.abstract(port.shape, port.dtype) for port in program.abstract_inputs(counts).values()]
+            adapters, cache = state if program.stateful else ({}, ())
+            leaves, tree = jax.tree.flatten((weights, adapters, cache, inputs))
+            flat = jax.jit(functools.partial(_call_with_leaves, compiled.functions[name], program, tree))
+            exported = export.export(flat, platforms=[manifest.kernels.platform], disabled_checks=allowed)(*leaves)
+            (artifact / file).write_bytes(exported.serialize())
+    advance(len(files), len(files))
 
 
 class StoredFunctions:
-    """`prefill`, `decode` and `head`. For shapes that no stored program takes, they turn to `lowered_again`."""
+    """Calls the exported functions. A file is read when a program of its size is first traced."""
 
-    def __init__(self, artifact: Path, files: Sequence[str], lowered_again: Callable[[], CompiledSpec]) -> None:
-        self._artifact = artifact
-        self._files = frozenset(files)
-        self._lowered_again = lowered_again
+    def __init__(self, artifact: Path, listed: Sequence[str], manifest: Manifest) -> None:
+        self._artifact, self._manifest = artifact, manifest
+        self._files = _function_files(manifest)
+        self.is_complete = self._files.keys() <= set(listed)
 
-    def prefill(self, weights: Weights, adapters: Adapters, cache: Cache, step: StepInput) -> tuple[jax.Array, Cache]:
-        return self._forward("prefill", weights, adapters, cache, step)
+    def functions(self) -> dict[str, Function]:
+        return {name: functools.partial(self._call, name) for name in self._manifest.programs}
 
-    def decode(self, weights: Weights, adapters: Adapters, cache: Cache, step: StepInput) -> tuple[jax.Array, Cache]:
-        return self._forward("decode", weights, adapters, cache, step)
+    def fixed_pages(self) -> tuple[int, ...] | None:
+        """The pages in each cache group that the functions were exported for, or None if they serve any number."""
+        manifest = self._manifest
+        file, name = next((file, name) for file, (name, _) in self._files.items() if manifest.programs[name].stateful)
+        arguments = self._read(file).in_avals
+        # The cache's arrays come just before the program's inputs.
+        first = len(arguments) - len(manifest.programs[name].inputs) - sum(len(g.arrays) for g in manifest.cache_groups)
+        pages = []
+        for group in manifest.cache_groups:
+            pages.append(arguments[first].shape[-1 - len(group.arrays[0].shape)])
+            first += len(group.arrays)
+        return None if any(map(export.is_symbolic_dim, pages)) else tuple(pages)
 
-    def head(self, weights: Weights, rows: jax.Array, live: jax.Array) -> jax.Array:
-        results = self._call(_head_file(len(rows)), weights, rows, live)
-        return self._lowered_again().head(weights, rows, live) if results is None else results[0]
-
-    def _forward(
-        self, phase: Phase, weights: Weights, adapters: Adapters, cache: Cache, step: StepInput
-    ) -> tuple[jax.Array, Cache]:
-        bucket = Bucket(phase=phase, tokens=len(step.tokens), sequences=len(step.lengths))
-        results = self._call(_step_file(bucket), weights, adapters, cache, step)
-        if results is None:
-            compiled = self._lowered_again()
-            return (compiled.decode if phase == "decode" else compiled.prefill)(weights, adapters, cache, step)
-        return results[0], jax.tree.unflatten(jax.tree.structure(cache), results[1:])
-
-    def _call(self, name: str, *arguments: Any) -> list[jax.Array] | None:
-        if name not in self._files:
-            return None
+    def _call(
+        self, name: str, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays
+    ) -> tuple[Arrays, Cache]:
+        program = self._manifest.programs[name]
+        shapes = {port: inputs[port].shape for port in program.inputs}
+        file = next(
+            file
+            for file, (owner, counts) in self._files.items()
+            if owner == name and shapes == {port: each.shape for port, each in program.abstract_inputs(counts).items()}
+        )
+        leaves = jax.tree.leaves((weights, adapters, cache, [inputs[port] for port in program.inputs]))
         try:
-            program = export.deserialize(bytearray((self._artifact / name).read_bytes()))
+            results = self._read(file).call(*leaves)
+        except ValueError:
+            raise TomlmError(f"{self._artifact / file} does not fit the manifest. {_REPAIR}") from None
+        outputs = dict(zip(program.outputs, results, strict=False))
+        return outputs, jax.tree.unflatten(jax.tree.structure(cache), results[len(outputs) :])
+
+    def _read(self, file: str) -> export.Exported:
+        try:
+            return export.deserialize(bytearray((self._artifact / file).read_bytes()))
         except Exception:  # A malformed flatbuffer can raise anything.
-            raise TomlmError(f"{self._artifact / name} is damaged. Use --relower. Or: {COMPILE_AGAIN}") from None
-        leaves = jax.tree.leaves(arguments)
-        if len(leaves) != len(program.in_avals) or not all(map(_fits, leaves, program.in_avals)):
-            return None
-        return list(program.call(*leaves))
+            raise TomlmError(f"{self._artifact / file} is damaged. {_REPAIR}") from None
+
+
+def _function_files(manifest: Manifest) -> dict[str, tuple[str, Counts]]:
+    """For each file, the program that it holds and its size."""
+    files: dict[str, tuple[str, Counts]] = {
+        f"{FUNCTIONS}/{bucket.phase}-{bucket.tokens}x{bucket.sequences}.stablehlo": (bucket.phase, bucket.counts)
+        for bucket in manifest.buckets
+    }
+    for rows in sorted({READ_ROWS, *(bucket.sequences for bucket in manifest.buckets)}):
+        files[f"{FUNCTIONS}/head-{rows}.stablehlo"] = ("head", Counts(rows=rows))
+    return files
+
+
+def _call_with_leaves(function: Function, program: Program, tree: Any, *leaves: jax.Array) -> list[jax.Array]:
+    """An exported function takes and gives flat lists of arrays, so that the file names none of our classes."""
+    weights, adapters, cache, inputs = jax.tree.unflatten(tree, leaves)
+    outputs, cache = function(weights, adapters, cache, dict(zip(program.inputs, inputs, strict=True)))
+    return jax.tree.leaves(([outputs[port] for port in program.outputs], cache))
 
 
 @contextlib.contextmanager
 def _no_source_locations() -> Iterator[None]:
-    """They would tell whoever gets the artifact the paths on this machine."""
+    """Source locations would tell whoever gets the artifact the paths on this machine."""
     limit = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         yield
     finally:
         jax.config.update("jax_traceback_in_locations_limit", limit)
-
-
-def _fits(array: jax.Array, wanted: Any) -> bool:
-    if (array.ndim, array.dtype) != (wanted.ndim, wanted.dtype):
-        return False
-    return all(
-        export.is_symbolic_dim(want) or size == want for size, want in zip(array.shape, wanted.shape, strict=True)
-    )
-
-
-def _step_file(bucket: Bucket) -> str:
-    return f"{FUNCTIONS}/{bucket.phase}-{bucket.tokens}x{bucket.sequences}.stablehlo"
-
-
-def _head_file(rows: int) -> str:
-    return f"{FUNCTIONS}/head-{rows}.stablehlo"
-
-
-def _flat(function: Callable[..., Any], tree: Any) -> Any:
-    return jax.jit(lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves))))
-
-
-def _programs(
-    compiled: CompiledSpec, placement: Placement, pages: tuple[int, ...] | None
-) -> Iterator[tuple[str, Callable[..., Any], Any]]:
-    manifest = compiled.manifest
-
-    def integers(*shape: int) -> Any:
-        return placement.abstract(shape, np.int32)
-
-    symbols: Any = export.symbolic_shape(",".join(f"pages{index}" for index in range(len(manifest.cache_groups))))
-    weights, adapters = placement.abstract_weights(), placement.abstract_adapters()
-    cache = placement.abstract_cache(pages or symbols)
-    for bucket in manifest.buckets:
-        each = integers(bucket.sequences)
-        tables = tuple(integers(bucket.sequences, group.table_width) for group in manifest.cache_groups)
-        step = StepInput(integers(bucket.tokens), integers(bucket.sequences + 1), each, each, tables, each)
-        forward = compiled.decode if bucket.phase == "decode" else compiled.prefill
-        yield _step_file(bucket), forward, (weights, adapters, cache, step)
-    for rows in sorted({READ_ROWS, *(bucket.sequences for bucket in manifest.buckets)}):
-        hidden = placement.abstract((rows, manifest.hidden_size), placement.kernels.activation_dtype)
-        yield _head_file(rows), compiled.head, (weights, hidden, integers())

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from tomlm.core.contract.manifest import Bucket, Manifest
+from tomlm.core.contract.programs import block_table
 from tomlm.core.kernels.sampling import FAILED, SETTINGS, LogitEdits
 from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT
@@ -25,17 +26,16 @@ class BufferLayout:
     @classmethod
     def of(cls, manifest: Manifest, bucket: Bucket) -> "BufferLayout":
         count = bucket.sequences
-        shapes = {"tokens": (bucket.tokens,), "offsets": (count + 1,), "live": (1,)}
-        shapes |= dict.fromkeys(("lengths", "total_lengths", "adapter_slots", "rows"), (count,))
+        inputs = manifest.programs[bucket.phase].abstract_inputs(bucket.counts)
+        shapes = {name: array.shape for name, array in inputs.items()} | {"live": (1,), "rows": (count,)}
         bursts = bucket.phase == "decode" and count == 1 and longest_burst(manifest) > 1
         if bursts:
             shapes |= {"burst": (1,), "stops": (MAX_BURST_STOPS,)}
-        tables = {f"table{index}": (count, group.table_width) for index, group in enumerate(manifest.cache_groups)}
         fields, start = [], 0
-        for name, shape in {**shapes, "settings": (count, len(SETTINGS)), **tables}.items():
+        for name, shape in {**shapes, "settings": (count, len(SETTINGS))}.items():
             fields.append((name, start, start + math.prod(shape), shape))
             start += math.prod(shape)
-        return cls(tuple(fields), len(tables), bursts)
+        return cls(tuple(fields), len(manifest.cache_groups), bursts)
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ class BufferLayout:
 def pack(step: Step, layout: BufferLayout) -> Int32[np.ndarray, " size"]:
     buffer = np.zeros(layout.size, np.int32)
     fields = layout.views(buffer)
-    tables = [fields[f"table{index}"] for index in range(layout.groups)]
+    tables = [fields[block_table(index)] for index in range(layout.groups)]
     tokens: list[int] = []
     offsets, row = [0], 0
     for index, chunk in enumerate(step.chunks):

@@ -38,7 +38,7 @@ class Placement:
                 f"This model was compiled for kernels that are not here ({manifest.kernels}). Compile it again."
             )
         self.manifest, self.kernels = manifest, kernels
-        self.is_cpu = manifest.kernels.platform == "cpu"
+        self.is_cpu = manifest.profile.is_host
         self.lockstep = mesh is None and jax.process_count() > 1
         """Whether other processes run the same steps, so that no decision may depend on timing or chance."""
         self.mesh: Any = mesh or (find_mesh(manifest) if manifest.devices > 1 or self.lockstep else None)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tomlm.core.contract.compiled import Cache, CompiledSpec, Forward, Head, StepInput
+from tomlm.core.contract.compiled import Cache, CompiledSpec, Function
 from tomlm.core.contract.manifest import Bucket
 from tomlm.core.kernels.cpu.sampler import sampler_for
 from tomlm.core.kernels.sampling import SETTINGS, LogitEdits
@@ -26,8 +26,9 @@ READ_ROWS, READ_CANDIDATES = 64, 256
 class _Model:
     """What a program closes over. Weights and adapters come as a flat list, which is quickest to dispatch."""
 
-    forward: Forward
-    head: Head
+    forward: Function
+    head: Function
+    inputs: tuple[str, ...]
     tree: Any
     sampler: Sampler
 
@@ -54,7 +55,13 @@ def lower_step(
     decoding, layout = bucket.phase == "decode", BufferLayout.of(compiled.manifest, bucket)
     vocab = vocab or compiled.manifest.vocab_size
     sampler = sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS)
-    model = _Model(compiled.decode if decoding else compiled.prefill, compiled.head, tree, sampler)
+    model = _Model(
+        compiled.functions[bucket.phase],
+        compiled.functions["head"],
+        tuple(compiled.manifest.programs[bucket.phase].inputs),
+        tree,
+        sampler,
+    )
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
     edits = abstract_edits(placement, bucket.sequences, vocab)
     # JAX keeps a function's programs as long as the function lives, so each gets its own, which ends with the model.
@@ -68,7 +75,13 @@ def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.
     hidden = placement.abstract((READ_ROWS, compiled.manifest.hidden_size), np.float32)
     candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
     flags = placement.abstract((), np.bool_), placement.abstract((), np.int32)
-    model = _Model(compiled.prefill, compiled.head, tree, sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS))
+    model = _Model(
+        compiled.functions["prefill"],
+        compiled.functions["head"],
+        (),
+        tree,
+        sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS),
+    )
     read = jax.jit(functools.partial(_read, model, placement.kernels.activation_dtype))
     return placement.lower(read, leaves, hidden, candidates, *flags)
 
@@ -98,15 +111,13 @@ def _step(
     fields = layout.views(buffer)
     given, live = fields["tokens"], fields["live"][0]
     tokens = jnp.where(given < 0, previous[jnp.maximum(~given, 0), 0], given)
-    tables = tuple(fields[f"table{index}"] for index in range(layout.groups))
 
     def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Array, Cache]:
-        lengths, total_lengths = fields["lengths"] + ahead, fields["total_lengths"] + ahead
-        inputs = StepInput(
-            jnp.maximum(tokens, 0), fields["offsets"], lengths, total_lengths, tables, fields["adapter_slots"]
-        )
-        hidden, cache = model.forward(weights, adapters, cache, inputs)
-        logits = model.head(weights, hidden[fields["rows"]], live)
+        inputs = {name: fields[name] for name in model.inputs} | {"tokens": jnp.maximum(tokens, 0)}
+        inputs |= {name: fields[name] + ahead for name in ("lengths", "total_lengths")}
+        outputs, cache = model.forward(weights, adapters, cache, inputs)
+        hidden = outputs["hidden"]
+        logits = model.head(weights, {}, (), {"hidden": hidden[fields["rows"]], "live": live})[0]["logits"]
         settings = fields["settings"] + ahead * np.array([[name == "position" for name in SETTINGS]], np.int32)
         return model.sampler.sample(logits, settings, edits, live), hidden, cache
 
@@ -139,7 +150,7 @@ def _read(
     live: Int[Array, ""],
 ) -> Int[Array, "rows results"]:
     weights, _ = jax.tree.unflatten(model.tree, leaves)
-    logits = model.head(weights, hidden.astype(dtype), live)
+    logits = model.head(weights, {}, (), {"hidden": hidden.astype(dtype), "live": live})[0]["logits"]
     return model.sampler.score(logits, candidates, wants_top, live)
 
 

@@ -29,7 +29,7 @@ def longest_burst(manifest: Manifest) -> int:
 
     A CPU's cores are the host's too, so there the cost of a dispatch can't be hidden. It can only be shared.
     """
-    can_burst = manifest.kernels.platform == "cpu" and Bucket(phase="decode", tokens=1, sequences=1) in manifest.buckets
+    can_burst = manifest.profile.is_host and Bucket(phase="decode", tokens=1, sequences=1) in manifest.buckets
     return max(min(BURST_BYTES // manifest.weight_bytes, MAX_BURST), 1) if can_burst else 1
 
 

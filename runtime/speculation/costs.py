@@ -5,12 +5,6 @@ import math
 
 from tomlm.core.contract.manifest import Manifest
 
-BYTES_PER_MULTIPLY = {"cpu": 0.5, "cuda": 0.012}
-"""How many bytes a device reads in the time that it multiplies one weight by one more row.
-
-The CPU's figure was measured on two AVX2 cores. It overstates the cost on wider ones, where a lower figure gave
-no clear gain. The GPU's follows from an H100's data sheet.
-"""
 DISPATCH_SHARE = 0.05
 """The dispatch and the wait for its result, as a share of reading the target's weights."""
 
@@ -25,7 +19,7 @@ class StepCost:
     @classmethod
     def of(cls, manifest: Manifest, target: Manifest | None = None) -> "StepCost":
         parameters = sum(math.prod(info.shape) for info in manifest.weights.values())
-        per_multiply = BYTES_PER_MULTIPLY.get(manifest.kernels.platform, BYTES_PER_MULTIPLY["cuda"])
+        per_multiply = manifest.profile.bytes_per_multiply
         return cls(
             manifest.weight_bytes + DISPATCH_SHARE * (target or manifest).weight_bytes, per_multiply * parameters
         )

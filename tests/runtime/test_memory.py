@@ -17,9 +17,11 @@ from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.host_memory import cgroup_headroom, free_host_bytes
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.schedule.cache.sizing import MIB, PoolSize, capacity, default_budget, scratch_bytes, size_pool
+from tomlm.runtime.schedule.cache.sizing import PoolSize, capacity, default_budget, scratch_bytes, size_pool
 
 PAGE_BYTES = 4 * PAGE
+
+MIB = 2**20
 
 
 def with_pages_of(shape, dtype, context):

@@ -13,6 +13,7 @@ import numpy as np
 
 from tomlm.core.contract import manifest as contract
 from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.programs import block_table, text_programs
 from tomlm.core.kernels.choice import KernelChoice, choose_kernels
 from tomlm.core.kernels.operands import Batch
 from tomlm.runtime.request import Adapter, Request, Sampling
@@ -41,6 +42,7 @@ def toy_manifest(layouts=("paged",), slots=0, threshold=None, context=CONTEXT):
         max_context=context,
         stop_ids=(),
         prefill_again_past=threshold,
+        programs=text_programs([group.table_width for group in groups], 1, VOCAB, "float32"),
         buckets=[
             contract.Bucket(phase="prefill", tokens=CHUNK, sequences=ROWS),
             contract.Bucket(phase="decode", tokens=1, sequences=1),
@@ -78,7 +80,8 @@ class Toy:
         manifest = toy_manifest(self.layouts, self.slots, self.threshold)
         forward = _forward(self.layouts, self.threshold)
         flag = np.full((1, VOCAB), self.is_bigram, np.float32)  # As data, so that both kinds share their programs.
-        self.compiled = CompiledSpec(manifest, "{}", forward, forward, _head, lambda _: np.vstack([self.table, flag]))
+        functions = {"prefill": forward, "decode": forward, "head": _head}
+        self.compiled = CompiledSpec(manifest, "{}", functions, lambda _: np.vstack([self.table, flag]))
 
     def logits(self, tokens, shift=0, horizon=None):
         if self.is_bigram:
@@ -104,23 +107,26 @@ def _forward(layouts, threshold):
     """Cached, so that toys of one shape share their programs."""
 
     def forward(weights, adapters, cache, step):
-        batch = Batch.of(step.offsets, step.lengths, len(step.tokens), False)
-        owners, positions, rows = batch.owners, batch.positions, jnp.arange(len(step.tokens))
+        batch = Batch.of(step["offsets"], step["lengths"], len(step["tokens"]), False)
+        owners, positions, rows = batch.owners, batch.positions, jnp.arange(len(step["tokens"]))
         shifts = (
-            jnp.zeros_like(step.lengths) if threshold is None else (step.total_lengths > threshold).astype(jnp.int32)
+            jnp.zeros_like(step["lengths"])
+            if threshold is None
+            else (step["total_lengths"] > threshold).astype(jnp.int32)
         )
         for down, up in adapters.values():
             by_slot = (up @ down)[:, 0, 0].astype(jnp.int32)
-            shifts += jnp.where(step.adapter_slots >= 0, by_slot[step.adapter_slots], 0)
-        values = jnp.where(batch.is_live, (step.tokens + shifts[owners]) * (positions + 1), 0)
+            shifts += jnp.where(step["adapter_slots"] >= 0, by_slot[step["adapter_slots"]], 0)
+        values = jnp.where(batch.is_live, (step["tokens"] + shifts[owners]) * (positions + 1), 0)
+        tables = [step[block_table(group)] for group in range(len(layouts))]
         total, updated = 0, []
-        for layout, (pool,), table in zip(layouts, cache, step.tables, strict=True):
+        for layout, (pool,), table in zip(layouts, cache, tables, strict=True):
             if layout == "state":
-                before = jnp.where(step.lengths > jnp.diff(step.offsets), pool[table[:, 0], 0], 0)
+                before = jnp.where(step["lengths"] > jnp.diff(step["offsets"]), pool[table[:, 0], 0], 0)
                 earlier = (owners[:, None] == owners[None, :]) & (rows[:, None] >= rows[None, :])
                 sums = before[owners] + jnp.where(earlier, values[None, :], 0).sum(1)
-                pages = jnp.where(step.lengths > 0, table[:, 0], len(pool))
-                pool = pool.at[pages, 0].set(sums[step.offsets[1:] - 1], mode="drop")
+                pages = jnp.where(step["lengths"] > 0, table[:, 0], len(pool))
+                pool = pool.at[pages, 0].set(sums[step["offsets"][1:] - 1], mode="drop")
             else:
                 at = jnp.arange(CONTEXT)
                 pages = table[owners][:, at // PAGE % table.shape[1]]
@@ -131,14 +137,14 @@ def _forward(layouts, threshold):
                 sums = jnp.where(visible, pool[pages, at[None, :] % PAGE], 0).sum(1)
             total += sums
             updated.append((pool,))
-        row = jnp.where(weights["table"][-1, 0] == 1, step.tokens, total % STATES)
-        return row.astype(jnp.float32)[:, None], tuple(updated)
+        row = jnp.where(weights["table"][-1, 0] == 1, step["tokens"], total % STATES)
+        return {"hidden": row.astype(jnp.float32)[:, None]}, tuple(updated)
 
     return forward
 
 
-def _head(weights, hidden, live):
-    return weights["table"][hidden[:, 0].astype(jnp.int32)]
+def _head(weights, adapters, cache, inputs):
+    return {"logits": weights["table"][inputs["hidden"][:, 0].astype(jnp.int32)]}, cache
 
 
 class Sample:

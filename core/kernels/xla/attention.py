@@ -38,8 +38,8 @@ def write(
     batch: Batch,
 ) -> Pool:
     pages, page_size = pool[0].shape[:2]
-    page = table[batch.owners, batch.positions // page_size % table.shape[1]]
-    page, slot = jnp.where(batch.is_live, page, pages), batch.positions % page_size
+    page = table[batch.owners, batch.slots // page_size % table.shape[1]]
+    page, slot = jnp.where(batch.is_live, page, pages), batch.slots % page_size
     stored = _encode(shape, [keys] if values is None else [keys, values])
     return tuple(
         array.at[page, slot].set(new.view(array.dtype), mode="drop") for array, new in zip(pool, stored, strict=True)
@@ -60,7 +60,7 @@ def read(
         return _read_by_page(shape, grouped, pool, table, batch, sinks, slopes).astype(queries.dtype)
 
     def visit(sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], out: Array) -> Array:
-        attended = _read_sequence(shape, grouped[rows], batch.positions[rows], pool, table[sequence], sinks, slopes)
+        attended = _read_sequence(shape, grouped[rows], batch.slots[rows], pool, table[sequence], sinks, slopes)
         return set_rows(out, rows, inside, attended)
 
     out = jnp.zeros((*queries.shape[:2], shape.value_dim), queries.dtype)
@@ -110,8 +110,8 @@ def _read_by_page(
     """Decoding. The pages that any row sees form one list, so short sequences do not pay for a long one."""
     rows, page_size = queries.shape[0], pool[0].shape[1]
     block_pages = min(page_size, table.size)  # A GPU has larger pages than a CPU, and needs more of them to be busy.
-    firsts = shape.first_visible(batch.positions)
-    counts = jnp.where(batch.is_live, batch.positions // page_size - firsts // page_size + 1, 0)
+    firsts = shape.first_visible(batch.slots)
+    counts = jnp.where(batch.is_live, batch.slots // page_size - firsts // page_size + 1, 0)
     ends = jnp.cumsum(counts)
 
     def visit(index: Int[Array, ""], sums: Sums) -> Sums:
@@ -120,7 +120,7 @@ def _read_by_page(
         owners = jnp.sum(listed[:, None] >= ends[None, :-1], axis=1)
         pages = listed + (firsts // page_size - ends + counts)[owners]
         at = pages[:, None] * page_size + jnp.arange(page_size)[None, :]
-        ahead = at - batch.positions[owners, None]
+        ahead = at - batch.slots[owners, None]
         visible = (ahead <= 0) & (at >= firsts[owners, None]) & (listed < ends[-1])[:, None]
         stored = [array[table[owners, pages % table.shape[1]]] for array in pool]
         keys, values = _decode(shape, stored, visible, queries.dtype)

@@ -50,7 +50,7 @@ def linear_recurrence(
     `u` is the value, or with a `strength` the delta rule's `strength * (value - k @ S)`, taken after the decay.
     """
     if batch.decoding:
-        state = jnp.where((batch.positions > 0)[:, None, None, None], states[pages], 0)
+        state = jnp.where((batch.slots > 0)[:, None, None, None], states[pages], 0)
         state *= jnp.exp(log_decay)[..., None, None]
         if strength is not None:
             values = strength[..., None] * (values - (keys[..., None] * state).sum(-2))
@@ -64,7 +64,7 @@ def linear_recurrence(
             return jnp.where(inside.reshape(-1, *[1] * (array.ndim - 1)), array[rows], 0).swapaxes(0, 1)
 
         out, states = carry
-        state = jnp.where(batch.positions[rows[0]] > 0, states[pages[sequence]], 0)
+        state = jnp.where(batch.slots[rows[0]] > 0, states[pages[sequence]], 0)
         strengths = None if strength is None else take(strength)
         result, state = jax.vmap(_chunk)(take(queries), take(keys), take(values), take(log_decay), strengths, state)
         return set_rows(out, rows, inside, result.swapaxes(0, 1)), states.at[pages[sequence]].set(state)

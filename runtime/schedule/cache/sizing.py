@@ -12,7 +12,6 @@ from tomlm.core.contract.manifest import CacheGroup, Manifest
 from tomlm.core.errors import TomlmError
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels may address an array with 32 bits.
-MIB = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,14 +95,8 @@ def cache_budgets(models: list[Manifest], free: int, kv_memory: int | None) -> l
 
 
 def default_budget(manifest: Manifest, free: int) -> int:
-    """What the pool may take of a device's memory, of which `free` bytes are left after the weights.
-
-    The pool's size is part of each program, so it is rounded: the next start should hit the compilation cache.
-    """
-    free -= scratch_bytes(manifest)
-    if manifest.kernels.platform == "cpu":
-        return int(2 ** ((free // 2).bit_length() - 1)) if free > 1 else 0
-    return free - free % (64 * MIB)
+    """What the pool may take of a device's memory, of which `free` bytes are left after the weights."""
+    return manifest.profile.cache_budget(free - scratch_bytes(manifest))
 
 
 def scratch_bytes(manifest: Manifest) -> int:
@@ -119,7 +112,7 @@ def scratch_bytes(manifest: Manifest) -> int:
     factors = sum(site.inputs + site.outputs for site in manifest.adapter_sites.values())
     adapters = manifest.adapter_slots * manifest.adapter_rank * factors
     floats = 4 * tokens * max(widths, default=manifest.hidden_size) + 8 * rows * manifest.vocab_size + adapters
-    return 4 * floats + (0 if manifest.kernels.platform == "cpu" else _weight_copy_bytes(manifest))
+    return 4 * floats + (0 if manifest.profile.is_host else _weight_copy_bytes(manifest))
 
 
 def _weight_copy_bytes(manifest: Manifest) -> int:

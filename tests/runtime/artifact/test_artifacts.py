@@ -174,7 +174,7 @@ def test_every_file_is_checked(artifact):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "in format 2"),
+        ("manifest.json", lambda data: data.replace(b'"format": 2', b'"format": 3'), "in format 3"),
         ("manifest.json", lambda data: data.replace(b'"vocab_size"', b'"words"'), "manifest.json: "),
         ("manifest.json", lambda data: data.replace(b'"encoding": "plain"', b'"encoding": "int8"'), "no valid form"),
         ("build.json", lambda data: data.replace(b'"kv_memory": null', b'"kv_memory": -1'), "kv_memory"),
