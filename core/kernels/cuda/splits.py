@@ -1,4 +1,4 @@
-"""Share keys out over the chip by how many there are, so that one long sequence fills it, and merge the results."""
+"""Attention is split over keys, so that one long sequence fills the card, and the splits' results are merged."""
 
 import dataclasses
 
@@ -11,36 +11,49 @@ from tomlm.core.kernels.xla.attention import MASKED
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    """Runs of one tile's keys, cut at page edges. Splits left over come last, and are empty."""
+    """A split is a run of the keys that one tile of queries sees, cut at page edges.
+
+    A tile's splits are neighbours. Splits left over come last, and are empty.
+    """
 
     tiles: Int[Array, " splits"]
+    turns: Int[Array, " splits"]
+    """Each split's place among those of its tile."""
     starts: Int[Array, " splits"]
     stops: Int[Array, " splits"]
+    counts: Int[Array, " tiles"]
     of_tile: Int[Array, "most tiles"]
+    """The splits of each tile, where `is_real`."""
     is_real: Bool[Array, "most tiles"]
 
     @classmethod
     def share(
         cls, starts: Int[Array, " tiles"], stops: Int[Array, " tiles"], page: int, wanted: int, most: int
     ) -> "Splits":
-        """About `wanted` splits of equal length in all, and at `most` so many for one tile."""
+        """Cuts the tiles' keys into about `wanted` splits of equal length, of which no tile has more than `most`.
+
+        Each tile that sees a key gets one split, and fewer than `wanted` are added to those.
+        """
         pages = jnp.where(starts < stops, (stops + page - 1) // page - starts // page, 0)
         counts = jnp.minimum(-(-pages // (pages.sum() // wanted + 1)), most)
         ends = jnp.cumsum(counts)
 
         split = jnp.arange(min(starts.size + wanted, starts.size * most))
         tile = jnp.sum(split[:, None] >= ends[None, :-1], axis=1)
-        turn, turns = split - (ends - counts)[tile], jnp.maximum(counts[tile], 1)
+        turn, count = split - (ends - counts)[tile], jnp.maximum(counts[tile], 1)
 
         def edge(turn: Array) -> Array:
-            return (starts[tile] // page + pages[tile] * turn // turns) * page
+            return (starts[tile] // page + pages[tile] * turn // count) * page
 
-        is_real = jnp.arange(most)[:, None] < counts
+        every_turn = jnp.arange(most)[:, None]
+        is_real = every_turn < counts[None, :]
         return cls(
             tiles=tile,
+            turns=turn,
             starts=jnp.maximum(edge(turn), starts[tile]),
             stops=jnp.where(split < ends[-1], jnp.minimum(edge(turn + 1), stops[tile]), 0),
-            of_tile=jnp.where(is_real, ends - counts + jnp.arange(most)[:, None], 0),
+            counts=counts,
+            of_tile=jnp.where(is_real, (ends - counts)[None, :] + every_turn, 0),
             is_real=is_real,
         )
 
@@ -51,7 +64,7 @@ def merge(
     is_real: Bool[Array, "most tokens"],
     sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads value_dim"]:
-    """The splits' mean, weighted by their sums.
+    """Returns the mean of the splits' results, weighted by their softmax sums.
 
     A softmax would take four launches. This is one reduction over (log-sum, mean) pairs, held as complex numbers
     because XLA fuses nothing after a reduction that has two results.
