@@ -1,148 +1,147 @@
-"""Pick the kernels for a device, check them on it, and find them again from an artifact's record."""
+"""Choose the kernels for a device, check them on it, and find them again from a manifest's record."""
 
 import dataclasses
 import logging
 import os
 from collections.abc import Iterable
-from typing import Literal
 
 import jax
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cpu import available_kernels
-from tomlm.core.kernels.cuda.targets import TARGETS
-from tomlm.core.kernels.cuda.trials import AttentionTrial, MatrixTrial, Trial, failure
+from tomlm.core.kernels.backends import FAST_BACKENDS, XLA
+from tomlm.core.kernels.base import Dtype as Dtype
+from tomlm.core.kernels.cpu import CpuKernels
+from tomlm.core.kernels.cuda import first_use, targets
+from tomlm.core.kernels.cuda.targets import TARGETS, Card
+from tomlm.core.kernels.cuda.trials import AttentionTrial, MatrixTrial, Trial
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape
+from tomlm.core.kernels.registry import Verdict
 
 logger = logging.getLogger(__name__)
 
-Dtype = Literal["float32", "bfloat16"]
-HOPPER, OLDEST_MOSAIC = (9, 0), (0, 11, 2)
+VERSION = 1
+"""Rises when a change to a kernel or to its tiling makes exported functions unusable."""
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelChoice:
-    """A set of kernels, as plain data."""
+    """The kernels that a model was compiled with, as a manifest stores them."""
 
     name: str
     version: int
     platform: str
     dtype: Dtype
     disabled: tuple[str, ...] = ()
-    """Kernels of the set that failed their check, and that XLA stands in for."""
+    """The kernels that failed their check, and that the next in the registry stands in for."""
     trials: tuple[Trial, ...] = dataclasses.field(default=(), compare=False)
     """What a GPU must pass before it runs functions that were exported with these kernels."""
+    card: Card | None = None
 
     @classmethod
     def of(cls, kernels: Kernels) -> "KernelChoice":
-        checks = (getattr(kernels, field, ()) for field in ("disabled", "trials"))
-        return cls(kernels.name, kernels.version, kernels.platform, kernels.dtype, *checks)
+        trials = kernels.trials if isinstance(kernels, _CheckedKernels) else ()
+        return cls(kernels.name, VERSION, kernels.platform, kernels.dtype, kernels.disabled, trials, kernels.card)
 
     def restore(self) -> Kernels | None:
-        """The kernels, registered and ready, or None if this installation or device can't use them."""
-        if self.name == Kernels.name:
-            kernels = Kernels(self.platform, self.dtype)
-        elif self.platform == "cuda":
-            kernels = _gpu_kernels(self.dtype, _capability() or HOPPER)
-            kernels = _checked(kernels, self.trials, self.disabled)
-        else:
-            kernels = _cpu_kernels(self.dtype)
+        """The same kernels, ready to trace with, or None if this installation lacks them. No device is needed."""
+        only = None if "+" in self.name else self.name
+        kind = CpuKernels if self.name == "cpu" else Kernels
+        kernels = kind(self.platform, self.dtype, self.card, only=only, disabled=self.disabled)
         return kernels if KernelChoice.of(kernels) == self else None
+
+    def obstacle(self) -> str | None:
+        """Why functions that were exported with these kernels must not run in this process, or None if they may."""
+        platform, card = _local_platform(), targets.local_card()
+        if self.platform != platform:
+            return f"it was compiled for {self.platform} and this is {platform}"
+        if self.card and card and self.card.device_kind != card.device_kind:
+            return f"it was compiled for the {self.card.device_kind} and this is the {card.device_kind}"
+        kernels = self.restore()
+        if kernels is None:
+            return f"it was compiled for version {self.version} of the {self.name} kernels, which can't run here"
+        if kernels.backends and _only() not in (None, self.name):
+            return f"it was compiled with the {self.name} kernels, and TOMLM_KERNELS={_only()} is set"
+        if failed := _failed_kernels(kernels, self.trials):
+            return f"the {failed[0]} kernel failed its check on this card"
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _CheckedKernels(Kernels):
+    trials: tuple[Trial, ...] = ()
 
 
 def choose_kernels(dtype: Dtype, target: str | None = None) -> Kernels:
     """The fastest kernels for the named GPU, or else for JAX's default device."""
-    capability = _capability() if target is None else TARGETS[target].capability
-    if capability is not None:
-        kernels = _gpu_kernels(dtype, capability)
-    elif jax.default_backend() == "cpu":
-        kernels = _cpu_kernels(dtype)
-    else:
-        kernels = _Fallback(jax.default_backend(), dtype, f"there are no kernels for {jax.default_backend()}")
-    if isinstance(kernels, _Fallback):
-        logger.info("Using the plain XLA kernels: %s.", kernels.reason)
+    card = targets.local_card() if target is None else TARGETS[target].card
+    kernels = Kernels("cuda" if card else _local_platform(), dtype, card, only=_only())
+    if kernels.name == "cpu":
+        return CpuKernels("cpu", dtype, only=_only())
+    if not any(backend.is_meant_for(kernels) for backend in FAST_BACKENDS):
+        logger.info("Using the plain XLA kernels: there are no others for %s.", kernels.platform)
     return kernels
 
 
 def check_kernels(kernels: Kernels, shapes: Iterable[AttentionShape], matrices: Iterable[Matrix]) -> Kernels:
-    """The same kernels, less any that disagree with their XLA twins on this device for this model's local shapes."""
-    if kernels.platform != "cuda" or kernels.name == Kernels.name:
-        return kernels
-    verdicts: dict[Trial, str] = {
-        AttentionTrial.of(shape, decoding): kernels.explain_attention(shape, decoding)
-        for shape in shapes
-        for decoding in (True, False)
-    }
-    verdicts |= {MatrixTrial.of(matrix): kernels.explain_linear(matrix) for matrix in matrices}
-    for kernel, verdict in sorted({(trial.kernel, verdict) for trial, verdict in verdicts.items()}):
-        if ":" in verdict:
-            logger.info("Some %s falls back to %s.", kernel, verdict)
-    return _checked(kernels, tuple(trial for trial, verdict in verdicts.items() if verdict == kernels.name), ())
+    """Disable each GPU kernel that fails at a model's shapes on one device, and log what falls back.
+
+    A kernel for a card that is not here is checked later, when an artifact's functions first meet that card.
+    """
+    phases = [(shape, decoding) for shape in shapes for decoding in (True, False)]
+    matrices = list(matrices)
+    if kernels.card is not None:
+        trials: list[Trial] = [AttentionTrial.of(shape, decoding) for shape, decoding in phases]
+        trials += [MatrixTrial.of(matrix) for matrix in matrices]
+        # The kernel that takes a failed one's place must be checked in its turn.
+        while failed := _failed_kernels(kernels, trials):
+            kernels = dataclasses.replace(kernels, disabled=(*kernels.disabled, *failed))
+        kernels = _CheckedKernels(**vars(kernels), trials=_needed(kernels, trials))
+
+    verdicts = [kernels.attention_verdict(shape, decoding) for shape, decoding in phases]
+    verdicts += [kernels.linear_verdict(matrix) for matrix in matrices]
+    _log_fallbacks(kernels, verdicts)
+    return kernels
 
 
-@dataclasses.dataclass(frozen=True)
-class _Fallback(Kernels):
-    """Plain XLA, and why."""
-
-    reason: str
-
-    def explain_linear(self, matrix: Matrix) -> str:
-        return f"xla: {self.reason}"
-
-    def explain_attention(self, shape: AttentionShape, decoding: bool) -> str:
-        return f"xla: {self.reason}"
+def _needed(kernels: Kernels, trials: Iterable[Trial]) -> tuple[Trial, ...]:
+    """The distinct trials that reach a kernel other than the twin."""
+    return tuple(trial for trial in dict.fromkeys(trials) if trial.verdict(kernels).backend != XLA.name)
 
 
-def _forced() -> str | None:
+def _failed_kernels(kernels: Kernels, trials: Iterable[Trial]) -> list[str]:
+    """The kernels that fail a trial on the local GPU. None does if they are meant for another device."""
+    card = targets.local_card()
+    if card is None or kernels.card is None or card.device_kind != kernels.card.device_kind:
+        return []
+    failures = first_use.failures(kernels, _needed(kernels, trials))
+    for trial, problem in failures.items():
+        logger.warning(
+            "THE %s KERNEL FAILED ITS CHECK ON THIS GPU, so a slower one takes its place. "
+            "Please report this: %s, with %s.",
+            trial.verdict(kernels).kernel.upper(),
+            problem,
+            trial,
+        )
+    return list(dict.fromkeys(trial.verdict(kernels).kernel for trial in failures))
+
+
+def _log_fallbacks(kernels: Kernels, verdicts: list[Verdict]) -> None:
+    fallbacks = [verdict for verdict in dict.fromkeys(verdicts) if verdict.is_fallback]
+    if fallbacks and not kernels.backends:
+        logger.info("Using the plain XLA kernels: %s.", fallbacks[0].reasons)
+        return
+    for verdict in fallbacks:
+        logger.info("Some %s falls back to %s: %s.", verdict.operation, verdict.backend, verdict.reasons)
+
+
+def _local_platform() -> str:
+    return "cuda" if targets.local_card() else jax.default_backend()
+
+
+def _only() -> str | None:
     wanted = os.environ.get("TOMLM_KERNELS", "")
-    if wanted not in ("", "xla"):
-        logger.warning("TOMLM_KERNELS=%s is ignored: set it to xla, or unset it.", wanted)
-    return "TOMLM_KERNELS=xla is set" if wanted == "xla" else None
-
-
-def _cpu_kernels(dtype: Dtype) -> Kernels:
-    if reason := _forced():
-        return _Fallback("cpu", dtype, reason)
-    return available_kernels(dtype) or _Fallback("cpu", dtype, "the C++ kernels were not built")
-
-
-def _gpu_kernels(dtype: Dtype, capability: tuple[int, ...]) -> Kernels:
-    if reason := _forced():
-        return _Fallback("cuda", dtype, reason)
-    if capability != HOPPER:
-        return _Fallback("cuda", dtype, "the GPU kernels need a Hopper card")
-    if dtype != "bfloat16":
-        return _Fallback("cuda", dtype, "the GPU kernels work in bfloat16")
-    if jax.__version_info__ < OLDEST_MOSAIC:
-        return _Fallback("cuda", dtype, f"the GPU kernels need jax 0.11.2 on Python 3.12, not jax {jax.__version__}")
-    from tomlm.core.kernels.cuda.hopper import HopperKernels
-
-    return HopperKernels("cuda", dtype)
-
-
-def _capability() -> tuple[int, ...] | None:
-    """Of the default device, if that is an NVIDIA GPU."""
-    device = jax.local_devices()[0]
-    if "cuda" not in device.client.platform_version.lower():
-        return None
-    return tuple(int(part) for part in device.compute_capability.split("."))
-
-
-def _checked(kernels: Kernels, trials: tuple[Trial, ...], disabled: tuple[str, ...]) -> Kernels:
-    if isinstance(kernels, _Fallback):
-        return kernels
-    from tomlm.core.kernels.cuda.hopper import HopperKernels
-
-    assert isinstance(kernels, HopperKernels)
-    for trial in trials if _capability() == HOPPER else ():
-        if trial.kernel not in disabled and (problem := failure(trial, kernels)):
-            logger.warning(
-                "THE %s KERNEL FAILED ITS CHECK ON THIS GPU, so the slower XLA version takes its place. "
-                "Please report this: %s, with %s.",
-                trial.kernel.upper(),
-                problem,
-                trial,
-            )
-            disabled = (*disabled, trial.kernel)
-    return dataclasses.replace(kernels, trials=trials, disabled=disabled)
+    names = [backend.name for backend in (*FAST_BACKENDS, XLA)]
+    if wanted and wanted not in names:
+        logger.warning("TOMLM_KERNELS=%s is ignored: set it to one of %s, or unset it.", wanted, ", ".join(names))
+    return wanted if wanted in names else None

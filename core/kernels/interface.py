@@ -1,7 +1,7 @@
-"""The plain XLA kernels. They define every signature, and are the twins that faster kernels are tested against."""
+"""The operations that layers call. Each goes to the first implementation in the registry that can serve it."""
 
 import dataclasses
-from typing import ClassVar, Literal
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,43 +9,64 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels import registry
+from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
+from tomlm.core.kernels.base import AttentionKernel, Machine, MatmulKernel, RecurrenceKernel
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
-from tomlm.core.kernels.xla import attention, linear
+from tomlm.core.kernels.profile import profile_of
+from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
+from tomlm.core.kernels.xla import recurrence
+from tomlm.core.kernels.xla.sampler import Sampler
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
-    """A set of kernels for one platform. A faster set overrides what it covers, and leaves the rest to these."""
+class Kernels(Machine):
+    """The kernels for one machine. `Kernels(platform, dtype)` is plain XLA, the twin that the rest are tested against.
 
-    name: ClassVar[str] = "xla"
-    version: ClassVar[int] = 1
-    """Rises when a change makes exported functions unusable."""
+    `choose_kernels` gives the fastest.
+    """
 
-    platform: str
-    dtype: Literal["float32", "bfloat16"]
+    only: str | None = XLA.name
+    """The one backend to use, with XLA for what it can't serve. None allows them all."""
+    disabled: tuple[str, ...] = ()
+    """The kernels that failed their check on this card, each named as `Verdict.kernel` names it."""
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        """The backends other than XLA that can run here."""
+        return tuple(backend for backend in FAST_BACKENDS if not self._backend_obstacle(backend))
+
+    @property
+    def name(self) -> str:
+        return "+".join(backend.name for backend in self.backends) or XLA.name
+
+    @property
+    def custom_calls(self) -> tuple[str, ...]:
+        """The targets that `jax.export` must be told to allow."""
+        return tuple(target for backend in self.backends for target in backend.custom_calls())
 
     @property
     def activation_dtype(self) -> DTypeLike:
-        """What layers pass to each other. A CPU has no use for narrow activations."""
-        return jnp.float32 if self.platform == "cpu" else jnp.dtype(self.dtype)
+        """What layers pass to each other."""
+        return jnp.dtype(profile_of(self.platform).activation_dtype(self.dtype))
 
     @property
     def page_size(self) -> int:
-        return 16 if self.platform == "cpu" else 64
+        return profile_of(self.platform).page_size
 
     def tile(self, matrix: Matrix) -> Matrix:
-        """Reorder a NumPy matrix for these kernels, once, at load. Given abstract shapes, return abstract shapes."""
-        return matrix
+        """Reorder a NumPy matrix for its kernel, once, at load. Given abstract shapes, return abstract shapes."""
+        return self._matmul(matrix)[0].tile(matrix)
 
     def embed(self, matrix: Matrix, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
-        """Rows of a matrix, in float32."""
-        return matrix.take(ids).unpack(jnp.float32)
+        """Look up rows of a matrix, in float32."""
+        return self._matmul(matrix)[0].embed(matrix, ids)
 
     def linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]
     ) -> Float[Array, "rows outputs"]:
         """`x @ matrix.T` in float32. Rows from `live` on are padding: their results are finite and mean nothing."""
-        return linear.linear(x, matrix, self._operand_dtype(matrix))
+        return self._matmul(matrix)[0].linear(x, matrix, live)
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]
@@ -54,11 +75,11 @@ class Kernels:
 
         The results for rows left over mean nothing, and may be NaN.
         """
-        return linear.grouped_linear(x, matrix, sizes, self._operand_dtype(matrix))
+        return self._matmul(matrix)[0].grouped_linear(x, matrix, sizes)
 
     def page_shapes(self, shape: AttentionShape) -> tuple[jax.ShapeDtypeStruct, ...]:
-        """One page of each array in a layer's pool."""
-        return attention.page_shapes(shape, self.page_size, self.platform)
+        """The shape of one page of each array in a layer's pool."""
+        return self._attention(shape, decoding=True)[0].page_shapes(shape, self.page_size)
 
     def attend(
         self,
@@ -74,22 +95,110 @@ class Kernels:
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]:
         """Store the new keys and values in place, then attend causally. With no keys, only read the pool.
 
-        Position `p` of sequence `s` lives in page `table[s, p // page_size % width]`, which serves every KV layout.
+        Slot `p` of sequence `s` lives in page `table[s, p // page_size % width]`, which serves every KV layout.
         Slots that no live query sees may hold anything, NaN included; table entries that none needs are still valid
         page numbers. Padding rows write nothing and get finite results. A sink is one more logit in its head's softmax.
-        A slope times (key position - query position) is added to each score.
+        A slope times (key's slot - query's slot) is added to each score.
         """
-        if keys is not None:
-            pool = attention.write(shape, keys, values, pool, table, batch)
-        return attention.read(shape, queries, pool, table, batch, sinks, slopes), pool
+        kernel, _ = self._attention(shape, batch.decoding)
+        return kernel.attend(shape, queries, keys, values, pool, table, batch, sinks, slopes)
+
+    def causal_conv(
+        self,
+        x: Float[Array, "tokens channels"],
+        weight: Float[Array, "channels taps"],
+        tails: Float[Array, "pages kept channels"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]:
+        """A depthwise convolution, which XLA fuses well on any machine. `tails` holds each sequence's last inputs."""
+        return recurrence.causal_conv(x, weight, tails, pages, batch)
+
+    def linear_recurrence(
+        self,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens heads key_dim"],
+        values: Float[Array, "tokens heads value_dim"],
+        log_decay: Float[Array, "tokens heads"],
+        strength: Float[Array, "tokens heads"] | None,
+        states: Float[Array, "pages heads key_dim value_dim"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+        """For each token, `S = decay * S + outer(k, u)` and the result is `q @ S`.
+
+        `u` is the value, or with a `strength` the delta rule's `strength * (value - k @ S)`, taken after the decay.
+        """
+        kernel, _ = self._recurrence(keys.shape[-1], values.shape[-1], batch.decoding)
+        return kernel.linear_recurrence(queries, keys, values, log_decay, strength, states, pages, batch)
+
+    def sampler(self, vocab: int, top: int) -> Sampler:
+        """A sampler that chooses among the first `vocab` tokens, and can report the `top` likeliest."""
+        kernel, _ = self._select("sampling", registry.SAMPLING, lambda kernel: kernel.obstacle(vocab))
+        return kernel.sampler(vocab, top)
+
+    def attention_verdict(self, shape: AttentionShape, decoding: bool) -> Verdict:
+        return self._attention(shape, decoding)[1]
+
+    def linear_verdict(self, matrix: Matrix) -> Verdict:
+        """The verdict for a matrix, or for a stack of experts."""
+        return self._matmul(matrix)[1]
+
+    def recurrence_verdict(self, key_dim: int, value_dim: int, decoding: bool) -> Verdict:
+        return self._recurrence(key_dim, value_dim, decoding)[1]
+
+    def describe(self, verdict: Verdict) -> str:
+        """A verdict as users are shown it. The C++ kernels also name the build that this CPU runs."""
+        if verdict.backend != CPP.name:
+            return str(verdict)
+        from tomlm.core.kernels.cpu import library
+
+        return f"{verdict} ({library.register(self.cpu_build)})"
 
     def explain_linear(self, matrix: Matrix) -> str:
-        """Which kernel multiplies by this untiled matrix or stack, and why if it is a fallback."""
-        return "xla"
+        """Which kernel multiplies by this matrix or stack, and why if it is a fallback."""
+        return self.describe(self.linear_verdict(matrix))
 
     def explain_attention(self, shape: AttentionShape, decoding: bool) -> str:
         """Which kernel attends, and why if it is a fallback."""
-        return "xla"
+        return self.describe(self.attention_verdict(shape, decoding))
 
-    def _operand_dtype(self, matrix: Matrix) -> DTypeLike:
-        return jnp.dtype(matrix.values.dtype if matrix.encoding == "plain" else self.dtype)
+    def _attention(self, shape: AttentionShape, decoding: bool) -> tuple[AttentionKernel, Verdict]:
+        operation = "decode attention" if decoding else "prefill attention"
+        return self._select(operation, registry.ATTENTION, lambda kernel: kernel.obstacle(shape, decoding))
+
+    def _matmul(self, matrix: Matrix) -> tuple[MatmulKernel, Verdict]:
+        if len(matrix.shape) == 3:
+            operation, implementations = "grouped matmul", registry.GROUPED_LINEAR
+        elif matrix.encoding == "plain":
+            operation, implementations = "matmul", registry.PLAIN_LINEAR
+        else:
+            operation, implementations = "matmul", registry.QUANTIZED_LINEAR
+        return self._select(f"{matrix.encoding} {operation}", implementations, lambda kernel: kernel.obstacle(matrix))
+
+    def _recurrence(self, key_dim: int, value_dim: int, decoding: bool) -> tuple[RecurrenceKernel, Verdict]:
+        operation = "decode recurrence" if decoding else "prefill recurrence"
+        return self._select(
+            operation, registry.RECURRENCE, lambda kernel: kernel.obstacle(key_dim, value_dim, decoding)
+        )
+
+    def _select(
+        self, operation: str, implementations: Sequence[Implementation[K]], obstacle: Callable[[K], str | None]
+    ) -> tuple[K, Verdict]:
+        refusals: list[Refusal] = []
+        for implementation in implementations:
+            backend = implementation.backend
+            verdict = Verdict(operation, backend.name, tuple(refusals))
+            reason = self._backend_obstacle(backend) or obstacle(implementation.load(self))
+            if not reason and verdict.kernel in self.disabled:
+                reason = f"the {verdict.kernel} kernel failed its check on this card"
+            if not reason:
+                return implementation.load(self), verdict
+            if backend.is_meant_for(self):
+                refusals.append(Refusal(backend.name, reason))
+        raise AssertionError(f"the registry's list for {operation} must end with a kernel that serves every case")
+
+    def _backend_obstacle(self, backend: Backend) -> str | None:
+        if backend is not XLA and self.only not in (None, backend.name):
+            return f"TOMLM_KERNELS={self.only} is set"
+        return backend.obstacle(self)

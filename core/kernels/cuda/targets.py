@@ -1,7 +1,9 @@
 """Cards that can be compiled for without being there, and how XLA is asked to compile for any GPU."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
@@ -9,27 +11,56 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 AXES = ("ep", "tp")
 GPUS_PER_HOST = 8
 KIB, MIB = 2**10, 2**20
+DRIVER_SHARED_BYTES = KIB
+"""The shared memory that the driver keeps for itself in each block."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """One card, by its maker's figures."""
+    """What kernels need to know about a GPU. A real device tells all of it."""
 
     device_kind: str
     capability: tuple[int, int]
+    cores: int
+    shared_bytes_per_core: int
+
+    @property
+    def sm(self) -> str:
+        major, minor = self.capability
+        return f"sm_{major}{minor}"
+
+    @property
+    def shared_bytes_per_block(self) -> int:
+        return self.shared_bytes_per_core - DRIVER_SHARED_BYTES
+
+    @staticmethod
+    def of(device: Any) -> "Card":
+        major, minor = map(int, device.compute_capability.split("."))
+        shared_bytes = device.shared_memory_per_block_optin + DRIVER_SHARED_BYTES
+        return Card(device.device_kind, (major, minor), device.core_count, shared_bytes)
+
+
+def local_card() -> Card | None:
+    """JAX's default device, if that is an NVIDIA GPU."""
+    device = jax.local_devices()[0]
+    return Card.of(device) if "cuda" in device.client.platform_version.lower() else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Datasheet(Card):
+    """A card by its maker's figures, which are enough for XLA to compile for it in its absence."""
+
     memory_bytes: int
     bytes_per_second: int
-    cores: int
     lanes_per_core: int
     threads_per_core: int
     clock_ghz: float
     l2_bytes: int
-    shared_bytes_per_core: int
     nvlinks: int
 
     @property
-    def shared_bytes_per_block(self) -> int:
-        return self.shared_bytes_per_core - KIB  # The driver keeps the rest.
+    def card(self) -> Card:
+        return Card(self.device_kind, self.capability, self.cores, self.shared_bytes_per_core)
 
     def abstract_mesh(self, ep: int = 1, tp: int = 1) -> AbstractMesh:
         """Enough to trace and export for this card, with no CUDA installed."""
@@ -69,7 +100,7 @@ class Card:
 
 
 TARGETS = {
-    "h100": Card(
+    "h100": Datasheet(
         device_kind="NVIDIA H100 80GB HBM3",
         capability=(9, 0),
         memory_bytes=79 * 1024 * MIB,
@@ -82,7 +113,7 @@ TARGETS = {
         shared_bytes_per_core=228 * KIB,
         nvlinks=18,
     ),
-    "a100": Card(
+    "a100": Datasheet(
         device_kind="NVIDIA A100-SXM4-80GB",
         capability=(8, 0),
         memory_bytes=79 * 1024 * MIB,
@@ -95,7 +126,7 @@ TARGETS = {
         shared_bytes_per_core=164 * KIB,
         nvlinks=12,
     ),
-    "rtx4090": Card(
+    "rtx4090": Datasheet(
         device_kind="NVIDIA GeForce RTX 4090",
         capability=(8, 9),
         memory_bytes=24_064 * MIB,
@@ -107,6 +138,58 @@ TARGETS = {
         l2_bytes=72 * MIB,
         shared_bytes_per_core=100 * KIB,
         nvlinks=0,
+    ),
+    "rtx3090": Datasheet(
+        device_kind="NVIDIA GeForce RTX 3090",
+        capability=(8, 6),
+        memory_bytes=24_064 * MIB,
+        bytes_per_second=936 * 10**9,
+        cores=82,
+        lanes_per_core=128,
+        threads_per_core=1536,
+        clock_ghz=1.695,
+        l2_bytes=6 * MIB,
+        shared_bytes_per_core=100 * KIB,
+        nvlinks=0,
+    ),
+    "l4": Datasheet(
+        device_kind="NVIDIA L4",
+        capability=(8, 9),
+        memory_bytes=22_528 * MIB,
+        bytes_per_second=300 * 10**9,
+        cores=58,
+        lanes_per_core=128,
+        threads_per_core=1536,
+        clock_ghz=2.04,
+        l2_bytes=48 * MIB,
+        shared_bytes_per_core=100 * KIB,
+        nvlinks=0,
+    ),
+    "rtx5090": Datasheet(
+        device_kind="NVIDIA GeForce RTX 5090",
+        capability=(12, 0),
+        memory_bytes=32_000 * MIB,
+        bytes_per_second=1_792 * 10**9,
+        cores=170,
+        lanes_per_core=128,
+        threads_per_core=1536,
+        clock_ghz=2.41,
+        l2_bytes=96 * MIB,
+        shared_bytes_per_core=100 * KIB,
+        nvlinks=0,
+    ),
+    "b200": Datasheet(
+        device_kind="NVIDIA B200",
+        capability=(10, 0),
+        memory_bytes=178 * 1024 * MIB,
+        bytes_per_second=7_700 * 10**9,
+        cores=148,
+        lanes_per_core=128,
+        threads_per_core=2048,
+        clock_ghz=1.965,
+        l2_bytes=126 * MIB,
+        shared_bytes_per_core=228 * KIB,
+        nvlinks=18,
     ),
 }
 

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from tomlm.core.formats.matrix import Encoding, Matrix
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Batch
+from tomlm.core.kernels.registry import Verdict
 
 BFLOAT16_STEP = 2.0**-7
 
@@ -27,9 +28,8 @@ class AttentionTrial:
     def of(cls, shape: AttentionShape, decoding: bool) -> "AttentionTrial":
         return cls(dataclasses.replace(shape, window=shape.window and min(shape.window, 150)), decoding)
 
-    @property
-    def kernel(self) -> str:
-        return f"{'decode' if self.decoding else 'prefill'} attention"
+    def verdict(self, kernels: Kernels) -> Verdict:
+        return kernels.attention_verdict(self.shape, self.decoding)
 
     @property
     def tolerance(self) -> float:
@@ -89,9 +89,8 @@ class MatrixTrial:
         *experts, outputs, inputs = matrix.shape
         return cls((*(4 for _ in experts), min(outputs, 256 + outputs % 128), inputs), matrix.encoding, matrix.group)
 
-    @property
-    def kernel(self) -> str:
-        return f"{self.encoding} {'grouped ' if len(self.shape) == 3 else ''}matmul"
+    def verdict(self, kernels: Kernels) -> Verdict:
+        return kernels.linear_verdict(Matrix.abstract(self.shape, kernels.dtype, self.encoding, self.group))
 
     @property
     def tolerance(self) -> float:

@@ -1,11 +1,11 @@
-from tomlm.core.kernels import cpu
+from tomlm.core.kernels import backends, cpu
 from tomlm.core.kernels.choice import choose_kernels
 from tomlm.core.kernels.cpu import library
 
 
 def test_with_no_library_the_cpu_runs_on_xla_and_says_so(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(cpu, "__path__", [str(tmp_path)])
-    monkeypatch.setattr(cpu, "_loads", cpu._loads.__wrapped__)
+    monkeypatch.setattr(backends, "_load_cpp", backends._load_cpp.__wrapped__)
     monkeypatch.setattr(library, "register", library.register.__wrapped__)
     assert choose_kernels("float32").name == "xla"
     assert "Install GCC or Clang" in caplog.text

@@ -49,13 +49,13 @@ def as_bfloat16(x):
 
 
 def as_rounded(kernels, matrix, x):
-    """The inputs after the rounding that CpuKernels documents."""
-    if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.build == "avx512bf16":
+    """The inputs after the rounding that CpuMatmul documents."""
+    if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.cpu_build == "avx512bf16":
         is_outlier = x**2 > 16 * np.mean(x**2, axis=1, keepdims=True)
         assert is_outlier.any()
         return as_bfloat16(x) + is_outlier * as_bfloat16(x - as_bfloat16(x))
     integer = matrix.encoding in ("int8", "int4", "fp4") and matrix.group == 32
-    if not (integer and kernels.dtype == "bfloat16" and kernels.build != "portable"):
+    if not (integer and kernels.dtype == "bfloat16" and kernels.cpu_build != "portable"):
         return x
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peaks = np.abs(groups).max(-1, keepdims=True)

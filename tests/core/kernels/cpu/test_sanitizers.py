@@ -24,7 +24,7 @@ FLAGS = {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512,
     ],
 )
 def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, build, rounds):
-    runnable = [kernels.build for kernels in builds]
+    runnable = [kernels.cpu_build for kernels in builds]
     if build not in ("best", *runnable):
         pytest.skip(f"this CPU lacks {build}")
     flags = ["-std=c++17", "-O0", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]

@@ -1,0 +1,82 @@
+"""Each operation in plain XLA. These serve every case on every machine, and are the twins of the faster kernels."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel, SamplingKernel
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.xla import attention, linear, recurrence
+from tomlm.core.kernels.xla.sampler import Sampler
+
+
+class XlaAttention(AttentionKernel):
+    """GPU kernels subclass this for its pool and its write, and replace `read`."""
+
+    def page_shapes(self, shape: AttentionShape, page_size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return attention.page_shapes(shape, page_size, self.machine.platform)
+
+    def attend(
+        self,
+        shape: AttentionShape,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens kv_heads key_dim"] | None,
+        values: Float[Array, "tokens kv_heads value_dim"] | None,
+        pool: Pool,
+        table: Int[Array, "sequences width"],
+        batch: Batch,
+        sinks: Float[Array, " heads"] | None,
+        slopes: Float[Array, " heads"] | None,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]:
+        if keys is not None:
+            pool = attention.write(shape, keys, values, pool, table, batch)
+        return self.read(shape, queries, pool, table, batch, sinks, slopes), pool
+
+    def read(
+        self,
+        shape: AttentionShape,
+        queries: Float[Array, "tokens heads key_dim"],
+        pool: Pool,
+        table: Int[Array, "sequences width"],
+        batch: Batch,
+        sinks: Float[Array, " heads"] | None,
+        slopes: Float[Array, " heads"] | None,
+    ) -> Float[Array, "tokens heads value_dim"]:
+        return attention.read(shape, queries, pool, table, batch, sinks, slopes)
+
+
+class XlaMatmul(MatmulKernel):
+    def linear(
+        self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]
+    ) -> Float[Array, "rows outputs"]:
+        return linear.linear(x, matrix, self._operand_dtype(matrix))
+
+    def grouped_linear(
+        self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]
+    ) -> Float[Array, "rows outputs"]:
+        return linear.grouped_linear(x, matrix, sizes, self._operand_dtype(matrix))
+
+    def _operand_dtype(self, matrix: Matrix) -> DTypeLike:
+        return jnp.dtype(matrix.values.dtype if matrix.encoding == "plain" else self.machine.dtype)
+
+
+class XlaRecurrence(RecurrenceKernel):
+    def linear_recurrence(
+        self,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens heads key_dim"],
+        values: Float[Array, "tokens heads value_dim"],
+        log_decay: Float[Array, "tokens heads"],
+        strength: Float[Array, "tokens heads"] | None,
+        states: Float[Array, "pages heads key_dim value_dim"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+        return recurrence.linear_recurrence(queries, keys, values, log_decay, strength, states, pages, batch)
+
+
+class XlaSampling(SamplingKernel):
+    def sampler(self, vocab: int, top: int) -> Sampler:
+        return Sampler(vocab, top)
