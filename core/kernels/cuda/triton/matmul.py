@@ -1,0 +1,257 @@
+"""Matrix products in Triton that read only the experts chosen, and unpack weights in registers.
+
+A block multiplies a strip of one expert's outputs by one tile of rows. The weights are the left operand, because only
+that one may stay in registers on Hopper, and because the right one may then be as narrow as eight rows. When that makes
+too few blocks to fill the card, they split the inputs too, and XLA adds their sums in a fixed order.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.cuda.targets import Card
+from tomlm.core.kernels.cuda.triton import matmul_tiling
+from tomlm.core.kernels.cuda.triton.launch import launch
+from tomlm.core.kernels.cuda.triton.matmul_tiling import WordLayout
+from tomlm.core.kernels.cuda.triton.unpack import UNPACKERS
+
+tile, take = matmul_tiling.tile, matmul_tiling.take
+
+STEP_WORDS = tl.constexpr(matmul_tiling.STEP_WORDS)
+PIECE = tl.constexpr(matmul_tiling.PIECE)
+BAND = tl.constexpr(8)
+"""This many tiles of rows go through all the strips together, so that they stay in the L2 cache."""
+
+PLAIN_DEPTH = 64
+MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
+MAX_SPLITS = 8
+MIN_STEPS_PER_SPLIT = 4
+
+
+def obstacle(matrix: Matrix, card: Card) -> str | None:
+    """Says why the kernel does not cover this untiled matrix or stack, if it does not."""
+    if card.capability < (8, 0):
+        return "the card is older than Ampere"
+    if matrix.encoding == "plain":
+        return None if matrix.values.dtype == jnp.bfloat16 else f"the weights are {matrix.values.dtype}"
+    if matrix.group >= matrix.shape[-1]:
+        return None
+    if matrix.group % 2:
+        return f"weights are unpacked in pairs, and {matrix.group} share a scale"
+    layout = WordLayout.of(matrix)
+    is_word_within_step = matrix.group % matmul_tiling.PIECE == 0 and layout.depth % layout.inputs_per_scale_word == 0
+    if layout.scale_dtype.itemsize < 4 and not is_word_within_step:
+        return f"{matrix.encoding} in groups of {matrix.group}"
+    return None
+
+
+@functools.partial(jax.jit, static_argnames="card")
+def linear(
+    x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""], card: Card
+) -> Float[Array, "rows outputs"]:
+    """Returns `x @ matrix.T` in float32, with zeros from row `live` on."""
+    blocking = TritonBlocking.choose(x.shape[0], matrix, card)
+    return _multiply(x, matrix, live.reshape(1), blocking, card, jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames="card")
+def grouped_linear(
+    x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"], card: Card
+) -> Float[Array, "rows outputs"]:
+    """Applies each expert to its run of rows. The results for rows left over are never written."""
+    return _multiply(x, matrix, sizes, TritonBlocking.choose(x.shape[0], matrix, card), card, x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class TritonBlocking:
+    """How a product is shared among blocks."""
+
+    tile_rows: int
+    tiles: int
+    """As many as the rows could need, however they fall among the experts."""
+    strip: int
+    """The outputs of a block."""
+    strips: int
+    depth: int
+    """The inputs that a block takes in one step of its loop."""
+    steps_per_split: int
+    splits: int
+    warps: int
+    stages: int
+
+    @classmethod
+    def choose(cls, rows: int, matrix: Matrix, card: Card) -> "TritonBlocking":
+        outputs, inputs = matrix.shape[-2:]
+        experts = math.prod(matrix.shape[:-2])
+        # A tile has room for twice an even share, since an expert that needs a second tile is read twice.
+        expected = min(rows, math.ceil(2 * rows / experts))
+        tile_rows = min(max(triton.next_power_of_2(expected), MIN_TILE_ROWS), MAX_TILE_ROWS)
+        tiles = (rows + min(experts, rows) * (tile_rows - 1)) // tile_rows
+        # Few rows want many small blocks, to keep loads in flight. Many rows want a wide strip, to be read less often.
+        strip, blocks_per_core = (64, 4) if tile_rows <= 32 else (128, 1)
+        warps = 8 if tile_rows == MAX_TILE_ROWS else 4  # Four would run out of registers.
+        strips = math.ceil(outputs / strip)
+
+        depth = WordLayout.of(matrix).depth if matrix.tiled else PLAIN_DEPTH
+        steps = math.ceil(inputs / depth)
+        wanted = blocks_per_core * card.cores // (tiles * strips)
+        steps_per_split = math.ceil(steps / max(min(wanted, MAX_SPLITS, steps // MIN_STEPS_PER_SPLIT), 1))
+
+        bytes_per_output = 4 * (matmul_tiling.STEP_WORDS + 4) if matrix.tiled else 2 * depth
+        step_bytes = strip * bytes_per_output + tile_rows * 2 * depth
+        stages = 4 if 4 * step_bytes <= card.shared_bytes_per_block else 3
+        splits = math.ceil(steps / steps_per_split)
+        return cls(tile_rows, tiles, strip, strips, depth, steps_per_split, splits, warps, stages)
+
+
+def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, card: Card, dtype: DTypeLike) -> Array:
+    rows, (outputs, inputs) = x.shape[0], matrix.shape[-2:]
+    layout = WordLayout.of(matrix) if matrix.tiled else None
+    (sums,) = launch(
+        matmul,
+        card,
+        (blocking.tiles * blocking.strips, blocking.splits),
+        [jax.ShapeDtypeStruct((blocking.splits, rows, outputs), dtype if blocking.splits == 1 else jnp.float32)],
+        warps=blocking.warps,
+        stages=blocking.stages,
+        x=x.astype(jnp.bfloat16),
+        weights=matrix.values,
+        scales=matrix.scales,
+        sizes=sizes.astype(jnp.int32),
+        ROWS=rows,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        EXPERTS=sizes.size if len(matrix.shape) == 3 else None,
+        TILE_ROWS=blocking.tile_rows,
+        TILES=blocking.tiles,
+        STRIP=blocking.strip,
+        DEPTH=blocking.depth,
+        STEPS_PER_SPLIT=blocking.steps_per_split,
+        UNPACK=UNPACKERS[matrix.encoding] if layout else None,
+        GROUP=layout.inputs_per_scale if layout else None,
+        SPAN=layout.inputs_per_scale_word if layout else None,
+    )
+    # XLA fuses plain additions into whatever reads the result. A reduction would be a launch of its own.
+    total: Array = functools.reduce(jnp.add, list(sums))
+    return total.astype(dtype)
+
+
+@triton.jit
+def matmul(
+    x,
+    weights,
+    scales,
+    sizes,
+    sums,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILES: tl.constexpr,
+    STRIP: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEPS_PER_SPLIT: tl.constexpr,
+    UNPACK: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+):
+    """`GROUP` inputs share a scale, and `SPAN` a word of scales. With no experts, `sizes` holds the live rows."""
+    STRIPS: tl.constexpr = triton.cdiv(OUTPUTS, STRIP)
+    STEPS: tl.constexpr = triton.cdiv(INPUTS, DEPTH)
+    block, split = tl.program_id(0), tl.program_id(1)
+    tile, strip = tl.swizzle2d(block // STRIPS, block % STRIPS, TILES, STRIPS, BAND)
+    if EXPERTS is None:
+        expert, first_row, live_end, written_end = 0, tile * TILE_ROWS, tl.load(sizes), ROWS
+    else:
+        expert, first_row, live_end = _find_expert(sizes, tile, EXPERTS, TILE_ROWS)
+        written_end = live_end
+        if first_row >= live_end:
+            return
+
+    expert = tl.cast(expert, tl.int64)
+    rows = first_row + tl.arange(0, TILE_ROWS)
+    is_live = rows < live_end
+    outputs = strip * STRIP + tl.arange(0, STRIP)
+    # The last strip may hang over the edge. It reads the last output again, and stores nothing for it.
+    read_outputs = outputs if OUTPUTS % STRIP == 0 else tl.minimum(outputs, OUTPUTS - 1)
+    x += rows.to(tl.int64)[None, :] * INPUTS
+    if UNPACK is None:
+        weights += (expert * OUTPUTS + read_outputs[:, None]) * INPUTS
+    else:
+        weights += (expert * STEPS * OUTPUTS + read_outputs[:, None]) * STEP_WORDS + tl.arange(0, STEP_WORDS)[None, :]
+        scales += expert * triton.cdiv(STEPS * DEPTH, SPAN) * OUTPUTS + read_outputs[:, None]
+
+    total = tl.zeros((STRIP, TILE_ROWS), tl.float32)
+    first_step = split * STEPS_PER_SPLIT
+    last_step = tl.where(first_row < live_end, tl.minimum(first_step + STEPS_PER_SPLIT, STEPS), first_step)
+    for step in range(first_step, last_step):
+        if UNPACK is None:
+            inputs = step * DEPTH + tl.arange(0, DEPTH)
+            left = tl.load(weights + inputs[None, :], (inputs < INPUTS)[None, :], other=0)
+            total = tl.dot(left, _load_rows(x, inputs, is_live, INPUTS, DEPTH), total)
+        else:
+            words = tl.load(weights + step.to(tl.int64) * (OUTPUTS * STEP_WORDS))
+            # One product for each piece also makes Triton divide the warps by outputs alone, so no two unpack alike.
+            for piece in tl.static_range(DEPTH // PIECE):
+                first, second = UNPACK(words, piece, _load_scales(scales, step, piece, OUTPUTS, DEPTH, GROUP, SPAN))
+                inputs = step * DEPTH + piece * PIECE + tl.arange(0, PIECE)
+                total = tl.dot(tl.interleave(first, second), _load_rows(x, inputs, is_live, INPUTS, DEPTH), total)
+
+    places = (split * ROWS + rows.to(tl.int64))[None, :] * OUTPUTS + outputs[:, None]
+    tl.store(sums + places, total, (rows < written_end)[None, :] & (outputs < OUTPUTS)[:, None])
+
+
+@triton.jit
+def _find_expert(sizes, tile, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr):
+    """Returns a tile's expert, the tile's first row, and the end of that expert's rows. A spare tile gets no rows."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    rows = tl.load(sizes + experts, experts < EXPERTS, other=0)
+    tiles = tl.cdiv(rows, TILE_ROWS)
+    is_earlier = tl.cumsum(tiles) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    rows_before, tiles_before = tl.sum(tl.where(is_earlier, rows, 0)), tl.sum(tl.where(is_earlier, tiles, 0))
+    own_rows = tl.load(sizes + expert, expert < EXPERTS, other=0)
+    return expert, rows_before + (tile - tiles_before) * TILE_ROWS, rows_before + own_rows
+
+
+@triton.jit
+def _load_rows(x, inputs, is_live, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    """Returns `[inputs, rows]`, with zeros for padding of either kind."""
+    is_input = (inputs < INPUTS) | (INPUTS % DEPTH == 0)
+    return tl.load(x + inputs[:, None], is_input[:, None] & is_live[None, :], other=0)
+
+
+@triton.jit
+def _load_scales(
+    scales,
+    step,
+    piece: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+):
+    """Returns a piece's scales in the low bits of words: one for each output, or for each pair if groups cut a piece."""
+    if GROUP % PIECE == 0:
+        # Pieces that share a word ask for it by the same input, so that it is loaded once.
+        SHARED: tl.constexpr = _gcd(SPAN, DEPTH)
+        inputs = step * DEPTH + piece * PIECE // SHARED * SHARED
+    else:
+        inputs = step * DEPTH + piece * PIECE + 2 * tl.arange(0, STEP_WORDS)[None, :]
+    words = tl.load(scales + (inputs.to(tl.uint32) // SPAN).to(tl.int64) * OUTPUTS)
+    BITS: tl.constexpr = 32 * GROUP // SPAN
+    return words >> piece * PIECE % SPAN // GROUP * BITS
+
+
+@triton.constexpr_function
+def _gcd(a: int, b: int) -> int:
+    return math.gcd(a, b)
