@@ -29,12 +29,14 @@ def is_orbax(folder: Path) -> bool:
 
 
 class OrbaxStore(Store):
-    def __init__(self, folder: Path) -> None:
+    """Without `may_be_compressed`, a compressed tensor is an error."""
+
+    def __init__(self, folder: Path, may_be_compressed: bool = True) -> None:
         self._folder = folder
         files = {member(folder, str(path.relative_to(folder))).resolve() for path in folder.rglob("*")}
         self._stored_bytes = sum(file.stat().st_size for file in files if file.is_file())
         with self._explained():
-            self._arrays = dict(_open_arrays(folder))
+            self._arrays = dict(_open_arrays(folder, may_be_compressed))
             self.headers = {name: _header(name, array) for name, array in self._arrays.items()}
         self._claimed_bytes = sum(header.nbytes for header in self.headers.values())
 
@@ -62,13 +64,18 @@ class OrbaxStore(Store):
             ) from None
 
 
-def _open_arrays(folder: Path) -> Iterator[tuple[str, Any]]:
+def _open_arrays(folder: Path, may_be_compressed: bool) -> Iterator[tuple[str, Any]]:
     metadata = read_json(folder / METADATA)
     # An OCDBT database names its own files. The file driver puts this path before each, and refuses any `..` in it.
     files = {"driver": "file", "path": f"{folder.resolve()}/"}
     is_database = (folder / "manifest.ocdbt").exists()
     root = tensorstore.KvStore.open({"driver": "ocdbt", "base": files} if is_database else files).result()
-    spec = {"driver": "zarr3" if metadata.get("use_zarr3") else "zarr", "fill_missing_data_reads": False}
+    spec: dict[str, Any] = {
+        "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+        "fill_missing_data_reads": False,
+    }
+    if not may_be_compressed:
+        spec["metadata"] = {"compressor": None}
     for leaf in metadata["tree_metadata"].values():
         path, kind = ".".join(str(each["key"]) for each in leaf["key_metadata"]), leaf["value_metadata"]["value_type"]
         if kind == "string":

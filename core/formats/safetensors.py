@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,18 +32,27 @@ DTYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class _Located(Header):
+    """A tensor, and where its bytes start."""
+
     file: Path
     offset: int
 
 
 class SafetensorsStore(Store):
-    def __init__(self, folder: Path) -> None:
+    """The tensors of one or more files."""
+
+    def __init__(self, files: Path | Sequence[Path]) -> None:
         self._located: dict[str, _Located] = {}
-        for file in _files(folder):
+        for file in _files(files) if isinstance(files, Path) else files:
             for name, located in _read_header(file).items():
                 if self._located.setdefault(name, located) is not located:
                     raise TomlmError(f"'{name}' is in both {self._located[name].file} and {file}. Remove one of them.")
         self.headers = self._located
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        """A checkpoint's shards, or its one file."""
+        return cls(_files(folder))
 
     def read(self, name: str) -> np.ndarray:
         at = self._located[name]

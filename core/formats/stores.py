@@ -16,6 +16,8 @@ SAMPLE_BYTES = 4096
 
 @dataclasses.dataclass(frozen=True)
 class Header:
+    """What is known of a tensor without reading it."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -25,6 +27,8 @@ class Header:
 
 
 class Store:
+    """Named tensors that are read one at a time. Each file format is a subclass, and `opening.py` picks among them."""
+
     headers: Mapping[str, Header]
 
     def read(self, name: str) -> np.ndarray:
@@ -36,7 +40,7 @@ class Store:
         return flat[flat.size // 2 :][: SAMPLE_BYTES // flat.itemsize].tobytes()
 
     def fingerprint(self) -> str:
-        """Tells one set of weights from another without reading all of either. It is no guard against tampering."""
+        """A hash that tells one set of weights from another without reading them whole. It won't show tampering."""
         digest = hashlib.sha256()
         for name, header in sorted(self.headers.items()):
             digest.update(f"{name} {header.shape} {header.dtype}".encode() + self.sample(name))

@@ -1,6 +1,7 @@
 """An artifact's weights: a row of Orbax checkpoints, each small enough to hold in memory while it is written."""
 
 import dataclasses
+import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 
 import jax
 import numpy as np
-import tensorstore
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.formats.orbax import OrbaxStore
+from tomlm.core.formats.stores import Header, Store
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
 
 WEIGHTS = "weights"
@@ -39,7 +41,7 @@ def write_weights(artifact: Path, compiled: CompiledSpec, advance: Callable[[int
 
 
 class StoredWeights:
-    """Reads one weight at a time, through Orbax's own storage library. Orbax itself takes seconds to import."""
+    """Reads one weight at a time, and checks it against the manifest."""
 
     def __init__(self, artifact: Path, files: Sequence[str], weights: Mapping[str, WeightInfo]) -> None:
         for name, info in weights.items():
@@ -49,9 +51,7 @@ class StoredWeights:
                 raise TomlmError(f"The manifest in {artifact} gives {name} no valid form. {COMPILE_AGAIN}") from None
         self._artifact = artifact
         self._weights = weights
-        self._files = frozenset(files)
-        headers = [Path(name) for name in files if name.startswith(f"{WEIGHTS}/") and name.endswith("/.zarray")]
-        self._places = {header.parent.name: header.parent for header in headers}
+        self._listed = frozenset(files)
 
     def __call__(self, name: str) -> Any:
         if name not in self._weights:
@@ -64,21 +64,25 @@ class StoredWeights:
         }
         return dataclasses.replace(expected, **arrays)
 
+    @functools.cached_property
+    def _stores(self) -> dict[str, Store]:
+        """The part that holds each array."""
+        stores: dict[str, Store] = {}
+        for part in sorted((self._artifact / WEIGHTS).glob("[0-9]*")):
+            for path in part.glob("*/*"):  # The chunks, which would change a weight.
+                is_listed = path.relative_to(self._artifact).as_posix() in self._listed
+                if path.name[0].isdigit() and not is_listed:
+                    raise TomlmError(f"{path} was added after the artifact was made. Remove it.")
+            # We never compress, and a stranger's small file could unpack to any size.
+            store = OrbaxStore(part, may_be_compressed=False)
+            stores |= dict.fromkeys(store.headers, store)
+        return stores
+
     def _read(self, name: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
-        damaged = TomlmError(f"{self._artifact} does not hold {name} as its manifest describes it. {COMPILE_AGAIN}")
-        if name not in self._places:
-            raise damaged
-        place = self._artifact / self._places[name]
-        if any(path.relative_to(self._artifact).as_posix() not in self._files for path in place.glob("[0-9]*")):
-            raise damaged
-        spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(place.resolve())}}
-        # We never compress, and a stranger's small file could unpack to any size.
-        checks = {"fill_missing_data_reads": False, "metadata": {"compressor": None}}
-        try:
-            store = tensorstore.open(spec | checks, read=True, shape=expected.shape, dtype=expected.dtype)
-            return np.asarray(store.result().read().result())
-        except ValueError:
-            raise damaged from None
+        store = self._stores.get(name)
+        if store is None or store.headers[name] != Header(expected.shape, expected.dtype):
+            raise TomlmError(f"{self._artifact} does not hold {name} as its manifest describes it. {COMPILE_AGAIN}")
+        return store.read(name)
 
 
 def _parts(weights: Mapping[str, WeightInfo]) -> Iterator[list[str]]:

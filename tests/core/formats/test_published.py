@@ -11,7 +11,7 @@ import tomlm
 from tests.support import golden, scratch_folder, tiny_checkpoint
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.weights.sources import unpacked
-from tomlm.core.formats.published import Packing, Stored
+from tomlm.core.formats.published import Fp8Packing, Mxfp4Packing, Stored
 from tomlm.core.formats.safetensors import DTYPES
 from tomlm.core.formats.stores import TreeStore
 
@@ -31,16 +31,16 @@ def read(tensors, name, packing):
 
 def test_block_scales_cover_a_ragged_last_block():
     tensors = {"w": np.ones((130, 128), FP8), "w_scale_inv": np.array([[2], [3]], np.float32)}
-    np.testing.assert_array_equal(read(tensors, "w", Packing("fp8", (128, 128)))[:, 5], [2] * 128 + [3] * 2)
+    np.testing.assert_array_equal(read(tensors, "w", Fp8Packing((128, 128)))[:, 5], [2] * 128 + [3] * 2)
     with pytest.raises(ValueError, match="has no scale"):
-        read({"w": tensors["w"]}, "w", Packing("fp8", (128, 128)))
+        read({"w": tensors["w"]}, "w", Fp8Packing((128, 128)))
     with pytest.raises(ValueError, match=r"\[3, 2\] was expected"):
-        read(tensors, "w", Packing("fp8", (64, 64)))
+        read(tensors, "w", Fp8Packing((64, 64)))
 
 
 def test_the_low_nibble_comes_first():
     tensors = {"w_blocks": np.full((1, 1, 16), 0x21, np.uint8), "w_scales": np.full((1, 1), 128, np.uint8)}
-    np.testing.assert_array_equal(read(tensors, "w_blocks", Packing("fp4"))[0, :2], [1.0, 2.0])
+    np.testing.assert_array_equal(read(tensors, "w_blocks", Mxfp4Packing())[0, :2], [1.0, 2.0])
 
 
 @pytest.mark.parametrize(

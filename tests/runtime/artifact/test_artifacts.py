@@ -181,7 +181,7 @@ def test_every_file_is_checked(artifact):
         ("build.json", lambda data: data.replace(b'"max_sequences"', b'"turbo"'), "turbo"),
         ("plan.json", lambda data: b"{}", "plan is not valid"),
         ("SHA256SUMS", lambda data: data + b"0" * 64 + b"  ../outside\n", "leads outside"),
-        ("SHA256SUMS", lambda data: data.replace(b"  weights/", b"  functions/"), "does not hold"),
+        ("SHA256SUMS", lambda data: data.replace(b"  weights/", b"  functions/"), "was added after|does not hold"),
     ],
 )
 def test_a_strangers_edits_are_named(artifact, name, change, message):
@@ -262,7 +262,7 @@ def test_compressed_weights_are_refused_since_they_could_unpack_to_any_size(tmp_
     gain = "weights/0000/final_norm.gain"
     rewrite(artifact, f"{gain}/.zarray", lambda data: data.replace(b'"compressor":null', b'"compressor":{"id":"zlib"}'))
     rewrite(artifact, f"{gain}/0", zlib.compress)
-    with pytest.raises(TomlmError, match=r"does not hold final_norm\.gain"):
+    with pytest.raises(TomlmError, match="compressor"):
         tomlm.load(artifact, relower=True, kv_memory="1MiB")
 
 

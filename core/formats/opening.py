@@ -1,0 +1,15 @@
+"""Choose the store for a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from tomlm.core.formats.orbax import OrbaxStore, is_orbax
+from tomlm.core.formats.safetensors import SafetensorsStore
+from tomlm.core.formats.stores import Store, TreeStore
+
+
+def open_store(weights: Path | Any) -> Store:
+    """`weights` is a folder of safetensors, a folder that Orbax wrote, or a tree of arrays."""
+    if not isinstance(weights, Path):
+        return TreeStore(weights)
+    return OrbaxStore(weights) if is_orbax(weights) else SafetensorsStore.in_folder(weights)
