@@ -9,12 +9,13 @@ import random
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.errors import TomlmError
 from tomlm.runtime import checks
+from tomlm.runtime.execute.memory import size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.runner import Runner
 from tomlm.runtime.loop import Loop
@@ -68,6 +69,7 @@ class Engine:
         self,
         compiled: CompiledSpec,
         *,
+        pools: Sequence[sizing.PoolSize] | None = None,
         kv_memory: int | None = None,
         sampled_vocab: int | None = None,
         drafter: Literal["ngram"] | CompiledSpec | Drafter | None = None,
@@ -78,8 +80,8 @@ class Engine:
         if drafter is not None:
             check_drafting(*models)
         placement, progress = Placement(manifest), progress or (lambda stage, done, total: None)
-        budgets = sizing.cache_budgets(models, placement.free_bytes(), kv_memory)
-        self._pool = sizing.size_pool(manifest, budgets[0])
+        pools = pools or size_pools(models, kv_memory)
+        self._pool = pools[0]
         self.max_context = self._pool.max_context
         """The longest sequence that the pool holds."""
         if self.max_context < manifest.max_context:
@@ -89,7 +91,7 @@ class Engine:
         vocab = min(sampled_vocab or manifest.vocab_size, manifest.vocab_size)
         runner = Runner(compiled, self._pool.pages, vocab, progress)
         if isinstance(drafter, CompiledSpec):
-            drafter = ModelDrafter(drafter, manifest, budgets[1], vocab, progress)
+            drafter = ModelDrafter(drafter, manifest, pools[1].bytes, vocab, progress)
         elif isinstance(drafter, str):
             drafter = NgramDrafter()
         self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest))

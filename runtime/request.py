@@ -91,12 +91,15 @@ Listener = Callable[[Update], bool]
 
 
 @dataclasses.dataclass(frozen=True)
-class Branch:
+class Continuation:
     """A continuation of a shared context, to be scored and not generated."""
 
     ids: tuple[int, ...]
     reads: tuple[tuple[int, tuple[int, ...]], ...]
     """Each `(index, candidates)` asks for the candidates' log-probs as the token that follows `ids[index]`."""
+
+
+Branch = Continuation
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,7 +37,7 @@ def tight_engine(name, **options):
     pages = tuple(4 * group.table_width if group.is_bounded else 256 // group.page_size for group in groups)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "tomlm.runtime.schedule.cache.sizing.size_pool", lambda *_: PoolSize(pages, 0, manifest.max_context)
+            "tomlm.runtime.execute.memory.size_pool", lambda *_: PoolSize(pages, 0, manifest.max_context)
         )
         return Engine(compiled, **options)
 

@@ -22,6 +22,8 @@ class PoolSize:
     """On each device."""
     max_context: int
     """The longest sequence that fits, which is at most the manifest's."""
+    max_step_tokens: int | None = None
+    """If set, the pool leaves no room for the scratch of a prefill bucket larger than this."""
 
 
 def size_pool(manifest: Manifest, budget: int) -> PoolSize:

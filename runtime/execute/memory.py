@@ -1,0 +1,83 @@
+"""Shares a device's memory between the weights, a step's scratch and the KV cache."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
+from tomlm.runtime.execute.placement import Placement
+from tomlm.runtime.schedule.cache.sizing import PoolSize, size_pool
+
+ACTIVATIONS_SHARE = 1 / 8
+"""The most of what the weights leave on a GPU that is set aside for one step's activations."""
+ALWAYS_USED_TOKENS = 512
+"""Buckets up to this size are used however little memory there is, since smaller steps would make prefill slow."""
+
+
+def size_pools(models: Sequence[Manifest], kv_memory: int | None = None, free: int | None = None) -> list[PoolSize]:
+    """Size the cache of a model, and of its draft model if that follows, so that both hold about as many tokens.
+
+    `kv_memory` is the budget for all the caches on each device. `free` is what a device has before any weight is
+    loaded, and is measured if it is not given.
+    """
+    target = models[0]
+    if free is None:
+        free = Placement(target).free_bytes()
+    weights = sum(model.weight_bytes_per_device for model in models)
+    left = free - weights
+    if left < 0:
+        raise TomlmError(
+            f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."
+        )
+    if kv_memory is not None and kv_memory > left:
+        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {left:,}. Lower it.")
+
+    step_tokens = _affordable_step_tokens(target, min(int(left * ACTIVATIONS_SHARE), left - (kv_memory or 0)))
+    budget = target.profile.cache_budget(left - scratch_bytes(target, step_tokens)) if kv_memory is None else kv_memory
+    needs = [model.cache_bytes_for(target.max_context) for model in models]
+    return [
+        dataclasses.replace(size_pool(model, budget * need // sum(needs)), max_step_tokens=step_tokens)
+        for model, need in zip(models, needs, strict=True)
+    ]
+
+
+def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:
+    """Estimate, generously, the adapter slots and the temporaries of a step. By default that is the largest step."""
+    tokens = step_tokens or max(bucket.tokens for bucket in manifest.buckets)
+    rows = max(bucket.sequences for bucket in manifest.buckets)
+    factors = sum(site.inputs + site.outputs for site in manifest.adapter_sites.values())
+    adapters = 4 * manifest.adapter_slots * manifest.adapter_rank * factors
+    sampling = 8 * 4 * rows * manifest.vocab_size  # Eight float32 arrays as large as the logits.
+    weight_copy = 0 if manifest.profile.is_host else _weight_copy_bytes(manifest)
+    return tokens * _activation_bytes_per_token(manifest) + sampling + adapters + weight_copy
+
+
+def _affordable_step_tokens(manifest: Manifest, room: int) -> int | None:
+    """The largest prefill bucket whose activations fit in `room` bytes, or None if every bucket does."""
+    sizes = [bucket.tokens for bucket in manifest.buckets if bucket.phase == "prefill"]
+    most = max(room // _activation_bytes_per_token(manifest), ALWAYS_USED_TOKENS)
+    if manifest.profile.is_host or max(sizes) <= most:
+        return None
+    return max((size for size in sizes if size <= most), default=min(sizes))
+
+
+def _activation_bytes_per_token(manifest: Manifest) -> int:
+    """Four float32 arrays as wide as the widest layer. A token in a stack of experts is counted for eight of them."""
+    widths = [
+        max(info.shape[-2:]) * (8 if len(info.shape) > 2 else 1)
+        for info in manifest.weights.values()
+        if info.encoding is not None and manifest.vocab_size not in info.shape
+    ]
+    return 4 * 4 * max(widths, default=manifest.hidden_size)
+
+
+def _weight_copy_bytes(manifest: Manifest) -> int:
+    """XLA may unpack a whole matrix. It also tunes products on copies of their operands, beside a full pool."""
+    shares = [info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()]
+    unpacked = [math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize for share in shares]
+    stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
+    return max(unpacked + stored, default=0)
