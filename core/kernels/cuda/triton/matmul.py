@@ -97,12 +97,13 @@ class TritonBlocking:
         tiles = (rows + min(experts, rows) * (tile_rows - 1)) // tile_rows
         # Few rows want many small blocks, to keep loads in flight. Many rows want a wide strip, to be read less often.
         strip, blocks_per_core = (64, 4) if tile_rows <= 32 else (128, 1)
-        warps = 8 if tile_rows == MAX_TILE_ROWS else 4  # Four would run out of registers.
+        warps = strip // 16
         strips = math.ceil(outputs / strip)
 
         depth = WordLayout.of(matrix).depth if matrix.tiled else PLAIN_DEPTH
         steps = math.ceil(inputs / depth)
-        wanted = blocks_per_core * card.cores // (tiles * strips)
+        # Most of a stack's tiles may be spare, as when one sequence decodes, so only those that the rows fill count.
+        wanted = blocks_per_core * card.cores // (math.ceil(rows / tile_rows) * strips)
         steps_per_split = math.ceil(steps / max(min(wanted, MAX_SPLITS, steps // MIN_STEPS_PER_SPLIT), 1))
 
         bytes_per_output = 4 * (matmul_tiling.STEP_WORDS + 4) if matrix.tiled else 2 * depth
@@ -240,7 +241,7 @@ def _load_scales(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ):
-    """Returns a piece's scales in the low bits of words: one for each output, or for each pair if groups cut a piece."""
+    """Returns a piece's scales in the low bits of words: one an output, or one a pair if groups cut the piece."""
     if GROUP % PIECE == 0:
         # Pieces that share a word ask for it by the same input, so that it is loaded once.
         SHARED: tl.constexpr = _gcd(SPAN, DEPTH)

@@ -5,8 +5,9 @@ Word `w` holds inputs `2w` and `2w + 1` of every piece, one in its low half and 
 piece in the lowest bits of each. One shift and one mask then leave two neighbouring codes in the two halves of a
 register, which is how the tensor cores take their operands.
 
-The values become `[*experts, steps, outputs, 16]`, so that what a block reads in a step is contiguous. The scales become
-words too, `[*experts, words, outputs]`, because nothing narrower can be copied asynchronously. Zeros fill the last step.
+The values become `[*experts, steps, outputs, 16]`, so that what a block reads in a step is contiguous. The scales
+become words too, `[*experts, words, outputs]`, because nothing narrower can be copied asynchronously. Zeros fill the
+last step.
 """
 
 import dataclasses

@@ -2,7 +2,7 @@
 
 A function is given words in the order of `matmul_tiling`, the number of a piece, and that piece's scales as they are
 stored, in the low bits of a word. It returns each word's two weights of that piece, in bfloat16, rounded exactly as
-`Matrix.unpack` rounds them. Only instructions that Ampere has are used, and no conversion from an integer, which is slow.
+`Matrix.unpack` rounds them. Only instructions that Ampere has are used, and none converts an integer, which is slow.
 
 Everything here must be elementwise on the words, the scales and constants. If a scalar computed at run time takes part,
 Triton no longer unpacks in the tensor cores' layout, and sends the weights through shared memory instead.
@@ -34,8 +34,8 @@ def int4(words, piece: tl.constexpr, scale):
 @triton.jit
 def fp4(words, piece: tl.constexpr, scale):
     codes = (words >> 8 * (piece // 2)) & ((0x000F * BOTH) << 4 * (piece % 2))
-    # One product makes two copies of a code: one with its sign in a bfloat16's sign, the other with its magnitude at the
-    # foot of the exponent. That reads as the value times 2**-126.
+    # One product makes two copies of a code: one with its sign in a bfloat16's sign, the other with its magnitude at
+    # the foot of the exponent. That reads as the value times 2**-126.
     tiny = (codes * (0x1040 >> 4 * (piece % 2))) & (0x81C0 * BOTH)
     values = _multiply_pairs(tiny, PAIR_OF_2_TO_126)
     return _halves(_multiply_pairs(values, (scale & 0xFF) * (BOTH << 7)))
