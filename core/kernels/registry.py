@@ -37,11 +37,13 @@ PLAIN_LINEAR: list[Implementation[MatmulKernel]] = [
 QUANTIZED_LINEAR: list[Implementation[MatmulKernel]] = [
     Implementation(CPP, "cpu.kernels:CpuMatmul"),
     Implementation(MOSAIC, "cuda.mosaic.kernels:MosaicMatmul"),
+    Implementation(TRITON, "cuda.triton.kernels:TritonMatmul"),
     Implementation(XLA, "xla.kernels:XlaMatmul"),
 ]
 GROUPED_LINEAR: list[Implementation[MatmulKernel]] = [
     Implementation(CPP, "cpu.kernels:CpuMatmul"),
     Implementation(MOSAIC, "cuda.mosaic.kernels:MosaicMatmul"),
+    Implementation(TRITON, "cuda.triton.kernels:TritonMatmul"),
     Implementation(XLA, "xla.kernels:XlaMatmul"),
 ]
 RECURRENCE: list[Implementation[RecurrenceKernel]] = [

@@ -23,8 +23,6 @@ from tomlm.core.kernels.cuda.triton.launch import launch
 from tomlm.core.kernels.cuda.triton.matmul_tiling import WordLayout
 from tomlm.core.kernels.cuda.triton.unpack import UNPACKERS
 
-tile, take = matmul_tiling.tile, matmul_tiling.take
-
 STEP_WORDS = tl.constexpr(matmul_tiling.STEP_WORDS)
 PIECE = tl.constexpr(matmul_tiling.PIECE)
 BAND = tl.constexpr(8)
@@ -36,10 +34,8 @@ MAX_SPLITS = 8
 MIN_STEPS_PER_SPLIT = 4
 
 
-def obstacle(matrix: Matrix, card: Card) -> str | None:
-    """Says why the kernel does not cover this untiled matrix or stack, if it does not."""
-    if card.capability < (8, 0):
-        return "the card is older than Ampere"
+def obstacle(matrix: Matrix) -> str | None:
+    """Says why the kernel does not cover this matrix or stack, if it does not."""
     if matrix.encoding == "plain":
         return None if matrix.values.dtype == jnp.bfloat16 else f"the weights are {matrix.values.dtype}"
     if matrix.group >= matrix.shape[-1]:
