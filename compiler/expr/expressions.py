@@ -25,6 +25,21 @@ def _get(container: Any, key: Any, default: Any = None) -> Any:
     return container.get(key, default) if isinstance(container, dict) else default
 
 
+def _every(period: int, index: int) -> bool:
+    """Tell whether `index`, counted from 0, ends a period: with a period of 4, layers 3, 7, 11 and so on do."""
+    return (index + 1) % period == 0
+
+
+def _cycle(period: int, usual: Any, last: Any) -> list[Any]:
+    """Return one period of a layer pattern: `period` items, all `usual` but for the `last`."""
+    _limit_items(period)
+    return [usual] * (period - 1) + [last]
+
+
+def _round_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
 def _range(*bounds: int) -> list[int]:
     _limit_items(len(range(*bounds)))
     return list(range(*bounds))
@@ -46,6 +61,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "any": any,
     "bool": bool,
     "ceil": math.ceil,
+    "cycle": _cycle,
+    "every": _every,
     "exp": math.exp,
     "float": float,
     "floor": math.floor,
@@ -58,6 +75,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": min,
     "range": _range,
     "round": _round,
+    "round_up": _round_up,
     "sqrt": math.sqrt,
     "sum": _sum,
 }

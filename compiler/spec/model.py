@@ -1,4 +1,4 @@
-"""A spec as data, with everything that it extends merged in and nothing yet evaluated."""
+"""A spec as data, with its ancestors and parts merged in and nothing yet evaluated."""
 
 import dataclasses
 from pathlib import Path
@@ -8,6 +8,7 @@ from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.problems import Origin
 
 KINDS = ("type", "scheme")
+"""The keys that choose which kind of thing a table describes."""
 Settings = dict[Key, Entry]
 
 
@@ -32,6 +33,8 @@ class Rule:
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
+    """A condition on the config under which the spec must not run."""
+
     when: Entry
     because: str
 
@@ -50,18 +53,27 @@ class StoredName:
 
 @dataclasses.dataclass(frozen=True)
 class WeightMap:
+    """Where a checkpoint stores each weight."""
+
     prefixes: tuple[str, ...] = ()
     layers: str = ""
     ignore: tuple[str, ...] = ()
     names: dict[str, tuple[StoredName, ...]] = dataclasses.field(default_factory=dict)
-    """By role, such as `attention.q`."""
+    """The alternatives for each role, such as `attention.q`, in the order in which they are tried."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """The file at `path`, merged over every file that comes before it."""
+
     path: Path
+    base: "Spec | None" = dataclasses.field(default=None, repr=False)
+    """What the file was merged over: its parent, and then its parts."""
+    is_part: bool = False
     digest: str = ""
     extends: str | None = None
+    parts: tuple[str, ...] = ()
+    """The file's own `use`, as written."""
     model_types: tuple[str, ...] = ()
     wraps: str | None = None
     """The key of config.json under which a multimodal wrapper keeps its decoder's config."""
@@ -77,24 +89,44 @@ class Spec:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def chain(self) -> list["Spec"]:
+        """The spec as it stood after each of its files, from the first to this one."""
+        return [*self.base.chain, self] if self.base else [self]
+
+    @property
+    def part_files(self) -> list[Path]:
+        """The parts that this spec and its ancestors use."""
+        return [link.path for link in self.chain if link.is_part]
+
 
 def override(base: Settings, changes: Settings) -> Settings:
-    """Tables merge. A value replaces a table, a table replaces a value, and a new `type` or `scheme` starts afresh."""
-    opened = _tables(base)
-    changes = {key: entry for key, entry in changes.items() if entry.value != {} or key not in opened}
-    reset = {
-        key[:-1]
-        for key, entry in changes.items()
-        if key[-1] in KINDS and key in base and base[key].value != entry.value and not key[-2].endswith("norm")
-    }
-    replaced, tables = reset | changes.keys(), _tables(changes)
+    """Merge `changes` over `base`, table by table.
+
+    A value replaces a table, a table replaces a value, and a new `type` or `scheme` starts its table afresh.
+    """
+    old_tables = _tables(base)
+    changes = {key: entry for key, entry in changes.items() if not (entry.value == {} and key in old_tables)}
+    new_tables = _tables(changes)
+    replaced = changes.keys() | {key[:-1] for key, entry in changes.items() if _changes_kind(base, key, entry)}
     kept = {
         key: entry
         for key, entry in base.items()
-        if key not in tables and not any(key[:end] in replaced for end in range(1, len(key) + 1))
+        if key not in new_tables and key not in replaced and replaced.isdisjoint(_tables_around(key))
     }
     return kept | changes
 
 
+def _changes_kind(base: Settings, key: Key, entry: Entry) -> bool:
+    if key[-1] not in KINDS or key not in base or len(key) < 2:
+        return False
+    is_norm = key[-2].endswith("norm")  # All types of norm take the same keys.
+    return base[key].value != entry.value and not is_norm
+
+
 def _tables(settings: Settings) -> set[Key]:
-    return {key[:end] for key in settings for end in range(1, len(key))}
+    return {table for key in settings for table in _tables_around(key)}
+
+
+def _tables_around(key: Key) -> list[Key]:
+    return [key[:end] for end in range(1, len(key))]

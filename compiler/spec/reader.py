@@ -1,194 +1,128 @@
-"""Read a spec file and everything that it extends."""
+"""Read a spec: first the spec that it extends, then the parts that it uses, and last its own file."""
 
-import hashlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tomlm.compiler.spec import vocabulary
-from tomlm.compiler.spec.document import Document, Entry, Key
-from tomlm.compiler.spec.model import ConfigKey, Refusal, Rule, Spec, StoredName, WeightMap, override
+from tomlm.compiler.spec.document import Document
+from tomlm.compiler.spec.file import SpecFile
+from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 from tomlm.core.files import member
 
-FORMAT, MAX_EXTENDS, MAX_RULES = 1, 16, 256
+FORMAT = 1
+MAX_EXTENDS = 16
+MAX_PARTS = 32
 SHIPPED = Path(__file__).parents[2] / "model_specs"
-_HEADINGS = ("format", "extends", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights")
-_EXPECTED = {str: "a string", bool: "true or false", list: "a list", dict: "a table"}
+_NOT_IN_A_PART = ("extends", "use", "model_types", "wraps")
 
 
 def shipped_specs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
 
 
-def read_spec(path: Path, *, base: Path | None = None, within: Path | None = None) -> Spec:
-    """`base` stands in for the spec that this one extends. A spec from a stranger may only extend files `within`."""
-    spec, problems = read_with_problems(path, base=base, within=within)
+def shipped_parts() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("parts/*.toml"))}
+
+
+def read_spec(path: Path, *, parent: Path | None = None, within: Path | None = None) -> Spec:
+    """Read a spec, or raise `SpecError` with all of its problems.
+
+    `parent` stands in for the spec that this one extends. A spec from a stranger may name only shipped files and
+    files in the folder `within`.
+    """
+    spec, problems = read_with_problems(path, parent=parent, within=within)
     if problems:
         raise SpecError(problems)
     return spec
 
 
 def read_with_problems(
-    path: Path, *, base: Path | None = None, within: Path | None = None
+    path: Path, *, parent: Path | None = None, within: Path | None = None
 ) -> tuple[Spec, list[Problem]]:
-    """As much of the spec as can be read, and what is wrong with the rest."""
-    problems: list[Problem] = []
-    spec = _read(path, base, within, problems, MAX_EXTENDS)
-    return spec, [*problems, *vocabulary.check(spec)]
+    """Return as much of the spec as can be read, and what is wrong with the rest."""
+    reader = _Reader(within)
+    spec = reader.read(path, parent, MAX_EXTENDS)
+    return spec, [*reader.problems, *vocabulary.check(spec)]
 
 
-def _read(path: Path, base: Path | None, within: Path | None, problems: list[Problem], depth: int) -> Spec:
-    file = _File(Document(path), problems)
-    extends, version = file.typed(file.data, ("extends",), str), file.data.get("format")
-    if version != FORMAT and (version is not None or extends is None):
-        repair = f"Start the spec with `format = {FORMAT}`." if version is None else "A newer tomlm may read it."
-        file.report(("format",), f"expected {FORMAT}. {repair}")
-    if extends is None:
-        return file.over(Spec(path))
-
-    if extends.endswith(".toml"):
-        parent = member(within, str(path.parent.absolute() / extends)) if within else path.parent / extends
-    else:
-        parent = shipped_specs().get(extends, Path())
-    if depth == 0:
-        file.report(("extends",), f"specs extend each other more than {MAX_EXTENDS} deep, or in a circle.")
-    elif "\0" in extends or not parent.is_file():
-        hint = did_you_mean(extends, shipped_specs()) or " Give a name from `tomlm spec list`, or a path to a .toml."
-        file.report(("extends",), f"there is no spec '{extends}'.{hint}")
-    else:
-        within = within if extends.endswith(".toml") else None
-        return file.over(_read(base or parent, None, within, problems, depth - 1))
-    raise SpecError(problems)
+def with_part(spec: Spec, name: str) -> Spec:
+    """Return the spec with a shipped part merged over it."""
+    return _Reader(within=None).merge_part(spec, shipped_parts()[name])
 
 
-class _File:
-    """Reads the headings of one file. Whatever has the wrong form is reported and left out, so that reading goes on."""
+@dataclasses.dataclass
+class _Reader:
+    """Follows `extends` and `use` from file to file."""
 
-    def __init__(self, document: Document, problems: list[Problem]) -> None:
-        self.document, self.data, self.problems = document, document.data, problems
+    within: Path | None
+    problems: list[Problem] = dataclasses.field(default_factory=list)
 
-    def over(self, parent: Spec) -> Spec:
-        tables = {name: value for name, value in self.data.items() if name not in _HEADINGS}
-        lets = self.typed(self.data, ("let",), dict) or {}
-        return Spec(
-            path=self.document.path,
-            digest=hashlib.sha256((parent.digest + self.document.text).encode()).hexdigest(),
-            extends=self.typed(self.data, ("extends",), str),
-            model_types=self.strings(self.data, ("model_types",)),
-            wraps=self.typed(self.data, ("wraps",), str) or parent.wraps,
-            inert=parent.inert + self.strings(self.data, ("inert",)),
-            config=parent.config | dict(self.config_keys(parent.config)),
-            lets=parent.lets | {name: self.entry(("let", name), value) for name, value in lets.items()},
-            refusals=(*parent.refusals, *self.refusals()),
-            settings=override(parent.settings, self.document.entries(tables, ())),
-            rules=self.rules(parent.rules),
-            weights=self.weight_map(parent.weights),
-        )
+    def read(self, path: Path, parent: Path | None, extends_left: int) -> Spec:
+        file = self._open(path)
+        extends = file.extends()
+        if extends is None:
+            if "format" not in file.data:
+                file.report(("format",), f"expected {FORMAT}. Start the spec with `format = {FORMAT}`.")
+            base = None
+        else:
+            base = self._read_parent(file, extends, parent, extends_left)
+        parts = file.parts()
+        for name in parts:
+            base = self._use(file, name, base)
+        return dataclasses.replace(file.over(base), extends=extends, parts=parts)
 
-    def report(self, key: Key, message: str) -> None:
-        self.problems.append(Problem(self.document.origin(key), message))
+    def merge_part(self, base: Spec | None, path: Path) -> Spec:
+        """Merge a part over `base`, unless `base` has it already: a second time would undo what was changed since."""
+        if base is not None and path.resolve() in {each.resolve() for each in base.part_files}:
+            return base
+        file = self._open(path)
+        for heading in _NOT_IN_A_PART:
+            if heading in file.data:
+                file.report((heading,), f"a part cannot have `{heading}`. Move it to the spec that uses the part.")
+        return dataclasses.replace(file.over(base), is_part=True)
 
-    def entry(self, key: Key, value: Any) -> Entry:
-        return Entry(value, self.document.origin(key))
+    def _open(self, path: Path) -> SpecFile:
+        file = SpecFile(Document(path), self.problems)
+        if file.data.get("format", FORMAT) != FORMAT:
+            file.report(("format",), f"expected {FORMAT}. A newer tomlm may read it.")
+        return file
 
-    def typed(self, table: dict[str, Any], key: Key, kind: type) -> Any:
-        value = table.get(key[-1])
-        if value is None or isinstance(value, kind):
-            return value
-        self.report(key, f"expected {_EXPECTED[kind]}, not {value!r}.")
-        return None
+    def _read_parent(self, file: SpecFile, name: str, stand_in: Path | None, extends_left: int) -> Spec:
+        path = self._locate(name, file, shipped_specs())
+        if extends_left == 0:
+            raise file.fatal(("extends",), f"specs extend each other more than {MAX_EXTENDS} deep, or in a circle.")
+        if path is None:
+            raise file.fatal(("extends",), f"there is no spec '{name}'.{_repair_for_extends(name)}")
+        return self.read(stand_in or path, None, extends_left - 1)
 
-    def strings(self, table: dict[str, Any], key: Key) -> tuple[str, ...]:
-        values = self.typed(table, key, list) or []
-        if all(isinstance(value, str) for value in values):
-            return tuple(values)
-        self.report(key, "expected a list of strings.")
-        return ()
+    def _use(self, file: SpecFile, name: str, base: Spec | None) -> Spec:
+        path = self._locate(name, file, shipped_parts())
+        if path is None:
+            raise file.fatal(("use",), f"there is no part '{name}'.{_repair_for_use(name)}")
+        merged = self.merge_part(base, path)
+        if len(merged.part_files) > MAX_PARTS:
+            raise file.fatal(("use",), f"a spec and its ancestors may use {MAX_PARTS} parts in all. Join some of them.")
+        return merged
 
-    def only(self, table: dict[str, Any], at: Key, *known: str) -> None:
-        for name in sorted(table.keys() - set(known)):
-            self.report((*at, name), f"expected only {', '.join(known)} here.{did_you_mean(name, known)}")
+    def _locate(self, name: str, file: SpecFile, shipped: Mapping[str, Path]) -> Path | None:
+        """Find what `file` names: a path from its own folder if the name ends in .toml, and else a shipped file."""
+        if not name.endswith(".toml"):
+            return shipped.get(name)
+        folder = file.document.path.parent
+        path = member(self.within, str(folder.absolute() / name)) if self.within else folder / name
+        return path if "\0" not in name and path.is_file() else None
 
-    def conditions(self, heading: str) -> Iterator[tuple[Key, Entry, dict[str, Any]]]:
-        """Each `[[heading]]` table: where it is, its `when`, and its other keys."""
-        for index, table in enumerate(self.typed(self.data, (heading,), list) or []):
-            at = (heading, str(index))
-            if index == MAX_RULES:
-                self.report(at, f"a spec may have {MAX_RULES} of these at most.")
-                return
-            when = table.get("when") if isinstance(table, dict) else None
-            if vocabulary.is_condition(when):
-                yield at, self.entry((*at, "when"), when), {key: table[key] for key in table if key != "when"}
-            else:
-                self.report(at, f'each [[{heading}]] needs a condition that starts with "=", such as when = "=true".')
 
-    def config_keys(self, inherited: dict[str, ConfigKey]) -> Iterator[tuple[str, ConfigKey]]:
-        for name, value in (self.typed(self.data, ("config",), dict) or {}).items():
-            at, table = ("config", name), value if isinstance(value, dict) else {"default": value}
-            self.only(table, at, "default", "aliases", "allowed")
-            key = inherited.get(name, ConfigKey(self.document.origin(at)))
-            allowed = self.typed(table, (*at, "allowed"), list)
-            yield (
-                name,
-                ConfigKey(
-                    origin=self.document.origin(at),
-                    default=self.entry(at, table["default"]) if "default" in table else key.default,
-                    aliases=self.strings(table, (*at, "aliases")) if "aliases" in table else key.aliases,
-                    allowed=key.allowed if allowed is None else tuple(allowed),
-                ),
-            )
+def _repair_for_extends(name: str) -> str:
+    if name in shipped_parts():
+        return f' It is a part: write use = ["{name}"].'
+    return did_you_mean(name, shipped_specs()) or " Give a name from `tomlm spec list`, or a path to a .toml."
 
-    def refusals(self) -> Iterator[Refusal]:
-        for at, when, table in self.conditions("refuse"):
-            self.only(table, at, "because")
-            if because := self.typed(table, (*at, "because"), str):
-                yield Refusal(when, because)
-            else:
-                self.report(at, "say why, with `because`.")
 
-    def rules(self, inherited: tuple[Rule, ...]) -> tuple[Rule, ...]:
-        rules = list(inherited)
-        for at, when, table in self.conditions("layers"):
-            name = self.typed(table, (*at, "name"), str)
-            if "model" in table:
-                self.report((*at, "model"), "[model] cannot differ by layer.")
-            rule = Rule(name, when, self.document.entries({key: table[key] for key in table if key != "name"}, at))
-            names = [each.name for each in rules]
-            if name is not None and name in names:
-                rules[names.index(name)] = rule
-            else:
-                rules.append(rule)
-        return tuple(rules)
-
-    def weight_map(self, parent: WeightMap) -> WeightMap:
-        table = self.typed(self.data, ("weights",), dict) or {}
-        roles = {name: value for name, value in table.items() if name not in ("prefixes", "layers", "ignore")}
-        names: dict[str, tuple[StoredName, ...]] = {}
-        for stored in self.stored_names(roles, ("weights",)):
-            names |= {role: (*names.get(role, ()), stored) for role in stored.roles}
-        layers = self.typed(table, ("weights", "layers"), str)
-        return WeightMap(
-            prefixes=self.strings(table, ("weights", "prefixes")) + parent.prefixes,
-            layers=parent.layers if layers is None else layers,
-            ignore=parent.ignore + self.strings(table, ("weights", "ignore")),
-            names=parent.names | names,
-        )
-
-    def stored_names(self, table: dict[str, Any], at: Key) -> Iterator[StoredName]:
-        for name, value in table.items():
-            key = (*at, name)
-            if isinstance(value, dict) and not value.keys() & {"name", "groups", "transposed"}:
-                yield from self.stored_names(value, key)
-                continue
-            roles = tuple(".".join([*at[1:], role.strip()]) for role in name.split("+"))
-            for alternative in value if isinstance(value, list) and value else [value]:
-                fields = alternative if isinstance(alternative, dict) else {"name": alternative}
-                self.only(fields, key, "name", "groups", "transposed")
-                if not isinstance(fields.get("name"), str):
-                    self.report(key, "expected a tensor's name, a table with `name`, or a list of those.")
-                    continue
-                transposed = bool(self.typed(fields, (*key, "transposed"), bool))
-                groups = self.entry(key, fields.get("groups", 1))
-                yield StoredName(self.entry(key, fields["name"]), roles, groups, transposed)
+def _repair_for_use(name: str) -> str:
+    if name in shipped_specs():
+        return f' It is a whole spec: write extends = "{name}".'
+    return did_you_mean(name, shipped_parts()) or " Give a name from `tomlm spec list --parts`, or a path to a .toml."

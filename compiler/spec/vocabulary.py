@@ -16,6 +16,8 @@ from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
 from tomlm.core.errors import did_you_mean
 
+HEADINGS = ("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights")
+"""The top-level keys of a spec that are not tables of settings."""
 BUILT_IN_NAMES = ("layer", "rope")
 Tree = dict[str, "Tree"]
 

@@ -1,0 +1,24 @@
+"""A spec's digest, by which a batch job tells that it resumes under the spec that it began with.
+
+It is a hash of the text of every file, so any edit changes it. A shipped spec that was reworded since its release,
+and still means the same, keeps its released digest through a table. So do the users' specs that extend it.
+"""
+
+import functools
+import hashlib
+import tomllib
+from pathlib import Path
+
+RELEASED_DIGESTS = Path(__file__).parents[2] / "model_specs" / "released" / "digests.toml"
+
+
+def chain_digest(base_digest: str, text: str) -> str:
+    """Return the digest of a file's text, merged over the files that have `base_digest`."""
+    digest = hashlib.sha256((base_digest + text).encode()).hexdigest()
+    return released_digests().get(digest, digest)
+
+
+@functools.cache
+def released_digests() -> dict[str, str]:
+    """Map the digest of each reworded spec's present text to the one that it was released with."""
+    return tomllib.loads(RELEASED_DIGESTS.read_text("utf-8"))
