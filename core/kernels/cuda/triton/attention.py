@@ -1,7 +1,7 @@
 """Paged attention for every card from Ampere on, in two launches.
 
 The tokens of each sequence are cut into tiles, and the keys that a tile sees are cut into splits when the card would
-otherwise have idle cores. The first kernel gives each token a partial result for each split, and the second merges them.
+otherwise have idle cores. One kernel gives each token a partial result for each split, and a second merges them.
 The list of that work depends on the step and the layer's shape alone, so XLA computes it once for all like layers.
 """
 

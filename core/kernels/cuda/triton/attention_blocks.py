@@ -42,15 +42,20 @@ class AttentionBlocks:
         front, back = _cut_head(shape)
         key_bytes = 2 * (front + back + (0 if shape.latent else values))
 
-        # A warp keeps 16 rows of queries and results in registers. Wider heads than 256 leave room for no more.
-        if decoding or values > 256 or front + back > 256:
+        # Results must fit in registers. Hopper and its data-centre successor keep no keys there, and so have more room.
+        widest_values = 256 if card.capability[0] in (9, 10) else 128
+        if decoding or values > 256 or front > 256:
             rows, warps = SMALLEST, 4
-        elif values > 128 or front + back > 192:
-            rows, warps = 64, 4
+        elif values > widest_values or front + back > 256:
+            rows, warps = 32, 4
         else:
             rows, warps = 128, 8
         keys = 64 if key_bytes <= 512 else 32
-        room = card.shared_bytes_per_block - 2 * rows * (front + back)
+
+        # Shared memory holds the queries, the softmax weights on their way between warps, and a buffer of keys and
+        # values for each stage of the pipeline but the last.
+        weights = 2 * keys * (rows if rows <= 32 else SMALLEST)
+        room = card.shared_bytes_per_block - 2 * rows * (front + back) - weights
         stages = 3 if 2 * keys * key_bytes <= room else 2
         return cls(-(-group // folds), folds, rows, SMALLEST, keys, front, back, values, warps, stages)
 
