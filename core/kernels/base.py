@@ -87,6 +87,22 @@ class MatmulKernel(Kernel):
     ) -> Float[Array, "rows outputs"]: ...
 
 
+class ConvolutionKernel(Kernel):
+    def obstacle(self, taps: int) -> str | None:
+        """Why this kernel can't serve a filter of this length on its machine, or None if it can."""
+        return None
+
+    @abc.abstractmethod
+    def causal_conv(
+        self,
+        x: Float[Array, "tokens channels"],
+        weight: Float[Array, "channels taps"],
+        tails: Float[Array, "pages kept channels"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]: ...
+
+
 class RecurrenceKernel(Kernel):
     def obstacle(self, key_dim: int, value_dim: int, decoding: bool) -> str | None:
         """Why this kernel can't serve a state of this size on its machine, or None if it can."""

@@ -111,17 +111,17 @@ def _needed(kernels: Kernels, trials: Iterable[Trial]) -> tuple[Trial, ...]:
 
 def _failed_kernels(kernels: Kernels, trials: Iterable[Trial]) -> list[str]:
     """The kernels that fail a trial on the local GPU. None does if they are meant for another device."""
-    card = targets.local_card()
-    if card is None or kernels.card is None or card.device_kind != kernels.card.device_kind:
+    if not targets.is_local(kernels.card):
         return []
     failures = first_use.failures(kernels, _needed(kernels, trials))
     for trial, problem in failures.items():
         logger.warning(
             "THE %s KERNEL FAILED ITS CHECK ON THIS GPU, so a slower one takes its place. "
-            "Please report this: %s, with %s.",
+            "Please report this: %s, with %s. To try it again, delete %s.",
             trial.verdict(kernels).kernel.upper(),
             problem,
             trial,
+            first_use.record_of(kernels, trial),
         )
     return list(dict.fromkeys(trial.verdict(kernels).kernel for trial in failures))
 

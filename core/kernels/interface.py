@@ -15,7 +15,6 @@ from tomlm.core.kernels.base import AttentionKernel, Machine, MatmulKernel, Recu
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
-from tomlm.core.kernels.xla import recurrence
 from tomlm.core.kernels.xla.sampler import Sampler
 
 
@@ -111,8 +110,9 @@ class Kernels(Machine):
         pages: Int[Array, " sequences"],
         batch: Batch,
     ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]:
-        """A depthwise convolution, which XLA fuses well on any machine. `tails` holds each sequence's last inputs."""
-        return recurrence.causal_conv(x, weight, tails, pages, batch)
+        """A depthwise convolution. `tails` holds each sequence's last `taps - 1` inputs."""
+        kernel, _ = self._select("convolution", registry.CONVOLUTION, lambda kernel: kernel.obstacle(weight.shape[1]))
+        return kernel.causal_conv(x, weight, tails, pages, batch)
 
     def linear_recurrence(
         self,

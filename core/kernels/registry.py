@@ -8,7 +8,7 @@ import pkgutil
 from typing import Generic, TypeVar
 
 from tomlm.core.kernels.backends import CPP, MOSAIC, TRITON, XLA, Backend
-from tomlm.core.kernels.base import AttentionKernel, Kernel, Machine, MatmulKernel, RecurrenceKernel, SamplingKernel
+from tomlm.core.kernels.base import AttentionKernel, ConvolutionKernel, Kernel, Machine, MatmulKernel, RecurrenceKernel, SamplingKernel
 
 K = TypeVar("K", bound=Kernel)
 
@@ -45,6 +45,9 @@ GROUPED_LINEAR: list[Implementation[MatmulKernel]] = [
     Implementation(MOSAIC, "cuda.mosaic.kernels:MosaicMatmul"),
     Implementation(TRITON, "cuda.triton.kernels:TritonMatmul"),
     Implementation(XLA, "xla.kernels:XlaMatmul"),
+]
+CONVOLUTION: list[Implementation[ConvolutionKernel]] = [
+    Implementation(XLA, "xla.kernels:XlaConvolution"),
 ]
 RECURRENCE: list[Implementation[RecurrenceKernel]] = [
     Implementation(XLA, "xla.kernels:XlaRecurrence"),

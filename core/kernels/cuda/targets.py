@@ -46,6 +46,12 @@ def local_card() -> Card | None:
     return Card.of(device) if "cuda" in device.client.platform_version.lower() else None
 
 
+def is_local(card: Card | None) -> bool:
+    """Whether this is the kind of card that the process runs on, and not one that it only compiles for."""
+    local = local_card()
+    return card is not None and local is not None and card.device_kind == local.device_kind
+
+
 @dataclasses.dataclass(frozen=True)
 class Datasheet(Card):
     """A card by its maker's figures, which are enough for XLA to compile for it in its absence."""

@@ -1,7 +1,8 @@
-"""Small, awkward inputs on which a kernel must agree with its XLA twin."""
+"""Awkward inputs on which a GPU kernel must agree with its XLA twin."""
 
+import abc
 import dataclasses
-import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,34 @@ from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.registry import Verdict
 
 BFLOAT16_STEP = 2.0**-7
+MOST_WEIGHTS = 2**26
+"""A matrix and its twin's unpacked copy must fit in the memory that a running model leaves free."""
+
+
+class KernelTrial(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def tolerance(self) -> float:
+        """The most that `disagreement` may be."""
+
+    @abc.abstractmethod
+    def verdict(self, kernels: Kernels) -> Verdict:
+        """Which kernel the trial reaches."""
+
+    @abc.abstractmethod
+    def run(self, kernels: Kernels) -> Array:
+        """Every call draws the same inputs."""
+
+    def subject(self, kernels: Kernels) -> str:
+        return f"{self.verdict(kernels).kernel}: {self}"
+
+    def problem(self, kernels: Kernels) -> str | None:
+        error = disagreement(self, kernels)
+        return None if error <= self.tolerance else f"it is off by {error:.2g}, and {self.tolerance:.2g} is allowed"
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionTrial:
+class AttentionTrial(KernelTrial):
     """Ragged lengths at and around page edges, padding, and NaN in every slot that no query sees."""
 
     shape: AttentionShape
@@ -26,15 +51,17 @@ class AttentionTrial:
 
     @classmethod
     def of(cls, shape: AttentionShape, decoding: bool) -> "AttentionTrial":
-        return cls(dataclasses.replace(shape, window=shape.window and min(shape.window, 150)), decoding)
-
-    def verdict(self, kernels: Kernels) -> Verdict:
-        return kernels.attention_verdict(self.shape, self.decoding)
+        """A layer's own shape, but with a window short enough that a key too many would show."""
+        window = None if shape.window is None else min(shape.window, 150)
+        return cls(dataclasses.replace(shape, window=window), decoding)
 
     @property
     def tolerance(self) -> float:
-        """The two round their softmax weights at different scales, and the kernel rounds each split's result too."""
+        # The two round their softmax weights at different scales, and a kernel may round each split's result too.
         return 2 * BFLOAT16_STEP
+
+    def verdict(self, kernels: Kernels) -> Verdict:
+        return kernels.attention_verdict(self.shape, self.decoding)
 
     def run(self, kernels: Kernels) -> Array:
         shape, page, random = self.shape, kernels.page_size, np.random.default_rng(0)
@@ -43,25 +70,15 @@ class AttentionTrial:
         else:
             new, lengths = np.array([page + 3, 0, 1, 11, 0]), np.array([page + 3, 0, 2 * page, self.longest, 0])
         tokens = new.size if self.decoding else int(new.sum()) + 5
-
-        (entry,) = kernels.page_shapes(shape)
-        pages = -(-lengths // page)
-        free = iter(random.permutation(pages.sum()) + 1)
-        entries = np.full((pages.sum() + 1, *entry.shape), np.nan, entry.dtype)
-        table = np.zeros((new.size, pages.max()), np.int32)
-        for sequence, cached in enumerate(lengths - new):
-            table[sequence, : pages[sequence]] = [next(free) for _ in range(pages[sequence])]
-            seen = np.arange(int(shape.first_visible(jnp.asarray(cached))), cached)
-            entries[table[sequence, seen // page], seen % page] = _normal(random, seen.size, *entry.shape[1:])
+        pool, table = self._cache(kernels, lengths, lengths - new, random)
 
         @jax.jit
-        def attend(queries: Array, keys: Array, values: Array, entries: Array, per_head: Array) -> Array:
+        def attend(queries: Array, keys: Array, values: Array, pool: tuple[Array, ...], per_head: Array) -> Array:
             batch = Batch.of(jnp.asarray(np.pad(new.cumsum(), (1, 0))), jnp.asarray(lengths), tokens, self.decoding)
-            sinks, slopes = 3 * per_head if shape.sinks else None, per_head**2 / 20 if shape.alibi else None
+            sinks = 3 * per_head if shape.sinks else None
+            slopes = per_head**2 / 20 if shape.alibi else None
             new_values = None if shape.latent else values
-            out, _ = kernels.attend(
-                shape, queries, keys, new_values, (entries,), jnp.asarray(table), batch, sinks, slopes
-            )
+            out, _ = kernels.attend(shape, queries, keys, new_values, pool, jnp.asarray(table), batch, sinks, slopes)
             return _ignore_padding(out, batch.live)
 
         sharpness = 2 / (shape.scale * shape.key_dim**0.5)  # A flat softmax would hide a key too few or too many.
@@ -69,14 +86,39 @@ class AttentionTrial:
             _normal(random, tokens, shape.heads, shape.key_dim, scale=sharpness),
             _normal(random, tokens, shape.kv_heads, shape.key_dim),
             _normal(random, tokens, shape.kv_heads, shape.value_dim),
-            entries,
+            pool,
             random.standard_normal(shape.heads, np.float32),
         )
         return out
 
+    def _cache(
+        self, kernels: Kernels, lengths: np.ndarray, cached: np.ndarray, random: np.random.Generator
+    ) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+        """A pool in which each sequence has `cached` tokens, on shuffled pages, and its block table."""
+        page = kernels.page_size
+        counts = -(-lengths // page)
+        free = iter(random.permutation(counts.sum()) + 1)  # Page 0 belongs to no sequence.
+        # int8 has no NaN, so there the scales carry it.
+        pool = tuple(
+            np.full((counts.sum() + 1, *each.shape), 127 if each.dtype == np.int8 else np.nan, each.dtype)
+            for each in kernels.page_shapes(self.shape)
+        )
+        table = np.zeros((lengths.size, counts.max()), np.int32)
+        for sequence, stop in enumerate(cached):
+            table[sequence, : counts[sequence]] = [next(free) for _ in range(counts[sequence])]
+            seen = np.arange(int(self.shape.first_visible(jnp.asarray(stop))), stop)
+            slots = table[sequence, seen // page], seen % page
+            if self.shape.cache_dtype == "int8":
+                codes, scales = pool
+                codes[slots] = random.integers(-127, 128, codes[slots].shape)
+                scales[slots] = random.uniform(0.01, 0.02, scales[slots].shape)
+            else:
+                pool[0][slots] = _normal(random, seen.size, *pool[0].shape[2:])
+        return pool, table
+
 
 @dataclasses.dataclass(frozen=True)
-class MatrixTrial:
+class MatrixTrial(KernelTrial):
     """A few rows and many, with padding; for a stack, skewed routing and an expert that must not be read."""
 
     shape: tuple[int, ...]
@@ -86,20 +128,27 @@ class MatrixTrial:
 
     @classmethod
     def of(cls, matrix: Matrix) -> "MatrixTrial":
-        *experts, outputs, inputs = matrix.shape
-        return cls((*(4 for _ in experts), min(outputs, 256 + outputs % 128), inputs), matrix.encoding, matrix.group)
+        """A matrix's own widths, which decide how its work is split and how often the kernel's pipeline refills.
+
+        A stack keeps four experts. A very large matrix loses whole tiles of outputs, and keeps its ragged edge.
+        """
+        outputs, inputs = matrix.shape[-2:]
+        experts = (4,) if len(matrix.shape) == 3 else ()
+        most_tiles = max(MOST_WEIGHTS // (math.prod(experts) * inputs * 128), 1)
+        outputs = min(outputs, most_tiles * 128 + outputs % 128)
+        return cls((*experts, outputs, inputs), matrix.encoding, matrix.group, rows=(8, 30, 300))
+
+    @property
+    def tolerance(self) -> float:
+        # Both round their operands alike, so only the order of the sums differs. A stack's result is then rounded.
+        return BFLOAT16_STEP if len(self.shape) == 3 else 2e-4
 
     def verdict(self, kernels: Kernels) -> Verdict:
         return kernels.linear_verdict(Matrix.abstract(self.shape, kernels.dtype, self.encoding, self.group))
 
-    @property
-    def tolerance(self) -> float:
-        """Both round their operands alike, so only the order of the sums differs. A stack's result is then rounded."""
-        return BFLOAT16_STEP if len(self.shape) == 3 else 2e-4
-
     def run(self, kernels: Kernels) -> Array:
         random = np.random.default_rng(0)
-        matrix = kernels.tile(self._draw(random))
+        matrix = jax.device_put(kernels.tile(self._draw(random)))
 
         @jax.jit
         def multiply(x: Array, matrix: Matrix) -> Array:
@@ -117,12 +166,12 @@ class MatrixTrial:
         if self.encoding in ("plain", "fp8"):
             values = _normal(random, *self.shape).astype(matrix.values.dtype)
             if len(self.shape) == 3:
-                values[1] = np.nan
+                values[1] = np.nan  # No row is routed to this expert.
         else:
             values = random.integers(0, 256, matrix.values.shape, np.uint8).view(matrix.values.dtype)
         if self.encoding == "plain":
             return Matrix.plain(values)
-        low, high = (123, 128) if self.encoding == "fp4" else (0.01, 0.1)
+        low, high = (123, 128) if self.encoding == "fp4" else (0.01, 0.1)  # fp4's scales are exponents.
         scales = random.uniform(low, high, matrix.scales.shape).astype(matrix.scales.dtype)
         return dataclasses.replace(matrix, values=values, scales=scales)
 
@@ -130,22 +179,12 @@ class MatrixTrial:
 Trial = AttentionTrial | MatrixTrial
 
 
-def disagreement(trial: Trial, kernels: Kernels) -> float:
+def disagreement(trial: KernelTrial, kernels: Kernels) -> float:
     """The largest difference from the twin, relative to the largest value of its row. NaN if either has one."""
-    ours, twins = (
-        np.asarray(trial.run(each), np.float32) for each in (kernels, Kernels(kernels.platform, kernels.dtype))
-    )
-    return float((np.abs(ours - twins) / np.maximum(np.abs(twins).max(-1, keepdims=True), 1e-6)).max())
-
-
-@functools.cache
-def failure(trial: Trial, kernels: Kernels) -> str | None:
-    """What went wrong on JAX's default device, if anything did."""
-    try:
-        error = disagreement(trial, kernels)
-    except Exception as problem:  # Mosaic, ptxas and the driver each raise their own.
-        return f"{type(problem).__name__}: {problem}"
-    return None if error <= trial.tolerance else f"it is off by {error:.2g}, and {trial.tolerance:.2g} is allowed"
+    ours = np.asarray(trial.run(kernels), np.float32)
+    twin = np.asarray(trial.run(Kernels(kernels.platform, kernels.dtype)), np.float32)
+    largest = np.maximum(np.abs(twin).max(-1, keepdims=True), 1e-6)
+    return float((np.abs(ours - twin) / largest).max())
 
 
 def _normal(random: np.random.Generator, *shape: int, scale: float = 1) -> np.ndarray:
@@ -153,6 +192,6 @@ def _normal(random: np.random.Generator, *shape: int, scale: float = 1) -> np.nd
 
 
 def _ignore_padding(rows: Array, live: Array | int) -> Array:
-    """Padding may be anything finite."""
+    """Zero the padding rows, which may hold anything finite. A NaN there is kept, and fails the trial."""
     is_live = jnp.expand_dims(jnp.arange(rows.shape[0]) < live, tuple(range(1, rows.ndim)))
     return jnp.where(is_live | ~jnp.isfinite(rows), rows, 0)
