@@ -8,7 +8,15 @@ import pkgutil
 from typing import Generic, TypeVar
 
 from tomlm.core.kernels.backends import CPP, MOSAIC, TRITON, XLA, Backend
-from tomlm.core.kernels.base import AttentionKernel, ConvolutionKernel, Kernel, Machine, MatmulKernel, RecurrenceKernel, SamplingKernel
+from tomlm.core.kernels.base import (
+    AttentionKernel,
+    ConvolutionKernel,
+    Kernel,
+    Machine,
+    MatmulKernel,
+    RecurrenceKernel,
+    SamplingKernel,
+)
 
 K = TypeVar("K", bound=Kernel)
 

@@ -9,8 +9,9 @@ import jax
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
-from tomlm.core.kernels.cuda import MEMORY_FRACTION
+from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.runtime.execute import memory
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
 
@@ -71,10 +72,8 @@ def target_report(
         pool = _pool(manifest, target, kv_memory)
     except TomlmError:  # There is no room for a cache. The programs still show how much is missing.
         pool = sizing.PoolSize(least, 0, 0)
-    decode, prefill = (
-        compile_step(compiled, target, bucket, pool.pages)[0]
-        for bucket in (bucket_for(manifest, "decode", batch), bucket_for(manifest, "prefill"))
-    )
+    decode, _ = compile_step(compiled, target, bucket_for(manifest, "decode", batch), pool.pages)
+    prefill, _ = compile_step(compiled, target, bucket_for(manifest, "prefill", pool.max_step_tokens), pool.pages)
     needed = manifest.weight_bytes_per_device + cache_bytes(manifest, least)
     needed += max(decode.scratch_bytes, prefill.scratch_bytes)
     return TargetReport(
@@ -121,14 +120,11 @@ def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
 
 
 def _pool(manifest: Manifest, target: str, kv_memory: int | None) -> sizing.PoolSize:
-    free = _usable_bytes(target) - manifest.weight_bytes_per_device
-    if kv_memory is not None and kv_memory > free:
-        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {max(free, 0):,} on the {target}.")
-    return sizing.size_pool(manifest, sizing.default_budget(manifest, free) if kv_memory is None else kv_memory)
+    return memory.size_pools([manifest], kv_memory, free=_usable_bytes(target))[0]
 
 
 def _usable_bytes(target: str) -> int:
-    return int(TARGETS[target].memory_bytes * MEMORY_FRACTION)
+    return driver.usable_bytes(TARGETS[target].memory_bytes)
 
 
 def _gib(size: int) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Bucket, Manifest, Phase
 from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
@@ -46,7 +46,7 @@ def compile_step(
     compiled: CompiledSpec, target: str, bucket: Bucket, pages: tuple[int, ...]
 ) -> tuple[StepReport, jax.stages.Compiled]:
     manifest = compiled.manifest
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not driver.has_cuda_build():
         raise TomlmError(
             f"Compiling for the {target} needs the CUDA build of JAX, though no GPU. "
             "Install tomlm[cuda], on Linux with Python 3.12 or later."
