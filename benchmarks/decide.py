@@ -15,9 +15,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 import tomlm
-from tomlm.decide import DecideOptions
 from tomlm.decide.fields import read_fields
 from tomlm.decide.prompt import Prompt
+from tomlm.frontend import Frontend
+from tomlm.options import DecideOptions, LoadOptions
 
 Labels = dict[str, Any]
 
@@ -68,7 +69,8 @@ def main() -> None:
     majority = {name: statistics.mode(truth[name] for truth in truths) for name in Ticket.model_fields}
     report("majority class", accuracy([majority] * len(truths), truths), f"on {len(tickets)} tickets")
     # A model for each method keeps one from finding another's contexts in the prefix cache.
-    models = {name: tomlm.load(arguments.model) for name in arguments.methods}
+    frontends = {name: Frontend.open(arguments.model, LoadOptions()) for name in arguments.methods}
+    models = {name: tomlm.Model(frontend) for name, frontend in frontends.items()}
     for name, model in models.items():
         for words in (50, 100):  # Compiles, and leaves the menu in the cache.
             METHODS[name](model, f"{words} " + "Hello. " * words)
@@ -77,9 +79,9 @@ def main() -> None:
         for name, model in models.items():
             start = time.perf_counter()
             runs[name].append((*METHODS[name](model, ticket["text"]), time.perf_counter() - start))
-    for name, model in models.items():
+    for name, frontend in frontends.items():
         answers, tokens, seconds = zip(*runs[name], strict=True)
-        read = statistics.mean(len(model.tokenizer.encode(ticket["text"])) for ticket in tickets)
+        read = statistics.mean(len(frontend.tokenizer.encode(ticket["text"])) for ticket in tickets)
         cost = f"median {statistics.median(seconds):.2f} s for {read:.0f} + {statistics.mean(tokens):.0f} tokens"
         report(name, accuracy(list(answers), truths), cost)
 

@@ -15,10 +15,11 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-import tomlm
 from tomlm.core.kernels.cpu.cores import thread_count
+from tomlm.frontend import Frontend
+from tomlm.options import LoadOptions
 from tomlm.tools.bench.chart import draw
-from tomlm.tools.bench.results import Run
+from tomlm.tools.bench.results import BenchRun
 from tomlm.tools.bench.sweep import sweep
 from tomlm.tools.bench.targets import in_process, over_http
 from tomlm.tools.bench.workload import PRESETS, VOCABULARY
@@ -62,17 +63,17 @@ def main() -> None:
     with (
         started(sys.executable, "-m", "tomlm", "serve", MODEL, *flags) as ours,
         started(arguments.llama_server, "--model", arguments.gguf, "--threads", str(thread_count()), *THEIRS) as theirs,
-        tomlm.load(MODEL, **OURS) as model,
+        Frontend.open(MODEL, LoadOptions.parse(**OURS)) as frontend,
     ):
-        model.engine.warm_up()
+        frontend.engine.warm_up()
         wait_until_ready(*ours)
         wait_until_ready(*theirs)
         targets = {
-            "tomlm, Python API": lambda: in_process(model),
+            "tomlm, Python API": lambda: in_process(frontend),
             "tomlm serve": lambda: over_http(ours[1], None, None, 1),
             "llama-server": lambda: over_http(theirs[1], None, None, 1),
         }
-        runs: dict[str, Run] = {}
+        runs: dict[str, BenchRun] = {}
         for users in USERS:
             workload = dataclasses.replace(PRESETS["cpu"], concurrency=(users,))
             rounds = [[sweep(target(), workload, VOCABULARY) for target in targets.values()] for _ in range(ROUNDS)]

@@ -8,6 +8,10 @@ import tokenizers
 
 import tomlm
 from tests.support import scratch_folder, tiny_checkpoint
+from tomlm.frontend import Frontend
+from tomlm.loading.adapters import AdapterLoader
+from tomlm.loading.models import LoadedModel
+from tomlm.options import LoadOptions
 from tomlm.text.tokenizer import BYTE_OF_LETTER
 
 # UTF-8 never uses these 13 bytes, so their ids are free, and every other byte is its own id.
@@ -57,7 +61,22 @@ def tiny_text_checkpoint(name="llama", chat_template=CHATML, add_bos=False, **co
     return write_tokenizer(folder, chat_template, add_bos)
 
 
+def open_frontend(model, **options):
+    """Like `tomlm.load`, for a test that looks at the engine, the manifest or the tokenizer."""
+    return Frontend.open(model, LoadOptions.parse(**options))
+
+
+def frontend_over(engine, text, name="model"):
+    """The real request path over an engine of the test's own, which can gain no adapter slots."""
+    return Frontend(LoadedModel(name, engine, text, AdapterLoader(engine, opened=None)))
+
+
 @functools.cache
-def tiny_model(name="llama", **options):
+def tiny_frontend(name="llama", **options):
     """Shared between tests: don't close it."""
-    return tomlm.load(tiny_text_checkpoint(name), **{"kv_memory": "16MiB"} | options)
+    return open_frontend(tiny_text_checkpoint(name), **{"kv_memory": "16MiB"} | options)
+
+
+def tiny_model(name="llama", **options):
+    """The public face of `tiny_frontend`."""
+    return tomlm.Model(tiny_frontend(name, **options))

@@ -16,7 +16,9 @@ from typer.testing import CliRunner
 
 import tomlm
 from tomlm.cli import app
+from tomlm.frontend import Frontend
 from tomlm.loading import models as loading
+from tomlm.options import DEFAULT_MODEL, LoadOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
@@ -112,32 +114,35 @@ def test_every_reason_not_to_run_is_still_needed():
 
 
 @pytest.fixture(scope="module")
-def default_model():
-    with tomlm.load(**SMALL) as model:
-        yield model
+def default_frontend():
+    with Frontend.open(DEFAULT_MODEL, LoadOptions(**SMALL)) as frontend:
+        yield frontend
 
 
 @pytest.mark.reference
-def test_snippets_run(default_model, tmp_path, monkeypatch):
+def test_snippets_run(default_frontend, tmp_path, monkeypatch):
     """One test, so that one process compiles the default model once, and lends it to each snippet that loads it."""
-    really_open, really_save = loading.open_model, loading.save_artifact
+    really_open, really_save = Frontend.open, loading.save_artifact
 
-    def open_model(model, options, *rest):
-        is_default = model == tomlm.DEFAULT_MODEL and not options
-        return default_model if is_default else really_open(model, SMALL | options, *rest)
+    def small(options):
+        return LoadOptions.parse(**SMALL | options.given())
+
+    def open_frontend(model, options, *rest):
+        is_default = model == DEFAULT_MODEL and not options.given()
+        return default_frontend if is_default else really_open(model, small(options), *rest)
 
     def save_artifact(model, destination, options, *rest):
-        really_save(model, destination, SMALL | options, *rest)
+        really_save(model, destination, small(options), *rest)
 
-    monkeypatch.setattr(loading, "open_model", open_model)
+    monkeypatch.setattr(Frontend, "open", open_frontend)
     monkeypatch.setattr(loading, "save_artifact", save_artifact)
-    monkeypatch.setattr(default_model, "close", lambda: None)
+    monkeypatch.setattr(default_frontend, "close", lambda: None)
     monkeypatch.chdir(tmp_path)
     requests = next(text for kind, text in FENCE.findall((ROOT / "docs/batch.md").read_text("utf-8")) if kind == "json")
     (tmp_path / "requests.jsonl").write_text(requests)
 
     # What a page takes for granted.
-    given = {"tomlm": tomlm, "model": default_model, "texts": ["My phone never came."], "City": City}
+    given = {"tomlm": tomlm, "model": tomlm.Model(default_frontend), "texts": ["My phone never came."], "City": City}
     given |= {"messages": [{"role": "user", "content": "Where is Lima?"}]}
     given |= {"BaseModel": pydantic.BaseModel, "Field": pydantic.Field, "Literal": Literal}
     for page in PAGES:

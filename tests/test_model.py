@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.runtime.toy import CONTEXT, STATES, VOCAB, Toy
-from tests.support_text import write_tokenizer
+from tests.support_text import frontend_over, write_tokenizer
 from tomlm import Model, TomlmError
 from tomlm.options import RequestOptions
 from tomlm.runtime.engine import Engine
@@ -33,10 +33,15 @@ def engine(toy):
 
 
 @pytest.fixture(scope="module")
-def model(engine, tmp_path_factory):
+def frontend(engine, tmp_path_factory):
     folder = write_tokenizer(tmp_path_factory.mktemp("text"), TEMPLATE)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2]}))
-    return Model("counter", engine, TextAssets.read(folder), lambda rank: None)
+    return frontend_over(engine, TextAssets.read(folder))
+
+
+@pytest.fixture
+def model(frontend):
+    return Model(frontend)
 
 
 def test_any_eos_id_stops_unless_ignored(model):
@@ -100,7 +105,7 @@ def test_threads_share_a_model(model):
 
 
 @pytest.mark.parametrize("by_future", [False, True])
-def test_cancelling_ends_every_sample_with_a_completion(model, by_future):
+def test_cancelling_ends_every_sample_with_a_completion(frontend, by_future):
     deltas, started, cancelled = queue.SimpleQueue(), threading.Event(), threading.Event()
 
     def listen(delta):
@@ -108,7 +113,7 @@ def test_cancelling_ends_every_sample_with_a_completion(model, by_future):
         started.set()
         cancelled.wait()
 
-    generation = model.submit(model.prepare("1", RequestOptions(n=2, ignore_eos=True)), listen)
+    generation = frontend.submit(frontend.prepare("1", RequestOptions(n=2, ignore_eos=True)), listen)
     started.wait()
     (generation.future if by_future else generation).cancel()
     cancelled.set()
@@ -118,15 +123,15 @@ def test_cancelling_ends_every_sample_with_a_completion(model, by_future):
 
 def test_closing_a_stream_cancels_its_request(model, monkeypatch):
     cancels = []
-    monkeypatch.setattr("tomlm.generation.Generation.cancel", lambda generation: cancels.append(generation))
+    monkeypatch.setattr("tomlm.frontend.request.RunningRequest.cancel", lambda generation: cancels.append(generation))
     stream = model.stream("1")
     assert (next(stream), cancels) == ("2", [])
     stream.close()
     assert len(cancels) == 1
 
 
-def test_a_callbacks_fault_ends_only_its_own_request(model):
-    generation = model.submit(model.prepare("1", RequestOptions(n=2, ignore_eos=True)), lambda delta: 1 / 0)
+def test_a_callbacks_fault_ends_only_its_own_request(model, frontend):
+    generation = frontend.submit(frontend.prepare("1", RequestOptions(n=2, ignore_eos=True)), lambda delta: 1 / 0)
     assert isinstance(generation.future.exception(), ZeroDivisionError)
     assert model.generate("1")[0].text == "234"
 
@@ -155,7 +160,7 @@ def test_bad_requests_are_named(model, call, message):
 
 
 def test_a_model_without_text_files_runs_on_ids_and_says_what_it_lacks(engine):
-    bare = Model("bare", engine, TextAssets(), lambda rank: None)
+    bare = Model(frontend_over(engine, TextAssets()))
     [completion] = bare.generate([[49]], max_new_tokens=2)
     assert (completion.token_ids, completion.text) == ([50, 51], None)
     for call in (lambda: bare.generate("1"), lambda: bare.stream([49]), lambda: bare.generate([49], stop="2")):

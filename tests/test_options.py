@@ -4,8 +4,8 @@ import pydantic
 import pytest
 
 from tomlm import TomlmError
-from tomlm.loading.models import parse_size
 from tomlm.options import RequestOptions
+from tomlm.options.load import parse_size
 
 
 @pytest.mark.parametrize(

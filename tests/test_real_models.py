@@ -1,11 +1,12 @@
 import pytest
 
 import tomlm
+from tomlm.options import DEFAULT_MODEL
 
 pytestmark = pytest.mark.reference
 
 
-@pytest.mark.parametrize("name", [tomlm.DEFAULT_MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m"])
+@pytest.mark.parametrize("name", [DEFAULT_MODEL, "openai-community/gpt2", "EleutherAI/pythia-160m"])
 def test_greedy_tokens_text_and_logprobs_equal_transformers(name):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

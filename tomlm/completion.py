@@ -40,7 +40,7 @@ class Completion:
 
 
 @dataclasses.dataclass(frozen=True)
-class Delta:
+class CompletionDelta:
     """News of one sample. Its texts, joined, are the completion's; text may lag behind tokens."""
 
     sample: int

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 import tomlm
 from tomlm.core.kernels.cpu.cores import thread_count
+from tomlm.frontend import Frontend
+from tomlm.options import LoadOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Tomlm:
     """Through the public API, so the scheduler, the sampler and the detokeniser are timed too."""
 
     def __init__(self, model: str | Path, format: str, **options: Any) -> None:
-        self.model = tomlm.load(model, quantize=None if format == "bf16" else format, **options)
-        self.weight_bytes = self.model.manifest.weight_bytes
+        frontend = Frontend.open(model, LoadOptions.parse(quantize=None if format == "bf16" else format, **options))
+        self.model = tomlm.Model(frontend)
+        self.weight_bytes = frontend.manifest.weight_bytes
         self._prompts: dict[Workload, list[list[int]]] = {}
 
     def rate(self, workload: Workload) -> float:

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 
 from benchmarks.cpu.engines import LlamaCpp, Transformers
 from benchmarks.cpu.gguf_files import gguf_file
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
-from tomlm.core.contract.compiled import StepInput
+from tomlm.core.contract.programs import block_table
+from tomlm.core.options import CompileOptions
 from tomlm.runtime.execute.placement import Placement
 
 WINDOW = 512
@@ -41,13 +41,21 @@ class TomlmLogits:
         self.weight_bytes = compiled.manifest.weight_bytes
         self._weights = placement.weights(compiled.read_weight, lambda *progress: None)
         self._cache = placement.cache(tuple(group.table_width for group in groups))
-        tables = tuple(np.arange(group.table_width, dtype=np.int32)[None] for group in groups)
+        one_window = {
+            "offsets": np.array([0, WINDOW], np.int32),
+            "lengths": np.array([WINDOW], np.int32),
+            "total_lengths": np.array([WINDOW], np.int32),
+            "adapter_slots": np.array([-1], np.int32),
+        }
+        for index, group in enumerate(groups):
+            one_window[block_table(index)] = np.arange(group.table_width, dtype=np.int32)[None]
 
         def forward(weights: Any, cache: Any, ids: jax.Array) -> tuple[jax.Array, Any]:
-            offsets, lengths, slots = (jax.numpy.array(values) for values in ([0, WINDOW], [WINDOW], [-1]))
-            step = StepInput(ids, offsets, lengths, lengths, jax.device_put(tables), slots)
-            hidden, cache = compiled.prefill(weights, {}, cache, step)
-            return compiled.head(weights, hidden, lengths[0]), cache
+            inputs = jax.device_put(one_window) | {"tokens": ids}
+            outputs, cache = compiled.functions["prefill"](weights, {}, cache, inputs)
+            rows = {"hidden": outputs["hidden"], "live": inputs["lengths"][0]}
+            outputs, _ = compiled.functions["head"](weights, {}, (), rows)
+            return outputs["logits"], cache
 
         self._forward = jax.jit(forward, donate_argnames="cache")
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import tomlm
 from tests.support import golden, tiny_checkpoint
-from tests.support_text import BOS, tiny_text_checkpoint
+from tests.support_text import BOS, open_frontend, tiny_text_checkpoint
 from tomlm.cli import app, console
 from tomlm.serve.protocol import Service
 
@@ -31,13 +31,13 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def loaded(checkpoint):
-    return tomlm.load(checkpoint, kv_memory="16MiB")
+    return open_frontend(checkpoint, kv_memory="16MiB")
 
 
 @pytest.fixture
 def run(loaded, monkeypatch):
     """`tomlm run` on a model that is already loaded."""
-    monkeypatch.setattr("tomlm.loading.models.open_model", lambda *arguments: loaded)
+    monkeypatch.setattr("tomlm.frontend.Frontend.open", lambda *arguments: loaded)
     monkeypatch.setattr(loaded, "close", lambda: None)
     return lambda *arguments, **options: CliRunner().invoke(app, ["run", "--max-new-tokens=8", *arguments], **options)
 
@@ -71,7 +71,8 @@ def test_every_entry_point_has_one_bos_and_the_checkpoints_defaults(run, loaded,
     [line] = objects(result)
     assert line["prompt_ids"] == [BOS, *b"Hello|"]
     assert ("repetition_penalty 0.5" in result.stderr) == (penalty is None)
-    by_penalty = {each: loaded.chat(HELLO, max_new_tokens=8, repetition_penalty=each).text for each in (None, 0.5, 1.0)}
+    model = tomlm.Model(loaded)
+    by_penalty = {each: model.chat(HELLO, max_new_tokens=8, repetition_penalty=each).text for each in (None, 0.5, 1.0)}
     assert line["text"] == by_penalty[penalty]
     assert by_penalty[None] == by_penalty[0.5] != by_penalty[1.0]
     body = {"messages": HELLO, "max_tokens": 8} | ({"repetition_penalty": penalty} if penalty else {})

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
+from tomlm import AtLeast, AtMost, Excludes, Implies
 from tomlm.core.errors import TomlmError
-from tomlm.decide import AtLeast, AtMost, Excludes, Implies
 from tomlm.decide.constraints import Solver
 from tomlm.decide.fields import read_fields
 

@@ -12,9 +12,10 @@ import pytest
 
 import tomlm
 from tests.support_text import CHATML, tiny_text_checkpoint
-from tomlm.decide import DecideOptions, Decider
+from tomlm.decide import Decider
 from tomlm.decide.fields import read_fields
 from tomlm.decide.prompt import Prompt
+from tomlm.options import DecideOptions
 
 CITIES = ("new", "new york", "newark", "york", "yé")
 TEXT = "A parcel from New York."
@@ -40,9 +41,9 @@ def roomy(name="llama"):
 def brute_force(score, model, context, openings, choices, **options):
     """Each whole reply goes through the model alone. At each token, its rivals are the other replies' tokens there."""
     prompt = Prompt(read_fields(Parcel.model_json_schema()), "", DecideOptions(**options))
-    before = model.chat_template.render(prompt.messages(context))
+    before = model._frontend.chat_template.render(prompt.messages(context))
     texts = [f"{before}{openings}{json.dumps(choice, ensure_ascii=False)}," for choice in choices]
-    replies = [model.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    replies = [model._frontend.tokenizer.encode(text, add_special_tokens=False) for text in texts]
     chances = [np.exp([0, *score(ids)]) for ids in replies]
     probabilities, masses = np.ones(len(choices)), np.ones(len(choices))
     for index, ids in enumerate(replies):
@@ -55,9 +56,9 @@ def brute_force(score, model, context, openings, choices, **options):
 
 def uncached(model):
     def score(ids):
-        reused = model.engine.stats().reused_tokens
+        reused = model._frontend.engine.stats().reused_tokens
         (completion,) = model.generate([ids], max_new_tokens=0, logprobs=True)
-        assert model.engine.stats().reused_tokens == reused
+        assert model._frontend.engine.stats().reused_tokens == reused
         return completion.prompt_logprobs
 
     return score
@@ -119,9 +120,9 @@ def test_the_prior_is_subtracted():
     probabilities = model.decide(Parcel, TEXT, subtract_prior=True).fields["city"].probabilities
     assert [*probabilities.values()] == pytest.approx(given / prior / (given / prior).sum(), abs=1e-4)
 
-    before = model.engine.stats().prompt_tokens
+    before = model._frontend.engine.stats().prompt_tokens
     again = model.decide(Parcel, TEXT, subtract_prior=True).telemetry
-    assert model.engine.stats().prompt_tokens - before == again.prompt_tokens + again.scored_tokens
+    assert model._frontend.engine.stats().prompt_tokens - before == again.prompt_tokens + again.scored_tokens
 
 
 def test_many_equal_separate_calls_and_share_the_menu():
@@ -129,7 +130,9 @@ def test_many_equal_separate_calls_and_share_the_menu():
     options = {"instructions": "Think of parcels.", "depends_on": {"size": "tags", "city": "size"}}
     together = list(model.decide_many(Parcel, iter(texts), **options))
     assert [decision.telemetry.contexts_per_pass for decision in together] == [1, 5, 5, 5, 5, 5]
-    menu = together[0].telemetry.prompt_tokens - len(model.tokenizer.encode('<|im_end|>\n<|im_start|>assistant\n{"'))
+    menu = together[0].telemetry.prompt_tokens - len(
+        model._frontend.tokenizer.encode('<|im_end|>\n<|im_start|>assistant\n{"')
+    )
     assert all(decision.telemetry.cached_tokens >= menu for decision in together[1:])
     for text, decision in zip(texts, together, strict=True):
         alone = model.decide(Parcel, text, **options)
@@ -142,9 +145,9 @@ def test_500_contexts_in_a_pool_that_holds_8():
     texts = [f"{n:03}" for n in range(500)]
     last = roomy().decide(FLAG, texts[-1])
     tokens = last.telemetry.prompt_tokens + last.telemetry.scored_tokens
-    (group,) = roomy().manifest.cache_groups
+    (group,) = roomy()._frontend.manifest.cache_groups
     with tomlm.load(checkpoint(), kv_memory=(8 * group.pages_for(tokens) + 1) * group.page_bytes) as model:
-        assert model.engine.capacity(tokens) == 8
+        assert model._frontend.engine.capacity(tokens) == 8
         decisions = list(model.decide_many(FLAG, texts))
     assert len(decisions) == 500
     assert 1 < max(decision.telemetry.contexts_per_pass for decision in decisions) <= 8
@@ -159,23 +162,23 @@ def test_contexts_go_in_groups_when_their_forks_together_outgrow_the_context(mon
         started.append(probe)
         raise tomlm.TomlmError("Not run.")
 
-    monkeypatch.setattr(model.engine, "score", refuse)
-    assert len(list(itertools.islice(Decider(model, schema, DecideOptions()).outcomes("abcd"), 2))) == 2
+    monkeypatch.setattr(model._frontend.engine, "score", refuse)
+    assert len(list(itertools.islice(Decider(model._frontend, schema, DecideOptions()).outcomes("abcd"), 2))) == 2
     assert len(started) == 4
 
 
 def test_work_that_nobody_will_read_is_cancelled(monkeypatch):
     model, unread = roomy(), concurrent.futures.Future()
-    ways = iter([model.engine.score, model.engine.score, lambda probe: unread])
-    monkeypatch.setattr(model.engine, "score", lambda probe: next(ways)(probe))
+    ways = iter([model._frontend.engine.score, model._frontend.engine.score, lambda probe: unread])
+    monkeypatch.setattr(model._frontend.engine, "score", lambda probe: next(ways)(probe))
     assert len(list(itertools.islice(model.decide_many(FLAG, ["a", "b", "c"]), 2))) == 2
     assert unread.cancelled()
 
 
 def test_contexts_are_taken_as_needed_and_a_bad_one_spoils_only_itself():
     model = roomy()
-    texts = itertools.chain(["a", "x" * model.engine.max_context, 7, "\ud800"], itertools.repeat("b"))
-    outcomes = itertools.islice(Decider(model, FLAG, DecideOptions()).outcomes(texts), 5)
+    texts = itertools.chain(["a", "x" * model._frontend.engine.max_context, 7, "\ud800"], itertools.repeat("b"))
+    outcomes = itertools.islice(Decider(model._frontend, FLAG, DecideOptions()).outcomes(texts), 5)
     assert [isinstance(outcome, tomlm.TomlmError) for outcome in outcomes] == [False, True, True, True, False]
 
 
@@ -198,9 +201,9 @@ def test_reasoning_is_closed(monkeypatch, caplog):
     with tomlm.load(tiny_text_checkpoint(chat_template=template + "<think>"), kv_memory="1MiB") as model:
 
         def show(probe):
-            raise tomlm.TomlmError(model.tokenizer.decode(probe.context_ids + probe.branches[0].ids, True))
+            raise tomlm.TomlmError(model._frontend.tokenizer.decode(probe.context_ids + probe.branches[0].ids, True))
 
-        monkeypatch.setattr(model.engine, "score", show)
+        monkeypatch.setattr(model._frontend.engine, "score", show)
         with pytest.raises(tomlm.TomlmError, match=r'assistant\n<think></think>\{"ok": $'):
             model.decide(FLAG, TEXT)
     assert "never reads" not in caplog.text
@@ -221,10 +224,10 @@ def test_reasoning_is_closed(monkeypatch, caplog):
     ],
 )
 def test_bad_options_are_refused_before_any_model_call(options, message):
-    steps = roomy().engine.stats().steps
+    steps = roomy()._frontend.engine.stats().steps
     with pytest.raises(tomlm.TomlmError, match=message):
         roomy().decide_many(Parcel, [TEXT], **options)
-    assert roomy().engine.stats().steps == steps
+    assert roomy()._frontend.engine.stats().steps == steps
 
 
 def test_the_example(monkeypatch, capsys):

@@ -16,7 +16,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import tomlm
 from tests.support import tiny_checkpoint
-from tests.support_text import write_tokenizer
+from tests.support_text import open_frontend, write_tokenizer
 from tomlm import TomlmError
 from tomlm.loading import hub
 
@@ -134,8 +134,8 @@ def test_the_vocabulary_is_fetched_only_without_a_tokenizer(server):
 def test_a_tokenizer_may_come_from_a_repository_with_no_config(server, tmp_path):
     (tmp_path / "text").mkdir()
     server.files = {path.name: path.read_bytes() for path in write_tokenizer(tmp_path / "text").iterdir()}
-    with tomlm.load(tiny_checkpoint(), tokenizer="owner/model", kv_memory="1MiB") as model:
-        assert model.has_chat_template
+    with open_frontend(tiny_checkpoint(), tokenizer="owner/model", kv_memory="1MiB") as frontend:
+        assert frontend.has_chat_template
     server.requests.clear()
     assert (hub.fetch_tokenizer("owner/model") / "tokenizer.json").exists()
     assert not server.requests

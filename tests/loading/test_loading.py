@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 import tomlm
 from tests.loading.test_lora import write_adapter
 from tests.support import golden, tiny_checkpoint
-from tests.support_text import tiny_text_checkpoint, write_tokenizer
+from tests.support_text import open_frontend, tiny_text_checkpoint, write_tokenizer
 from tomlm import TomlmError
 from tomlm.loading import caches
 from tomlm.options import RequestOptions
@@ -38,10 +38,10 @@ def tree():
 
 def test_a_pytree_loads_with_its_config_and_tokenizer_given_apart(tree, tmp_path):
     arrays = jax.tree.map(jax.numpy.asarray, tree)
-    model = tomlm.load(arrays, config=LLAMA.config, tokenizer=write_tokenizer(tmp_path), **POOL)
-    assert greedy(model) == LLAMA.greedy_ids
-    assert model.has_chat_template
-    assert model.manifest.identity.tokenizer
+    frontend = open_frontend(arrays, config=LLAMA.config, tokenizer=write_tokenizer(tmp_path), **POOL)
+    assert greedy(tomlm.Model(frontend)) == LLAMA.greedy_ids
+    assert frontend.has_chat_template
+    assert frontend.manifest.identity.tokenizer
 
 
 def test_a_checkpoints_defaults_outlast_a_tokenizer_from_elsewhere(tmp_path):
@@ -49,7 +49,7 @@ def test_a_checkpoints_defaults_outlast_a_tokenizer_from_elsewhere(tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer")
     (checkpoint / "generation_config.json").write_text('{"repetition_penalty": 1.1, "eos_token_id": 7}')
     (tokenizer / "generation_config.json").write_text('{"repetition_penalty": 2}')
-    request = tomlm.load(checkpoint, tokenizer=tokenizer, **POOL).prepare("a", RequestOptions()).request
+    request = open_frontend(checkpoint, tokenizer=tokenizer, **POOL).prepare("a", RequestOptions()).request
     assert request.sampling.repetition_penalty == 1.1
     assert 7 in request.stop_ids
 
@@ -66,9 +66,9 @@ def test_a_spec_file_runs_with_random_weights(tmp_path):
     (tmp_path / "mine.toml").write_text(f'extends = "llama"\n[config]\n{sizes}')
     with pytest.raises(TomlmError, match="random-weights"):
         tomlm.load(tmp_path / "mine.toml")
-    model = tomlm.load(str(tmp_path / "mine.toml"), random_weights=True, **POOL)
-    assert model.manifest.vocab_size == 50
-    assert len(model.generate([1, 2], max_new_tokens=1)[0].token_ids) == 1
+    frontend = open_frontend(str(tmp_path / "mine.toml"), random_weights=True, **POOL)
+    assert frontend.manifest.vocab_size == 50
+    assert len(tomlm.Model(frontend).generate([1, 2], max_new_tokens=1)[0].token_ids) == 1
 
 
 def test_rows_past_the_tokenizer_are_never_sampled(tmp_path):
@@ -84,16 +84,16 @@ def test_slots_come_and_grow_only_for_an_adapter_that_fits(tmp_path):
     for rank in (4, 40):
         write_adapter(tmp_path / str(rank), tiny_checkpoint(), ["q_proj"], rank)
     write_adapter(tmp_path / "boastful", tiny_checkpoint(), ["q_proj"], r=1000)
-    model = tomlm.load(tiny_checkpoint(), **POOL)
+    frontend = open_frontend(tiny_checkpoint(), **POOL)
     with pytest.raises(TomlmError, match="q_proj"):
-        model.adapter(tmp_path / "boastful")
-    assert model.manifest.adapter_slots == 0
-    assert model.adapter(tmp_path / "4") is model.adapter(tmp_path / "4")
-    assert (model.manifest.adapter_slots, model.manifest.adapter_rank) == (4, 32)
-    model.adapter(tmp_path / "40")
-    assert model.manifest.adapter_rank == 64
+        frontend.adapter(tmp_path / "boastful")
+    assert frontend.manifest.adapter_slots == 0
+    assert frontend.adapter(tmp_path / "4") is frontend.adapter(tmp_path / "4")
+    assert (frontend.manifest.adapter_slots, frontend.manifest.adapter_rank) == (4, 32)
+    frontend.adapter(tmp_path / "40")
+    assert frontend.manifest.adapter_rank == 64
     with pytest.raises(TomlmError, match="adapter_rank=40"):
-        tomlm.load(tiny_checkpoint(), adapter_rank=8, **POOL).adapter(tmp_path / "40")
+        open_frontend(tiny_checkpoint(), adapter_rank=8, **POOL).adapter(tmp_path / "40")
 
 
 def test_a_draft_model_must_share_the_tokenizer():

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import tomlm
 from tests.support import tiny_checkpoint
-from tests.support_text import tiny_model, tiny_text_checkpoint
+from tests.support_text import tiny_frontend, tiny_model, tiny_text_checkpoint
 from tomlm.loading.lora import read_adapter
 
 PROMPT = [*b"Adapters change what comes next."]
@@ -42,7 +42,7 @@ def logprobs(model, **options):
 
 @pytest.fixture(scope="module")
 def manifest():
-    return tiny_model(max_adapters=2, adapter_rank=8).manifest
+    return tiny_frontend(max_adapters=2, adapter_rank=8).manifest
 
 
 @pytest.fixture

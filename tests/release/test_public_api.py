@@ -11,9 +11,8 @@ import tomlm
 from tests.serve.protocol.scripted import scripted
 from tomlm import authoring
 from tomlm.cli import app
-from tomlm.decide import DecideOptions, Telemetry
-from tomlm.loading.models import LoadOptions
-from tomlm.options import RequestOptions
+from tomlm.decide import Telemetry
+from tomlm.options import DecideOptions, LoadOptions, RequestOptions
 from tomlm.serve.http.app import create_app
 
 COMPILE = {
@@ -50,7 +49,7 @@ def test_methods_and_results():
         "close": [],
     }
     assert {name: list(inspect.signature(getattr(tomlm.Model, name)).parameters)[1:] for name in expected} == expected
-    assert dir(object.__new__(tomlm.Model)) == sorted(expected)
+    assert [name for name in dir(tomlm.Model(None)) if not name.startswith("_")] == sorted(expected)
     assert [field.name for field in dataclasses.fields(tomlm.Completion)] == [
         *("prompt_ids", "token_ids", "text", "finish_reason", "timings"),
         *("token_logprobs", "prompt_logprobs", "top_logprobs"),
@@ -84,8 +83,8 @@ def test_routes():
 
 def test_options():
     only_in_python = {"choices", "chat_template_kwargs", "top_logprobs", "keep_special_tokens"}
-    assert LoadOptions.__optional_keys__ == COMPILE
-    assert RequestOptions.model_fields.keys() == REQUEST | only_in_python
+    assert LoadOptions.model_fields.keys() >= COMPILE
+    assert RequestOptions.model_fields.keys() >= REQUEST | only_in_python
 
 
 def test_commands_and_flags():

@@ -6,6 +6,7 @@ import pytest
 from tests.support_text import BOS, EOS, byte_tokenizer, write_tokenizer
 from tomlm import TomlmError
 from tomlm.loading import hub
+from tomlm.options import RequestOptions
 from tomlm.runtime.request import Sampling
 from tomlm.text.assets import TextAssets
 from tomlm.text.defaults import GenerationDefaults
@@ -90,7 +91,7 @@ def test_a_link_out_of_the_folder_is_refused(tmp_path):
     ],
 )
 def test_options_override_the_checkpoints_defaults(stated, asked, expected):
-    assert GenerationDefaults(**stated).sampling(asked) == expected
+    assert GenerationDefaults(**stated).sampling(RequestOptions(**asked)) == expected
 
 
 def test_defaults_that_cannot_be_honoured_are_named(tmp_path, caplog):

@@ -5,7 +5,7 @@ import sys
 
 import jsonschema
 
-from tests.support_text import tiny_model, tiny_text_checkpoint
+from tests.support_text import tiny_frontend, tiny_text_checkpoint
 from tomlm.options import RequestOptions
 
 
@@ -30,11 +30,11 @@ SCHEMAS = [
 
 
 def test_200_generations_in_mixed_batches_all_validate():
-    model, cases = tiny_model(), [(seed, SCHEMAS[seed % len(SCHEMAS)]) for seed in range(200)]
+    frontend, cases = tiny_frontend(), [(seed, SCHEMAS[seed % len(SCHEMAS)]) for seed in range(200)]
     options = [
         RequestOptions.parse(json_schema=schema, seed=seed, temperature=1, max_new_tokens=150) for seed, schema in cases
     ]
-    completions = model.complete([model.prepare("JSON:", each) for each in options])
+    completions = frontend.complete([frontend.prepare("JSON:", each) for each in options])
     finished = [
         (done.text, schema)
         for done, (_, schema) in zip(completions, cases, strict=True)

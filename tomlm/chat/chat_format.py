@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from tomlm.chat.errors import describe
 from tomlm.chat.patterns import Pattern
-from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.errors import TomlmError, describe_fault, did_you_mean
 from tomlm.core.files import read_text
 
 SHIPPED = Path(__file__).parents[1] / "model_specs" / "chat"
@@ -85,7 +84,8 @@ def read_format(name: str) -> ChatFormat:
     except tomllib.TOMLDecodeError as error:
         raise TomlmError(f"{path}: {error}. Correct the TOML.") from None
     except ValidationError as error:
-        raise TomlmError(f"{path}: {describe(error)[1]}") from None
+        _, message = describe_fault(error)
+        raise TomlmError(f"{path}: {message}") from None
 
 
 def detect_format(template: str) -> str | None:

@@ -18,7 +18,7 @@ Reading = Generator[None, None, T]
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class ReplyPiece:
     """A `call` piece holds the function's name, and the `arguments` pieces after it join into its JSON."""
 
     kind: Kind
@@ -33,10 +33,10 @@ class ReplyParser:
 
     def __init__(self, form: ChatFormat, tools: Mapping[str, Schema], in_reasoning: bool = False) -> None:
         self._form, self._tools = form, tools
-        self._pending, self._pieces, self._ended, self._after_marker = "", list[Piece](), False, in_reasoning
+        self._pending, self._pieces, self._ended, self._after_marker = "", list[ReplyPiece](), False, in_reasoning
         self._reader = self._read(in_reasoning)
 
-    def feed(self, text: str, *, last: bool = False) -> list[Piece]:
+    def feed(self, text: str, *, last: bool = False) -> list[ReplyPiece]:
         self._pending, self._ended = self._pending + text, last
         next(self._reader)
         pieces, self._pieces = self._pieces, []
@@ -70,7 +70,7 @@ class ReplyParser:
                     yield from self._text_until([closer], kind)
 
     def _call(self, name: str, closer: Marker) -> Reading[None]:
-        self._pieces.append(Piece("call", name))
+        self._pieces.append(ReplyPiece("call", name))
         if self._form.argument:
             yield from self._tagged_arguments(Pattern.parse(self._form.argument), self._tools.get(name, {}), closer)
         elif (yield from self._begins_with(Marker("{"))):
@@ -157,4 +157,4 @@ class ReplyParser:
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
-            self._pieces.append(Piece(kind, text))
+            self._pieces.append(ReplyPiece(kind, text))

@@ -4,20 +4,26 @@ import dataclasses
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from tomlm.chat.chat_format import ChatFormat
-from tomlm.chat.errors import RequestError
 from tomlm.chat.parser import Schema
 from tomlm.chat.patterns import Pattern
 from tomlm.chat.unquoted import Unquoted
-
-if TYPE_CHECKING:
-    from tomlm.text.grammar import Grammars
+from tomlm.core.errors import TomlmError
+from tomlm.text.grammar import Grammars
 
 _ANY = "/(?s:.*)/"
 _STRING_RULES = re.compile(r'"(pattern|format|minLength|maxLength|const)":')
 _OBJECT_RULES = ("$ref", "anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties")
+
+
+class UnenforceableError(TomlmError):
+    """No grammar in this chat format can hold a reply to what the request's `field` demands."""
+
+    def __init__(self, message: str, *, field: Literal["tools", "response_format"]) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +38,12 @@ class Demand:
     in_reasoning: bool
 
 
-def reply_grammar(form: ChatFormat, demand: Demand, grammars: "Grammars", stop_ids: Collection[int]) -> str:
+def reply_grammar(form: ChatFormat, demand: Demand, grammars: Grammars, stop_ids: Collection[int]) -> str:
     return _Writer(form, grammars, stop_ids).grammar(demand)
 
 
 class _Writer:
-    def __init__(self, form: ChatFormat, grammars: "Grammars", stop_ids: Collection[int]) -> None:
+    def __init__(self, form: ChatFormat, grammars: Grammars, stop_ids: Collection[int]) -> None:
         self._form, self._grammars, self._stop_ids = form, grammars, stop_ids
         self._rules: list[str] = []
         written = json.dumps(form.model_dump(), ensure_ascii=False)
@@ -66,10 +72,10 @@ class _Writer:
             self._rules.append(f"TEXT: {_ANY} & ~/(?s:.*)({'|'.join(spaced)})(?s:.*)/")
             body = "TEXT"
         elif demand.tools and openers[0].startswith("{"):
-            raise RequestError(
+            raise UnenforceableError(
                 "This model writes tool calls as plain JSON, so it cannot take tools and response_format together. "
                 "Give one, or set tool_choice to 'none'.",
-                param="response_format",
+                field="response_format",
             )
         else:
             body = self._json(demand.schema)
@@ -87,10 +93,10 @@ class _Writer:
         if not self._form.argument:
             return self._rule(whole)
         if rule := next((rule for rule in _OBJECT_RULES if rule in schema), None):
-            raise RequestError(
+            raise UnenforceableError(
                 f"This model writes arguments one by one, so '{rule}' cannot be enforced on them as a whole. "
                 "List them under properties.",
-                param="tools",
+                field="tools",
             )
         pattern, required = Pattern.parse(self._form.argument), schema.get("required", ())
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
@@ -104,9 +110,9 @@ class _Writer:
         if not (admitted.any_string or admitted.strings):
             return self._wrap(pattern, self._json({**shared, **schema} if isinstance(schema, Mapping) else {}), name)
         if rule := _STRING_RULES.search(json.dumps(schema)):
-            raise RequestError(
+            raise UnenforceableError(
                 f"This model writes strings unquoted, so '{rule[1]}' cannot be enforced on '{name}'. Remove it.",
-                param="tools",
+                field="tools",
             )
         if not admitted.any_string:
             texts = (*admitted.strings, "null") if admitted.null else admitted.strings

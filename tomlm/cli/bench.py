@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
@@ -10,17 +10,18 @@ from rich.table import Table
 from rich.text import Text
 
 from tomlm.cli.console import ResultConsole
-from tomlm.cli.shared import DEFAULT_MODEL, compile_flags, load_model
+from tomlm.cli.shared import load_flags, open_frontend
 from tomlm.core.errors import TomlmError
+from tomlm.options import DEFAULT_MODEL, LoadOptions
 from tomlm.tools.bench.workload import VOCABULARY, Workload, parse_workload
 
 if TYPE_CHECKING:
-    from tomlm.tools.bench.results import Run
+    from tomlm.tools.bench.results import BenchRun
 
 _SERVER = "For a URL"
 
 
-@compile_flags
+@load_flags
 def bench(
     model: Annotated[
         str, typer.Argument(help="A model to load, a server's URL, or the .json of an earlier run to show again.")
@@ -40,16 +41,16 @@ def bench(
     name: Annotated[str | None, typer.Option(help="The model to ask for.", rich_help_panel=_SERVER)] = None,
     api_key: Annotated[str | None, typer.Option(help="The server's key.", rich_help_panel=_SERVER)] = None,
     devices: Annotated[int | None, typer.Option(min=1, help="How many it uses.", rich_help_panel=_SERVER)] = None,
-    compile_options: dict[str, Any],
+    load_options: LoadOptions,
 ) -> None:
     """Measure latency and throughput as the number of users grows."""
     from tomlm.tools.bench.chart import draw
-    from tomlm.tools.bench.results import Run
+    from tomlm.tools.bench.results import BenchRun
     from tomlm.tools.bench.sweep import sweep
     from tomlm.tools.bench.targets import over_http
 
     workload = parse_workload("cpu" if preset is None else preset, concurrency)
-    others = [Run.read(path) for path in compare or ()]
+    others = [BenchRun.read(path) for path in compare or ()]
     if chart and chart.suffix not in (".png", ".svg", ".pdf"):
         raise TomlmError(f"Cannot draw {chart}. End its name with .png, .svg or .pdf.")
     for path in filter(None, (output, chart)):
@@ -60,16 +61,16 @@ def bench(
         raise TomlmError("--name, --api-key and --devices describe a server. Give its URL, or leave them out.")
     if is_earlier_run and (preset, concurrency, vocab_size) != (None, None, None):
         raise TomlmError("An earlier run is only shown again. Leave out --preset, --concurrency and --vocab-size.")
-    if (is_url or is_earlier_run) and compile_options:
-        flag = "--" + next(iter(compile_options)).replace("_", "-")
+    if (is_url or is_earlier_run) and (given := load_options.given()):
+        flag = "--" + next(iter(given)).replace("_", "-")
         raise TomlmError(f"{flag} applies only to a model that this command loads. Leave it out.")
 
     if is_earlier_run:
-        run = Run.read(Path(model))
+        run = BenchRun.read(Path(model))
     elif is_url:
         run = sweep(over_http(model, name, api_key, devices or 1), workload, vocab_size or VOCABULARY)
     else:
-        run = _measure_model(model, compile_options, workload, vocab_size or VOCABULARY)
+        run = _measure_model(model, load_options, workload, vocab_size or VOCABULARY)
     run = run.model_copy(update={"label": label or run.label})
 
     if output:
@@ -80,21 +81,22 @@ def bench(
         draw([run, *others], chart)
 
 
-def _measure_model(model: str, compile_options: dict[str, Any], workload: Workload, vocabulary: int) -> "Run":
+def _measure_model(model: str, load_options: LoadOptions, workload: Workload, vocabulary: int) -> "BenchRun":
     from tomlm.tools.bench.sweep import sweep
     from tomlm.tools.bench.targets import in_process
 
-    with load_model(model, compile_options) as loaded:
-        if (longest := workload.input_tokens + workload.output_tokens) > loaded.engine.max_context:
+    with open_frontend(model, load_options) as frontend:
+        longest, context = workload.input_tokens + workload.output_tokens, frontend.engine.max_context
+        if longest > context:
             raise TomlmError(
-                f"This preset needs a context of {longest:,} tokens, and the model has {loaded.engine.max_context:,}. "
+                f"This preset needs a context of {longest:,} tokens, and the model has {context:,}. "
                 "Choose a shorter one, or raise --max-context or --kv-memory."
             )
-        loaded.engine.warm_up()
-        return sweep(in_process(loaded), workload, min(vocabulary, loaded.manifest.vocab_size))
+        frontend.engine.warm_up()
+        return sweep(in_process(frontend), workload, min(vocabulary, frontend.manifest.vocab_size))
 
 
-def _table(run: "Run") -> Table:
+def _table(run: "BenchRun") -> Table:
     title = f"{run.label}: {run.input_tokens} tokens in, {run.output_tokens} out"
     table = Table(title=Text(title), caption="Times are in ms: median / p99.", box=box.SIMPLE_HEAD)
     for heading in ("Users", "In tok/s", "Out tok/s", "First token", "Per token", "End to end"):

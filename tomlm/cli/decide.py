@@ -2,13 +2,14 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tomlm.cli.job import InputOption, OutputOption, run_with_progress
-from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, compile_flags, load_model
+from tomlm.cli.shared import ModelArgument, load_flags, open_frontend
 from tomlm.core.files import read_json
+from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions
 
 MAX_SCHEMA_BYTES = 16 * 2**20
 
@@ -18,7 +19,7 @@ OptionsOption = Annotated[
 ]
 
 
-@compile_flags
+@load_flags
 def decide(
     model: ModelArgument = DEFAULT_MODEL,
     *,
@@ -26,24 +27,24 @@ def decide(
     input_path: InputOption,
     output_path: OutputOption,
     options: OptionsOption = None,
-    compile_options: dict[str, Any],
+    load_options: LoadOptions,
 ) -> None:
     """Decide a schema's fields for the "text" of each line of a file. Run it again to resume."""
-    from tomlm.decide import DecideOptions, Decider
+    from tomlm.decide import Decider
     from tomlm.decide.fields import read_fields
     from tomlm.serve.jobs.decisions import decide_lines
     from tomlm.serve.jobs.runner import model_identity, open_job
 
     json_schema = read_json(schema, MAX_SCHEMA_BYTES)
-    read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.
+    read_fields(json_schema)  # A mistake shows now, and not after the model has frontend.
     chosen = DecideOptions.parse(**(read_json(options, MAX_SCHEMA_BYTES) if options else {}))
-    with open_job(input_path, output_path) as job, load_model(model, compile_options) as loaded:
-        decider = Decider(loaded, json_schema, chosen)
+    with open_job(input_path, output_path) as job, open_frontend(model, load_options) as frontend:
+        decider = Decider(frontend, json_schema, chosen)
         identity = {
             "command": "decide",
-            **model_identity(loaded.manifest),
+            **model_identity(frontend.manifest),
             "schema": json_schema,
             "options": chosen.model_dump(mode="json", include=chosen.model_fields_set - {"adapter"}),
-            "adapter": chosen.adapter and loaded.adapter(chosen.adapter).digest,
+            "adapter": chosen.adapter and frontend.adapter(chosen.adapter).digest,
         }
         run_with_progress(job, identity, functools.partial(decide_lines, decider=decider))

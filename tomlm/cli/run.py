@@ -12,22 +12,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tomlm.cli.console import Progress, stderr
-from tomlm.cli.hosts import host_flags
-from tomlm.cli.shared import DEFAULT_MODEL, ModelArgument, Options, compile_flags, load_model, request_flags
+from tomlm.cli.hosts import HostOptions, host_flags
+from tomlm.cli.shared import ModelArgument, load_flags, open_frontend, request_flags
+from tomlm.completion import Completion
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import MAX_TEXT_BYTES, decode_text
+from tomlm.options import DEFAULT_MODEL, LoadOptions, RequestOptions
+from tomlm.runtime.request import Sampling
 
 if TYPE_CHECKING:
-    from tomlm.completion import Completion
-    from tomlm.generation import Prepared
-    from tomlm.model import Model
-    from tomlm.prompts import Prompt
-    from tomlm.runtime.request import Sampling
+    from tomlm.frontend import Frontend
+    from tomlm.frontend.prompts import Prompt
+    from tomlm.frontend.request import PreparedRequest
 
 logger = logging.getLogger(__name__)
 
 
-@compile_flags
+@load_flags
 @request_flags
 @host_flags
 def run(
@@ -37,40 +38,45 @@ def run(
     prompt_ids: Annotated[list[str] | None, typer.Option(metavar="1,2,3", help="A prompt of ids. Repeats.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
-    compile_options: Options,
-    request_options: Options,
-    host_index: int | None,
+    load_options: LoadOptions,
+    request_options: RequestOptions,
+    host_options: HostOptions,
 ) -> None:
     """Compile a model, and generate from it."""
-    from tomlm.options import RequestOptions
-
-    options = RequestOptions.parse(**request_options)
     id_lists = [_parse_ids(ids) for ids in prompt_ids or []]
-    is_follower = bool(host_index)
-    texts = prompt or ([] if id_lists or is_follower else [_read_standard_input()])
-    if host_index is not None:
+    texts = prompt or []
+    if not texts and not id_lists and not host_options.is_follower:
+        texts = [_read_standard_input()]
+    if host_options.is_one_of_several:
         from tomlm.loading.hosts import from_first_host
 
         texts = from_first_host(texts)
+    as_json = as_json or request_options.logprobs
     progress = Progress()
-    with load_model(model, compile_options, progress) as loaded:
-        chatting = not raw and (loaded.has_chat_template or options.system or options.chat_template_kwargs)
-        if texts and not raw and not chatting and loaded.has_tokenizer:
-            logger.info("%s has no chat template, so it continues the prompt as it is", loaded.name)
-        prompts: list[Prompt] = [[{"role": "user", "content": text}] if chatting else text for text in texts]
-        requests = [loaded.prepare(each, options) for each in (*prompts, *id_lists)]
+    with open_frontend(model, load_options, progress) as frontend:
+        prompts = texts if raw else _as_chats(texts, frontend, request_options)
+        requests = [frontend.prepare(each, request_options) for each in (*prompts, *id_lists)]
         logger.info("Sampling: %s", _describe(requests[0].request.sampling))
-        as_json = as_json or options.logprobs
-        if is_follower:
-            completions = loaded.complete(requests)
-        elif len(requests) == options.n == 1 and loaded.has_tokenizer and not as_json:
-            completions = [_stream(loaded, requests[0], progress)]
+        is_one_sample = len(requests) == 1 and request_options.n == 1
+        if host_options.is_follower:
+            completions = frontend.complete(requests)
+        elif is_one_sample and frontend.has_tokenizer and not as_json:
+            completions = [_stream(frontend, requests[0], progress)]
         else:
-            completions = loaded.complete(requests)
+            completions = frontend.complete(requests)
             progress.mute()
-            print(*map(_as_json if as_json else _as_text, completions), sep="\n" if as_json else "\n\n", flush=True)
+            print(_as_json(completions) if as_json else _as_text(completions), flush=True)
         if not as_json:
             logger.info("%s", _summary(completions))
+
+
+def _as_chats(texts: Sequence[str], frontend: "Frontend", options: RequestOptions) -> Sequence["Prompt"]:
+    """Make each text a user's message, unless the model cannot chat and nothing asks it to."""
+    if frontend.has_chat_template or options.system or options.chat_template_kwargs:
+        return [[{"role": "user", "content": text}] for text in texts]
+    if texts and frontend.has_tokenizer:
+        logger.info("%s has no chat template, so it continues the prompt as it is", frontend.name)
+    return texts
 
 
 def _parse_ids(text: str) -> list[int]:
@@ -93,8 +99,8 @@ def _read_standard_input() -> str:
     return "\n".join(lines[written[0] : written[-1] + 1])
 
 
-def _stream(model: "Model", request: "Prepared", progress: Progress) -> "Completion":
-    deltas = model.deltas(request)
+def _stream(frontend: "Frontend", request: "PreparedRequest", progress: Progress) -> Completion:
+    deltas = frontend.deltas(request)
     # The second token may have to wait for its program. Printed now, the first would hide that progress and stall.
     for delta in itertools.chain(list(itertools.islice(deltas, 2)), deltas):
         progress.mute()
@@ -104,24 +110,25 @@ def _stream(model: "Model", request: "Prepared", progress: Progress) -> "Complet
     return delta.completion
 
 
-def _as_json(completion: "Completion") -> str:
-    return json.dumps(completion.to_dict())
+def _as_json(completions: Sequence[Completion]) -> str:
+    return "\n".join(json.dumps(completion.to_dict()) for completion in completions)
 
 
-def _as_text(completion: "Completion") -> str:
-    return ",".join(map(str, completion.token_ids)) if completion.text is None else completion.text
+def _as_text(completions: Sequence[Completion]) -> str:
+    texts = (",".join(map(str, each.token_ids)) if each.text is None else each.text for each in completions)
+    return "\n\n".join(texts)
 
 
-def _describe(sampling: "Sampling") -> str:
+def _describe(sampling: Sampling) -> str:
     """The values in effect, leaving out those that change nothing."""
-    neutral = dataclasses.asdict(type(sampling)())
+    neutral = dataclasses.asdict(Sampling())
     values = {name: value for name, value in dataclasses.asdict(sampling).items() if value != neutral[name]}
     values.pop("temperature", None)
     first = f"temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
     return ", ".join([first, *(f"{name} {value}" for name, value in values.items())])
 
 
-def _summary(completions: Sequence["Completion"]) -> str:
+def _summary(completions: Sequence[Completion]) -> str:
     tokens = sum(len(completion.token_ids) for completion in completions)
     parts = [f"{tokens} tokens in {max(completion.timings.total_seconds for completion in completions):.1f} s"]
     if len(completions) == 1 and (rate := completions[0].timings.decode_tokens_per_second):

@@ -1,15 +1,16 @@
 """`tomlm serve`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from tomlm.cli.shared import DEFAULT_MODEL, ChatFormatOption, ModelArgument, compile_flags, load_model
+from tomlm.cli.shared import ChatFormatOption, ModelArgument, load_flags, open_frontend
 from tomlm.core.errors import TomlmError
+from tomlm.options import DEFAULT_MODEL, LoadOptions
 
 
-@compile_flags
+@load_flags
 def serve(
     model: ModelArgument = DEFAULT_MODEL,
     *,
@@ -24,7 +25,7 @@ def serve(
     ] = None,
     chat_format: ChatFormatOption = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Open requests beyond this many get a 429.")] = 512,
-    compile_options: dict[str, Any],
+    load_options: LoadOptions,
 ) -> None:
     """Serve OpenAI's API over HTTP."""
     from tomlm.chat.chat_format import read_format
@@ -36,8 +37,8 @@ def serve(
     adapters = _parse_adapters(adapter or [])
     if chat_format is not None:
         read_format(chat_format)  # Find a mistake before the model loads.
-    with claim(host, port) as socket, load_model(model, compile_options) as loaded:
-        service = Service(loaded, name=name or model, adapters=adapters, chat_format=chat_format)
+    with claim(host, port) as socket, open_frontend(model, load_options) as frontend:
+        service = Service(frontend, name=name or model, adapters=adapters, chat_format=chat_format)
         run(service, socket, api_key=api_key, max_requests=max_requests)
 
 

@@ -12,8 +12,11 @@ import typer
 from rich.table import Table
 
 from tomlm.cli.console import ResultConsole, stderr
-from tomlm.cli.shared import Options, compile_flags, parse_pairs
+from tomlm.cli.flags import parse_pairs
+from tomlm.cli.shared import load_flags
 from tomlm.core.errors import TomlmError
+from tomlm.core.options import CompileOptions
+from tomlm.options.load import LoadOptions, parse_size
 
 DIVERGES = 1
 
@@ -80,10 +83,10 @@ def check(
 
 
 @app.command()
-@compile_flags
+@load_flags
 def explain(
     model: Annotated[str, typer.Argument(help="A hub id, a folder, a spec file, a golden or a config.json.")],
-    compile_options: Options,
+    load_options: LoadOptions,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="One device's memory, such as 80GiB.")] = None,
     context: Annotated[int | None, typer.Option(min=1, help="Tokens in each sequence; by default 4,096.")] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="Sequences in the decode step of --target.")] = None,
@@ -91,22 +94,22 @@ def explain(
 ) -> None:
     """Show the resolved layers, their kernels, and the memory that the model needs, from its config alone."""
     from tomlm.authoring.explain import Explanation, Room
-    from tomlm.loading.models import CompileChoices, parse_size
 
-    config, kv_memory = compile_options.pop("config", None), parse_size(compile_options.pop("kv_memory", None))
-    for name in compile_options.keys() - CompileChoices.__optional_keys__:
-        raise TomlmError(f"--{name.replace('_', '-')} changes nothing that explain shows. Leave it out.")
+    kv_memory, target = load_options.kv_memory, load_options.target
+    for name in load_options.given():
+        if name not in (*CompileOptions.model_fields, "config", "kv_memory"):
+            raise TomlmError(f"--{name.replace('_', '-')} changes nothing that explain shows. Leave it out.")
     if memory and kv_memory:
         raise TomlmError("Give --memory, which also holds the weights, or --kv-memory, which does not.")
-    if batch and "target" not in compile_options:
+    if batch and not target:
         raise TomlmError("--batch sizes the report on a GPU. Add --target h100.")
     try:
         room = Room(context, parse_size(memory), kv_memory)
     except TomlmError:
         raise TomlmError(f"--memory must be a size above zero, such as 80GiB or 500MB, not '{memory}'.") from None
-    explanation = Explanation(str(config or model), compile_options, room)
+    explanation = Explanation(str(load_options.config or model), load_options.for_compiler().given(), room)
     report = None
-    if target := compile_options.get("target"):
+    if target:
         from tomlm.tools.gpu.report import target_report
 
         report = target_report(

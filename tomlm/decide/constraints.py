@@ -1,56 +1,17 @@
-"""Rules between fields, and the most probable answers that keep them, found exactly as an integer program."""
+"""The most probable answers that keep the rules between fields, found exactly as an integer program."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Literal
 
 import numpy as np
-import pydantic
 from jaxtyping import Float
 
 from tomlm.core.errors import TomlmError
-from tomlm.decide.fields import Answers, Choice, Field, Question, field_named
+from tomlm.decide.fields import Answers, Field, Question, field_named
+from tomlm.options.decide import AtLeast, AtMost, Choice, Constraint, Implies
 
 MAX_SOLVE_SECONDS = 10
 _INFEASIBLE = 2
-
-Condition = Annotated[dict[str, Choice | list[Choice]], pydantic.Field(min_length=1)]
-"""Values by field. A list means any of those values, or for a multi-select field each of them."""
-
-
-class _Rule(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
-
-
-class Implies(_Rule):
-    """If all of `when` holds, all of `then` does."""
-
-    type: Literal["implies"] = "implies"
-    when: Condition
-    then: Condition
-
-
-class Excludes(_Rule):
-    """If all of `when` holds, none of `then` does."""
-
-    type: Literal["excludes"] = "excludes"
-    when: Condition
-    then: Condition
-
-
-class AtMost(_Rule):
-    type: Literal["at_most"] = "at_most"
-    count: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
-    of: Condition
-
-
-class AtLeast(_Rule):
-    type: Literal["at_least"] = "at_least"
-    count: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
-    of: Condition
-
-
-Constraint = Annotated[Implies | Excludes | AtMost | AtLeast, pydantic.Field(discriminator="type")]
 
 _Term = tuple[Question, frozenset[int]]
 """Counts 1 if the question has one of these answers, and 0 if not."""

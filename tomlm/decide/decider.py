@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic
 
@@ -17,14 +17,12 @@ from tomlm.decide.constraints import Solver
 from tomlm.decide.decision import Decision, Telemetry, field_decision
 from tomlm.decide.fields import Answers, Field, Question, field_named, read_fields
 from tomlm.decide.layout import Layout
-from tomlm.decide.options import DecideOptions
 from tomlm.decide.priors import score_once
 from tomlm.decide.prompt import Prompt
-from tomlm.decide.rows import Ids, Rows, Scores
+from tomlm.decide.rows import AnswerRows, Ids, Scores
+from tomlm.frontend import Frontend
+from tomlm.options import DecideOptions
 from tomlm.runtime.request import Probe, ProbeResult
-
-if TYPE_CHECKING:
-    from tomlm.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +43,7 @@ class _Case:
 
     context_ids: Ids = ()
     error: TomlmError | None = None
-    rows: Mapping[Question, Rows] = dataclasses.field(default_factory=dict)
+    rows: Mapping[Question, AnswerRows] = dataclasses.field(default_factory=dict)
     pending: Future[ProbeResult] | None = None
     results: list[ProbeResult] = dataclasses.field(default_factory=list)
     scores: dict[Question, Scores] = dataclasses.field(default_factory=dict)
@@ -58,32 +56,32 @@ class _Case:
 class Decider:
     """One schema on one model. Whatever is wrong with the schema or the options is raised here, before any scoring."""
 
-    def __init__(self, model: "Model", schema: Schema, options: DecideOptions, score: Score | None = None) -> None:
+    def __init__(self, frontend: Frontend, schema: Schema, options: DecideOptions, score: Score | None = None) -> None:
         """`score` starts a probe in the engine's stead, for a caller that may want to cancel it from another thread."""
         start = time.perf_counter()
-        self._model, self._options = model, options
-        self._score = score or model.engine.score
+        self._frontend, self._options = frontend, options
+        self._score = score or frontend.engine.score
         self._class = schema if isinstance(schema, type) else None
         json_schema = _json_schema(schema)
         self._fields = read_fields(json_schema)
         self._waves = _waves(self._fields, self._options.depends_on)
         self._solver = Solver(self._fields, self._options.constraints)
-        no_reasoning = {"enable_thinking": False} if model.chat_template.reads("enable_thinking") else {}
+        no_reasoning = {"enable_thinking": False} if frontend.chat_template.reads("enable_thinking") else {}
         template_args: dict[str, Any] = no_reasoning | options.chat_template_kwargs
         self._layout = Layout(
             Prompt(self._fields, str(json_schema.get("description") or ""), self._options),
             [question for field in self._fields.values() for question in field.questions],
-            functools.partial(model.chat_template.render, add_generation_prompt=False, **template_args),
-            functools.partial(model.tokenizer.encode, add_special_tokens=False),
+            functools.partial(frontend.chat_template.render, add_generation_prompt=False, **template_args),
+            functools.partial(frontend.tokenizer.encode, add_special_tokens=False),
         )
         self._empty_context = self._layout.context_ids("")
-        if len(self._empty_context) >= model.engine.max_context:
+        if len(self._empty_context) >= frontend.engine.max_context:
             raise TomlmError(
                 f"The fields, instructions and examples alone take {len(self._empty_context):,} tokens, and the "
-                f"context holds {model.engine.max_context:,}. Shorten them, or raise --max-context."
+                f"context holds {frontend.engine.max_context:,}. Shorten them, or raise --max-context."
             )
         self._rows_seconds = time.perf_counter() - start
-        self._adapter = model.adapter(self._options.adapter) if self._options.adapter else None
+        self._adapter = frontend.adapter(self._options.adapter) if self._options.adapter else None
         self._warned: set[str] = set()
 
     def decide(self, context: str) -> Decision[Any]:
@@ -133,7 +131,7 @@ class Decider:
         for case in cases:
             group.append(case)
             longest = max(longest, len(case.context_ids))
-            if len(group) >= min(limit, self._model.engine.capacity(longest, forks=branches)):
+            if len(group) >= min(limit, self._frontend.engine.capacity(longest, forks=branches)):
                 yield group
                 group, longest, limit = [], 1, MAX_CONTEXTS_PER_PASS
         if group:
@@ -143,7 +141,7 @@ class Decider:
         live = [case for case in group if not case.error]
         for case in live:
             case.rows = self._rows_after_parents(case, self._waves[wave]) if wave else self._layout.rows
-        with self._model.engine.together():
+        with self._frontend.engine.together():
             for case in live:
                 probe = self._probe(case.context_ids, case.rows)
                 case.scored_tokens += sum(len(branch.ids) for branch in probe.branches)
@@ -152,8 +150,8 @@ class Decider:
                 except TomlmError as error:
                     case.error = error
 
-    def _rows_after_parents(self, case: _Case, fields: Sequence[Field]) -> dict[Question, Rows]:
-        rows: dict[Question, Rows] = {}
+    def _rows_after_parents(self, case: _Case, fields: Sequence[Field]) -> dict[Question, AnswerRows]:
+        rows: dict[Question, AnswerRows] = {}
         for field in fields:
             parent = self._fields[self._options.depends_on[field.name]]
             case.settled |= {question: case.answers[question] for question in parent.questions}
@@ -161,7 +159,7 @@ class Decider:
             rows |= {question: self._layout.rows_given(question, given) for question in field.questions}
         return rows
 
-    def _probe(self, context_ids: Ids, rows: Mapping[Question, Rows]) -> Probe:
+    def _probe(self, context_ids: Ids, rows: Mapping[Question, AnswerRows]) -> Probe:
         return Probe(context_ids, tuple(branch for each in rows.values() for branch in each.branches), self._adapter)
 
     def _collect(self, case: _Case) -> None:
@@ -171,7 +169,9 @@ class Decider:
             case.results.append(case.pending.result())
             scores = _scores(case.rows, case.results[-1])
             if self._options.subtract_prior:
-                priors = _scores(case.rows, score_once(self._model.engine, self._probe(self._empty_context, case.rows)))
+                priors = _scores(
+                    case.rows, score_once(self._frontend.engine, self._probe(self._empty_context, case.rows))
+                )
                 scores = {question: scores[question].without(priors[question]) for question in scores}
             start = time.perf_counter()
             case.scores |= scores
@@ -228,7 +228,7 @@ def _waves(fields: Mapping[str, Field], depends_on: Mapping[str, str]) -> list[l
     return waves
 
 
-def _scores(rows: Mapping[Question, Rows], result: ProbeResult) -> dict[Question, Scores]:
+def _scores(rows: Mapping[Question, AnswerRows], result: ProbeResult) -> dict[Question, Scores]:
     by_branch = iter(result.logprobs)
     return {question: each.scores([next(by_branch) for _ in each.branches]) for question, each in rows.items()}
 

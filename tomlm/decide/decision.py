@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tomlm.decide.fields import Answers, Choice, Field, Question, label
+from tomlm.decide.fields import Answers, Field, Question, label
 from tomlm.decide.rows import Scores
+from tomlm.options.decide import Choice
 
 Value = TypeVar("Value")
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.options.decide import Choice
 from tomlm.text.grammar import is_annotation
-
-Choice = str | bool | int | float | None
 
 MAX_CHOICES = 255
 MAX_FIELDS = 256

@@ -9,7 +9,7 @@ from typing import Any
 from tomlm.core.errors import TomlmError
 from tomlm.decide.fields import Question
 from tomlm.decide.prompt import Messages, Prompt
-from tomlm.decide.rows import Ids, Rows, shared_length
+from tomlm.decide.rows import AnswerRows, Ids, shared_length
 
 _REPLY = "TOMLM_REPLY"
 _MAX_CACHED_ROWS = 4096
@@ -43,17 +43,17 @@ class Layout:
             raise _unsuitable_template()
         return ids[: -len(self._first_row)]
 
-    def rows_given(self, question: Question, given: Mapping[str, Any]) -> Rows:
+    def rows_given(self, question: Question, given: Mapping[str, Any]) -> AnswerRows:
         """Rows in which other fields' values come first."""
         return self._rows_given(question, json.dumps(given))
 
-    def _build_rows_given(self, question: Question, given: str) -> Rows:
+    def _build_rows_given(self, question: Question, given: str) -> AnswerRows:
         return self._rows(self._tokenise(question, json.loads(given)))
 
-    def _rows(self, answers: Sequence[Ids]) -> Rows:
+    def _rows(self, answers: Sequence[Ids]) -> AnswerRows:
         if shared_length([self._lead, *answers]) < len(self._lead):
             raise _unsuitable_template()
-        return Rows([ids[len(self._lead) :] for ids in answers])
+        return AnswerRows([ids[len(self._lead) :] for ids in answers])
 
     def _tokenise(self, question: Question, given: Mapping[str, Any]) -> list[Ids]:
         answers = [tuple(self._encode(self._stand_in + text)) for text in self._prompt.answers(question, given)]

@@ -1,22 +1,25 @@
 """What an empty context scores. It is kept with its engine, so that only a schema's first decision pays for it."""
 
+import threading
 import weakref
-from typing import TYPE_CHECKING
 
+import cachetools
+
+from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Probe, ProbeResult
 
-if TYPE_CHECKING:
-    from tomlm.runtime.engine import Engine
-
 _MAX_KEPT = 256
-_kept: "weakref.WeakKeyDictionary[Engine, dict[object, ProbeResult]]" = weakref.WeakKeyDictionary()
+_kept = weakref.WeakKeyDictionary[Engine, cachetools.LRUCache[object, ProbeResult]]()
+_lock = threading.Lock()
 
 
-def score_once(engine: "Engine", probe: Probe) -> ProbeResult:
-    results = _kept.setdefault(engine, {})
+def score_once(engine: Engine, probe: Probe) -> ProbeResult:
     key = (probe.context_ids, probe.branches, probe.adapter and probe.adapter.digest)
-    if (result := results.get(key)) is None:
-        if len(results) >= _MAX_KEPT:
-            results.clear()
-        result = results[key] = engine.score(probe).result()
+    with _lock:
+        results = _kept.setdefault(engine, cachetools.LRUCache(_MAX_KEPT))
+        result = results.get(key)
+    if result is None:
+        result = engine.score(probe).result()
+        with _lock:
+            results[key] = result
     return result

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tomlm.core.errors import TomlmError
-from tomlm.decide.fields import Choice, Field, Question, field_named, label
-from tomlm.decide.options import DecideOptions
+from tomlm.decide.fields import Field, Question, field_named, label
+from tomlm.options.decide import Choice, DecideOptions
 
 Messages = list[dict[str, Any]]
 

@@ -29,7 +29,7 @@ class _Fork:
     answers_by_token: dict[int, list[int]]
 
 
-class Rows:
+class AnswerRows:
     """The branches that score one question. They cover every fork of the trie, and read each once."""
 
     def __init__(self, answers: Sequence[Ids]) -> None:

@@ -1,42 +1,42 @@
-"""The LoRA adapters that requests name by folder."""
+"""Load the LoRA adapters that requests name by folder."""
 
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
-from tomlm.core.contract.compiled import CompiledSpec
+import cachetools
+
 from tomlm.core.errors import TomlmError
 from tomlm.loading.lora import read_adapter
+from tomlm.loading.sources import OpenedModel
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Adapter
 
 ADAPTERS_KEPT = 32
+SLOTS_ON_DEMAND = 4
 
 Stamp = frozenset[tuple[str, int, int, int]]
+"""The name, size and times of each file in a folder."""
 
 
-class AdapterFolders:
-    """Reads each folder once, and again when its files change. The model gains slots when an adapter needs them."""
+class AdapterLoader:
+    """Reads each folder once, and again when its files change.
 
-    def __init__(self, engine: Engine, with_slots: Callable[[int], CompiledSpec | None]) -> None:
-        """`with_slots` gives the model compiled for adapters of some rank, or None if its rank is fixed."""
+    If the model has no slot that holds an adapter, loading that adapter lowers the model again with one, on the
+    caller's thread, and hands the new programs to the engine.
+    """
+
+    def __init__(self, engine: Engine, opened: OpenedModel) -> None:
         self._engine = engine
-        self._with_slots = with_slots
+        self._opened = opened
         self._lock = threading.Lock()
-        self._kept: dict[tuple[Path, Stamp], Adapter] = {}
+        self._kept = cachetools.LRUCache[tuple[Path, Stamp], Adapter](ADAPTERS_KEPT)
 
-    def get(self, folder: Path) -> Adapter:
-        try:
-            stats = {path.name: path.stat() for path in folder.iterdir() if path.is_file()}
-        except (OSError, ValueError):
-            raise TomlmError(f"Cannot open the adapter {folder}. Name a folder that PEFT saved.") from None
-        stamp = frozenset((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
-        key = (folder.absolute(), stamp)
+    def load(self, folder: Path) -> Adapter:
+        key = (folder.absolute(), _stamp(folder))
         with self._lock:
-            adapter = self._kept[key] = self._kept.pop(key) if key in self._kept else self._read(folder)
-            if len(self._kept) > ADAPTERS_KEPT:
-                del self._kept[next(iter(self._kept))]
-        return adapter
+            if key not in self._kept:
+                self._kept[key] = self._read(folder)
+            return self._kept[key]
 
     def _read(self, folder: Path) -> Adapter:
         manifest = self._engine.manifest
@@ -44,11 +44,32 @@ class AdapterFolders:
         adapter = read_adapter(folder, manifest.model_copy(update={"adapter_slots": 0}))
         rank = max(len(down) for down, _ in adapter.factors.values())
         if not manifest.adapter_slots or rank > manifest.adapter_rank:
-            roomier = self._with_slots(rank)
-            if roomier is None:
-                raise TomlmError(
-                    f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
-                    f"Load the model with adapter_rank={rank}."
-                )
-            self._engine.replace_functions(roomier)
+            self._make_room(folder, rank)
         return adapter
+
+    def _make_room(self, folder: Path, rank: int) -> None:
+        manifest, options = self._engine.manifest, self._opened.options
+        if "adapter_rank" not in options.given():
+            next_power_of_two = 1 << (rank - 1).bit_length()
+            slot_rank = max(manifest.adapter_rank, next_power_of_two)
+        elif rank <= options.adapter_rank:
+            slot_rank = options.adapter_rank
+        else:
+            raise TomlmError(
+                f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
+                f"Load the model with adapter_rank={rank}."
+            )
+        roomier = self._opened.lowered_again(
+            "The model has no slot for this adapter",
+            max_adapters=manifest.adapter_slots or SLOTS_ON_DEMAND,
+            adapter_rank=slot_rank,
+        )
+        self._engine.replace_functions(roomier)
+
+
+def _stamp(folder: Path) -> Stamp:
+    try:
+        stats = {path.name: path.stat() for path in folder.iterdir() if path.is_file()}
+    except (OSError, ValueError):
+        raise TomlmError(f"Cannot open the adapter {folder}. Name a folder that PEFT saved.") from None
+    return frozenset((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())

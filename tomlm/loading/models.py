@@ -1,22 +1,22 @@
-"""`tomlm.load`, and its sibling that writes an artifact."""
+"""Load a model into an engine, or write it as an artifact."""
 
-import functools
+import dataclasses
 import logging
 import os
-import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any
 
 import jax
 
-from tomlm import DEFAULT_MODEL
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
-from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.errors import TomlmError
+from tomlm.core.options import CompileOptions
+from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
-from tomlm.loading.sources import Opened, Options, locate_tokenizer, open_source
-from tomlm.model import Model
+from tomlm.loading.pools import target_pool
+from tomlm.loading.sources import OpenedModel, locate_tokenizer, open_model
+from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Build, write_artifact
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Placement, Progress
@@ -25,103 +25,62 @@ from tomlm.text.assets import TextAssets
 
 logger = logging.getLogger(__name__)
 
-SLOTS_ON_DEMAND = 4
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(b|ib?)?|b)?")
 
-Name = str | os.PathLike[str]
+@dataclasses.dataclass(frozen=True)
+class LoadedModel:
+    """All that a frontend needs in order to take requests."""
 
-
-class CompileChoices(TypedDict, total=False):
-    spec: Name | None
-    dtype: Literal["float32", "bfloat16"] | None
-    quantize: Literal["int8", "int4", "fp8"] | None
-    kv_layout: Literal["paged", "contiguous", "ring"] | None
-    kv_dtype: Literal["float32", "bfloat16", "int8"] | None
-    max_context: int | None
-    tp: int | None
-    ep: int | None
-    max_adapters: int | None
-    adapter_rank: int | None
-    random_weights: bool | None
-    target: str | None
-    max_step_tokens: int | None
-    max_sequences: int | None
+    name: str
+    engine: Engine
+    text: TextAssets
+    adapters: AdapterLoader
 
 
-class LoadOptions(CompileChoices, total=False):
-    kv_memory: int | str | None
-    draft: Name | None
-    draft_quantize: Literal["int8", "int4", "fp8"] | None
-    config: Name | Mapping[str, Any] | None
-    tokenizer: Name | None
-    relower: bool | None
-
-
-def load(model: Name | Mapping[str, Any] = DEFAULT_MODEL, **options: Unpack[LoadOptions]) -> Model:
-    """Load a hub id, a checkpoint folder, an artifact or a spec file; or, given `config`, an Orbax folder or a pytree.
-
-    The options are the CLI's compile options, with underscores. Programs are compiled when they are first needed.
-    """
-    return open_model(model, dict(options))
-
-
-def open_model(model: Any, options: Options, progress: Progress | None = None) -> Model:
-    options, kv_memory = _given(options), parse_size(options.get("kv_memory"))
-    if "target" in options and jax.default_backend() != "gpu":
+def load_model(model: Any, options: LoadOptions, progress: Progress | None = None) -> LoadedModel:
+    """Compile a model, or open its artifact, and start an engine on it."""
+    if options.target and jax.default_backend() != "gpu":
         raise TomlmError(
             "There is no GPU here to run on. Leave out target, or use it with `tomlm compile` or `tomlm spec explain`."
         )
     keep_compiled_programs()
-    opened, text = _open(model, options)
+    opened, text = _open_with_text(model, options)
+    draft = _open_draft(options)
+    kv_memory = options.kv_memory or opened.kv_memory
+
+    models = [opened, draft] if draft else [opened]
+    manifests = [each.compiled.manifest for each in models]
+    budgets = sizing.cache_budgets(manifests, Placement(manifests[0]).free_bytes(), kv_memory)
+    compiled = [_for_budget(each, budget) for each, budget in zip(models, budgets, strict=True)]
     engine = Engine(
-        opened.compiled,
-        kv_memory=kv_memory or opened.kv_memory,
+        compiled[0],
+        kv_memory=kv_memory,
         sampled_vocab=text.tokenizer.size if text.tokenizer else None,
-        drafter=_drafter(options),
+        drafter=compiled[1] if draft else "ngram" if options.draft else None,
         progress=progress,
     )
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
-    return Model(name, engine, text, functools.partial(_with_adapter_slots, opened))
+    return LoadedModel(name, engine, text, AdapterLoader(engine, opened))
 
 
-def save_artifact(model: Any, destination: Path, options: Options, progress: Progress) -> None:
-    options, kv_memory = _given(options), parse_size(options.get("kv_memory"))
-    if options.keys() & {"draft", "draft_quantize"}:
+def save_artifact(model: Any, destination: Path, options: LoadOptions, progress: Progress) -> None:
+    """Compile a model, and write it as a folder that runs without the compiler."""
+    if isinstance(options, dict):  # SHIM
+        options = LoadOptions.parse(**options)
+    if options.draft is not None or options.draft_quantize:
         raise TomlmError("An artifact holds one model. Give --draft when you run it.")
-    opened, text = _open(model, options)
-    kv_memory, manifest = kv_memory or opened.kv_memory, opened.compiled.manifest
-    recorded = {name: value for name, value in opened.options.items() if name != "spec"}
+    opened, text = _open_with_text(model, options)
+    manifest = opened.compiled.manifest
+    kv_memory = options.kv_memory or opened.kv_memory
+    recorded = {name: value for name, value in opened.recorded_options.items() if name != "spec"}
     build = Build(model_type=opened.model_type, options=recorded, kv_memory=kv_memory)
-    pages = _fixed_pages(manifest, options.get("target"), kv_memory)
+    pages = _pages_to_export(manifest, options.target, kv_memory)
     write_artifact(destination, opened.compiled, build, text.files, pages, progress)
     logger.info("Wrote %s, with %s MB of weights", destination, f"{manifest.weight_bytes / 1e6:,.1f}")
 
 
-def parse_size(size: object) -> int | None:
-    """Bytes, from a number or from text such as 4GiB or 500MB. A bare K, M, G or T is a power of 1,024."""
-    if size is None:
-        return None
-    if match := _SIZE.fullmatch(str(size).strip().lower()):
-        base = 1000 if match[3] == "b" else 1024
-        if count := int(float(match[1]) * base ** " kmgt".index(match[2] or " ")):
-            return count
-    raise TomlmError(f"kv_memory must be a size above zero, such as 4GiB, 500MB or a number of bytes, not {size!r}.")
-
-
-def _given(options: Options) -> Options:
-    for name in options.keys() - LoadOptions.__optional_keys__:
-        hint = did_you_mean(name, LoadOptions.__optional_keys__) or " Request options go to generate and chat."
-        raise TomlmError(f"There is no compile option '{name}'.{hint}")
-    for name in ("spec", "draft", "tokenizer"):
-        if not isinstance(options.get(name), str | os.PathLike | None):
-            raise TomlmError(f"{name} must be a name or a path, not {options[name]!r:.80}.")
-    return {name: value for name, value in options.items() if value is not None and value is not False}
-
-
-def _open(model: Any, options: Options) -> tuple[Opened, TextAssets]:
-    choices = {name: value for name, value in options.items() if name in CompileChoices.__optional_keys__}
-    tokenizer = locate_tokenizer(options["tokenizer"]) if "tokenizer" in options else None
-    opened = open_source(model, choices, options.get("config"), tokenizer, relower="relower" in options)
+def _open_with_text(model: Any, options: LoadOptions) -> tuple[OpenedModel, TextAssets]:
+    tokenizer = None if options.tokenizer is None else locate_tokenizer(options.tokenizer)
+    opened = open_model(model, options.for_compiler(), options.config, tokenizer, options.relower)
     folder = tokenizer or opened.folder
     text = TextAssets.read(folder, opened.folder) if folder else TextAssets()
     if tokenizer and text.tokenizer is None:
@@ -129,33 +88,29 @@ def _open(model: Any, options: Options) -> tuple[Opened, TextAssets]:
     return opened, text
 
 
-def _drafter(options: Options) -> Literal["ngram"] | CompiledSpec | None:
-    draft = options.get("draft")
-    if draft is None or draft == "ngram":
-        if "draft_quantize" in options:
+def _open_draft(options: LoadOptions) -> OpenedModel | None:
+    """The draft model, if the options name one."""
+    if options.draft is None or options.draft == "ngram":
+        if options.draft_quantize:
             raise TomlmError("draft_quantize needs a draft model. Name one with draft, or leave it out.")
-        return None if draft is None else "ngram"
-    choices = {"quantize": options.get("draft_quantize"), "random_weights": options.get("random_weights")}
-    return open_source(draft, _given(choices), relower="relower" in options).compiled
-
-
-def _with_adapter_slots(opened: Opened, rank: int) -> CompiledSpec | None:
-    """The model with room for an adapter of this rank, unless a lower limit was chosen."""
-    manifest = opened.compiled.manifest
-    if rank > opened.options.get("adapter_rank", rank):
         return None
-    rank = opened.options.get("adapter_rank") or max(manifest.adapter_rank, 1 << (rank - 1).bit_length())
-    slots = manifest.adapter_slots or SLOTS_ON_DEMAND
-    return opened.lowered_again("The model has no slot for this adapter", max_adapters=slots, adapter_rank=rank)
+    chosen = CompileOptions.parse(quantize=options.draft_quantize, random_weights=options.random_weights or None)
+    return open_model(options.draft, chosen, relower=options.relower)
 
 
-def _fixed_pages(manifest: Manifest, target: str | None, kv_memory: int | None) -> tuple[int, ...] | None:
-    """The pool to export for. GPU kernels take no symbolic sizes, and JAX crashes on them inside `shard_map`."""
+def _for_budget(opened: OpenedModel, budget: int) -> CompiledSpec:
+    """The model with programs that fit the pool. Some artifacts' stored programs serve only one size of pool."""
+    compiled = opened.compiled
+    if compiled.fixed_pages in (None, sizing.size_pool(compiled.manifest, budget).pages):
+        return compiled
+    return opened.lowered_again(f"{opened.folder} was compiled for another size of cache")
+
+
+def _pages_to_export(manifest: Manifest, target: str | None, kv_memory: int | None) -> tuple[int, ...] | None:
+    """The pool to export for, or None for any. GPU kernels take no symbolic sizes, and nor does `shard_map`."""
     if manifest.kernels.platform == "cpu" and manifest.devices == 1:
         return None
     if target:
-        from tomlm.tools.gpu.report import pool_pages
-
-        return pool_pages(manifest, target, kv_memory)
+        return target_pool(manifest, target, kv_memory).pages
     free = Placement(manifest).free_bytes() - manifest.weight_bytes_per_device
     return sizing.size_pool(manifest, kv_memory or sizing.default_budget(manifest, free)).pages

@@ -1,7 +1,9 @@
-"""From whatever MODEL names to a compiled spec. The compiler is imported only if it is needed."""
+"""From whatever MODEL names to a compiled spec.
+
+The compiler is imported only where it is called, so that an artifact runs on an installation that has none.
+"""
 
 import dataclasses
-import functools
 import importlib.util
 import logging
 import os
@@ -13,57 +15,77 @@ from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import member, read_json
 from tomlm.core.kernels.choice import choose_kernels
+from tomlm.core.options import CompileOptions
 from tomlm.loading import hub
+from tomlm.options.load import Config
 from tomlm.runtime.artifact import Artifact, is_artifact
+from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 logger = logging.getLogger(__name__)
 
-Options = dict[str, Any]
-_CHOOSE_WEIGHTS = ("spec", "random_weights")
+_OPTIONS_THAT_CHOOSE_WEIGHTS = ("spec", "random_weights")
 
 
 @dataclasses.dataclass(frozen=True)
-class Opened:
+class OpenedModel:
+    """A compiled model whose weights are not yet read, and where it came from."""
+
     compiled: CompiledSpec
-    options: Options
-    """The compile options behind it."""
+    recorded_options: Mapping[str, Any]
+    """The compile options behind it, as an artifact records them. A later tomlm's may hold some that this one lacks."""
     folder: Path | None
     """Where its tokenizer would be."""
     model_type: str | None
     kv_memory: int | None = None
-    """What an artifact was compiled for."""
+    """The size of cache that an artifact was compiled for."""
+
+    @property
+    def options(self) -> CompileOptions:
+        return _parse_recorded(self.recorded_options)
 
     def lowered_again(self, why: str, **changes: Any) -> CompiledSpec:
-        return _relower(self.compiled, self.options | changes, why)
+        """The same plan and weights, lowered for this machine with some options changed."""
+        return _relower(self.compiled, self.options.replace(**changes), why)
 
 
-def open_source(
-    model: Any, options: Options, config: Any = None, tokenizer: Path | None = None, relower: bool = False
-) -> Opened:
-    """`model` is a hub id, the path of a checkpoint, an artifact or a spec, or a tree of arrays."""
-    path = locate(model, weights=not options.get("random_weights")) if isinstance(model, str | os.PathLike) else None
+def open_model(
+    model: Any,
+    options: CompileOptions,
+    config: Config | None = None,
+    tokenizer: Path | None = None,
+    relower: bool = False,
+) -> OpenedModel:
+    """Open a hub id, a tree of arrays, or the path of a checkpoint, an artifact or a spec."""
+    path = locate(model, weights=not options.random_weights) if isinstance(model, str | os.PathLike) else None
     if path and is_artifact(path):
         if config is not None:
             raise TomlmError(f"{path} is an artifact, which has its own plan. Leave out the config.")
         return _open_artifact(path, options, relower)
     _need_compiler(f"{path or 'A tree of weights'} is not an artifact")
-    from tomlm.compiler.options import CompileOptions
     from tomlm.compiler.pipeline import compile_model
     from tomlm.compiler.source import Source
 
     if path and path.is_file():
-        if "spec" in options:
+        if options.spec is not None:
             raise TomlmError(f"{path} is a spec already. Leave out the spec option, or name a checkpoint.")
-        source, options = Source({} if config is None else _read_config(config)), options | {"spec": path}
+        source = Source({} if config is None else _read_config(config))
+        options = options.replace(spec=path)
     elif config is not None:
         source = Source(_read_config(config), path or model)
     elif path:
         source = Source.of(path)
     else:
         raise TomlmError(f"A model is a hub id or a path, not a {type(model).__name__}. A pytree also needs config=.")
-    compiled = compile_model(dataclasses.replace(source, tokenizer=tokenizer), CompileOptions(**options))
+    compiled = compile_model(dataclasses.replace(source, tokenizer=tokenizer), options)
     model_type = source.config.get("model_type")
-    return Opened(compiled, options, source.folder, model_type if isinstance(model_type, str) else None)
+    return OpenedModel(compiled, options.given(), source.folder, model_type if isinstance(model_type, str) else None)
+
+
+def open_source(path: Any, options: Any, relower: bool) -> Any:  # SHIM
+    import types
+
+    opened = open_model(path, CompileOptions.parse(**options), relower=relower)
+    return types.SimpleNamespace(compiled=opened.compiled, options=opened.recorded_options)
 
 
 def locate(name: str | os.PathLike[str], weights: bool) -> Path:
@@ -84,61 +106,82 @@ def locate_tokenizer(name: str | os.PathLike[str]) -> Path:
 def _locate(name: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
     text = os.fspath(name)
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
+    is_spec = path.suffix.lower() == ".toml"
     if text and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
-        if path.is_file() and path.suffix.lower() != ".toml":
+        if path.is_file() and not is_spec:
             raise TomlmError(f"{path} is a file. Name a folder of safetensors and config.json, or a .toml spec.")
         return path
-    if isinstance(name, str) and hub.is_hub_id(name) and path.suffix.lower() != ".toml":
+    if isinstance(name, str) and hub.is_hub_id(name) and not is_spec:
         return fetch(name)
     neighbours = [other.name for other in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
     raise TomlmError(f"There is no file or folder '{text}'.{did_you_mean(path.name, neighbours) or ' Check the path.'}")
 
 
-def _read_config(config: Any) -> dict[str, Any]:
+def _read_config(config: Config) -> dict[str, Any]:
     if isinstance(config, Mapping):
         return dict(config)
-    if not isinstance(config, str | os.PathLike):
-        raise TomlmError(f"config is a dict, a file, a folder or a hub id, not {config!r:.80}.")
-    is_file = os.fspath(config).lower().endswith(".json")
-    return read_json(Path(config) if is_file else member(locate(config, weights=False), "config.json"))
+    if os.fspath(config).lower().endswith(".json"):
+        return read_json(Path(config))
+    return read_json(member(locate(config, weights=False), "config.json"))
 
 
-def _open_artifact(folder: Path, given: Options, relower: bool) -> Opened:
+def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> OpenedModel:
     artifact = Artifact(folder, functions=not relower)
-    manifest, stored = artifact.manifest, artifact.build.options
-    in_effect = stored | {"dtype": manifest.kernels.dtype, "max_context": manifest.max_context}
-    in_effect |= {"tp": manifest.tp, "ep": manifest.ep, "max_adapters": manifest.adapter_slots}
-    changed = [name for name, value in given.items() if in_effect.get(name) != value]
-    for name in set(changed).intersection(_CHOOSE_WEIGHTS):
-        raise TomlmError(f"{folder} is an artifact, whose spec and weights are fixed. Leave out {name}.")
-    if "quantize" in changed and "quantize" in stored:
-        raise TomlmError(f"{folder} is already {stored['quantize']}. Quantise the original checkpoint instead.")
-    options = {name: value for name, value in stored.items() if name != "target"} | given
-    again: Callable[[str], CompiledSpec] = functools.partial(_relower, artifact, options)
+    artifact.refuse_added((*TEXT_FILES, *VOCABULARY_FILES))
+    changed = _changed_options(artifact, options)
+    recorded = {name: value for name, value in artifact.build.options.items() if name != "target"} | options.given()
     if relower:
-        compiled = again(f"{folder} is opened with relower")
+        why_lower = f"{folder} is opened with relower"
     elif changed:
-        compiled = again(f"{folder} was compiled with another {changed[0]}")
+        why_lower = f"{folder} was compiled with another {changed[0]}"
     elif obstacle := artifact.obstacle():
-        compiled = again(f"The functions in {folder} can't be used: {obstacle}")
+        why_lower = f"The functions in {folder} can't be used: {obstacle}"
     else:
-        compiled = artifact.compiled(lambda: again(f"{folder} was compiled for another size of cache"))
-        if (best := choose_kernels(manifest.kernels.dtype).name) != manifest.kernels.name:
-            logger.warning("%s uses the %s kernels. With relower it would use %s.", folder, manifest.kernels.name, best)
-    return Opened(compiled, options, folder, artifact.build.model_type, artifact.build.kv_memory)
+        why_lower = None
+
+    if why_lower:
+        compiled = _relower(artifact, _parse_recorded(recorded), why_lower)
+    else:
+        compiled, kernels = artifact.compiled(), artifact.manifest.kernels
+        if (best := choose_kernels(kernels.dtype).name) != kernels.name:
+            logger.warning("%s uses the %s kernels. With relower it would use %s.", folder, kernels.name, best)
+    return OpenedModel(compiled, recorded, folder, artifact.build.model_type, artifact.build.kv_memory)
 
 
-def _relower(model: CompiledSpec | Artifact, options: Options, why: str) -> CompiledSpec:
+def _changed_options(artifact: Artifact, options: CompileOptions) -> list[str]:
+    """Name the given options that differ from the artifact's, and refuse those that its weights rule out."""
+    manifest, stored = artifact.manifest, artifact.build.options
+    in_effect = stored | {
+        "dtype": manifest.kernels.dtype,
+        "max_context": manifest.max_context,
+        "tp": manifest.tp,
+        "ep": manifest.ep,
+        "max_adapters": manifest.adapter_slots,
+    }
+    changed = [name for name, value in options.given().items() if in_effect.get(name) != value]
+    for name in changed:
+        if name in _OPTIONS_THAT_CHOOSE_WEIGHTS:
+            raise TomlmError(f"{artifact.folder} is an artifact, whose spec and weights are fixed. Leave out {name}.")
+    if "quantize" in changed and "quantize" in stored:
+        raise TomlmError(
+            f"{artifact.folder} is already {stored['quantize']}. Quantise the original checkpoint instead."
+        )
+    return changed
+
+
+def _parse_recorded(recorded: Mapping[str, Any]) -> CompileOptions:
+    for name in recorded:
+        if name not in CompileOptions.model_fields:
+            raise TomlmError(f"The artifact was compiled with {name}, which this tomlm lacks. Upgrade tomlm.")
+    return CompileOptions.parse(**recorded)
+
+
+def _relower(model: CompiledSpec | Artifact, options: CompileOptions, why: str) -> CompiledSpec:
     _need_compiler(why)
-    from tomlm.compiler.options import CompileOptions
     from tomlm.compiler.pipeline import relower
 
-    names = {field.name for field in dataclasses.fields(CompileOptions)}
-    for name in options.keys() - names:
-        raise TomlmError(f"The artifact was compiled with {name}, which this tomlm lacks. Upgrade tomlm.")
     logger.info("%s, so its plan is lowered again", why)
-    kept = {name: value for name, value in options.items() if name not in _CHOOSE_WEIGHTS}
-    return relower(model.plan, model.manifest, model.read_weight, CompileOptions(**kept))
+    return relower(model.plan, model.manifest, model.read_weight, options.replace(spec=None, random_weights=None))
 
 
 def _need_compiler(why: str) -> None:

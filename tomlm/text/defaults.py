@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
+from tomlm.options import RequestOptions
 from tomlm.runtime.request import Sampling
 
 logger = logging.getLogger(__name__)
@@ -65,10 +65,10 @@ class GenerationDefaults(BaseModel):
     def stop_ids(self) -> tuple[int, ...]:
         return (self.eos_token_id,) if isinstance(self.eos_token_id, int) else self.eos_token_id
 
-    def sampling(self, options: Mapping[str, Any]) -> Sampling:
-        """These defaults under a request's options, where None means left out."""
+    def sampling(self, options: RequestOptions) -> Sampling:
+        """Fill in the sampling options that a request left out."""
         names = {field.name for field in dataclasses.fields(Sampling)}
-        chosen = {name: value for name, value in options.items() if name in names and value is not None}
+        chosen = {name: value for name, value in options.given().items() if name in names}
         defaults: dict[str, Any] = self.model_dump(include=names) | {"top_k": max(self.top_k, 0)}
         # A checkpoint is greedy unless it says otherwise, but whoever asks for a filter means to sample.
         if not self.do_sample and chosen.keys().isdisjoint(_FILTERS):

@@ -28,7 +28,6 @@ _LIMITS = {
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ASKS_FOR_NULL_CONTENT = re.compile(r"""message(\.content|\[['"]content['"]\]) is (not )?none""")
-_SET_BY_RENDER = ("messages", "tools", "add_generation_prompt")
 
 Message = Mapping[str, Any]
 
@@ -97,11 +96,6 @@ class ChatTemplate:
             if "limit" not in answer:
                 self._worker = worker
             return answer
-
-
-def check_template_args(template_args: Mapping[str, Any]) -> None:
-    for name in template_args.keys() & {*_SET_BY_RENDER, "self"}:
-        raise TomlmError(f"'{name}' is not a template argument that a request may set. Leave it out.")
 
 
 class _Worker:

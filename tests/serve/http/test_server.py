@@ -17,11 +17,11 @@ from typer.testing import CliRunner
 
 import tomlm
 from tests.serve.http.process import KEY, Server, wait_for
-from tests.support_text import EOS, tiny_text_checkpoint
+from tests.support_text import EOS, open_frontend, tiny_text_checkpoint
 from tomlm.cli import app
 from tomlm.serve.http.gate import MAX_BODY_BYTES
 from tomlm.serve.protocol.bodies import MAX_SAMPLES, MAX_SCHEMA_BYTES
-from tomlm.tools.bench.results import Run
+from tomlm.tools.bench.results import BenchRun
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # What the client says of /v1/completions.
 
@@ -65,9 +65,9 @@ def server(checkpoint, adapter):
 
 @pytest.fixture(scope="module")
 def model(checkpoint, adapter):
-    with tomlm.load(checkpoint, **SIZES) as model:
-        model.adapter(adapter)  # Its programs are then the server's, and come from the compilation cache.
-        yield model
+    with open_frontend(checkpoint, **SIZES) as frontend:
+        frontend.adapter(adapter)  # Its programs are then the server's, and come from the compilation cache.
+        yield tomlm.Model(frontend)
 
 
 def refusal(response, status):
@@ -286,7 +286,7 @@ def test_a_failing_request_leaves_its_neighbours_alone(server):
 def test_bench_measures_a_url(server, tmp_path):
     arguments = ["bench", server.url, "--preset=10/5", "--concurrency=2", "--vocab-size=256"]
     assert CliRunner().invoke(app, [*arguments, f"--api-key={KEY}", f"--output={tmp_path}/run.json"]).exit_code == 0
-    run = Run.read(tmp_path / "run.json")
+    run = BenchRun.read(tmp_path / "run.json")
     assert (run.model, run.points[0].requests) == ("tiny", 20)
     keyless = CliRunner().invoke(app, arguments)
     assert (keyless.exit_code, "401" in keyless.stderr) == (2, True)

@@ -18,7 +18,7 @@ def test_the_openai_client_runs_a_loop_with_tool_choice_auto(stream):
     completions = openai.OpenAI(base_url="http://testserver/v1", api_key="unused", http_client=http).chat.completions
 
     def turn(script):
-        service.model.engine.script = service.model.tokenizer.encode(script)
+        service.frontend.engine.script = service.frontend.tokenizer.encode(script)
         request = {"model": "scripted", "messages": messages, "tools": [TOOL]}
         if not stream:
             return completions.create(**request).choices[0]

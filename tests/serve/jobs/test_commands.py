@@ -9,7 +9,7 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from tests.support_text import tiny_model, tiny_text_checkpoint
+from tests.support_text import tiny_frontend, tiny_model, tiny_text_checkpoint
 from tomlm.cli import app, batch, decide
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "temperature": 0}
@@ -20,8 +20,8 @@ SCHEMA = {"properties": {"ok": {"type": "boolean"}, "tone": {"enum": ["gai", "s√
 def invoke(tmp_path, monkeypatch):
     """Runs a command over some lines on the shared tiny model, and returns its result and records."""
 
-    def load_model(name, options):
-        return contextlib.nullcontext(tiny_model(name, **options))
+    def open_frontend(name, options):
+        return contextlib.nullcontext(tiny_frontend(name, **options.given()))
 
     def invoke(command, lines, *arguments, name="llama"):
         write_lines(tmp_path / "in.jsonl", lines)
@@ -29,8 +29,8 @@ def invoke(tmp_path, monkeypatch):
         result = CliRunner().invoke(app, [command, name, *paths, *map(str, arguments)], catch_exceptions=False)
         return result, records(tmp_path / "out.jsonl")
 
-    monkeypatch.setattr(batch, "load_model", load_model)
-    monkeypatch.setattr(decide, "load_model", load_model)
+    monkeypatch.setattr(batch, "open_frontend", open_frontend)
+    monkeypatch.setattr(decide, "open_frontend", open_frontend)
     return invoke
 
 

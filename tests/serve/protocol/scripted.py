@@ -1,4 +1,4 @@
-"""A real `Model`, tokenizer, template and grammar, over an engine that plays a script."""
+"""A real frontend, tokenizer, template and grammar, over an engine that plays a script."""
 
 import contextlib
 import functools
@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support_text import CHATML, EOS, byte_tokenizer, write_tokenizer
+from tests.support_text import CHATML, EOS, byte_tokenizer, frontend_over, write_tokenizer
 from tomlm.chat.chat_format import shipped_formats
-from tomlm.model import Model
 from tomlm.runtime.request import Token, Update
 from tomlm.serve.protocol import Service
 from tomlm.text.assets import TextAssets
@@ -83,7 +82,7 @@ def scripted(script=None, template=CHATML, chat_format=None):
     assets = _assets(template)
     engine = ScriptedEngine(assets.tokenizer.size)
     engine.script = None if script is None else assets.tokenizer.encode(script)
-    return Service(Model("scripted", engine, assets, lambda rank: None), chat_format=chat_format)
+    return Service(frontend_over(engine, assets, "scripted"), chat_format=chat_format)
 
 
 def chat(service, **fields):
@@ -92,4 +91,4 @@ def chat(service, **fields):
 
 
 def prompt(service):
-    return service.model.tokenizer.decode(service.model.engine.request.prompt_ids, keep_special_tokens=True)
+    return service.frontend.tokenizer.decode(service.frontend.engine.request.prompt_ids, keep_special_tokens=True)

@@ -37,7 +37,7 @@ THINKING_TEMPLATE = CHATML + "{# <think> <|channel|>analysis<|message|> #}"
 
 def streamed(service, by_token, **fields):
     body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True} | fields
-    exchange, engine = service.open("/v1/chat/completions", body), service.model.engine
+    exchange, engine = service.open("/v1/chat/completions", body), service.frontend.engine
     engine.by_token = by_token
     exchange.start(lambda: None)
     chunks = exchange.chunks()
@@ -242,7 +242,7 @@ def test_what_cannot_be_honoured_is_refused(fields, message):
 
 def test_a_fault_of_the_engine_is_not_shown_to_the_client():
     service = scripted("a")
-    service.model.engine.error = RuntimeError("secret")
+    service.frontend.engine.error = RuntimeError("secret")
     with pytest.raises(RuntimeError) as caught:
         chat(service, n=2)
     assert error_body(caught.value)["error"]["type"] == "server_error"
@@ -251,9 +251,9 @@ def test_a_fault_of_the_engine_is_not_shown_to_the_client():
 
 def test_cancelling_the_future_frees_the_request():
     service = scripted("abc")
-    service.model.engine.by_token = True
+    service.frontend.engine.by_token = True
     assert service.answer("/v1/completions", {"prompt": ["a", "b"]}).cancel()
-    assert service.model.engine.cancelled == 2
+    assert service.frontend.engine.cancelled == 2
 
 
 def mutants(value, junk):

@@ -6,9 +6,9 @@ from typer.testing import CliRunner
 
 from tests.support_text import tiny_text_checkpoint
 from tomlm.cli import app
-from tomlm.tools.bench.results import Point, Run
+from tomlm.tools.bench.results import BenchRun, Point
 from tomlm.tools.bench.sweep import sweep
-from tomlm.tools.bench.targets import Target, Timed
+from tomlm.tools.bench.targets import BenchTarget, Timed
 from tomlm.tools.bench.workload import Workload
 
 
@@ -31,7 +31,7 @@ def test_a_sweep_keeps_c_requests_open_and_measures_ten_of_every_twelve():
         open_now.remove(job)
         return Timed(len(job.prompt_ids), job.output_tokens, 1.0, 2.0)
 
-    measured = sweep(contextlib.nullcontext(Target("stub", "model", 1, run)), Workload(20, 5, (3,)), 100)
+    measured = sweep(contextlib.nullcontext(BenchTarget("stub", "model", 1, run)), Workload(20, 5, (3,)), 100)
     assert open_at_start == [1, 2, *[3] * 4, 1, 2, *[3] * 28]
     assert measured.points[0].requests == 30
 
@@ -48,7 +48,7 @@ def test_a_model_is_measured_saved_and_drawn_beside_another_run(tmp_path):
     sizes = ["--max-sequences=2", "--max-step-tokens=16", "--kv-memory=4MiB", "--preset=12/4", "--concurrency=1,2"]
     result = CliRunner().invoke(app, ["bench", str(tiny_text_checkpoint()), *sizes, "--label=first", f"-o{saved}"])
     assert result.exit_code == 0, result.output
-    assert [(point.concurrency, point.requests) for point in Run.read(saved).points] == [(1, 10), (2, 20)]
+    assert [(point.concurrency, point.requests) for point in BenchRun.read(saved).points] == [(1, 10), (2, 20)]
 
     result = CliRunner().invoke(app, ["bench", str(saved), "--label=second", f"--compare={saved}", f"--chart={chart}"])
     for label in ("first", "second"):

@@ -7,17 +7,17 @@ from fastapi.concurrency import run_in_threadpool
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
-from tomlm.chat.errors import RequestError
 from tomlm.serve.http.delivery import Delivery, Doorbell, Watch
 from tomlm.serve.http.gate import Gate, read_body
 from tomlm.serve.http.metrics import Metrics
 from tomlm.serve.http.responses import error_response, json_response
+from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, Service
 
 
 def create_app(service: Service, *, api_key: str | None, max_requests: int) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    metrics, doorbell = Metrics(service.model), Doorbell()
+    metrics, doorbell = Metrics(service.frontend), Doorbell()
     app.add_middleware(Gate, api_key=api_key, max_requests=max_requests, metrics=metrics)
 
     @app.get("/health")

@@ -12,9 +12,9 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tomlm.chat.errors import RequestError
 from tomlm.serve.http.metrics import Metrics
 from tomlm.serve.http.responses import error_response
+from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE
 
 MAX_BODY_BYTES = 4 * 2**20

@@ -1,16 +1,13 @@
 """What `/metrics` reports to Prometheus."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tomlm.completion import Completion
-
-if TYPE_CHECKING:
-    from tomlm.model import Model
+from tomlm.frontend import Frontend
 
 _GAUGES = {
     "running": "Sequences in the batch.",
@@ -33,9 +30,9 @@ _SECONDS = (*(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5
 
 
 class Metrics:
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, frontend: Frontend) -> None:
         self._registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(model))
+        registry.register(_EngineCollector(frontend))
         ProcessCollector(registry=registry)
         self.responses = Counter("tomlm_responses", "HTTP responses.", ("route", "status"), registry=registry)
         self.open_requests = Gauge("tomlm_open_requests", "Requests admitted and not yet answered.", registry=registry)
@@ -58,11 +55,11 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, model: "Model") -> None:
-        self._model = model
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._model.engine.stats()
+        stats = self._frontend.engine.stats()
         for family, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, meaning in meanings.items():
                 yield family(f"tomlm_{name}", meaning, value=getattr(stats, name))

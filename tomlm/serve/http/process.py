@@ -40,9 +40,9 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
     host, port = server.getsockname()[:2]
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
-    if service.model.has_chat_template:
+    if service.frontend.has_chat_template:
         logger.info("Chat format: %s", service.chat_format or "none fits the template, so tools are refused")
-    service.model.engine.warm_up()
+    service.frontend.engine.warm_up()
 
     config = uvicorn.Config(
         create_app(service, api_key=api_key, max_requests=max_requests),

@@ -6,7 +6,7 @@ import pydantic_core
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from tomlm.chat.errors import RequestError, as_request_error, error_body
+from tomlm.serve.protocol.errors import RequestError, as_request_error, error_body
 from tomlm.serve.protocol.exchange import Json
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """OpenAI's request bodies in, its responses and chunks out. There is no HTTP here: `serve` and `batch` share it."""
 
-from tomlm.chat.errors import RequestError, error_body
+from tomlm.serve.protocol.errors import RequestError, error_body
 from tomlm.serve.protocol.service import Service
 
 __all__ = ["RequestError", "Service", "error_body"]

@@ -1,14 +1,26 @@
 """The request bodies. A field that is not listed here is refused, and one that is null counts as left out."""
 
 import json
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar, get_type_hints
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
-from tomlm.chat.errors import RequestError, describe
 from tomlm.chat.patterns import NAME
-from tomlm.options import MAX_SAMPLES, Count
-from tomlm.runtime.request import MAX_TOP_LOGPROBS
+from tomlm.core.errors import describe_fault
+from tomlm.core.options import Options
+from tomlm.options import DecideOptions, RequestOptions
+from tomlm.options.request import MAX_SAMPLES, Count, Samples, TopLogprobs
+from tomlm.serve.protocol.errors import RequestError
 
 MAX_TOOLS = 128
 MAX_EXAMPLES = 1024
@@ -27,22 +39,23 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 """A body can hold two million bad items, and a fault for each would take gigabytes."""
 Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 FunctionName = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 
-class Part(BaseModel):
+class BodyPart(BaseModel):
+    """Any JSON object in a request."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if value is not None}
 
 
-class Body(Part):
+class Body(BodyPart):
     model: str | None = None
 
     @classmethod
@@ -52,16 +65,38 @@ class Body(Part):
         try:
             return cls.model_validate(body)
         except ValidationError as error:
-            field, message = describe(error)
+            field, message = describe_fault(error)
             raise RequestError(message, param=field.partition(".")[0] or None) from None
 
+    def fields_for(self, options: type[Options]) -> dict[str, Any]:
+        """The values of the fields that `with_fields_of` gave this body, ready for `options.parse`."""
+        return {name: getattr(self, name) for name in options.offered_over_http()}
 
-class StreamOptions(Part):
+
+BodyClass = TypeVar("BodyClass", bound=type[Body])
+
+
+def with_fields_of(options: type[Options]) -> Callable[[BodyClass], BodyClass]:
+    """Give a body a field for each option that is offered over HTTP, unless it declares its own.
+
+    The body checks only the field's JSON type. Its bounds are checked with everyone else's, by `options.parse`.
+    """
+
+    def extend(body: BodyClass) -> BodyClass:
+        hints = get_type_hints(options)
+        missing = [name for name in options.offered_over_http() if name not in body.model_fields]
+        fields: dict[str, Any] = {name: (hints[name] | None, None) for name in missing}
+        return create_model(body.__name__, __base__=body, __module__=__name__, **fields)  # type: ignore[return-value]
+
+    return extend
+
+
+class StreamOptions(BodyPart):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class NamedSchema(Part):
+class NamedSchema(BodyPart):
     name: str = ""
     description: str = ""
     schema_: Schema = Field(alias="schema")
@@ -69,7 +104,7 @@ class NamedSchema(Part):
     """The schema is enforced either way."""
 
 
-class ResponseFormat(Part):
+class ResponseFormat(BodyPart):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -86,32 +121,17 @@ class ResponseFormat(Part):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Sampled(Part):
-    """The fields that are request options of the same name."""
-
-    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+@with_fields_of(RequestOptions)
+class GenerationBody(Body):
+    # OpenAI's API, or the need to distrust a client, gives these request options tighter types than their own.
+    n: Samples = 1
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    no_repeat_ngram_size: int | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    seed: int | None = None
     stop: str | Many[str] | None = None
-    ignore_eos: bool = False
-    crop_prompt: bool = False
     regex: Annotated[str, AfterValidator(_bounded)] | None = None
     choices: Many[str] | None = None
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Sampled.model_fields}
-
-
-class GenerationBody(Body, Sampled):
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -139,7 +159,7 @@ class CompletionBody(GenerationBody):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.echo and self.crop_prompt:
+        if self.echo and self.fields_for(RequestOptions)["crop_prompt"]:
             raise ValueError("echo needs the whole prompt. Remove crop_prompt")
         if self.best_of not in (None, self.n):
             raise ValueError("best_of is not supported, unless it equals n")
@@ -148,21 +168,21 @@ class CompletionBody(GenerationBody):
         return self
 
 
-class CalledFunction(Part):
+class CalledFunction(BodyPart):
     name: FunctionName
     arguments: str
     parsed_arguments: Any = None
     """The OpenAI client adds this, `index`, `parsed` and `annotations` to replies, which users send back whole."""
 
 
-class ToolCall(Part):
+class ToolCall(BodyPart):
     id: str
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int | None = None
 
 
-class Message(Part):
+class Message(BodyPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
     name: str | None = None
@@ -191,7 +211,7 @@ class Message(Part):
         return self
 
 
-class Function(Part):
+class Function(BodyPart):
     name: FunctionName
     description: str = ""
     parameters: Schema = Field(default_factory=lambda: {"properties": {}, "additionalProperties": False})
@@ -205,16 +225,16 @@ class Function(Part):
         raise ValueError("parameters must be the JSON Schema of an object")
 
 
-class Tool(Part):
+class Tool(BodyPart):
     type: Literal["function"]
     function: Function
 
 
-class FunctionChoice(Part):
+class FunctionChoice(BodyPart):
     name: str
 
 
-class ToolChoice(Part):
+class ToolChoice(BodyPart):
     type: Literal["function"]
     function: FunctionChoice
 
@@ -253,16 +273,10 @@ class ChatBody(GenerationBody):
         return self
 
 
+@with_fields_of(DecideOptions)
 class DecideBody(Body):
     schema_: Schema = Field(alias="schema")
     context: str
-    instructions: str | None = None
     examples: Annotated[list[Any], Field(max_length=MAX_EXAMPLES)] | None = None
     constraints: list[Any] | None = None
     depends_on: dict[str, Any] | None = None
-    subtract_prior: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"model", "schema_", "context"}, exclude_none=True)

@@ -3,26 +3,24 @@
 import dataclasses
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from tomlm.chat.chat_format import ChatFormat
-from tomlm.chat.errors import RequestError
-from tomlm.chat.parser import Piece, ReplyParser
+from tomlm.chat.parser import ReplyParser, ReplyPiece
 from tomlm.chat.patterns import Pattern
-from tomlm.chat.reply_grammar import Demand, reply_grammar
-from tomlm.completion import Delta
+from tomlm.chat.reply_grammar import Demand, UnenforceableError, reply_grammar
+from tomlm.completion import CompletionDelta
+from tomlm.frontend import Frontend
 from tomlm.options import RequestOptions
 from tomlm.serve.protocol import logprobs
 from tomlm.serve.protocol.bodies import ChatBody, Function, ToolChoice
+from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.exchange import Exchange, Json
 from tomlm.serve.protocol.history import template_messages
 
-if TYPE_CHECKING:
-    from tomlm.model import Model
-
 
 def open_chat(
-    model: "Model", name: str, adapter: Path | None, body: ChatBody, tools: list[Json], form: ChatFormat | None
+    frontend: Frontend, name: str, adapter: Path | None, body: ChatBody, tools: list[Json], form: ChatFormat | None
 ) -> Exchange:
     """`tools` is the body's, as the client wrote it: a template prints them key by key."""
     if body.tools and not form:
@@ -32,7 +30,7 @@ def open_chat(
             param="tools",
         )
     functions = [] if body.tool_choice == "none" else [tool.function for tool in body.tools]
-    template = model.chat_template.tool_source if functions else model.chat_template.source
+    template = frontend.chat_template.tool_source if functions else frontend.chat_template.source
     schema = body.response_format.output_schema
     if body.regex is not None or body.choices is not None:
         if functions or schema is not None:
@@ -42,7 +40,7 @@ def open_chat(
         reply_form = form
 
     options = RequestOptions.parse(
-        **body.options,
+        **body.fields_for(RequestOptions),
         max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         top_logprobs=body.top_logprobs,
         json_schema=None if form else schema,
@@ -51,20 +49,23 @@ def open_chat(
         adapter=adapter,
     )
     messages = template_messages(body.messages, functions, form, template)
-    prepared = model.prepare_chat(messages, options, tools=tools if functions else None)
+    prepared = frontend.prepare_chat(messages, options, tools=tools if functions else None)
     if not reply_form:
-        return Exchange(model, name, body, [prepared], [ChatChoice(model, body, None) for _ in range(body.n)])
+        return Exchange(frontend, name, body, [prepared], [ChatChoice(frontend, body, None) for _ in range(body.n)])
 
-    prompt_end = model.tokenizer.decode(prepared.request.prompt_ids[-64:], keep_special_tokens=True)
+    prompt_end = frontend.tokenizer.decode(prepared.request.prompt_ids[-64:], keep_special_tokens=True)
     demand = _demand(body, functions, reply_form, template, prompt_end)
     if schema is not None or _calls_need_grammar(body, functions):
-        if body.ignore_eos:
+        if options.ignore_eos:
             raise RequestError("A reply with a fixed form must be able to end. Remove ignore_eos.", param="ignore_eos")
-        lark = reply_grammar(reply_form, demand, model.grammars, prepared.request.stop_ids)
-        request = dataclasses.replace(prepared.request, new_grammar=model.grammars.compile(lark=lark))
+        try:
+            lark = reply_grammar(reply_form, demand, frontend.grammars, prepared.request.stop_ids)
+        except UnenforceableError as error:
+            raise RequestError(str(error), param=error.field) from None
+        request = dataclasses.replace(prepared.request, new_grammar=frontend.grammars.compile(lark=lark))
         prepared = dataclasses.replace(prepared, request=request)
     parsers = [ReplyParser(reply_form, demand.tools, demand.in_reasoning) for _ in range(body.n)]
-    return Exchange(model, name, body, [prepared], [ChatChoice(model, body, parser) for parser in parsers])
+    return Exchange(frontend, name, body, [prepared], [ChatChoice(frontend, body, parser) for parser in parsers])
 
 
 def _template_arguments(body: ChatBody, template: str) -> dict[str, Any]:
@@ -99,37 +100,37 @@ class ChatChoice:
     OBJECT: ClassVar[str] = "chat.completion"
     CHUNK_OBJECT: ClassVar[str] = "chat.completion.chunk"
 
-    def __init__(self, model: "Model", body: ChatBody, parser: ReplyParser | None) -> None:
-        self._model, self._logprobs, self._parser = model, body.logprobs, parser
+    def __init__(self, frontend: Frontend, body: ChatBody, parser: ReplyParser | None) -> None:
+        self._frontend, self._logprobs, self._parser = frontend, body.logprobs, parser
         self._opened = False
         self._calls = 0
 
-    def chunks(self, delta: Delta) -> list[Json]:
+    def chunks(self, delta: CompletionDelta) -> list[Json]:
         # The role has a chunk to itself, since the OpenAI client counts a first chunk's log-probs twice.
         entries = [] if self._opened else [_entry({"role": "assistant", "content": ""})]
         news, self._opened = self._news(delta), True
-        scores = logprobs.for_chat(self._model, delta.tokens) if self._logprobs and delta.tokens else None
+        scores = logprobs.for_chat(self._frontend, delta.tokens) if self._logprobs and delta.tokens else None
         if news or scores:
             entries.append(_entry(news, scores))
         if delta.completion:
             entries.append(_entry({}, finish_reason=self._finish_reason(delta)))
         return entries
 
-    def whole(self, delta: Delta) -> Json:
+    def whole(self, delta: CompletionDelta) -> Json:
         news = self._news(delta)
         for call in news.get("tool_calls", ()):
             del call["index"]
         return {
             "message": {"role": "assistant", "content": None if self._calls else "", "refusal": None} | news,
-            "logprobs": logprobs.for_chat(self._model, delta.tokens) if self._logprobs else None,
+            "logprobs": logprobs.for_chat(self._frontend, delta.tokens) if self._logprobs else None,
             "finish_reason": self._finish_reason(delta),
         }
 
-    def _finish_reason(self, delta: Delta) -> str | None:
+    def _finish_reason(self, delta: CompletionDelta) -> str | None:
         reason = delta.completion.finish_reason if delta.completion else None
         return "tool_calls" if reason == "stop" and self._calls else reason
 
-    def _news(self, delta: Delta) -> Json:
+    def _news(self, delta: CompletionDelta) -> Json:
         if not self._parser:
             return {"content": delta.text} if delta.text else {}
         news: Json = {}
@@ -137,7 +138,7 @@ class ChatChoice:
             self._add(piece, news)
         return news
 
-    def _add(self, piece: Piece, news: Json) -> None:
+    def _add(self, piece: ReplyPiece, news: Json) -> None:
         if piece.kind == "call":
             function = {"name": piece.text, "arguments": ""}
             call = {

@@ -6,15 +6,13 @@ import functools
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
-from tomlm.chat.errors import RequestError
-from tomlm.completion import Completion, Delta
+from tomlm.completion import Completion, CompletionDelta
+from tomlm.frontend import Frontend
+from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.serve.protocol.bodies import GenerationBody
-
-if TYPE_CHECKING:
-    from tomlm.generation import Generation, Prepared
-    from tomlm.model import Model
+from tomlm.serve.protocol.errors import RequestError
 
 Json = dict[str, Any]
 
@@ -26,24 +24,29 @@ class Choice(Protocol):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def chunks(self, delta: Delta) -> list[Json]: ...
+    def chunks(self, delta: CompletionDelta) -> list[Json]: ...
 
-    def whole(self, delta: Delta) -> Json: ...
+    def whole(self, delta: CompletionDelta) -> Json: ...
 
 
 class Exchange:
     """`choices` has `n` entries for each prompt."""
 
     def __init__(
-        self, model: "Model", name: str, body: GenerationBody, prompts: Sequence["Prepared"], choices: Sequence[Choice]
+        self,
+        frontend: Frontend,
+        name: str,
+        body: GenerationBody,
+        prompts: Sequence[PreparedRequest],
+        choices: Sequence[Choice],
     ) -> None:
         self.stream = body.stream
         self.completions: dict[int, Completion] = {}
         """The samples that have been read to their end, by index."""
-        self._model, self._prompts, self._choices, self._n = model, prompts, choices, body.n
+        self._frontend, self._prompts, self._choices, self._n = frontend, prompts, choices, body.n
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._generations: list[Generation] = []
-        self._inbox = collections.deque[tuple[int, Delta]]()
+        self._running: list[RunningRequest] = []
+        self._inbox = collections.deque[tuple[int, CompletionDelta]]()
         self._ended: set[int] = set()
         self._head = {
             "id": f"{choices[0].ID_PREFIX}-{uuid.uuid4().hex}",
@@ -55,19 +58,19 @@ class Exchange:
     def start(self, wake: Callable[[], None]) -> None:
         """`wake` is called on the engine's thread: for a stream when it has chunks, otherwise for the response."""
         try:
-            with self._model.engine.together():
+            with self._frontend.engine.together():
                 for index, prepared in enumerate(self._prompts):
                     on_delta = functools.partial(self._receive, index * self._n, wake)
-                    self._generations.append(self._model.submit(prepared, on_delta))
+                    self._running.append(self._frontend.submit(prepared, on_delta))
         except BaseException:
             self.cancel()
             raise
 
     def cancel(self) -> None:
         """Frees whatever still runs."""
-        generations, self._generations = self._generations, []
-        for generation in generations:
-            generation.cancel()
+        running, self._running = self._running, []
+        for request in running:
+            request.cancel()
 
     @property
     def finished(self) -> bool:
@@ -102,15 +105,15 @@ class Exchange:
             "prompt_tokens_details": {"cached_tokens": sum(completion.timings.cached_tokens for completion in firsts)},
         }
 
-    def _receive(self, first_index: int, wake: Callable[[], None], delta: Delta) -> None:
+    def _receive(self, first_index: int, wake: Callable[[], None], delta: CompletionDelta) -> None:
         self._inbox.append((first_index + delta.sample, delta))
         if delta.completion:
             self._ended.add(first_index + delta.sample)
         if self.stream or delta.error or len(self._ended) == len(self._choices):
             wake()
 
-    def _read(self) -> dict[int, Delta]:
-        arrived = collections.defaultdict[int, list[Delta]](list)
+    def _read(self) -> dict[int, CompletionDelta]:
+        arrived = collections.defaultdict[int, list[CompletionDelta]](list)
         for _ in range(len(self._inbox)):
             index, delta = self._inbox.popleft()
             arrived[index].append(delta)
@@ -123,7 +126,7 @@ class Exchange:
         return {index: _join(deltas) for index, deltas in arrived.items()}
 
 
-def _join(deltas: list[Delta]) -> Delta:
+def _join(deltas: list[CompletionDelta]) -> CompletionDelta:
     if len(deltas) == 1:
         return deltas[0]
     text, tokens = "".join(delta.text for delta in deltas), tuple(token for delta in deltas for token in delta.tokens)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tomlm.chat.chat_format import ChatFormat, History
-from tomlm.chat.errors import RequestError
 from tomlm.chat.patterns import Pattern
 from tomlm.serve.protocol.bodies import Function, Message, ToolCall
+from tomlm.serve.protocol.errors import RequestError
 
 
 def template_messages(

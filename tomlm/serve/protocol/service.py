@@ -5,20 +5,19 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tomlm.chat.chat_format import detect_format, read_format
-from tomlm.chat.errors import RequestError
 from tomlm.core.errors import TomlmError
-from tomlm.decide import DecideOptions, Decider
+from tomlm.decide import Decider
+from tomlm.frontend import Frontend
+from tomlm.options import DecideOptions
 from tomlm.runtime.request import Probe, ProbeResult
 from tomlm.serve.protocol.bodies import Body, ChatBody, CompletionBody, DecideBody
 from tomlm.serve.protocol.chat import open_chat
 from tomlm.serve.protocol.completions import open_completion
+from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.exchange import Exchange, Json
-
-if TYPE_CHECKING:
-    from tomlm.model import Model
 
 COMPLETIONS, CHAT, DECIDE = "/v1/completions", "/v1/chat/completions", "/v1/decide"
 _DECIDE_THREADS = 16
@@ -29,20 +28,20 @@ class Service:
 
     def __init__(
         self,
-        model: "Model",
+        frontend: Frontend,
         *,
         name: str | None = None,
         adapters: Mapping[str, Path] | None = None,
         chat_format: str | None = None,
     ) -> None:
-        self.model, self.name, self._any_name = model, name or model.name, name is None
+        self.frontend, self.name, self._any_name = frontend, name or frontend.name, name is None
         self._adapters = dict(adapters or {})
         if self.name in self._adapters:
             raise TomlmError(f"An adapter has the model's own name, '{self.name}'. Give it another.")
         for folder in self._adapters.values():
-            model.adapter(folder)
-        if chat_format is None and model.has_chat_template:
-            chat_format = detect_format(model.chat_template.tool_source)
+            frontend.adapter(folder)
+        if chat_format is None and frontend.has_chat_template:
+            chat_format = detect_format(frontend.chat_template.tool_source)
         self.chat_format = chat_format
         self._form = None if chat_format is None else read_format(chat_format)
         self._created = int(time.time())
@@ -58,17 +57,17 @@ class Service:
             "created": self._created,
             "owned_by": "tomlm",
             "parent": self.name if self._adapter(name) else None,
-            "max_model_len": self.model.engine.max_context,
+            "max_model_len": self.frontend.engine.max_context,
         }
 
     def open(self, url: str, body: Any) -> Exchange:
         """Checks and tokenises a completion or a chat, which can take a moment. Nothing runs until it is started."""
         if url == COMPLETIONS:
             completion = CompletionBody.parse(body)
-            return open_completion(self.model, *self._target(completion), completion)
+            return open_completion(self.frontend, *self._target(completion), completion)
         if url == CHAT:
             chat = ChatBody.parse(body)
-            return open_chat(self.model, *self._target(chat), chat, body.get("tools"), self._form)
+            return open_chat(self.frontend, *self._target(chat), chat, body.get("tools"), self._form)
         raise RequestError(f"There is no route {url!r:.80}. Use {COMPLETIONS}, {CHAT} or {DECIDE}.", status=404)
 
     def answer(self, url: str, body: Any) -> Future[Json]:
@@ -87,13 +86,13 @@ class Service:
         (name, adapter), response = self._target(body), Future[Json]()
 
         def score(probe: Probe) -> Future[ProbeResult]:
-            scoring = self.model.engine.score(probe)
+            scoring = self.frontend.engine.score(probe)
             response.add_done_callback(lambda _: scoring.cancel())
             return scoring
 
         def decide() -> Json:
-            options = DecideOptions.parse(adapter=adapter, **body.options)
-            decision = Decider(self.model, body.schema_, options, score).decide(body.context)
+            options = DecideOptions.parse(adapter=adapter, **body.fields_for(DecideOptions))
+            decision = Decider(self.frontend, body.schema_, options, score).decide(body.context)
             return {"object": "decision", "model": name} | decision.to_dict()
 
         work = self._deciders.submit(_settle, response, decide)

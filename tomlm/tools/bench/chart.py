@@ -6,10 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from tomlm.tools.bench.results import Run
+from tomlm.tools.bench.results import BenchRun
 
 
-def draw(runs: Sequence[Run], path: Path) -> None:
+def draw(runs: Sequence[BenchRun], path: Path) -> None:
     figure = Figure(figsize=(7, 4.4), dpi=120, layout="constrained")
     axes = figure.subplots()
     lengths = [f"{run.input_tokens} in, {run.output_tokens} out" for run in runs]

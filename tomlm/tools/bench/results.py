@@ -58,7 +58,7 @@ class Point(_Record):
         return 1 / self.output_token_seconds.median
 
 
-class Run(_Record):
+class BenchRun(_Record):
     format: Literal[1] = 1
     label: str
     model: str

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
-from tomlm.tools.bench.results import Point, Run
-from tomlm.tools.bench.targets import Target, Timed
-from tomlm.tools.bench.workload import Job, Workload
+from tomlm.tools.bench.results import BenchRun, Point
+from tomlm.tools.bench.targets import BenchTarget, Timed
+from tomlm.tools.bench.workload import BenchRequest, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -16,11 +16,11 @@ WARM_UP_ROUNDS = 2
 MEASURED_ROUNDS = 10
 
 
-def sweep(opening: AbstractAsyncContextManager[Target], workload: Workload, vocabulary: int) -> Run:
-    async def run() -> Run:
+def sweep(opening: AbstractAsyncContextManager[BenchTarget], workload: Workload, vocabulary: int) -> BenchRun:
+    async def run() -> BenchRun:
         async with opening as target:
             points = [await _measure(target, workload, users, vocabulary) for users in workload.concurrency]
-        return Run(
+        return BenchRun(
             label=target.label,
             model=target.model,
             devices=target.devices,
@@ -32,7 +32,7 @@ def sweep(opening: AbstractAsyncContextManager[Target], workload: Workload, voca
     return asyncio.run(run())
 
 
-async def _measure(target: Target, workload: Workload, concurrency: int, vocabulary: int) -> Point:
+async def _measure(target: BenchTarget, workload: Workload, concurrency: int, vocabulary: int) -> Point:
     logger.info("Measuring at a concurrency of %d", concurrency)
     await _closed_loop(target, workload.jobs(WARM_UP_ROUNDS * concurrency, vocabulary), concurrency)
     jobs = workload.jobs(MEASURED_ROUNDS * concurrency, vocabulary)
@@ -41,7 +41,7 @@ async def _measure(target: Target, workload: Workload, concurrency: int, vocabul
     return Point.of(concurrency, timed, time.perf_counter() - began)
 
 
-async def _closed_loop(target: Target, jobs: Sequence[Job], concurrency: int) -> list[Timed]:
+async def _closed_loop(target: BenchTarget, jobs: Sequence[BenchRequest], concurrency: int) -> list[Timed]:
     remaining = iter(jobs)
 
     async def user() -> list[Timed]:

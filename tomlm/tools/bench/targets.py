@@ -12,10 +12,10 @@ import aiohttp
 
 from tomlm.core.errors import TomlmError
 from tomlm.options import RequestOptions
-from tomlm.tools.bench.workload import Job
+from tomlm.tools.bench.workload import BenchRequest
 
-if TYPE_CHECKING:
-    from tomlm.model import Model
+if TYPE_CHECKING:  # Measuring a server needs no JAX.
+    from tomlm.frontend import Frontend
 
 _FIXED_FIELDS = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
 
@@ -29,26 +29,27 @@ class Timed:
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class BenchTarget:
     label: str
     model: str
     devices: int
-    run: Callable[[Job], Awaitable[Timed]]
+    run: Callable[[BenchRequest], Awaitable[Timed]]
 
 
 @contextlib.asynccontextmanager
-async def in_process(model: "Model") -> AsyncIterator[Target]:
-    async def run(job: Job) -> Timed:
+async def in_process(frontend: "Frontend") -> AsyncIterator[BenchTarget]:
+    async def run(job: BenchRequest) -> Timed:
         options = RequestOptions.parse(max_new_tokens=job.output_tokens, temperature=0, ignore_eos=True)
-        (completion,) = await asyncio.wrap_future(model.submit(model.prepare(job.prompt_ids, options)).future)
+        running = frontend.submit(frontend.prepare(job.prompt_ids, options))
+        (completion,) = await asyncio.wrap_future(running.future)
         timings = completion.timings
         return Timed(len(job.prompt_ids), len(completion.token_ids), timings.first_token_seconds, timings.total_seconds)
 
-    yield Target("tomlm, Python API", model.name, model.manifest.devices, run)
+    yield BenchTarget("tomlm, Python API", frontend.name, frontend.manifest.devices, run)
 
 
 @contextlib.asynccontextmanager
-async def over_http(url: str, model: str | None, api_key: str | None, devices: int) -> AsyncIterator[Target]:
+async def over_http(url: str, model: str | None, api_key: str | None, devices: int) -> AsyncIterator[BenchTarget]:
     base = url.rstrip("/").removesuffix("/v1") + "/v1"
     session = aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -56,7 +57,7 @@ async def over_http(url: str, model: str | None, api_key: str | None, devices: i
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=3600),
     )
 
-    async def run(job: Job) -> Timed:
+    async def run(job: BenchRequest) -> Timed:
         body = {"model": model, "prompt": job.prompt_ids, "max_tokens": job.output_tokens, **_FIXED_FIELDS}
         began, first, usage = time.perf_counter(), None, None
         async with _request(session, "POST", f"{base}/completions", body) as response:
@@ -77,7 +78,7 @@ async def over_http(url: str, model: str | None, api_key: str | None, devices: i
         if model is None:
             async with _request(session, "GET", f"{base}/models") as response:
                 model = str((await response.json())["data"][0]["id"])
-        yield Target(url, model, devices, run)
+        yield BenchTarget(url, model, devices, run)
 
 
 @contextlib.asynccontextmanager

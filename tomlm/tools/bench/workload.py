@@ -12,7 +12,7 @@ VOCABULARY = 32_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class BenchRequest:
     prompt_ids: list[int]
     output_tokens: int
 
@@ -23,7 +23,7 @@ class Workload:
     output_tokens: int
     concurrency: tuple[int, ...] = (1, 4, 16, 64)
 
-    def jobs(self, count: int, vocabulary: int) -> list[Job]:
+    def jobs(self, count: int, vocabulary: int) -> list[BenchRequest]:
         """The lengths are the same in every run. The ids never are, so that no prefix cache can help."""
         lengths, ids = random.Random(count), random.Random()
 
@@ -31,7 +31,7 @@ class Workload:
             return lengths.randint(math.ceil(0.8 * nominal), nominal)
 
         return [
-            Job(ids.choices(range(vocabulary), k=near(self.input_tokens)), near(self.output_tokens))
+            BenchRequest(ids.choices(range(vocabulary), k=near(self.input_tokens)), near(self.output_tokens))
             for _ in range(count)
         ]
 

@@ -4,7 +4,7 @@ import logging
 import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, TypeGuard
 
 from tomlm.core.errors import TomlmError
 from tomlm.options import RequestOptions
@@ -18,15 +18,17 @@ RAW_NEW_TOKENS = 256
 Prompt = str | Sequence[int] | Sequence[Message]
 
 
-def is_chat(prompt: object) -> bool:
+def is_chat(prompt: object) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def each_prompt(prompts: Any) -> list[Prompt]:
+def each_prompt(prompts: Any) -> list[Any]:
+    """Tell one prompt from a list of them. Whatever is neither is left for `as_ids` to refuse."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]  # type: ignore[list-item]
+        return [prompts]
     items = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [items] if items and isinstance(items[0], Mapping | numbers.Integral) else items
+    is_one_prompt = bool(items) and isinstance(items[0], Mapping | numbers.Integral)
+    return [items] if is_one_prompt else items
 
 
 def as_ids(prompt: Any) -> list[int]:
@@ -43,14 +45,18 @@ def fit_to_context(
 ) -> tuple[Sequence[int], int]:
     """The prompt and the number of new tokens, such that both fit the context. Only a default is cut unasked."""
     asked = options.max_new_tokens
-    reserved = asked if asked is not None else min(default_new_tokens, RAW_NEW_TOKENS, limit // 2)
-    needed = 1 if asked is None else asked
+    if asked is None:
+        needed, kept_by_cropping = 1, min(default_new_tokens, RAW_NEW_TOKENS, limit // 2)
+    else:
+        needed = kept_by_cropping = asked
     if len(ids) + needed > limit:
-        if not options.crop_prompt or reserved >= limit:
+        room = limit - kept_by_cropping
+        if not options.crop_prompt or room <= 0:
             raise TomlmError(
                 f"The prompt's {len(ids):,} tokens and {needed:,} new ones exceed the context of {limit:,} tokens. "
                 "Shorten the prompt, lower max_new_tokens, or drop the prompt's start with crop_prompt (--crop-prompt)."
             )
-        logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) + reserved - limit, len(ids))
-        ids = ids[reserved - limit :]
-    return ids, min(default_new_tokens, limit - len(ids)) if asked is None else asked
+        logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) - room, len(ids))
+        ids = ids[-room:]
+    new_tokens = min(default_new_tokens, limit - len(ids)) if asked is None else asked
+    return ids, new_tokens

@@ -1,60 +1,58 @@
 """A request on its way through the engine: tokens come in, and deltas and completions go out."""
 
 import dataclasses
+import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Protocol
 
-from tomlm.completion import Completion, Delta, Timings
+from tomlm.completion import Completion, CompletionDelta, Timings
 from tomlm.options import RequestOptions
-from tomlm.runtime.request import FinishReason, Listener, Request, Token, Update
+from tomlm.runtime.engine import Engine
+from tomlm.runtime.request import FinishReason, Request, Token, Update
 from tomlm.text.detokenizer import Detokenizer
 from tomlm.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
+class PreparedRequest:
     """A request that is tokenised and checked, with every default filled in."""
 
     request: Request
     options: RequestOptions
 
 
-class Handle(Protocol):
-    def cancel(self) -> object: ...
-
-
-class Generation:
-    """A running request. Every sample ends with a delta that holds its completion, even if cancelled."""
+class RunningRequest:
+    """A request that the engine has. Every sample ends with a delta that holds its completion, even if cancelled."""
 
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: PreparedRequest,
         tokenizer: Tokenizer | None,
-        submit: Callable[[Request, Listener], Handle],
-        on_delta: Callable[[Delta], object] | None,
+        engine: Engine,
+        on_delta: Callable[[CompletionDelta], object] | None,
     ) -> None:
         self.future: Future[list[Completion]] = Future()
         """Resolves after the last delta. Cancelling it cancels the request."""
         self._on_delta = on_delta
         self._samples = [_Sample(index, prepared, tokenizer) for index in range(prepared.request.n)]
         self._error: Exception | None = None
-        self._handle: Handle | None = submit(prepared.request, self._listen)
+        self._cancel: Callable[[], object] | None = engine.submit(prepared.request, self._listen).cancel
         # No cycle may outlast the request, or a busy server's tokens would pile up between garbage collections.
-        let_go = weakref.WeakMethod(self._let_go)
-        self.future.add_done_callback(lambda _: (method := let_go()) and method())
+        self.future.add_done_callback(functools.partial(self._let_go, weakref.ref(self)))
 
     def cancel(self) -> None:
-        """Harmless if the request has ended."""
-        if handle := self._handle:
-            handle.cancel()
+        """End the request early. It is harmless if the request has ended."""
+        if cancel := self._cancel:
+            cancel()
 
-    def _let_go(self) -> None:
-        if self.future.cancelled():
-            self.cancel()
-        self._handle = None
+    @staticmethod
+    def _let_go(reference: "weakref.ref[RunningRequest]", future: Future[list[Completion]]) -> None:
+        if running := reference():
+            if future.cancelled():
+                running.cancel()
+            running._cancel = None
 
     def _listen(self, update: Update) -> bool:
         if self._error and not update.finish_reason:
@@ -80,11 +78,15 @@ class Generation:
 
 
 class _Sample:
-    def __init__(self, index: int, prepared: Prepared, tokenizer: Tokenizer | None) -> None:
+    """Gathers one sample's tokens, and turns them into text."""
+
+    def __init__(self, index: int, prepared: PreparedRequest, tokenizer: Tokenizer | None) -> None:
         self.index = index
         self.completion: Completion | None = None
         self._request, self._options = prepared.request, prepared.options
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, self._options.stop, self._options.keep_special_tokens)
+        self._detokenizer = (
+            Detokenizer(tokenizer, self._options.stop, self._options.keep_special_tokens) if tokenizer else None
+        )
         self._tokens: list[Token] = []
         self._texts: list[str] = []
         self._prompt: tuple[Token, ...] = ()
@@ -93,7 +95,7 @@ class _Sample:
         self._first_steps: list[tuple[float, int]] = []
         """When each of the first two updates came, and how many tokens there were by then."""
 
-    def advance(self, update: Update) -> Delta:
+    def advance(self, update: Update) -> CompletionDelta:
         self._prompt = update.prompt or self._prompt
         self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
         tokens, text, finish_reason = self._read(update.tokens, update.finish_reason)
@@ -104,7 +106,7 @@ class _Sample:
             self._first_steps.append((time.perf_counter(), len(self._tokens)))
         if finish_reason:
             self.completion = self._complete(finish_reason)
-        return Delta(self.index, text, tuple(tokens), update.prompt, self.completion, update.error)
+        return CompletionDelta(self.index, text, tuple(tokens), update.prompt, self.completion, update.error)
 
     def _read(
         self, tokens: Sequence[Token], finish_reason: FinishReason | None
@@ -118,7 +120,9 @@ class _Sample:
                 text += self._detokenizer.add(token.id)
             if self._detokenizer.stopped:
                 return tokens[:count], text, "stop"
-        return tokens, text + self._detokenizer.flush() if finish_reason else text, finish_reason
+        if finish_reason:
+            text += self._detokenizer.flush()
+        return tokens, text, finish_reason
 
     def _complete(self, finish_reason: FinishReason) -> Completion:
         tokens, scored = self._tokens, self._options.logprobs
@@ -134,6 +138,14 @@ class _Sample:
         )
 
     def _timings(self) -> Timings:
-        now, (first, _), (second, count) = time.perf_counter(), self._first_steps[0], self._first_steps[-1]
-        rate = (len(self._tokens) - count) / (now - second) if len(self._tokens) > count else None
-        return Timings(first - self._submitted, now - self._submitted, rate, self._cached_tokens, self._accepted_tokens)
+        now = time.perf_counter()
+        first_step, _ = self._first_steps[0]
+        second_step, tokens_by_then = self._first_steps[-1]
+        later_tokens = len(self._tokens) - tokens_by_then
+        return Timings(
+            first_token_seconds=first_step - self._submitted,
+            total_seconds=now - self._submitted,
+            decode_tokens_per_second=later_tokens / (now - second_step) if later_tokens else None,
+            cached_tokens=self._cached_tokens,
+            accepted_tokens=self._accepted_tokens,
+        )

@@ -1,0 +1,184 @@
+"""How an option is declared, and the options that change what is compiled.
+
+An option is a field of an `Options` class. Its flag, its HTTP field, its row in the manual and its keyword's static
+type all come from that field. Importing this module does not import JAX.
+"""
+
+import dataclasses
+import functools
+import os
+import typing
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from tomlm.core.errors import TomlmError, did_you_mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Presentation:
+    """How an option is offered to users."""
+
+    help: str
+    """What `--help` and an editor show."""
+    manual: str = ""
+    """What the manual adds to the help, in Markdown."""
+    flag: str | None = None
+    """The flag, if it is not the option's name with hyphens."""
+    metavar: str | None = None
+    python_only: bool = False
+    over_http: bool = False
+    """Whether a request body has a field of the same name. Any client may then set it, so never offer a path."""
+
+
+def option(help: str, default: Any = None, **presentation: Any) -> Any:
+    """Declare a field of an `Options` class. The keywords are those of `Presentation`."""
+    shown = Presentation(help, **presentation)
+    return Field(default, description=help, json_schema_extra=dataclasses.asdict(shown))
+
+
+class Options(BaseModel):
+    """Options that a user gives by name. Make them with `parse`, which explains a mistake."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    KIND: ClassVar[str]
+    """What messages call these options, as in "There is no request option"."""
+    UNKNOWN_HINT: ClassVar[str] = ""
+    """What to tell someone who gave an option that is like none of these."""
+
+    @classmethod
+    def parse(cls, /, **options: Any) -> Self:
+        """Check a user's options. One that is given as None counts as left out."""
+        for name in options:
+            if name not in cls.model_fields:
+                hint = did_you_mean(name, cls.model_fields) or cls.UNKNOWN_HINT
+                raise TomlmError(f"There is no {cls.KIND} option '{name}'.{hint}")
+        try:
+            return cls(**{name: value for name, value in options.items() if not cls._means_left_out(value)})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(str(part)[:64] for part in fault["loc"])
+            raise TomlmError(f"Bad value for {place}: {fault['input']!r:.80}. {fault['msg']}.") from None
+
+    @classmethod
+    def presentations(cls) -> dict[str, Presentation]:
+        return {
+            name: Presentation(**typing.cast(dict[str, Any], field.json_schema_extra))
+            for name, field in cls.model_fields.items()
+        }
+
+    @classmethod
+    @functools.cache
+    def offered_over_http(cls) -> tuple[str, ...]:
+        return tuple(name for name, shown in cls.presentations().items() if shown.over_http)
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, and not left to their defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set and value is not None}
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some options changed. None puts one back to its default."""
+        return self.parse(**self.given() | changes)
+
+    @staticmethod
+    def _means_left_out(value: object) -> bool:
+        return value is None
+
+
+def _whole_number(value: object, info: ValidationInfo, least: int) -> object:
+    if type(value) is not int or not least <= value < 2**31:
+        raise TomlmError(f"{info.field_name} must be a whole number from {least} up, not {value!r}.")
+    return value
+
+
+def _name_or_path(value: object, info: ValidationInfo) -> str | Path | None:
+    if isinstance(value, os.PathLike):
+        return Path(value)
+    if not isinstance(value, str | None):
+        raise TomlmError(f"{info.field_name} must be a name or a path, not {value!r:.80}.")
+    return value
+
+
+def _require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
+    if value is not None and value not in allowed:
+        raise TomlmError(
+            f"{name} must be one of {', '.join(allowed)}, not {value!r}.{did_you_mean(str(value), allowed)}"
+        )
+
+
+def literal_choices(annotation: Any) -> tuple[str, ...]:
+    """The values of a `Literal[...] | None`, or nothing for any other type."""
+    literals = [member for member in typing.get_args(annotation) if typing.get_origin(member) is Literal]
+    return tuple(choice for literal in literals for choice in typing.get_args(literal))
+
+
+FromZero = Annotated[int, BeforeValidator(functools.partial(_whole_number, least=0))]
+FromOne = Annotated[int, BeforeValidator(functools.partial(_whole_number, least=1))]
+Name = Annotated[str | Path | None, PlainValidator(_name_or_path)]
+"""A string may also name a shipped file or a hub repository. A `Path` is only ever a path."""
+Quantization = Literal["int8", "int4", "fp8"]
+
+
+class CompileOptions(Options):
+    """Choices that change what is compiled. None leaves a choice to the checkpoint, the spec or the platform."""
+
+    KIND = "compile"
+
+    spec: Name = option(
+        "A spec file, or a shipped spec's name.",
+        manual="By default, `tomlm.toml` beside the weights, else the shipped spec for the `model_type`.",
+        metavar="FILE",
+    )
+    dtype: Literal["float32", "bfloat16"] | None = option(
+        "float32 or bfloat16. By default, as stored.",
+        manual="float16 becomes float32 on a CPU and bfloat16 on a GPU.",
+    )
+    quantize: Quantization | None = option(
+        "int8, int4 or fp8.", manual="[Quantises](quantization.md) the weights as they load."
+    )
+    kv_layout: Literal["paged", "contiguous", "ring"] | None = option(
+        "paged, contiguous or ring. By default, as in the spec.", manual="It says how the cache is addressed."
+    )
+    kv_dtype: Literal["float32", "bfloat16", "int8"] | None = option(
+        "The dtype of cached keys and values.", manual="By default, the model's dtype."
+    )
+    max_context: FromOne | None = option("The most tokens in a sequence.", manual="By default, the config's.")
+    max_sequences: FromOne | None = option("The most sequences in one step.", manual="The default is the platform's.")
+    max_step_tokens: FromOne | None = option("The most tokens in one step.", manual="The default is the platform's.")
+    tp: FromOne = option("Devices that share each layer.", 1, manual="By default, 1. See [Devices](devices.md).")
+    ep: FromOne = option("Devices that share the experts.", 1, manual="By default, 1.")
+    max_adapters: FromZero = option(
+        "LoRA adapters that can share a batch.", 0, manual="By default, [slots](lora.md) are added on demand."
+    )
+    adapter_rank: FromOne = option("The highest rank of an adapter.", 32, manual="By default, it grows on demand.")
+    random_weights: bool = option("Draw the weights instead of reading them.", False)
+    target: str | None = option(
+        "Compile for a GPU that need not be here, such as h100.", manual="[GPUs](gpu.md) lists the cards."
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_a_listed_choice(cls, value: object, info: ValidationInfo) -> object:
+        name = str(info.field_name)
+        if allowed := literal_choices(cls.model_fields[name].annotation):
+            _require_one_of(name, value, allowed)
+        return value
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _is_a_known_card(cls, target: object) -> object:
+        from tomlm.core.kernels.cuda.targets import TARGETS  # It imports JAX, which `--help` must not wait for.
+
+        _require_one_of("target", target, tuple(TARGETS))
+        return target

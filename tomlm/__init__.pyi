@@ -1,0 +1,11 @@
+from .completion import Completion as Completion
+from .completion import Timings as Timings
+from .core.errors import TomlmError as TomlmError
+from .decide import Decision as Decision
+from .decide import FieldDecision as FieldDecision
+from .model import Model as Model
+from .model import load as load
+from .options.decide import AtLeast as AtLeast
+from .options.decide import AtMost as AtMost
+from .options.decide import Excludes as Excludes
+from .options.decide import Implies as Implies

@@ -1,0 +1,5 @@
+"""The one path that every request takes, between a user's text and the engine's tokens."""
+
+from tomlm.frontend.frontend import Frontend, Tools
+
+__all__ = ["Frontend", "Tools"]

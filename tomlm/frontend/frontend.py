@@ -1,0 +1,163 @@
+"""A request is first prepared (templated, tokenised and checked), and then submitted to the engine."""
+
+import functools
+import os
+import queue
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tomlm.completion import Completion, CompletionDelta
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.errors import TomlmError
+from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, is_chat
+from tomlm.frontend.request import PreparedRequest, RunningRequest
+from tomlm.loading.models import LoadedModel, load_model
+from tomlm.options import LoadOptions, RequestOptions
+from tomlm.runtime.execute.placement import Progress
+from tomlm.runtime.request import Adapter, Request
+from tomlm.text.grammar import Grammars
+from tomlm.text.template import ChatTemplate, Message
+from tomlm.text.tokenizer import Tokenizer
+
+Tools = Sequence[Mapping[str, Any]]
+
+
+class Frontend:
+    """Takes the requests of `tomlm.Model`, the commands, batch files and the server. Any thread may call it."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.name = loaded.name
+        self.engine = loaded.engine
+        self._text = loaded.text
+        self._adapters = loaded.adapters
+        stop_ids = (*loaded.text.stop_ids, *self.manifest.stop_ids)
+        self._stop_ids = frozenset(id for id in stop_ids if 0 <= id < self.manifest.vocab_size)
+
+    @classmethod
+    def open(cls, model: Any, options: LoadOptions, progress: Progress | None = None) -> Self:
+        """Load whatever `tomlm.load` takes."""
+        return cls(load_model(model, options, progress))
+
+    def prepare(self, prompt: Prompt, options: RequestOptions) -> PreparedRequest:
+        """Do all of a request's slow work on the caller's thread."""
+        if is_chat(prompt):
+            return self.prepare_chat(prompt, options)
+        if options.system is not None or options.chat_template_kwargs:
+            raise TomlmError("A system message and template arguments need a chat. Leave them out of a raw prompt.")
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
+        return self._prepare_ids(ids, options, RAW_NEW_TOKENS)
+
+    def prepare_chat(
+        self, messages: Sequence[Message], options: RequestOptions, tools: Tools | None = None
+    ) -> PreparedRequest:
+        if options.system is not None and is_chat(messages):
+            if messages[0].get("role") == "system":
+                raise TomlmError("The chat already starts with a system message. Leave out the system option.")
+            messages = [{"role": "system", "content": options.system}, *messages]
+        text = self.chat_template.render(messages, tools, **options.chat_template_kwargs)
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return self._prepare_ids(ids, options, self.engine.max_context)
+
+    def submit(
+        self, prepared: PreparedRequest, on_delta: Callable[[CompletionDelta], object] | None = None
+    ) -> RunningRequest:
+        """Start a request, without blocking. `on_delta` runs on the engine's thread, so it must be quick."""
+        return RunningRequest(prepared, self._text.tokenizer, self.engine, on_delta)
+
+    def complete(self, requests: Sequence[PreparedRequest]) -> list[Completion]:
+        """Submit requests together, and wait for them all."""
+        started: list[RunningRequest] = []
+        try:
+            with self.engine.together():
+                for prepared in requests:
+                    started.append(self.submit(prepared))
+            return [completion for running in started for completion in running.future.result()]
+        except BaseException:
+            for running in started:
+                running.cancel()
+            raise
+
+    def deltas(self, prepared: PreparedRequest) -> Iterator[CompletionDelta]:
+        """Submit a request, and wait for each of its deltas."""
+        arrived: queue.SimpleQueue[CompletionDelta | None] = queue.SimpleQueue()
+        running = self.submit(prepared, arrived.put)
+        running.future.add_done_callback(lambda _: arrived.put(None))
+        try:
+            while delta := arrived.get():
+                yield delta
+            running.future.result()
+        finally:
+            running.cancel()
+
+    def adapter(self, folder: str | os.PathLike[str]) -> Adapter:
+        """Load a LoRA adapter, or find it loaded already."""
+        return self._adapters.load(Path(folder))
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.engine.manifest
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._text.tokenizer is not None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._text.chat_template is not None
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self._text.tokenizer is None:
+            raise TomlmError(
+                f"{self.name} has no tokenizer.json, so it cannot read or write text. "
+                "Give it token ids (--prompt-ids), or name a tokenizer (--tokenizer)."
+            )
+        return self._text.tokenizer
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.require_tokenizer()
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        if self._text.chat_template is None:
+            raise TomlmError(
+                f"{self.name} has no chat template, so it cannot chat. "
+                "Give it a raw prompt, use an instruction-tuned model, or add a chat_template.jinja to its folder."
+            )
+        return self._text.chat_template
+
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
+
+    def _prepare_ids(self, ids: Sequence[int], options: RequestOptions, default_new_tokens: int) -> PreparedRequest:
+        if not ids:
+            raise TomlmError("The prompt is empty. Give at least one token.")
+        if options.stop:
+            self.require_tokenizer()
+        defaults = self._text.defaults
+        ids, new_tokens = fit_to_context(
+            ids, options, defaults.max_new_tokens or default_new_tokens, self.engine.max_context
+        )
+        request = Request(
+            prompt_ids=tuple(ids),
+            max_new_tokens=new_tokens,
+            sampling=defaults.sampling(options),
+            n=options.n,
+            stop_ids=frozenset() if options.ignore_eos else self._stop_ids,
+            top_logprobs=options.top_logprobs,
+            prompt_logprobs=options.logprobs,
+            adapter=self.adapter(options.adapter) if options.adapter else None,
+            new_grammar=self.grammars.compile(**options.constraint) if options.constraint else None,
+        )
+        return PreparedRequest(request, options)

@@ -1,0 +1,87 @@
+"""The options of a decision, and the rules between fields that they may hold."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from tomlm.core.options import Options, option
+from tomlm.options.request import Count, TemplateArguments
+
+MAX_CONSTRAINTS = 1024
+
+Choice = str | bool | int | float | None
+Condition = Annotated[dict[str, Choice | list[Choice]], Field(min_length=1)]
+"""Values by field. A list means any of those values, or for a multi-select field each of them."""
+
+
+class _Rule(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Implies(_Rule):
+    """If all of `when` holds, all of `then` does."""
+
+    type: Literal["implies"] = "implies"
+    when: Condition
+    then: Condition
+
+
+class Excludes(_Rule):
+    """If all of `when` holds, none of `then` does."""
+
+    type: Literal["excludes"] = "excludes"
+    when: Condition
+    then: Condition
+
+
+class AtMost(_Rule):
+    """No more than `count` of the conditions in `of` hold."""
+
+    type: Literal["at_most"] = "at_most"
+    count: Count
+    of: Condition
+
+
+class AtLeast(_Rule):
+    """No fewer than `count` of the conditions in `of` hold."""
+
+    type: Literal["at_least"] = "at_least"
+    count: Count
+    of: Condition
+
+
+def _as_json(value: Any) -> Any:
+    return value.model_dump(mode="json", by_alias=True) if isinstance(value, BaseModel) else value
+
+
+Constraint = Annotated[Implies | Excludes | AtMost | AtLeast, Field(discriminator="type")]
+ExampleValue = Annotated[dict[str, Any], BeforeValidator(_as_json, json_schema_input_type=dict[str, Any] | BaseModel)]
+
+
+class DecideOptions(Options):
+    """A job's note holds a hash of these, so changing their order or their JSON would stop old jobs from resuming."""
+
+    KIND = "decision"
+
+    instructions: str = option("Text that goes before the list of fields.", "", over_http=True)
+    examples: tuple[tuple[str, ExampleValue], ...] = option(
+        "Pairs of a text and its right value.", (), manual="They are prefilled once.", over_http=True
+    )
+    constraints: Annotated[tuple[Constraint, ...], Field(max_length=MAX_CONSTRAINTS)] = option(
+        "Rules between fields.", (), manual="See [Constraints](#constraints).", over_http=True
+    )
+    depends_on: dict[str, str] = option(
+        "Score each of these fields again, with the final value of the field that it names in front of it.",
+        {},
+        manual='Write `{"child": "parent"}`. It costs another pass. Other fields do not see each other\'s values.',
+        over_http=True,
+    )
+    subtract_prior: bool = option(
+        "Divide by the probabilities that an empty text gets, to cancel the model's liking for some labels.",
+        False,
+        manual="The empty text is scored once.",
+        over_http=True,
+    )
+    adapter: Path | None = option("A PEFT LoRA folder.", manual="See [LoRA](lora.md).")
+    chat_template_kwargs: TemplateArguments = option("Arguments for the chat template.", {}, over_http=True)

@@ -1,0 +1,132 @@
+"""The options of a request. The CLI, the Python API, batch files and the server all check theirs here."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+
+from tomlm.core.errors import TomlmError
+from tomlm.core.options import Options, option
+from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+
+MAX_SAMPLES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+_RESERVED_TEMPLATE_ARGUMENTS = ("messages", "tools", "add_generation_prompt", "self")
+
+
+def _one_or_many(stop: Any) -> Any:
+    return (stop,) if isinstance(stop, str) else stop
+
+
+def _schema_of_class(schema: Any) -> Any:
+    return schema.model_json_schema() if isinstance(schema, type) and issubclass(schema, BaseModel) else schema
+
+
+def _none_reserved(arguments: dict[str, Any]) -> dict[str, Any]:
+    for name in _RESERVED_TEMPLATE_ARGUMENTS:
+        if name in arguments:
+            raise TomlmError(f"'{name}' is not a template argument that a request may set. Leave it out.")
+    return arguments
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Samples = Annotated[int, Field(ge=1, le=MAX_SAMPLES)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[
+    tuple[StopString, ...],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(_one_or_many, json_schema_input_type=str | tuple[str, ...]),
+]
+JsonSchema = Annotated[
+    dict[str, Any], BeforeValidator(_schema_of_class, json_schema_input_type=dict[str, Any] | type[BaseModel])
+]
+TemplateArguments = Annotated[dict[str, Any], AfterValidator(_none_reserved)]
+
+
+class RequestOptions(Options):
+    """A sampling option left as None takes the checkpoint's default."""
+
+    KIND = "request"
+
+    max_new_tokens: Count | None = option(
+        "By default, until a chat ends; 256 for a raw prompt.", manual="A default of the checkpoint's comes first."
+    )
+    n: Samples = option("Samples for each prompt.", 1, manual=f"Up to {MAX_SAMPLES}.", over_http=True)
+
+    temperature: Annotated[float, Field(ge=0)] | None = option(
+        "0 is greedy. Sampling defaults are the checkpoint's.", over_http=True
+    )
+    top_k: Count | None = option("Keep the likeliest K tokens; 0 keeps all.", over_http=True)
+    top_p: Share | None = option("Keep the likeliest tokens that add up to P.", over_http=True)
+    min_p: Share | None = option("Keep tokens at least P times as likely as the best.", over_http=True)
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = option(
+        "Divides the logits of tokens seen so far.", manual="It covers prompt and output.", over_http=True
+    )
+    presence_penalty: float | None = option("Subtracted from each token generated so far.", over_http=True)
+    frequency_penalty: float | None = option("Subtracted for each time a token was generated.", over_http=True)
+    no_repeat_ngram_size: Count | None = option(
+        "Never repeat a run of this many tokens.", manual="It covers prompt and output.", over_http=True
+    )
+    logit_bias: Annotated[dict[Count, float], Field(max_length=MAX_LOGIT_BIASES)] | None = option(
+        "Add to a token's logit.", metavar="ID=BIAS", over_http=True
+    )
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = option("Make sampling repeatable.", over_http=True)
+
+    stop: StopStrings = option("End before this text.", (), manual=f"Up to {MAX_STOP_STRINGS}.", over_http=True)
+    ignore_eos: bool = option(
+        "Go on past end-of-sequence tokens.",
+        False,
+        manual="They are those of the config, the generation config and the tokenizer.",
+        over_http=True,
+    )
+    logprobs: bool = option("Report log-probs of prompt and output, as JSON.", False, manual="It implies `--json`.")
+    top_logprobs: TopLogprobs = option(
+        "Report this many of the likeliest tokens in the place of each output token.",
+        0,
+        manual=f"Up to {MAX_TOP_LOGPROBS}. `Completion.top_logprobs` holds them as `{{id: log-prob}}`.",
+        python_only=True,
+    )
+    keep_special_tokens: bool = option(
+        "Leave special tokens in the text, but for the one that stops it.", False, python_only=True
+    )
+    crop_prompt: bool = option(
+        "Drop the start of an overlong prompt.", False, manual="It then warns, instead of refusing.", over_http=True
+    )
+    adapter: Path | None = option("A PEFT LoRA folder.", manual="See [LoRA](lora.md).", metavar="DIR")
+
+    json_schema: JsonSchema | None = option(
+        "Hold the output to a schema: a file, or the JSON itself.",
+        manual="See [Structured output](structured-output.md).",
+    )
+    regex: str | None = option("Hold the output to a regular expression.", over_http=True)
+    choices: Annotated[tuple[str, ...], Field(min_length=1)] | None = option(
+        "Hold the output to one of these.", flag="--choice", over_http=True
+    )
+
+    system: str | None = option("The system message.")
+    chat_template_kwargs: TemplateArguments = option(
+        "For the chat template.",
+        {},
+        manual="An example is `enable_thinking=false`. VALUE is JSON if it parses. "
+        "A KEY that the template never mentions gets one warning (up to 100 keys).",
+        flag="--template-arg",
+        metavar="KEY=VALUE",
+    )
+
+    @model_validator(mode="after")
+    def _one_constraint(self) -> Self:
+        names = list(self.constraint)
+        if len(names) > 1:
+            raise TomlmError(f"{' and '.join(names)} each fix the form of the output. Give only one.")
+        if names and self.ignore_eos:
+            raise TomlmError(f"Output under {names[0]} ends with a stop token. Leave out ignore_eos.")
+        return self
+
+    @property
+    def constraint(self) -> dict[str, Any]:
+        """The option that fixes the form of the output, if any, by name."""
+        forms = {"json_schema": self.json_schema, "regex": self.regex, "choices": self.choices}
+        return {name: value for name, value in forms.items() if value is not None}
