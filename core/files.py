@@ -1,37 +1,27 @@
-"""Read text as people save it. Every file that a user hands us is decoded here."""
+"""Files: text as people save it, the members of a stranger's folder, and our own cache."""
 
-import codecs
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from platformdirs.unix import Unix
 
 from tomlm.core.errors import TomlmError
 
 MAX_TEXT_BYTES = 256 * 2**20
 LFS_POINTER = b"version https://git-lfs"
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
-def detect_encoding(start: bytes) -> str:
-    """The encoding of a text that begins with these bytes."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+def cache_folder() -> Path:
+    """Where tomlm keeps what it could work out again, such as compiled programs."""
+    return Path(os.environ.get("TOMLM_CACHE") or Unix("tomlm").user_cache_dir)
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """Text with no byte-order mark and with Unix line ends."""
-    encoding = detect_encoding(data[:4])
+    """Decode UTF-8, UTF-16 or UTF-32 into text with no byte-order mark and with Unix line ends."""
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -62,7 +52,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
-    """A file that holds one JSON object."""
+    """Read a file that holds one JSON object."""
     text = read_text(path, max_bytes)
     try:
         value = json.loads(text)

@@ -16,7 +16,7 @@ from typer.core import TyperGroup
 from tomlm.cli import batch, bench, compile, decide, run, serve, spec
 from tomlm.cli.console import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, show_notices, stderr
 from tomlm.core.errors import TomlmError
-from tomlm.core.kernels.cuda import MEMORY_FRACTION
+from tomlm.core.kernels.cuda import driver
 
 _TOO_LITTLE_MEMORY = "Out of memory. Try --quantize int8, or a smaller --kv-memory, --max-context or model."
 
@@ -26,6 +26,7 @@ class _Commands(TyperGroup):
 
     def invoke(self, ctx: Any) -> Any:
         show_notices()
+        driver.configure_jax()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -67,9 +68,6 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # JAX takes three quarters of a GPU by default. A command has the card to itself, and the pool can use the rest.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     # Imports and tracing make many objects that last; Python's 700 would keep rescanning them.
     gc.set_threshold(20_000)
     if isinstance(sys.stdout, io.TextIOWrapper):

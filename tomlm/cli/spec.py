@@ -42,16 +42,13 @@ def _say_each_notice_once(context: typer.Context) -> None:
 
 
 @app.command("list")
-def list_specs() -> None:
+def list_specs(
+    parts: Annotated[bool, typer.Option("--parts", help="Show the parts that specs can use.")] = False,
+) -> None:
     """Show the shipped specs."""
-    from tomlm.compiler.spec.reader import read_spec, shipped_specs
+    from tomlm.authoring.catalog import part_lines, spec_lines
 
-    for name, path in shipped_specs().items():
-        spec = read_spec(path)
-        notes = [f"{'wraps' if spec.wraps else 'extends'} {spec.extends}"] if spec.extends else []
-        if spec.model_types != (name,):
-            notes.append(f"serves {', '.join(spec.model_types) or 'no model_type of its own'}")
-        print(f"{name:24}{'; '.join(notes)}".rstrip())
+    print(*(part_lines() if parts else spec_lines()), sep="\n")
 
 
 @app.command()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from tomlm.runtime.request import Branch
+from tomlm.runtime.request import Continuation
 
 Ids = tuple[int, ...]
 
@@ -44,7 +44,7 @@ class AnswerRows:
             else:
                 runs.append([fork])
         self.branches = tuple(
-            Branch(run[-1].path, tuple((len(fork.path) - 1, tuple(fork.answers_by_token)) for fork in run))
+            Continuation(run[-1].path, tuple((len(fork.path) - 1, tuple(fork.answers_by_token)) for fork in run))
             for run in runs
         )
 

@@ -55,9 +55,8 @@ class RunningRequest:
             running._cancel = None
 
     def _listen(self, update: Update) -> bool:
-        if self._error and not update.finish_reason:
-            update = dataclasses.replace(update, finish_reason="cancelled")
-        delta = self._samples[update.sample].advance(update)
+        finish_reason = update.finish_reason or ("cancelled" if self._error else None)
+        delta = self._samples[update.sample].advance(update, finish_reason)
         self._error = self._error or delta.error
         try:
             if self._on_delta:
@@ -95,10 +94,10 @@ class _Sample:
         self._first_steps: list[tuple[float, int]] = []
         """When each of the first two updates came, and how many tokens there were by then."""
 
-    def advance(self, update: Update) -> CompletionDelta:
+    def advance(self, update: Update, finish_reason: FinishReason | None) -> CompletionDelta:
         self._prompt = update.prompt or self._prompt
         self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
-        tokens, text, finish_reason = self._read(update.tokens, update.finish_reason)
+        tokens, text, finish_reason = self._read(update.tokens, finish_reason)
         self._accepted_tokens += len(tokens[1:])  # An update is one step, which alone gives one token.
         self._tokens += tokens
         self._texts.append(text)

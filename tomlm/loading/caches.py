@@ -11,15 +11,11 @@ import jax
 import jaxlib.version
 from jax.experimental.compilation_cache import compilation_cache
 
+from tomlm.core.files import cache_folder
+
 logger = logging.getLogger(__name__)
 
 SLOW_COMPILE_SECONDS = 0.05
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TOMLM_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tomlm"  # noqa: PTH111 - Never raises.
 
 
 def keep_compiled_programs() -> None:

@@ -4,23 +4,22 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any
-
-import jax
+from typing import Any, Literal
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.cuda import driver, targets
 from tomlm.core.options import CompileOptions
 from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
-from tomlm.loading.pools import target_pool
 from tomlm.loading.sources import OpenedModel, locate_tokenizer, open_model
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Build, write_artifact
 from tomlm.runtime.engine import Engine
-from tomlm.runtime.execute.placement import Placement, Progress
-from tomlm.runtime.schedule.cache import sizing
+from tomlm.runtime.execute.memory import size_pools
+from tomlm.runtime.execute.placement import Progress
+from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.text.assets import TextAssets
 
 logger = logging.getLogger(__name__)
@@ -38,24 +37,23 @@ class LoadedModel:
 
 def load_model(model: Any, options: LoadOptions, progress: Progress | None = None) -> LoadedModel:
     """Compile a model, or open its artifact, and start an engine on it."""
-    if options.target and jax.default_backend() != "gpu":
-        raise TomlmError(
-            "There is no GPU here to run on. Leave out target, or use it with `tomlm compile` or `tomlm spec explain`."
-        )
+    if options.target:
+        _check_can_run(options.target)
     keep_compiled_programs()
     opened, text = _open_with_text(model, options)
     draft = _open_draft(options)
-    kv_memory = options.kv_memory or opened.kv_memory
 
     models = [opened, draft] if draft else [opened]
-    manifests = [each.compiled.manifest for each in models]
-    budgets = sizing.cache_budgets(manifests, Placement(manifests[0]).free_bytes(), kv_memory)
-    compiled = [_for_budget(each, budget) for each, budget in zip(models, budgets, strict=True)]
+    pools = size_pools([each.compiled.manifest for each in models], options.kv_memory or opened.kv_memory)
+    compiled = [_for_pool(each, pool) for each, pool in zip(models, pools, strict=True)]
+    drafter: Literal["ngram"] | CompiledSpec | None = "ngram" if options.draft == "ngram" else None
+    if draft:
+        drafter = compiled[1]
     engine = Engine(
         compiled[0],
-        kv_memory=kv_memory,
+        pools=pools,
         sampled_vocab=text.tokenizer.size if text.tokenizer else None,
-        drafter=compiled[1] if draft else "ngram" if options.draft else None,
+        drafter=drafter,
         progress=progress,
     )
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
@@ -98,19 +96,29 @@ def _open_draft(options: LoadOptions) -> OpenedModel | None:
     return open_model(options.draft, chosen, relower=options.relower)
 
 
-def _for_budget(opened: OpenedModel, budget: int) -> CompiledSpec:
+def _for_pool(opened: OpenedModel, pool: PoolSize) -> CompiledSpec:
     """The model with programs that fit the pool. Some artifacts' stored programs serve only one size of pool."""
-    compiled = opened.compiled
-    if compiled.fixed_pages in (None, sizing.size_pool(compiled.manifest, budget).pages):
-        return compiled
+    if opened.compiled.fixed_pages in (None, pool.pages):
+        return opened.compiled
     return opened.lowered_again(f"{opened.folder} was compiled for another size of cache")
+
+
+def _check_can_run(target: str) -> None:
+    card = targets.local_card()
+    if card is None:
+        raise TomlmError(
+            "There is no GPU here to run on. Leave out target, or use it with `tomlm compile` or `tomlm spec explain`."
+        )
+    if card.capability != targets.TARGETS[target].capability:
+        raise TomlmError(
+            f"This GPU is the {card.device_kind}, which can't run code for the {target}. Leave out target."
+        )
 
 
 def _pages_to_export(manifest: Manifest, target: str | None, kv_memory: int | None) -> tuple[int, ...] | None:
     """The pool to export for, or None for any. GPU kernels take no symbolic sizes, and nor does `shard_map`."""
     if manifest.kernels.platform == "cpu" and manifest.devices == 1:
         return None
-    if target:
-        return target_pool(manifest, target, kv_memory).pages
-    free = Placement(manifest).free_bytes() - manifest.weight_bytes_per_device
-    return sizing.size_pool(manifest, kv_memory or sizing.default_budget(manifest, free)).pages
+    free = driver.usable_bytes(targets.TARGETS[target].memory_bytes) if target else None
+    (pool,) = size_pools([manifest], kv_memory, free)
+    return pool.pages

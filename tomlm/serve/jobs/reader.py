@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import detect_encoding, refuse_placeholder
+from tomlm.core.files import refuse_placeholder
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_NESTING = 128
@@ -42,7 +42,7 @@ class InputFile:
                 file.seek(0)
                 self.digest = hashlib.file_digest(file, "sha256").hexdigest()
         refuse_placeholder(path, start)
-        self._encoding = detect_encoding(start)
+        self._encoding = json.detect_encoding(start)
         self.size = sum(1 for _ in self._texts())
         """How many lines are not blank."""
         if not self.size:
