@@ -58,6 +58,7 @@ CONVOLUTION: list[Implementation[ConvolutionKernel]] = [
     Implementation(XLA, "xla.kernels:XlaConvolution"),
 ]
 RECURRENCE: list[Implementation[RecurrenceKernel]] = [
+    Implementation(CPP, "cpu.recurrence:CpuRecurrence"),
     Implementation(XLA, "xla.kernels:XlaRecurrence"),
 ]
 SAMPLING: list[Implementation[SamplingKernel]] = [

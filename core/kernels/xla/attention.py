@@ -19,7 +19,7 @@ Sums = tuple[Array, Array, Array]
 
 
 def page_shapes(shape: AttentionShape, page_size: int, platform: str) -> tuple[jax.ShapeDtypeStruct, ...]:
-    """Each token's key then its value, and for int8 a scale for each of the two."""
+    """A page holds each token's key and then its value, and for int8 a scale for each of the two."""
     parts = 1 if shape.latent else 2
     width = shape.key_dim + (0 if shape.latent else shape.value_dim)
     # XLA:CPU rewrites the whole pool to scatter into bfloat16, so the bits are kept as integers.
@@ -37,6 +37,7 @@ def write(
     table: Int[Array, "sequences width"],
     batch: Batch,
 ) -> Pool:
+    """Store each live row's key and value in its slot."""
     pages, page_size = pool[0].shape[:2]
     page = table[batch.owners, batch.slots // page_size % table.shape[1]]
     page, slot = jnp.where(batch.is_live, page, pages), batch.slots % page_size
@@ -55,63 +56,75 @@ def read(
     sinks: Float[Array, " heads"] | None,
     slopes: Float[Array, " heads"] | None,
 ) -> Float[Array, "tokens heads value_dim"]:
+    """Attend to what the pool holds. `Kernels.attend` gives the meaning of the arguments."""
     grouped = queries.reshape(queries.shape[0], shape.kv_heads, -1, shape.key_dim)
     if batch.decoding:
-        return _read_by_page(shape, grouped, pool, table, batch, sinks, slopes).astype(queries.dtype)
+        return _read_by_page(shape, grouped, batch.slots, batch.is_live, pool, table, sinks, slopes).astype(
+            queries.dtype
+        )
 
     def visit(sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], out: Array) -> Array:
-        attended = _read_sequence(shape, grouped[rows], batch.slots[rows], pool, table[sequence], sinks, slopes)
+        slots, last_visible = batch.slots[rows], batch.last_visible[rows]
+        attended = _read_sequence(shape, grouped[rows], slots, last_visible, pool, table[sequence], sinks, slopes)
         return set_rows(out, rows, inside, attended)
 
-    out = jnp.zeros((*queries.shape[:2], shape.value_dim), queries.dtype)
-    return for_each_block(batch.offsets, min(QUERY_BLOCK, queries.shape[0]), visit, out)
+    # The sequences that have one row in this step decode together, and the loop takes the rest.
+    rows, is_single = batch.offsets[1:] - 1, jnp.diff(batch.offsets) == 1
+    decoded = _read_by_page(shape, grouped[rows], batch.slots[rows], is_single, pool, table, sinks, slopes)
+    out = set_rows(jnp.zeros((*queries.shape[:2], shape.value_dim), queries.dtype), rows, is_single, decoded)
+    return for_each_block(batch.offsets, min(QUERY_BLOCK, queries.shape[0]), visit, out, shortest=2)
 
 
 def _read_sequence(
     shape: AttentionShape,
     queries: Float[Array, "rows kv_heads group key_dim"],
-    positions: Int[Array, " rows"],
+    slots: Int[Array, " rows"],
+    last_visible: Int[Array, " rows"],
     pool: Pool,
     pages: Int[Array, " width"],
     sinks: Float[Array, " heads"] | None,
     slopes: Float[Array, " heads"] | None,
 ) -> Float[Array, "rows heads value_dim"]:
-    """Attention for rows of one sequence, in rising order of position."""
+    """Attention for consecutive rows of one sequence."""
     block_pages = min(BLOCK_PAGES, pages.size)
     block = block_pages * pool[0].shape[1]
-    firsts = shape.first_visible(positions)
+    firsts = shape.first_visible(slots)
 
     def visit(index: Int[Array, ""], sums: Sums) -> Sums:
         mixed, top, total = sums
         chosen = pages[(index * block_pages + jnp.arange(block_pages)) % pages.size]
         at = index * block + jnp.arange(block)
         stored = [array[chosen].reshape(block, shape.kv_heads, -1) for array in pool]
-        keys, values = _decode(shape, stored, (at >= firsts[0]) & (at <= positions[-1]), queries.dtype)
-        ahead = at[None, :] - positions[:, None]
-        visible = (ahead <= 0) & (at[None, :] >= firsts[:, None])
+        keys, values = _decode(shape, stored, (at >= firsts[0]) & (at <= last_visible[-1]), queries.dtype)
+        ahead = at[None, :] - slots[:, None]
+        visible = (at[None, :] <= last_visible[:, None]) & (at[None, :] >= firsts[:, None])
         scores = _scores(shape, contract("rhgd,khd->rhgk", queries, keys), ahead, visible, slopes)
         new_top = jnp.maximum(top, scores.max(-1))
         weights, decay = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         mixed = mixed * decay[..., None] + contract("rhgk,khd->rhgd", weights.astype(values.dtype), values)
         return mixed, new_top, total * decay + weights.sum(-1)
 
-    return _accumulate(shape, positions.size, sinks, firsts[0] // block, positions[-1] // block + 1, visit)
+    return _accumulate(shape, slots.size, sinks, firsts[0] // block, last_visible[-1] // block + 1, visit)
 
 
 def _read_by_page(
     shape: AttentionShape,
     queries: Float[Array, "rows kv_heads group key_dim"],
+    slots: Int[Array, " rows"],
+    is_live: Bool[Array, " rows"],
     pool: Pool,
-    table: Int[Array, "sequences width"],
-    batch: Batch,
+    table: Int[Array, "rows width"],
     sinks: Float[Array, " heads"] | None,
     slopes: Float[Array, " heads"] | None,
 ) -> Float[Array, "rows heads value_dim"]:
-    """Decoding. The pages that any row sees form one list, so short sequences do not pay for a long one."""
+    """Attention for the last token of each sequence.
+
+    The pages that any row sees form one list, so short sequences do not pay for a long one.
+    """
     rows, page_size = queries.shape[0], pool[0].shape[1]
     block_pages = min(page_size, table.size)  # A GPU has larger pages than a CPU, and needs more of them to be busy.
-    firsts = shape.first_visible(batch.slots)
-    counts = jnp.where(batch.is_live, batch.slots // page_size - firsts // page_size + 1, 0)
+    firsts = shape.first_visible(slots)
+    counts = jnp.where(is_live, slots // page_size - firsts // page_size + 1, 0)
     ends = jnp.cumsum(counts)
 
     def visit(index: Int[Array, ""], sums: Sums) -> Sums:
@@ -120,7 +133,7 @@ def _read_by_page(
         owners = jnp.sum(listed[:, None] >= ends[None, :-1], axis=1)
         pages = listed + (firsts // page_size - ends + counts)[owners]
         at = pages[:, None] * page_size + jnp.arange(page_size)[None, :]
-        ahead = at - batch.slots[owners, None]
+        ahead = at - slots[owners, None]
         visible = (ahead <= 0) & (at >= firsts[owners, None]) & (listed < ends[-1])[:, None]
         stored = [array[table[owners, pages % table.shape[1]]] for array in pool]
         keys, values = _decode(shape, stored, visible, queries.dtype)
@@ -166,7 +179,7 @@ def _scores(
     if shape.cap is not None:
         scores = shape.cap * jnp.tanh(scores / shape.cap)
     if slopes is not None:
-        scores += slopes.reshape(1, shape.kv_heads, -1, 1) * ahead[:, None, None, :]
+        scores += slopes.reshape(1, shape.kv_heads, -1, 1) * ahead[:, None, None, :].astype(jnp.float32)
     return jnp.where(visible[:, None, None, :], scores, MASKED)
 
 

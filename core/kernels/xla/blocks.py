@@ -15,12 +15,15 @@ def for_each_block(
     size: int,
     visit: Callable[[Int[Array, ""], Int[Array, " size"], Bool[Array, " size"], Carry], Carry],
     carry: Carry,
+    shortest: int = 1,
 ) -> Carry:
     """Cut each run `offsets[r]:offsets[r + 1]` into blocks, and call `visit(run, rows, inside, carry)` on each.
 
-    Where a block overhangs its run, `rows` repeats the run's last row and `inside` is false.
+    Where a block overhangs its run, `rows` repeats the run's last row and `inside` is false. Runs of fewer than
+    `shortest` rows are left out.
     """
-    counts = (jnp.diff(offsets) + size - 1) // size
+    lengths = jnp.diff(offsets)
+    counts = jnp.where(lengths >= shortest, (lengths + size - 1) // size, 0)
     ends = jnp.cumsum(counts)
 
     def step(block: Int[Array, ""], carry: Carry) -> Carry:
@@ -34,4 +37,5 @@ def for_each_block(
 
 
 def set_rows(target: Array, rows: Int[Array, " size"], inside: Bool[Array, " size"], values: Array) -> Array:
+    """Write `values` to the rows that are `inside`, and drop the others."""
     return target.at[jnp.where(inside, rows, target.shape[0])].set(values.astype(target.dtype), mode="drop")

@@ -1,5 +1,7 @@
 """The two stateful operations of recurrent mixers, over packed sequences. State is float32, one page a sequence."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -8,7 +10,35 @@ from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.xla.blocks import for_each_block, set_rows
 from tomlm.core.kernels.xla.linear import contract
 
-CHUNK = 32
+CHUNK = 64
+"""Tokens whose recurrence is worked out together, as matrix products. A power of two."""
+DECODE_BLOCK = 32
+"""How many of a mixed step's decoding sequences advance at once."""
+
+
+class TokenInputs(NamedTuple):
+    """What the recurrence is given for each token and head."""
+
+    queries: Float[Array, "*tokens key_dim"]
+    keys: Float[Array, "*tokens key_dim"]
+    values: Float[Array, "*tokens value_dim"]
+    log_decay: Float[Array, "*tokens"]
+    strength: Float[Array, "*tokens"] | None
+
+
+class PreparedChunk(NamedTuple):
+    """All of one head's work on a chunk that does not depend on the state `S` with which a sequence enters it.
+
+    The outputs are `local + queries @ S`. Token `i` writes `values[i] - erased[i] @ S` under `keys[i]`, which has
+    decayed to the sequence's last token in the chunk, and `kept[i]` is what is left of `S` after it.
+    """
+
+    local: Float[Array, "*chunks size value_dim"]
+    queries: Float[Array, "*chunks size key_dim"]
+    keys: Float[Array, "*chunks size key_dim"]
+    values: Float[Array, "*chunks size value_dim"]
+    erased: Float[Array, "*chunks size key_dim"] | None
+    kept: Float[Array, "*chunks size"]
 
 
 def causal_conv(
@@ -49,46 +79,136 @@ def linear_recurrence(
 
     `u` is the value, or with a `strength` the delta rule's `strength * (value - k @ S)`, taken after the decay.
     """
+    inputs = TokenInputs(queries, keys, values, log_decay, strength)
     if batch.decoding:
-        state = jnp.where((batch.slots > 0)[:, None, None, None], states[pages], 0)
-        state *= jnp.exp(log_decay)[..., None, None]
-        if strength is not None:
-            values = strength[..., None] * (values - (keys[..., None] * state).sum(-2))
-        state += keys[..., None] * values[..., None, :]
-        return (queries[..., None] * state).sum(-2), set_rows(states, pages, batch.is_live, state)
+        return _advance_one_token(inputs, states, pages, batch.slots == 0, batch.is_live)
+    out, states = _advance_in_chunks(inputs, states, pages, batch)
+
+    # The chunks leave out the sequences that have one token in this step. Those advance a block at a time.
+    is_single = jnp.diff(batch.offsets) == 1
+    (singles,) = jnp.nonzero(is_single, size=is_single.size)
 
     def visit(
-        sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], carry: tuple[Array, Array]
+        _: Int[Array, ""], listed: Int[Array, " size"], inside: Bool[Array, " size"], carry: tuple[Array, Array]
     ) -> tuple[Array, Array]:
-        def take(array: Array) -> Array:  # Zeros leave the state as it is.
-            return jnp.where(inside.reshape(-1, *[1] * (array.ndim - 1)), array[rows], 0).swapaxes(0, 1)
-
         out, states = carry
-        state = jnp.where(batch.slots[rows[0]] > 0, states[pages[sequence]], 0)
-        strengths = None if strength is None else take(strength)
-        result, state = jax.vmap(_chunk)(take(queries), take(keys), take(values), take(log_decay), strengths, state)
-        return set_rows(out, rows, inside, result.swapaxes(0, 1)), states.at[pages[sequence]].set(state)
+        rows = batch.offsets[singles[listed]]
+        block = jax.tree.map(lambda array: array[rows], inputs)
+        results, states = _advance_one_token(block, states, pages[singles[listed]], batch.slots[rows] == 0, inside)
+        return set_rows(out, rows, inside, results), states
 
-    return for_each_block(batch.offsets, min(CHUNK, values.shape[0]), visit, (jnp.zeros_like(values), states))
+    return for_each_block(jnp.array([0, is_single.sum()]), min(DECODE_BLOCK, pages.size), visit, (out, states))
 
 
-def _chunk(
-    queries: Float[Array, "size key_dim"],
-    keys: Float[Array, "size key_dim"],
-    values: Float[Array, "size value_dim"],
-    log_decay: Float[Array, " size"],
-    strength: Float[Array, " size"] | None,
-    state: Float[Array, "key_dim value_dim"],
-) -> tuple[Float[Array, "size value_dim"], Float[Array, "key_dim value_dim"]]:
-    """One head's recurrence over a whole chunk, as matrix products."""
+def _advance_one_token(
+    inputs: TokenInputs,
+    states: Float[Array, "pages heads key_dim value_dim"],
+    pages: Int[Array, " rows"],
+    is_first: Bool[Array, " rows"],
+    is_live: Bool[Array, " rows"],
+) -> tuple[Float[Array, "rows heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+    queries, keys, values, log_decay, strength = inputs
+    state = jnp.where(is_first[:, None, None, None], 0, states[pages]) * jnp.exp(log_decay)[..., None, None]
+    if strength is not None:
+        values = strength[..., None] * (values - (keys[..., None] * state).sum(-2))
+    state += keys[..., None] * values[..., None, :]
+    return (queries[..., None] * state).sum(-2), set_rows(states, pages, is_live, state)
+
+
+def _advance_in_chunks(
+    inputs: TokenInputs,
+    states: Float[Array, "pages heads key_dim value_dim"],
+    pages: Int[Array, " sequences"],
+    batch: Batch,
+) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+    """Advance the sequences that have two or more tokens.
+
+    The packed tokens are cut into chunks wherever the sequences' edges fall, and all chunks are prepared at once. Only
+    the state's pass is in order: a loop over spans, each the part of one sequence that lies in one chunk.
+    """
+    tokens, heads, value_dim = inputs.values.shape
+    size = min(CHUNK, 1 << (tokens - 1).bit_length())
+
+    def chunked(array: Array, padding: int = 0) -> Array:
+        widths = [(0, -tokens % size)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, widths, constant_values=padding).reshape(-1, size, *array.shape[1:])
+
+    owners = chunked(jnp.where(batch.is_live, batch.owners, -1), padding=-1)
+    prepare_heads = jax.vmap(_prepare_chunk, in_axes=(1, None))
+    chunks = jax.vmap(prepare_heads)(jax.tree.map(chunked, inputs), owners)
+
+    starts, stops = batch.offsets[:-1], batch.offsets[1:]
+    span_counts = jnp.where(stops - starts > 1, (stops - 1) // size - starts // size + 1, 0)
+    span_ends = jnp.cumsum(span_counts)
+
+    def pass_state(span: Int[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        out, states = carry
+        sequence = jnp.sum(span_ends <= span)
+        turn = span - span_ends[sequence] + span_counts[sequence]
+        index = starts[sequence] // size + turn
+        chunk = jax.tree.map(lambda array: array[index], chunks)
+        inside = (owners[index] == sequence)[None, :, None]
+        is_first = (turn == 0) & (batch.slots[starts[sequence]] == 0)
+        state = jnp.where(is_first, 0, states[pages[sequence]])
+
+        results = chunk.local + contract("hik,hkv->hiv", chunk.queries, state)
+        written = chunk.values if chunk.erased is None else chunk.values - contract("hik,hkv->hiv", chunk.erased, state)
+        last = jnp.minimum(stops[sequence] - index * size, size) - 1
+        state = chunk.kept[:, last, None, None] * state
+        state += contract("hik,hiv->hkv", chunk.keys, jnp.where(inside, written, 0))
+        return out.at[index].set(jnp.where(inside, results, out[index])), states.at[pages[sequence]].set(state)
+
+    out, states = jax.lax.fori_loop(0, span_ends[-1], pass_state, (jnp.zeros_like(chunks.local), states))
+    return out.swapaxes(1, 2).reshape(-1, heads, value_dim)[:tokens], states
+
+
+def _prepare_chunk(inputs: TokenInputs, owners: Int[Array, " size"]) -> PreparedChunk:
+    """Prepare one head's chunk, in which tokens of different sequences do not see each other."""
+    # Zero times NaN is NaN, so a broken token would reach other sequences through the products. It is taken out here,
+    # and spoils its own sequence through `kept`.
+    columns = jnp.column_stack(jax.tree.leaves(inputs))
+    is_finite = jnp.isfinite(columns).all(axis=1)
+    queries, keys, values, log_decay, strength = jax.tree.map(
+        lambda array: jnp.where(is_finite.reshape(-1, *[1] * (array.ndim - 1)), array, 0), inputs
+    )
+
+    same_sequence = owners[:, None] == owners[None, :]
+    sees = jnp.tril(same_sequence)
     # decay[i, j] is what is left at token i of token j's write. Summing each span by itself avoids cancellation.
-    spans = jnp.cumsum(jnp.tril(jnp.broadcast_to(log_decay[:, None], (log_decay.size,) * 2), -1), axis=0)
-    decay, state_decay = jnp.tril(jnp.exp(spans)), jnp.exp(jnp.cumsum(log_decay))[:, None]
+    after = jnp.tril(jnp.broadcast_to(log_decay[:, None], sees.shape), -1)
+    decay = jnp.where(sees, jnp.exp(contract("im,mj->ij", sees.astype(jnp.float32), after)), 0)
+    kept = jnp.exp(jnp.where(sees, log_decay[None, :], 0).sum(axis=1))
+    left_at_end = jnp.exp(jnp.where(same_sequence, after, 0).sum(axis=0))
+
+    scores = contract("ik,jk->ij", queries, keys) * decay
+    erased = None
     if strength is not None:
         # Each write corrects for those before it, which makes a triangular system.
-        overlap = strength[:, None] * contract("ik,jk->ij", keys, keys) * decay
-        wanted = strength[:, None] * (values - state_decay * contract("ik,kv->iv", keys, state))
-        values = jax.lax.linalg.triangular_solve(overlap, wanted, left_side=True, lower=True, unit_diagonal=True)
-    within = contract("ij,jv->iv", contract("ik,jk->ij", queries, keys) * decay, values)
-    result = state_decay * contract("ik,kv->iv", queries, state) + within
-    return result, state_decay[-1:] * state + contract("jk,jv->kv", keys * decay[-1][:, None], values)
+        solve = _invert_unit_lower(strength[:, None] * contract("ik,jk->ij", keys, keys) * decay) * strength[None, :]
+        values, erased = contract("ij,jv->iv", solve, values), contract("ij,jk->ik", solve, kept[:, None] * keys)
+
+    kept = jnp.where((sees & ~is_finite[None, :]).any(axis=1), jnp.nan, kept)
+    queries = kept[:, None] * queries
+    if erased is not None:
+        queries -= contract("ij,jk->ik", scores, erased)
+    return PreparedChunk(
+        contract("ij,jv->iv", scores, values), queries, left_at_end[:, None] * keys, values, erased, kept
+    )
+
+
+def _invert_unit_lower(matrix: Float[Array, "size size"]) -> Float[Array, "size size"]:
+    """The inverse of the identity plus the part of `matrix` that is below the diagonal.
+
+    Each round joins the inverses of neighbouring diagonal blocks into one of twice the size. Products stay in a CUDA
+    graph, which `triangular_solve` does not, and unlike a power series they stay exact when keys are alike.
+    """
+    size = len(matrix)
+    inverse = jnp.eye(size, dtype=matrix.dtype)
+    for level in range((size - 1).bit_length()):
+        block = jnp.arange(size) >> level
+        is_corner = (block[:, None] == block[None, :] + 1) & (block[:, None] % 2 == 1)
+        corners = jnp.where(is_corner, matrix, 0)
+        if level > 0:  # Until then the inverse is the identity.
+            corners = contract("ij,jk->ik", inverse, contract("ij,jk->ik", corners, inverse))
+        inverse -= corners
+    return inverse

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels.h"
+#include "recurrence.h"
 #include "sampler.h"
 #include "workers.h"
 #include "xla/ffi/api/ffi.h"
@@ -49,6 +50,8 @@ bool IsValid(const Batch& batch, int64_t pages) {
   return true;
 }
 
+ffi::Error WrongBatch() { return ffi::Error::InvalidArgument("tomlm: a step names rows or pages that don't exist"); }
+
 // An operand that a layer lacks is passed empty.
 const float* OrNull(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
 
@@ -64,11 +67,22 @@ ffi::Error AttendCall(Floats queries, Floats keys, Floats values, Floats sinks, 
                                OrNull(slopes)};
   const Batch batch = {offsets.typed_data(), lengths.typed_data(), table.typed_data(), queries.dimensions()[0],
                        table.dimensions()[0], table.dimensions()[1]};
-  if (!IsValid(batch, entries.dimensions()[0])) {
-    return ffi::Error::InvalidArgument("tomlm: a step names rows or pages that don't exist");
-  }
+  if (!IsValid(batch, entries.dimensions()[0])) return WrongBatch();
   if (OrNull(keys)) Store(attention, pool, batch, keys.typed_data(), OrNull(values));
   Attend(attention, pool, batch, queries.typed_data(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+// The states are updated in place.
+ffi::Error RecurCall(Floats queries, Floats keys, Floats values, Floats log_decay, Floats strength, Ints offsets,
+                     Ints lengths, Ints pages, Floats, ffi::Result<Floats> out, ffi::Result<Floats> states) {
+  const auto shape = states->dimensions();
+  const Recurrence recurrence = {shape[1], shape[2], shape[3], queries.typed_data(), keys.typed_data(),
+                                 values.typed_data(), log_decay.typed_data(), OrNull(strength)};
+  const Batch batch = {offsets.typed_data(), lengths.typed_data(), pages.typed_data(), queries.dimensions()[0],
+                       pages.dimensions()[0], 1};
+  if (!IsValid(batch, shape[0])) return WrongBatch();
+  Recur(recurrence, batch, states->typed_data(), out->typed_data());
   return ffi::Error::Success();
 }
 
@@ -114,6 +128,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
                                   .Attr<int64_t>("encoding").Attr<int64_t>("window").Attr<bool>("aligned_window")
                                   .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_recur, tomlm::RecurCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()

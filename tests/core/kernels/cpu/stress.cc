@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "recurrence.h"
 #include "sampler.h"
 #include "workers.h"
 
@@ -88,6 +89,24 @@ struct Stress {
     });
   }
 
+  void Recurrences() {
+    const int heads = Between(1, 3), key_dim = Between(1, 9), value_dim = Between(1, 90), sequences = Between(1, 4);
+    std::vector<int32_t> offsets = {0}, lengths, pages(sequences);
+    std::iota(pages.rbegin(), pages.rend(), 0);
+    for (int sequence = 0; sequence < sequences; ++sequence) {
+      const int tokens = Between(0, 4);
+      offsets.push_back(offsets.back() + tokens);
+      lengths.push_back(tokens + Between(0, 1));
+    }
+    const int rows = offsets.back() + Between(0, 2);
+    const auto queries = Floats(rows * heads * key_dim), keys = Floats(rows * heads * key_dim);
+    const auto values = Floats(rows * heads * value_dim), gates = Floats(rows * heads);
+    const Recurrence recurrence = {heads, key_dim, value_dim, queries.data(), keys.data(), values.data(), gates.data(),
+                                   Between(0, 1) ? gates.data() : nullptr};
+    std::vector<float> states = Floats(sequences * heads * key_dim * value_dim), out(values.size());
+    Recur(recurrence, {offsets.data(), lengths.data(), pages.data(), rows, sequences, 1}, states.data(), out.data());
+  }
+
   void Samples() {
     const int rows = Between(1, 5), vocab = Between(1, 70), most = Between(1, 4);
     const int width = vocab + Between(0, 9), top = Between(1, 20);
@@ -117,6 +136,7 @@ int main(int, char** arguments) {
       Stress stress = {std::mt19937(2 * round + caller)};
       stress.Matrices();
       stress.Attentions();
+      stress.Recurrences();
       stress.Samples();
     };
     std::thread first(run, 0), second(run, 1);

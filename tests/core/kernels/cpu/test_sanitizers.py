@@ -30,7 +30,9 @@ def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, build, rou
     flags = ["-std=c++17", "-O0", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
     flags += FLAGS[runnable[0] if build == "best" else build]
     # As one unit, the standard headers are read once.
-    units = [f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "sampler", "store", "workers")]
+    units = [
+        f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "recurrence", "sampler", "store", "workers")
+    ]
     program = tmp_path / "stress"
     subprocess.run(
         ["c++", *flags, f"-I{SOURCES}", *units, Path(__file__).with_name("stress.cc"), "-o", program], check=True
