@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic.fields import FieldInfo
 
 from tomlm.authoring import Golden
+from tomlm.authoring.catalog import describe_part
 from tomlm.compiler.expr import expressions, formulas
 from tomlm.compiler.plan.base import Branch, Node, Norm
 from tomlm.compiler.plan.model import LayerPlan, Plan, Tables
@@ -18,7 +19,7 @@ from tomlm.compiler.plan.roles import ROLES
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import KINDS
-from tomlm.compiler.spec.reader import read_spec, shipped_specs
+from tomlm.compiler.spec.reader import read_spec, shipped_parts, shipped_specs
 
 DOCS = Path(__file__).parent
 GOLDENS = DOCS.parent / "tests" / "goldens"
@@ -93,7 +94,16 @@ def sections(node: type[Node], path: str, described: dict[tuple[type, str], str]
                 yield from sections(inner, f"{path}.{name}", described)
 
 
+def parts() -> Iterator[list[str]]:
+    users = {name: read_spec(path).parts for name, path in shipped_specs().items()}
+    for name, path in shipped_parts().items():
+        used_by = ", ".join(spec for spec, used in users.items() if name in used)
+        yield [f"[{name}](../model_specs/parts/{path.name})", describe_part(path), used_by]
+
+
 def spec_reference() -> Iterator[str]:
+    yield "## Shipped parts"
+    yield table(["Part", "What it says", "Used by"], parts())
     yield "## Functions"
     yield table(
         ["Where", "Functions"],
@@ -134,8 +144,12 @@ def summary(plans: list[Plan]) -> list[str]:
     return [", ".join(sorted(column)) for column in columns]
 
 
+def count_lines(path: Path) -> int:
+    return len(path.read_text("utf-8").splitlines())
+
+
 def models() -> Iterator[str]:
-    rows, lengths, wrappers = [], [], []
+    rows, own_lines, all_lines, wrappers = [], [], [], []
     for name, path in shipped_specs().items():
         spec, link = read_spec(path), f"[{name}](../model_specs/{path.name})"
         if spec.wraps:
@@ -143,14 +157,17 @@ def models() -> Iterator[str]:
             continue
         configs = [Golden.read(golden).config for golden in GOLDENS.glob(f"{name}.*json")]
         plans = [bind(find_spec(config), config).plan for config in configs]
-        lengths.append(len(path.read_text("utf-8").splitlines()))
-        rows.append([link, code(spec.model_types), spec.extends or "", lengths[-1], *summary(plans)])
+        own_lines.append(count_lines(path))
+        all_lines.append(sum(count_lines(each.path) for each in spec.chain))
+        made_of = [spec.extends or "", ", ".join(spec.parts), own_lines[-1], all_lines[-1]]
+        rows.append([link, code(spec.model_types), *made_of, *summary(plans)])
     yield (
-        f"{len(rows)} specs describe decoders. Their median length is {statistics.median(lengths):g} lines, "
-        "counting comments and blank lines."
+        f"{len(rows)} specs describe decoders. The median spec has {statistics.median(own_lines):g} lines of its own, "
+        f"and {statistics.median(all_lines):g} with its ancestors and parts, counting comments and blank lines."
     )
     yield "## Decoders"
-    yield table(["Spec", "`model_type`", "Extends", "Lines", "Mixers", "Position", "Feed-forward"], rows)
+    made_of_heading = ["Extends", "Uses", "Own lines", "All lines"]
+    yield table(["Spec", "`model_type`", *made_of_heading, "Mixers", "Position", "Feed-forward"], rows)
     if wrappers:
         yield "## Multimodal wrappers"
         yield "Only their text path runs. The other towers' weights are ignored."

@@ -43,11 +43,11 @@ def other_layouts(plan):
 
 
 def cases():
-    """By default each spec runs once, and other layouts run on a few goldens that between them use every primitive."""
+    """By default each golden runs once, and other layouts run on a few that between them use every primitive."""
     planned = dict(plans())
     subset = cover({name: primitives(plan) for name, plan in planned.items()})
     for name in NAMES:
-        yield pytest.param(name, None, id=name, marks=[] if name in SPECS else pytest.mark.full)
+        yield pytest.param(name, None, id=name)
         for layout in other_layouts(planned[name]) if name in planned else ():
             yield pytest.param(name, layout, id=f"{name}-{layout}", marks=[] if name in subset else pytest.mark.full)
 

@@ -118,7 +118,7 @@ class SpecFile:
         layers = self._typed(table, ("weights", "layers"), str)
         return WeightMap(
             prefixes=self._strings(table, ("weights", "prefixes")) + inherited.prefixes,
-            layers=inherited.layers if layers is None else layers,
+            layers=inherited.layers if layers is None else self._entry(("weights", "layers"), layers),
             ignore=inherited.ignore + self._strings(table, ("weights", "ignore")),
             names=inherited.names | names,
         )

@@ -56,7 +56,8 @@ class WeightMap:
     """Where a checkpoint stores each weight."""
 
     prefixes: tuple[str, ...] = ()
-    layers: str = ""
+    layers: Entry | None = None
+    """What comes before the names of a layer's weights."""
     ignore: tuple[str, ...] = ()
     names: dict[str, tuple[StoredName, ...]] = dataclasses.field(default_factory=dict)
     """The alternatives for each role, such as `attention.q`, in the order in which they are tried."""

@@ -45,6 +45,16 @@ class Scope:
         except RecursionError:
             raise SpecError([Problem(entry.origin, "its names and brackets nest too deeply. Simplify it.")]) from None
 
+    def layer_prefix(self, layer: int) -> str:
+        """Return what comes before the names of this layer's weights. `{layer}` may be left in it."""
+        entry = self.spec.weights.layers
+        if entry is None:
+            return ""
+        prefix = self.value(entry, layer)
+        if not isinstance(prefix, str):
+            raise SpecError([Problem(entry.origin, f"expected the start of a tensor's name, not {prefix!r}.")])
+        return prefix
+
     def evaluate(self, node: ast.expr, layer: int | None) -> Any:
         return self._evaluator(node, lambda name: self.lookup(name, layer))
 

@@ -60,6 +60,8 @@ def entries(spec: Spec) -> Iterator[Entry]:
     yield from spec.settings.values()
     for rule in spec.rules:
         yield from (rule.when, *rule.settings.values())
+    if spec.weights.layers:
+        yield spec.weights.layers
     for alternatives in spec.weights.names.values():
         yield from (entry for stored in alternatives for entry in (stored.name, stored.groups))
 

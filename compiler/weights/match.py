@@ -82,7 +82,7 @@ class Matcher:
                 groups=groups, stride=sum(sizes.values()) // groups, start=start // groups, size=part.size // groups
             )
             if layer is not None:
-                name = (self.map.layers + name).replace("{layer}", str(layer))
+                name = (self.scope.layer_prefix(layer) + name).replace("{layer}", str(layer))
             yield Candidate(entry, tuple(prefix + name for prefix in self._prefixes), rows)
 
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:

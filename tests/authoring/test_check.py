@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from tests.support import GOLDENS, tiny_checkpoint
-from tomlm.compiler.spec.reader import shipped_specs
+from tomlm.compiler.spec.reader import shipped_parts, shipped_specs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FAULTY = """extends = "llama"
@@ -32,7 +32,7 @@ def test_the_schema_accepts_real_specs_and_refuses_mistakes(spec_command):
     schema = json.loads(spec_command("schema").out)
     jsonschema.Draft202012Validator.check_schema(schema)
     validator = jsonschema.Draft202012Validator(schema)
-    for path in [*shipped_specs().values(), *EXAMPLES.rglob("*.toml")]:
+    for path in [*shipped_specs().values(), *shipped_parts().values(), *EXAMPLES.rglob("*.toml")]:
         assert [(path.name, error.json_path) for error in validator.iter_errors(tomllib.loads(path.read_text()))] == []
     for mistake in [
         "atention.heads = 4",
@@ -41,6 +41,7 @@ def test_the_schema_accepts_real_specs_and_refuses_mistakes(spec_command):
         'position.pairing = "halfs"',
         'weights.attention.query = "q_proj"',
         'extends = "lama"',
+        'use = ["qk_nrom"]',
         "attention.when = true",
         "[[layers]]\nattention.window = 8",
     ]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tomlm.compiler.plan.model import Tables
 from tomlm.compiler.plan.roles import ROLES
-from tomlm.compiler.spec.reader import FORMAT, shipped_specs
+from tomlm.compiler.spec.reader import FORMAT, shipped_parts, shipped_specs
 
 Schema = dict[str, Any]
 
@@ -27,6 +27,10 @@ def spec_schema() -> Schema:
         "extends": (
             {"anyOf": [{"enum": list(shipped_specs())}, _TEXT | {"pattern": r"\.toml$"}]},
             "A shipped spec's name, or a relative path.",
+        ),
+        "use": (
+            {"type": "array", "items": {"anyOf": [{"enum": list(shipped_parts())}, _TEXT | {"pattern": r"\.toml$"}]}},
+            "Shipped parts' names or relative paths, merged in order between the parent and this file.",
         ),
         "model_types": (_TEXTS, "The values of config.json's model_type that this spec serves."),
         "wraps": (_TEXT, "The key of config.json that holds the decoder's config."),

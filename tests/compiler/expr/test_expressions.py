@@ -28,6 +28,9 @@ def evaluate(text):
         ("[i * i for i in range(5) if i % 2 == 0]", [0, 4, 16]),
         ("'c' not in kinds and not null == nothing", False),
         ("size +\n 1", 65),
+        ("[i for i in range(9) if every(4, i)]", [3, 7]),
+        ("cycle(3, 'a', 'b') * 2", ["a", "a", "b", "a", "a", "b"]),
+        ("[round_up(size, 64), round_up(size + 1, 64)]", [64, 128]),
     ],
 )
 def test_meaning(text, expected):
@@ -49,6 +52,7 @@ def test_meaning(text, expected):
         ("'%0999999999d' % 1", "takes numbers"),
         ("[0] * 10 ** 9", "more than 100,000 items"),
         ("range(10 ** 9)", "more than 100,000 items"),
+        ("cycle(10 ** 9, 0, 1)", "more than 100,000 items"),
         ("[[0] * 90000] * 90000 == []", "steps"),
         ("-" * 100 + "1", "nested more than 40 deep"),
         ("1 + " * 1000 + "1", "longer than 2,000"),

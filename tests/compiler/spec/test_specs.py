@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from tests.support import golden
+from tests.support import GOLDENS, golden
 from tomlm import TomlmError
+from tomlm.authoring.outline import read_outline
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.problems import SpecError
@@ -67,6 +68,16 @@ def test_a_norm_overrides_the_default_and_when_switches_it_off(plan):
 def test_defaults_aliases_and_null(plan, default, config, window):
     text = f'attention.window = "=reach"\nconfig.reach = {{ default = {default}, aliases = ["old"] }}'
     assert plan(text, **config).layers[0].attention.window == window
+
+
+def test_the_prefix_of_a_layers_weights_may_be_an_expression(tmp_path):
+    def matching(prefix):
+        (tmp_path / "mine.toml").write_text(f'extends = "llama"\nweights.layers = "{prefix}"')
+        return read_outline(str(GOLDENS / "llama.json")).match(bind(read_spec(tmp_path / "mine.toml"), CONFIG))
+
+    assert matching("='layers.0.' if layer == 0 else 'layers.{layer}.'").problems == []
+    with pytest.raises(TomlmError, match=r"mine.toml:2: weights.layers: expected the start of a tensor's name"):
+        matching("=layer")
 
 
 def test_unread_config_keys_are_named():
