@@ -88,19 +88,13 @@ class Artifact:
 
     def obstacle(self) -> str | None:
         """Why the stored functions can't run in this process, if they can't."""
-        kernels = self.manifest.kernels
-        here = "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
-        if kernels.platform != here:
-            return f"it was compiled for {kernels.platform} and this is {here}"
         if self.build.jax != jax.__version__:
             return f"it was compiled with jax {self.build.jax} and this is {jax.__version__}"
-        if kernels.restore() is None:
-            return f"it was compiled for version {kernels.version} of the {kernels.name} kernels, which can't run here"
         if not self._functions.is_complete:
             return "some of them are missing"
-        return None
+        return self.manifest.kernels.obstacle()
 
-    def compiled(self, _unused: object = None) -> CompiledSpec:
+    def compiled(self) -> CompiledSpec:
         """The model with its stored functions. Ask for `obstacle` first."""
         stored = self._functions
         return CompiledSpec(self.manifest, self.plan, stored.functions(), self.read_weight, stored.fixed_pages())

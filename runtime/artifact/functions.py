@@ -13,7 +13,6 @@ from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, 
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.errors import TomlmError
-from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
 from tomlm.runtime.execute.placement import Placement
@@ -21,8 +20,6 @@ from tomlm.runtime.execute.step import READ_ROWS
 
 FUNCTIONS = "functions"
 _REPAIR = f"Use --relower. Or: {COMPILE_AGAIN}"
-# JAX exports only the custom calls that it knows to be stable. Ours are covered by the kernels' version.
-_OUR_CUSTOM_CALLS = (*map(library.target, library.HANDLERS), "triton_kernel_call_ffi")
 
 
 def write_functions(
@@ -38,7 +35,7 @@ def write_functions(
     any_size: Any = export.symbolic_shape(",".join(f"pages{group}" for group in range(len(manifest.cache_groups))))
     weights = placement.abstract_weights()
     state = placement.abstract_adapters(), placement.abstract_cache(pages or any_size)
-    allowed = [export.DisabledSafetyCheck.custom_call(name) for name in _OUR_CUSTOM_CALLS]
+    allowed = [export.DisabledSafetyCheck.custom_call(name) for name in placement.kernels.custom_calls]
     files = _function_files(manifest)
 
     (artifact / FUNCTIONS).mkdir()

@@ -181,7 +181,7 @@ def test_every_file_is_checked(artifact):
         ("build.json", lambda data: data.replace(b'"max_sequences"', b'"turbo"'), "turbo"),
         ("plan.json", lambda data: b"{}", "plan is not valid"),
         ("SHA256SUMS", lambda data: data + b"0" * 64 + b"  ../outside\n", "leads outside"),
-        ("SHA256SUMS", lambda data: data.replace(b"  weights/", b"  functions/"), "was added after|does not hold"),
+        ("SHA256SUMS", lambda data: data.replace(b"  weights/", b"  functions/"), "was added after"),
     ],
 )
 def test_a_strangers_edits_are_named(artifact, name, change, message):
@@ -291,7 +291,7 @@ def test_an_artifact_for_a_hopper_card_holds_its_kernels(tmp_path):
         "max_step_tokens": 16,
     }
     artifact = save({}, tmp_path / "artifact", config=config, **options)
-    assert Artifact(artifact).manifest.kernels.name == "hopper"
+    assert Artifact(artifact).manifest.kernels.name == "mosaic+triton"
     for path in (*artifact.glob("functions/prefill-*"), *artifact.glob("functions/decode-*")):
         assert "mosaic_gpu" in jax.export.deserialize(bytearray(path.read_bytes())).mlir_module()
     assert len(run(artifact, [1, 2]).token_ids) == 12
