@@ -10,6 +10,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import triton
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.cuda.splits import Splits
@@ -75,16 +76,27 @@ def read(
         blocks=blocks,
         page_size=page_size,
     )
+    return _merge(shape, card, partials, log_sums, schedule, sinks)
 
-    # A decoding token has many splits, and a prefill has many tokens, most of which have one.
-    tokens, columns = queries.shape[0], block_side(shape.value_dim)
+
+def _merge(
+    shape: AttentionShape,
+    card: Card,
+    partials: Float[Array, "partials heads value_dim"],
+    log_sums: Float[Array, "partials heads"],
+    schedule: "_Schedule",
+    sinks: Float[Array, " heads"] | None,
+) -> Float[Array, "tokens heads value_dim"]:
+    tokens, columns = schedule.partial_counts.size, block_side(shape.value_dim)
+    # Few tokens have many splits each, and many tokens have few. So a program takes more heads as tokens grow.
     at_once = MERGED_AT_ONCE // columns
-    heads_at_once = 1 if batch.decoding else min(at_once, 1 << (shape.heads - 1).bit_length())
+    share = min(-(-tokens * shape.heads // (4 * card.cores)), shape.heads)
+    heads_at_once = min(triton.next_power_of_2(share), at_once)
     (out,) = launch(
         merge_splits,
         card,
         (tokens, -(-shape.heads // heads_at_once)),
-        [jax.ShapeDtypeStruct((tokens, shape.heads, shape.value_dim), queries.dtype)],
+        [jax.ShapeDtypeStruct((tokens, shape.heads, shape.value_dim), partials.dtype)],
         warps=4,
         stages=1,
         partials=partials,
@@ -124,7 +136,7 @@ class _Schedule:
             tiles = Tiles.cut(jnp.diff(batch.offsets), tokens, span)
         first_tokens = tiles.rows[:, 0]
         starts = shape.first_visible(batch.slots[first_tokens])
-        stops = jnp.where(tiles.filled > 0, batch.last_visible[tiles.rows].max(axis=1) + 1, 0)
+        stops = jnp.where(tiles.filled > 0, batch.last_visible[first_tokens + tiles.filled - 1] + 1, 0)
 
         # Several programs for each core even out the load. A full tile costs more to split than a decoding row does.
         programs = card.cores * (4 if batch.decoding else 2)

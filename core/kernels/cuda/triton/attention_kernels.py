@@ -109,7 +109,6 @@ def _attend(
         if scales is not None:  # The 8-bit codes are exact in bfloat16, so their scales can wait until now.
             scale = scales + stored * (1 if shape.latent else 2)
             key_scale = tl.load(scale, mask=is_used, other=0.0)
-            value_scale = key_scale if shape.latent else tl.load(scale + 1, mask=is_used, other=0.0)
             products *= key_scale[None, :]
 
         scores = _scale(products, shape)
@@ -124,6 +123,7 @@ def _attend(
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * decay + tl.sum(weights, 1)
         if scales is not None:
+            value_scale = key_scale if shape.latent else tl.load(scale + 1, mask=is_used, other=0.0)
             weights *= value_scale[None, :]
         if shape.latent:
             values = key_front
