@@ -41,6 +41,7 @@ def _run_together(operations: list[Operation], threads: Threads, counter: int) -
             paths = {counter: ~lanes}
             _join(paths, operation.destination, lanes)
             counter = _run_diverged(operations, threads, paths)
+    threads.races.barrier()
     check_nothing_in_flight(threads)
     return []
 

@@ -52,14 +52,15 @@ class Device:
     def _run(self, launch: Launch, memory: GlobalMemory) -> None:
         launch = launch.with_ptx(self._mutate(launch.ptx))
         kernel = program.load(launch.ptx).kernel
-        self.ptx[kernel.name] = launch.ptx
+        name = kernel.name.removesuffix("_mosaic_gpu_kernel")
+        self.ptx[name] = launch.ptx
         if kernel.target.rstrip("af") != self.card.sm:
-            raise Fault(f"{kernel.name} was compiled for {kernel.target}, and the card is {self.card.sm}")
+            raise Fault(f"{name} was compiled for {kernel.target}, and the card is {self.card.sm}")
         if launch.shared_bytes > self.card.shared_bytes_per_block:
             limit = self.card.shared_bytes_per_block
-            raise Fault(f"{kernel.name} wants {launch.shared_bytes} bytes of shared memory, and the card has {limit}")
+            raise Fault(f"{name} wants {launch.shared_bytes} bytes of shared memory, and the card has {limit}")
         launch.run(memory)
-        self.launches[kernel.name] += 1
+        self.launches[name] += 1
 
 
 def lower_to_callback(context, operands, prepare: Prepare, aliases: dict[int, int]):

@@ -12,8 +12,9 @@ def emulated(card, mutate: Callable[[str], str] = str) -> Iterator[Device]:
 
     `mutate` changes each kernel's PTX before it runs, so that a test can plant a fault.
     """
-    from tests.ptx import triton_calls  # These need the CUDA build of JAX, and the rest of the emulator does not.
+    from tests.ptx import mosaic_calls, triton_calls  # Only these need the CUDA build of JAX.
 
+    mosaic_calls.register()
     triton_calls.register()
     with Device(card, mutate) as device:
         yield device

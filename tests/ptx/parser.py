@@ -13,6 +13,7 @@ _TYPE = re.compile(r"pred|[bsu](8|16|32|64)|(b?f16|f32|e\dm\d|ue8m0)(x2)?|tf32|f
 _IGNORED = re.compile(r"//[^\n]*|/\*.*?\*/|^\s*\.(?:loc|file)\b[^\n]*", re.MULTILINE | re.DOTALL)
 _STATEMENT = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[$\w]+)\s*:(?!:)|(?P<text>[^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w]+) )?([\w.:]+) ?(.*)")
+_DYNAMIC_SHARED = re.compile(r"\.shared \.align \d+ \.b8 ([$\w]+)(?:\[\])?;")
 _SPECIAL_REGISTER = re.compile(r"%(laneid|warpid|n?(tid|ctaid)\.[xyz])")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s][^,]*")
 
@@ -67,7 +68,7 @@ def parse(ptx: str) -> Kernel:
     ptx = _IGNORED.sub("", ptx)
     entry = re.search(r"\.entry\s+([$\w]+)\s*\((.*?)\)[^{]*", ptx, re.DOTALL)
     parameters = re.findall(r"([$\w]+)(?:\[\d+\])?\s*(?:,|$)", entry[2].strip())
-    symbols = dict.fromkeys(re.findall(r"\.extern\s+\.shared[^;]*?([$\w]+)\[\]", ptx), SHARED_START)
+    symbols = dict.fromkeys(_DYNAMIC_SHARED.findall(ptx), SHARED_START)
     symbols |= {name: Register(name, 8) for name in parameters}
     # Names are resolved only once all are known, since a branch may lead forward.
     instructions = [_instruction(text, scope) for text, scope in _statements(ptx, entry.end(), symbols)]
@@ -99,7 +100,7 @@ def _statements(ptx: str, position: int, symbols: dict) -> list[tuple[str, Chain
             scope[match["label"]] = len(statements)
         elif text.startswith(".reg"):
             scope.update(_declared(text, suffix=f"@{position}" if len(scope.maps) > 2 else ""))
-        elif text and not text.startswith(".pragma"):
+        elif text and not text.startswith((".pragma", ".shared")):
             statements.append((text, scope))
 
 

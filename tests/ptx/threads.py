@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tests.ptx.hazards import ProxyHazards
 from tests.ptx.memory import GlobalMemory, SharedMemory
+from tests.ptx.proxies import ProxyHazards
+from tests.ptx.races import Access, Races
 from tests.ptx.registers import Registers
 
 WARP = 32
@@ -21,9 +22,11 @@ class Pending:
     """The places in shared memory that it writes or reads."""
     payload: np.ndarray | None = None
     """For each place, the data that will land there, or the global address to which it will be copied."""
+    warps: np.ndarray | None = None
+    """For each place, the bit of the warp that copies to it, if threads do the copying."""
 
     def only(self, keep: np.ndarray) -> "Pending":
-        return Pending(self.offsets[keep], None if self.payload is None else self.payload[keep])
+        return Pending(*(None if each is None else each[keep] for each in (self.offsets, self.payload, self.warps)))
 
 
 class Queue:
@@ -58,10 +61,13 @@ class Threads:
         self.registers, self.per_block, self.memory = registers, per_block, memory
         self.block = np.repeat(np.arange(count), per_block)
         """For each lane, its block's place in `shared`."""
+        self.warp = (1 << np.arange(registers.lanes) % per_block // WARP).astype(np.uint32)
+        """For each lane, a bit that stands for its warp."""
         self.active: np.ndarray | None = None
         """The lanes that execute the current instruction, or None if all do."""
         self.shared = SharedMemory(count, shared_bytes)
         self.proxy = ProxyHazards(count, self.shared) if has_proxy else None
+        self.races = Races(count * self.shared.stride)
         self.mbarriers = {}
         self.tensor_maps = {}
         self.loads, self.stores, self.wgmma_reads = Queue(), Queue(), Queue()
@@ -75,6 +81,10 @@ class Threads:
     def blocks(self) -> np.ndarray:
         return self.block[:: self.per_block]
 
+    @property
+    def active_lanes(self) -> np.ndarray | slice:
+        return slice(None) if self.active is None else self.active
+
     def of_active(self, values: np.ndarray) -> np.ndarray:
         return values if self.active is None else values[self.active]
 
@@ -86,14 +96,17 @@ class Threads:
         spread[self.active] = values
         return spread
 
-    def load_shared(self, blocks: np.ndarray, addresses: np.ndarray, size: int) -> np.ndarray:
-        offsets = self.shared.locate(blocks, addresses, size)
+    def load_shared(self, lanes, addresses: np.ndarray, size: int) -> np.ndarray:
+        """`lanes` is an index that picks the threads to which the addresses belong."""
+        offsets = self.shared.locate(self.block[lanes], addresses, size)
+        self.races.reads.append(Access(offsets, size, self.warp[lanes]))
         if self.proxy:
             self.proxy.thread_read(offsets)
         return self.shared.load(offsets, size)
 
-    def store_shared(self, blocks: np.ndarray, addresses: np.ndarray, data: np.ndarray) -> None:
-        offsets = self.shared.locate(blocks, addresses, data.itemsize)
+    def store_shared(self, lanes, addresses: np.ndarray, data: np.ndarray) -> None:
+        offsets = self.shared.locate(self.block[lanes], addresses, data.itemsize)
+        self.races.writes.append(Access(offsets, data.itemsize, self.warp[lanes]))
         if self.proxy:
             self.proxy.thread_write(offsets)
         self.shared.store(offsets, data)
@@ -101,7 +114,7 @@ class Threads:
     def only(self, lanes: np.ndarray) -> "Threads":
         """These whole blocks, to run on by themselves. They keep their places in shared memory."""
         part = copy.copy(self)
-        part.block = self.block[lanes]
+        part.block, part.warp, part.races = self.block[lanes], self.warp[lanes], self.races.copy()
         values = {name: value[lanes] for name, value in self.registers.items() if isinstance(name, str)}
         part.registers = Registers(part.block.size, values)
 

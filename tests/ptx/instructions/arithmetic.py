@@ -118,7 +118,7 @@ def _float(instruction):
     def compute(*operands):
         values = [_elements(operand, element).astype(working, copy=False) for operand in operands]
         exact = function(*map(flush_to_zero, values)) if flushes else function(*values)
-        result = exact.astype(element, copy=False)
+        result = round_once(exact, element)
         if rounds_down:
             result = np.where(result > exact, np.nextafter(result, element.type(-np.inf)), result)
         if flushes:
@@ -142,6 +142,22 @@ def _mixed_precision(instruction):
 def _elements(operand, element):
     """A pair's two halves become neighbours in an array that is twice as long."""
     return operand if operand.dtype is element else np.ascontiguousarray(operand).view(element)
+
+
+def round_once(values, dtype):
+    """A cast from float64 to a narrow float would round twice, since it goes through float32."""
+    if values.itemsize == 8 and dtype.itemsize < 4:
+        # Rounding to odd keeps the trace of what was lost, so the second rounding cannot be misled.
+        truncated = truncate(values, FLOATS["f32"])
+        values = (truncated.view(np.uint32) | (truncated != values)).view(np.float32)
+    return values.astype(dtype, copy=False)
+
+
+def truncate(values, dtype):
+    """Round towards zero: where the nearest float is too large, take the one before it."""
+    nearest = values.astype(dtype)
+    too_large = np.abs(nearest.astype(values.dtype)) > np.abs(values)
+    return (nearest.view(f"u{dtype.itemsize}") - too_large).view(dtype)
 
 
 def flush_to_zero(values):

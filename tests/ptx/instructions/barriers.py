@@ -86,9 +86,11 @@ def mbarrier(instruction):
 
 
 def barrier(instruction):
-    """Threads in lockstep are always at a barrier together."""
+    """Threads in lockstep reach a barrier together, so it only has to be noted."""
     allow_only(instruction, "sync", "cta", "aligned", "warp")
-    return lambda threads: None
+    if instruction.has("warp"):
+        return lambda threads: None
+    return lambda threads: threads.races.barrier()
 
 
 def fence(instruction):

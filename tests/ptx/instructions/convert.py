@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from tests.ptx.instructions.arithmetic import flush_to_zero, saturate
+from tests.ptx.instructions.arithmetic import flush_to_zero, round_once, saturate, truncate
 from tests.ptx.instructions.elementwise import allow_only
 from tests.ptx.registers import DTYPES, FLOATS, interleave, reader, writer
 
@@ -55,8 +55,8 @@ def _conversion(instruction, to, source):
         if instruction.has("satfinite"):
             largest = float(ml_dtypes.finfo(dtype).max)
             stages.append(lambda values: np.clip(values, -largest, largest))
-        towards_zero = instruction.has("rz")
-        stages.append(lambda values: _truncate(values, dtype) if towards_zero else values.astype(dtype, copy=False))
+        narrow = truncate if instruction.has("rz") else round_once
+        stages.append(lambda values: narrow(values, dtype))
 
     def conversion(values):
         for stage in stages:
@@ -69,13 +69,6 @@ def _conversion(instruction, to, source):
 def _clamp_to_integer(values, dtype):
     limits, values = np.iinfo(dtype), np.nan_to_num(values.astype(np.float64))
     return np.where(values >= limits.max, dtype.type(limits.max), np.maximum(values, limits.min).astype(dtype))
-
-
-def _truncate(values, dtype):
-    """Round towards zero: where the nearest float is too large, take the one before it."""
-    nearest = values.astype(dtype)
-    too_large = np.abs(nearest.astype(values.dtype)) > np.abs(values)
-    return (nearest.view(f"u{dtype.itemsize}") - too_large).view(dtype)
 
 
 DECODERS = {"cvt": convert}

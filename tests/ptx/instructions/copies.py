@@ -9,6 +9,7 @@ from tests.ptx.fault import Fault
 from tests.ptx.instructions.barriers import mbarrier_at
 from tests.ptx.instructions.elementwise import allow_only
 from tests.ptx.memory import CHUNK, WORDS, swizzle
+from tests.ptx.races import Access
 from tests.ptx.registers import address_reader, reader
 from tests.ptx.threads import Pending
 
@@ -88,7 +89,9 @@ def _thread_copy(instruction):
         if threads.proxy:
             threads.proxy.check_not_in_use(offsets)
         threads.shared.poison(offsets, size)
-        threads.loads.add(Pending(offsets, data))
+        warps = threads.of_active(threads.warp)
+        threads.races.writes.append(Access(offsets, size, warps))
+        threads.loads.add(Pending(offsets, data, warps))
 
     return step
 
@@ -96,6 +99,7 @@ def _thread_copy(instruction):
 def _finish_loads(left_in_flight, threads):
     for load in threads.loads.wait(left_in_flight):
         threads.shared.store(load.offsets, load.payload)
+        threads.races.writes.append(Access(load.offsets, load.payload.itemsize, load.warps))
 
 
 def _finish_all_loads(threads):
@@ -131,9 +135,11 @@ def _tensor_copy(instruction):
         offsets = threads.shared.locate(blocks[:, None], swizzle(unswizzled, tensor_map.swizzle), CHUNK)
         if not is_load:
             threads.proxy.begin_async_read(offsets[inside])
+            threads.races.check_async_read(offsets[inside])
             threads.stores.add(Pending(offsets[inside], addresses[inside]))
             return
         threads.proxy.async_write(offsets)
+        threads.races.check_async_write(offsets)
         threads.shared.poison(offsets, CHUNK)
         data = np.zeros(offsets.shape, WORDS[CHUNK])
         data[inside] = threads.memory.load(addresses[inside], CHUNK)

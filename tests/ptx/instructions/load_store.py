@@ -29,14 +29,14 @@ class Space:
     def is_shared(self, addresses) -> bool:
         return addresses[0] >> BUFFER_BITS == 0 if self._is_generic else self._is_shared
 
-    def load(self, threads, blocks, addresses, size):
+    def load(self, threads, addresses, size):
         if self.is_shared(addresses):
-            return threads.load_shared(blocks, addresses, size)
+            return threads.load_shared(threads.active_lanes, addresses, size)
         return threads.memory.load(addresses, size)
 
-    def store(self, threads, blocks, addresses, data):
+    def store(self, threads, addresses, data):
         if self.is_shared(addresses):
-            threads.store_shared(blocks, addresses, data)
+            threads.store_shared(threads.active_lanes, addresses, data)
         else:
             threads.memory.store(addresses, data)
 
@@ -53,8 +53,8 @@ def load(instruction):
     size = WORDS[dtype.itemsize * len(targets)].itemsize
 
     def step(threads):
-        blocks, at = threads.of_active(threads.block), threads.of_active(addresses(threads.registers))
-        data = threads.to_all_lanes(space.load(threads, blocks, at, size)).view(dtype)
+        at = threads.of_active(addresses(threads.registers))
+        data = threads.to_all_lanes(space.load(threads, at, size)).view(dtype)
         for write, column in zip(writers, data.reshape(-1, len(writers)).T.copy(), strict=True):
             write(threads.registers, column)
 
@@ -68,7 +68,7 @@ def store(instruction):
 
     def step(threads):
         data = interleave([read(threads.registers) for read in readers]).view(word)[:, 0]
-        space.store(threads, *map(threads.of_active, (threads.block, addresses(threads.registers), data)))
+        space.store(threads, threads.of_active(addresses(threads.registers)), threads.of_active(data))
 
     return step
 
@@ -87,14 +87,16 @@ def atomic(instruction):
         blocks, at = threads.of_active(threads.block), threads.of_active(addresses(threads.registers))
         operands = [interleave([read(threads.registers) for read in each]).view(word)[:, 0] for each in readers]
         operands = [threads.of_active(operand) for operand in operands]
-        places = threads.shared.locate(blocks, at, word.itemsize) if space.is_shared(at) else at
+        memory = threads.memory
+        if space.is_shared(at):  # Atomics do not race, so they go straight to the memory.
+            memory, at = threads.shared, threads.shared.locate(blocks, at, word.itemsize)
         old, waiting = np.empty(at.size, word), np.arange(at.size)
         while waiting.size:
-            _, first = np.unique(places[waiting], return_index=True)
+            _, first = np.unique(at[waiting], return_index=True)
             turn, waiting = waiting[first], np.delete(waiting, first)
-            old[turn] = space.load(threads, blocks[turn], at[turn], word.itemsize)
+            old[turn] = memory.load(at[turn], word.itemsize)
             new = function(*(values[turn].view(element) for values in (old, *operands)))
-            space.store(threads, blocks[turn], at[turn], new.view(word))
+            memory.store(at[turn], new.view(word))
         returned = threads.to_all_lanes(old).view(DTYPES[kind])
         for index, write in enumerate(writers):
             write(threads.registers, returned[index :: len(writers)])

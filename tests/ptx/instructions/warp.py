@@ -86,12 +86,13 @@ def move_matrix(instruction):
 
 
 def _row_addresses(threads, addresses, matrices):
-    """Each eight lanes give the rows of one matrix. Returns their blocks and addresses, as [warps, rows]."""
+    """Each eight lanes give the rows of one matrix. Returns those lanes and their addresses, as [warps, rows]."""
     if threads.active is not None:
         by_warp = threads.active.reshape(-1, WARP)
         if (by_warp != by_warp[:, :1]).any():
             raise Fault("only part of a warp moves a matrix")
-    return [threads.of_active(each).reshape(-1, WARP)[:, : 8 * matrices] for each in (threads.block, addresses)]
+    lanes = threads.of_active(np.arange(addresses.size)).reshape(-1, WARP)[:, : 8 * matrices]
+    return lanes, addresses[lanes]
 
 
 def load_matrix(instruction):
@@ -119,9 +120,9 @@ def store_matrix(instruction):
     addresses, transposes = address_reader(instruction.operands[0]), instruction.has("trans")
 
     def step(threads):
-        blocks, at = _row_addresses(threads, addresses(threads.registers), len(readers))
+        lanes, at = _row_addresses(threads, addresses(threads.registers), len(readers))
         words = np.hstack([threads.of_active(read(threads.registers)).reshape(-1, WARP) for read in readers])
-        threads.store_shared(blocks, at, (_transposed(words) if transposes else words).view(WORDS[CHUNK]))
+        threads.store_shared(lanes, at, (_transposed(words) if transposes else words).view(WORDS[CHUNK]))
 
     return step
 

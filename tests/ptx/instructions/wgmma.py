@@ -103,6 +103,7 @@ def _shared_reader(descriptor, kind, rows, transposed):
         addresses = np.array([_chunk_addresses(each, rows, transposed) for each in descriptors])
         offsets = threads.shared.locate(threads.block[::WARPGROUP, None, None], addresses, CHUNK)
         threads.proxy.begin_async_read(offsets)
+        threads.races.check_async_read(offsets)
         threads.wgmma_reads.add(Pending(offsets))
         matrix = as_floats(threads.shared.load(offsets, CHUNK), kind)
         return matrix.mT if transposed else matrix
