@@ -1,22 +1,93 @@
-"""The command for a GPU machine, at toy size on the CPU."""
+"""The command for a GPU machine, rehearsed at toy size on the CPU."""
 
-import re
+import json
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks.card import plans
+from benchmarks.card.stages import Stage, StageRunner
+
 SCRIPT = Path(__file__).parents[3] / "benchmarks/gpu.py"
 
 
+def saved(folder):
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def command(folder, *arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"OUT": str(folder), "TOMLM_CACHE": str(folder / "cache"), **variables}
+    words = [sys.executable, SCRIPT, *arguments]
+    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+
+
+def rehearse(folder, *arguments, **variables):
+    done = command(folder, *arguments, "--toy", "--batches", "2", **variables)
+    assert done.returncode == 0, done.stdout + done.stderr + (folder / "log.txt").read_text()
+    return done.stdout, saved(folder)
+
+
+@pytest.mark.cuda
+def test_the_checks_carry_on_after_a_hang(tmp_path):
+    printed, results = rehearse(tmp_path, "check")
+    assert "skipped a hang: stopped after 3 s" in printed
+    assert "ok      float32: golden llama" in printed
+    assert "ok      float32: products are not cut to TF32" in printed
+    (device,) = [result for result in results if result["stage"] == "device"]
+    for backend in ("xla", *device["backends"]):
+        assert f"ok      toy, {backend} kernels, graphs off: log-probs are off by" in printed
+
+
+@pytest.mark.cuda
+def test_speeds_are_above_zero_and_a_fallback_is_labelled(tmp_path):
+    printed, results = rehearse(tmp_path, "speed", "--engines", "tomlm", TOMLM_KERNELS="xla")
+    for weights in ("bfloat16", "int4"):
+        decode, prefill = [result for result in results if result["stage"] == f"toy tomlm {weights}"]
+        assert decode["tokens_per_second"] == pytest.approx(2 / decode["step_seconds"])
+        assert min(decode["tokens_per_second"], decode["share_of_bandwidth"], prefill["prefill_seconds"]) > 0
+    assert printed.count("[FALLBACK: Using the plain XLA kernels: TOMLM_KERNELS=xla is set.]") == 4
+
+
+@pytest.mark.reference
+def test_transformers_is_timed_in_the_same_way(tmp_path):
+    _, results = rehearse(tmp_path, "speed", "--engines", "transformers")
+    assert results[-1]["stage"] == "toy transformers bfloat16"
+    assert results[-1]["tokens_per_second"] > 0
+
+
+@pytest.mark.cuda
+def test_with_no_gpu_the_real_command_stops_and_does_not_time_the_cpu(tmp_path):
+    done = command(tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1
+    assert "JAX cannot use the GPU" in done.stderr
+    assert [result["stage"] for result in saved(tmp_path)] == ["device"]
+
+
+def aborts():
+    yield {"text": "first"}
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def test_a_stage_that_aborts_keeps_its_results_and_fails_the_run(tmp_path):
+    runner = StageRunner(tmp_path, {})
+    assert [result["text"] for result in runner.run(Stage("doomed", f"{__name__}:aborts"))] == ["first"]
+    runner.deadline = 0
+    assert runner.run(Stage("late", f"{__name__}:aborts")) == []
+    assert [result["text"] for result in saved(tmp_path)] == ["first", "ended with status -6; see log.txt", "no time left"]
+    assert runner.failures == 2
+    assert "in aborts" in (tmp_path / "log.txt").read_text()
+
+
 @pytest.mark.parametrize(
-    "engine", [pytest.param("tomlm", marks=pytest.mark.cuda), pytest.param("transformers", marks=pytest.mark.reference)]
+    ("changes", "fails"),
+    [({}, False), ({"prompt": [-1, -2.2]}, True), ({"decoded": [-3.2]}, True), ({"decoded": [float("nan")]}, True)],
 )
-def test_the_gpu_command_checks_then_times(engine):
-    command = [sys.executable, SCRIPT, "--toy", "--batches", "2", "--engines", engine]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "ok     golden llama" in done.stdout
-    assert "ok     float32 is not TF32" in done.stdout
-    assert re.search(rf"toy +{engine} +batch  2 +-?\d+ tok/s +-?\d+% of bandwidth", done.stdout), done.stdout
+def test_a_model_fails_if_its_prefill_or_its_decoding_is_off(changes, fails):
+    reference = {"stage": "model", "prompt": [-1, -2], "decoded": [-3], "prefilled": [-3.01], "fallbacks": []}
+    assert plans.compare(reference | changes, reference)["failed"] is fails
