@@ -12,8 +12,8 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)  # The checkout, in place of this script's folder.
 
-from benchmarks.card import plans
-from benchmarks.card.stages import Stage, StageRunner
+from benchmarks.card import plans  # noqa: E402
+from benchmarks.card.stages import Stage, StageRunner  # noqa: E402
 
 ENGINES = ["tomlm", "vllm", "transformers"]
 

@@ -64,7 +64,9 @@ def speed(runner: StageRunner, engines: Sequence[str], batches: list[int], toy: 
             continue
         label = f"{name} {engine} bfloat16"
         if importlib.util.find_spec(engine):
-            runner.run(Stage(label, "benchmarks.card.peers:decode", common | {"engine": engine}, 300, is_required=False))
+            runner.run(
+                Stage(label, "benchmarks.card.peers:decode", common | {"engine": engine}, 300, is_required=False)
+            )
         else:
             runner.note({"stage": label, "text": "not installed", "status": "not installed"})
 

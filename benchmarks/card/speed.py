@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from benchmarks.card.models import random_model
 from benchmarks.card.stages import Result
 from benchmarks.card.timing import PROMPT_TOKENS, best_seconds, decode_result, fresh_prompts
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
+from tomlm.core.options import CompileOptions
 from tomlm.tools.gpu.report import step_bytes
 
 

@@ -113,7 +113,7 @@ def _load_cpp(build: str) -> bool:
 
     try:
         library.register(build)
-    except OSError as error:
+    except (OSError, AttributeError) as error:  # A library built from older sources lacks some handler.
         logger.warning(
             "The C++ kernels are missing (%s), so the CPU runs on XLA, several times slower. "
             "Install GCC or Clang, then reinstall tomlm.",

@@ -19,6 +19,7 @@ from typing import Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 
+from tomlm.core.files import cache_folder
 from tomlm.core.kernels.backends import installed_version
 from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.interface import Kernels
@@ -65,10 +66,6 @@ def failures(kernels: Kernels, checks: Iterable[C]) -> dict[C, str]:
             break
         pending = pending[len(problems) :]
     return {check: problem for check, record in records.items() if (problem := _known[record])}
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("TOMLM_CACHE") or Path.home() / ".cache/tomlm")
 
 
 def remember(kernels: Kernels, check: Check, problem: str | None) -> None:

@@ -5,10 +5,10 @@ import math
 import re
 from pathlib import Path
 
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.options import CompileOptions
 from tomlm.tools.gpu.report import pool_pages
 from tomlm.tools.gpu.steps import bucket_for, compile_step
 

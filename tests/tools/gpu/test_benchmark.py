@@ -79,7 +79,11 @@ def test_a_stage_that_aborts_keeps_its_results_and_fails_the_run(tmp_path):
     assert [result["text"] for result in runner.run(Stage("doomed", f"{__name__}:aborts"))] == ["first"]
     runner.deadline = 0
     assert runner.run(Stage("late", f"{__name__}:aborts")) == []
-    assert [result["text"] for result in saved(tmp_path)] == ["first", "ended with status -6; see log.txt", "no time left"]
+    assert [result["text"] for result in saved(tmp_path)] == [
+        "first",
+        "ended with status -6; see log.txt",
+        "no time left",
+    ]
     assert runner.failures == 2
     assert "in aborts" in (tmp_path / "log.txt").read_text()
 

@@ -8,11 +8,10 @@ import pytest
 
 from tests.support import GOLDENS, golden, tiny_compiled
 from tests.tools.gpu.programs import buffers, largest_constant
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
-from tomlm.core.contract.compiled import StepInput
 from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.core.options import CompileOptions
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
 from tomlm.tools.gpu.report import pool_pages
@@ -38,16 +37,14 @@ def test_the_cache_is_updated_in_place_and_no_weight_is_a_constant(name, phase):
     manifest = model.manifest
     placement, bucket = Placement(manifest, TARGETS["h100"].mesh()), bucket_for(manifest, phase)
     pages = (101,) * len(manifest.cache_groups)
-    each = placement.abstract((bucket.sequences,), "int32")
-    tables = tuple(placement.abstract((each.size, group.table_width), "int32") for group in manifest.cache_groups)
-    tokens, offsets = (placement.abstract((size,), "int32") for size in (bucket.tokens, each.size + 1))
+    inputs = manifest.programs[phase].abstract_inputs(bucket.counts)
     # The sampler takes longer to compile than these models do, and the real sizes cover it.
     lowered = placement.lower(
-        jax.jit(getattr(model, phase), donate_argnums=2),
+        jax.jit(model.functions[phase], donate_argnums=2),
         placement.abstract_weights(),
         {},
         placement.abstract_cache(pages),
-        StepInput(tokens, offsets, each, each, tables, each),
+        {name: placement.abstract(array.shape, array.dtype) for name, array in inputs.items()},
     )
     with no_compilation_cache():
         program = placement.compile(lowered)
