@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable
@@ -11,10 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from pydantic import ValidationError
 
 from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.layers.step import Devices
+from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
@@ -22,20 +21,25 @@ from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.problems import SpecError
+from tomlm.compiler.stored_plan import read_plan
 from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
-from tomlm.compiler.weights.sources import WeightSource, at_random, from_store, unpacked
+from tomlm.compiler.weights.sources import already_converted, at_random, from_store, unpacked
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import AdapterSite, Identity, Manifest, Rows
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.published import Packing
 from tomlm.core.formats.stores import Store
-from tomlm.core.kernels.choice import Dtype, choose_kernels
+from tomlm.core.kernels.base import Dtype
+from tomlm.core.kernels.choice import choose_kernels
+from tomlm.core.kernels.profile import GPU, profile_of
 
 log = logging.getLogger(__name__)
 
 
-def compile_model(source: Path | Source, options: CompileOptions | None = None) -> CompiledSpec:
-    """A path is a checkpoint's folder, or a spec file with literal sizes. Weights are read when asked for."""
+def compile_model(
+    source: Path | Source, options: CompileOptions | None = None, extra_ports: ExtraPorts | None = None
+) -> CompiledSpec:
+    """Compile a `Source`, a checkpoint's folder, or a spec file with literal sizes. Weights are read only later."""
     options = options or CompileOptions()
     if isinstance(source, Path):
         if source.is_file():
@@ -48,40 +52,36 @@ def compile_model(source: Path | Source, options: CompileOptions | None = None) 
     if options.random_weights:
         stated = [config.get(key) for config in (source.config, bound.scope.config) for key in ("dtype", "torch_dtype")]
         network = build_network(bound.plan, options, str(next(filter(None, stated), "float32")))
-        supplies = {each.name: at_random(each, packing) for each in network.wanted()}
+        sources = {each.name: at_random(each, packing) for each in network.weight_requests()}
         fingerprint = "random"
     else:
         store = source.open()
         network = build_network(bound.plan, options, _stored_dtype(store))
-        matching = Matcher(bound, network.wanted()).match(store.headers, packing)
+        matching = Matcher(bound, network.weight_requests()).match(store.headers, packing)
         if matching.problems:
             raise SpecError(matching.problems)
         network = _untie_if_needed(network, matching, store)
-        supplies = {each.name: from_store(store, matching.pieces[each.name], each.slot) for each in network.wanted()}
+        sources = {
+            each.name: from_store(store, matching.parts[each.name], each.slot) for each in network.weight_requests()
+        }
         fingerprint = store.fingerprint()
     if options.quantize and packing.encoding != "plain":
         log.info("Weights stored as %s stay so; only the others become %s.", packing.encoding, options.quantize)
 
     identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
     stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
-    return lower(network, supplies, Provenance(identity, stop_ids, _adapter_sites(bound, network)), options)
+    provenance = Provenance(identity, stop_ids, _adapter_sites(bound, network))
+    return lower(network, sources, provenance, options, extra_ports or ExtraPorts())
 
 
 def relower(plan: str, manifest: Manifest, read_weight: Callable[[str], Any], options: CompileOptions) -> CompiledSpec:
-    """Lower a compiled model again, for this machine and these options, from its plan and its durable weights."""
-    try:
-        network = build_network(Plan.model_validate_json(plan), options, manifest.kernels.dtype)
-    except ValidationError as error:
-        raise TomlmError(
-            f"The stored plan is not valid ({error.errors()[0]['msg']}). Compile the model again."
-        ) from None
-    if {each.name: each.slot.shape for each in network.wanted()} != {n: i.shape for n, i in manifest.weights.items()}:
+    """Lower a compiled model again, for this machine and these options, from its plan and its canonical weights."""
+    network = build_network(read_plan(plan), options, manifest.kernels.dtype)
+    requested = {request.name: request.slot.shape for request in network.weight_requests()}
+    if requested != {name: info.shape for name, info in manifest.weights.items()}:
         raise TomlmError("The stored plan and the stored weights do not belong together. Compile the model again.")
-    supplies = {
-        name: WeightSource(functools.partial(read_weight, name), info.encoding or "plain", info.group)
-        for name, info in manifest.weights.items()
-    }
-    return lower(network, supplies, Provenance(manifest.identity, manifest.stop_ids, manifest.adapter_sites), options)
+    sources = already_converted(manifest, read_weight)
+    return lower(network, sources, Provenance.of(manifest), options, ExtraPorts.of(manifest))
 
 
 def _bind_source(source: Source, options: CompileOptions) -> Bound:
@@ -99,10 +99,11 @@ def _bind_source(source: Source, options: CompileOptions) -> Bound:
 
 
 def build_network(plan: Plan, options: CompileOptions, stored_dtype: str) -> Network:
-    on_cpu = options.target is None and jax.default_backend() == "cpu"
-    dtype: Dtype = options.dtype or (
-        "bfloat16" if stored_dtype == "bfloat16" or (stored_dtype == "float16" and not on_cpu) else "float32"
-    )
+    """Build the modules, with the dtype and the kernels that suit the weights and the device."""
+    profile = GPU if options.target else profile_of(jax.default_backend())
+    # Rounding float16 to bfloat16 loses precision, which pays only on a device that computes in bfloat16.
+    is_narrow = stored_dtype == "bfloat16" or (stored_dtype == "float16" and profile.narrow_activations)
+    dtype: Dtype = options.dtype or ("bfloat16" if is_narrow else "float32")
     if options.dtype is None and stored_dtype != dtype:
         log.info("The weights are stored as %s, and run as %s.", stored_dtype, dtype)
     return Network(
@@ -113,9 +114,9 @@ def build_network(plan: Plan, options: CompileOptions, stored_dtype: str) -> Net
 def _untie_if_needed(network: Network, matching: Matching, store: Store) -> Network:
     """The network with a head of its own, if the config ties the head and a different one is stored."""
     plan = network.plan
-    if not plan.model.tied_head or HEAD not in matching.pieces:
+    if not plan.model.tied_head or HEAD not in matching.parts:
         return network
-    head, embedding = (unpacked(matching.pieces[name][0].tensors[0].read(store)) for name in (HEAD, EMBEDDING))
+    head, embedding = (unpacked(matching.parts[name][0].tensors[0].read(store)) for name in (HEAD, EMBEDDING))
     if np.array_equal(head, embedding):
         return network
     log.warning("The config ties the head to the embedding, but the stored head differs. Using the stored head.")
@@ -124,6 +125,7 @@ def _untie_if_needed(network: Network, matching: Matching, store: Store) -> Netw
 
 
 def _stored_dtype(store: Store) -> str:
+    """The dtype of most of the numbers that are not packed."""
     sizes: collections.Counter[str] = collections.Counter()
     for header in store.headers.values():
         if "float" in header.dtype.name and header.dtype.itemsize > 1:
@@ -132,14 +134,16 @@ def _stored_dtype(store: Store) -> str:
 
 
 def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
-    matcher, sites = Matcher(bound, network.wanted()), {}
-    for wanted in matcher.wanted:
-        if wanted.layer is not None and wanted.slot.kind == "linear" and not wanted.slot.experts:
-            for part in wanted.slot.parts:
-                candidates = list(matcher.candidates(wanted.layer, part))
-                modules = [module for each in candidates if each.rows == candidates[0].rows for module in each.modules]
-                rows = candidates[0].rows if candidates else Rows(groups=1, stride=part.size, start=0, size=part.size)
-                sites[layer_prefix(wanted.layer) + part.role] = AdapterSite(
-                    modules=tuple(modules), rows=rows, inputs=wanted.slot.inputs
-                )
+    """A site for each part of each linear map in a layer, other than the experts' maps."""
+    requests = network.weight_requests()
+    matcher, sites = Matcher(bound, requests), {}
+    for request in requests:
+        if request.layer is None or request.slot.kind != "linear" or request.slot.experts:
+            continue
+        for part in request.slot.parts:
+            candidates = list(matcher.candidates(request.layer, part))
+            rows = candidates[0].rows if candidates else Rows(groups=1, stride=part.size, start=0, size=part.size)
+            modules = tuple(module for each in candidates if each.rows == rows for module in each.modules)
+            site = AdapterSite(modules=modules, rows=rows, inputs=request.slot.inputs)
+            sites[layer_prefix(request.layer) + part.role] = site
     return sites

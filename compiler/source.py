@@ -1,4 +1,4 @@
-"""What is compiled: a config, weights, and the folder that they came from."""
+"""The compiler's input: a config, weights, and the folder that they came from."""
 
 import dataclasses
 import hashlib
@@ -8,9 +8,8 @@ from typing import Any
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member, read_json
-from tomlm.core.formats.orbax import OrbaxStore, is_orbax
-from tomlm.core.formats.safetensors import SafetensorsStore
-from tomlm.core.formats.stores import Store, TreeStore
+from tomlm.core.formats.opening import open_store
+from tomlm.core.formats.stores import Store
 
 MAX_CONFIG_BYTES = 2**24
 
@@ -19,7 +18,7 @@ MAX_CONFIG_BYTES = 2**24
 class Source:
     config: dict[str, Any]
     weights: Any = None
-    """A folder of safetensors or from Orbax, a pytree, or None."""
+    """A checkpoint's folder, a pytree, or None."""
     tokenizer: Path | None = None
     """The folder with the tokenizer, if that is not the one with the weights."""
 
@@ -36,18 +35,18 @@ class Source:
     def open(self) -> Store:
         if self.weights is None:
             raise TomlmError("A spec alone has no weights. Give a checkpoint with --spec, or pass --random-weights.")
-        if self.folder is None:
-            return TreeStore(self.weights)
-        return OrbaxStore(self.folder) if is_orbax(self.folder) else SafetensorsStore(self.folder)
+        return open_store(self.weights)
 
     def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
+        """Every `eos_token_id` that any of the checkpoint's configs lists."""
         configs = [self.config, decoder_config]
         if generation := self._file("generation_config.json"):
             configs.append(read_json(generation, MAX_CONFIG_BYTES))
-        listed = [config.get("eos_token_id") for config in configs]
-        ids = [
-            each for value in listed if value is not None for each in (value if isinstance(value, list) else [value])
-        ]
+        ids = []
+        for config in configs:
+            value = config.get("eos_token_id")
+            if value is not None:
+                ids += value if isinstance(value, list) else [value]
         if wrong := [each for each in ids if type(each) is not int]:
             raise TomlmError(f"The config's eos_token_id must be an id or a list of ids, but it holds {wrong[0]!r}.")
         return tuple(sorted(set(ids)))

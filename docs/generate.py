@@ -13,13 +13,15 @@ from pydantic.fields import FieldInfo
 from tomlm.authoring import Golden
 from tomlm.authoring.catalog import describe_part
 from tomlm.compiler.expr import expressions, formulas
-from tomlm.compiler.plan.base import Branch, Node, Norm
-from tomlm.compiler.plan.model import LayerPlan, Plan, Tables
-from tomlm.compiler.plan.roles import ROLES
+from tomlm.compiler.layers.branches import BRANCH_KINDS
+from tomlm.compiler.plan.base import Node, Norm
+from tomlm.compiler.plan.branch import BranchPlan
+from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import KINDS
 from tomlm.compiler.spec.reader import read_spec, shipped_parts, shipped_specs
+from tomlm.compiler.spec.tables import settings_tables, weight_roles
 
 DOCS = Path(__file__).parent
 GOLDENS = DOCS.parent / "tests" / "goldens"
@@ -59,6 +61,8 @@ def row(name: str, field: FieldInfo) -> list[str]:
         kind = code(typing.get_args(first))
     else:
         kind = TYPE_NAMES.get(first) or ("norm" if issubclass(first, Norm) else "table")
+    if name == "kind":
+        return ["`kind`", code(BRANCH_KINDS), "", field.description or ""]
     if name == "blocks":
         default = ["+".join(block) for block in default]
     if field.is_required():
@@ -115,31 +119,24 @@ def spec_reference() -> Iterator[str]:
     )
     yield "## Settings"
     described: dict[tuple[type, str], str] = {}
-    for name in dict.fromkeys(["model", "norm", *Tables.model_fields]):
-        for node in nodes(Tables.model_fields[name]):
-            if issubclass(node, Branch) and (Branch, "scale") not in described:
-                yield from sections(Branch, "", described, title="Every branch")
+    for name in dict.fromkeys(["model", "norm", *settings_tables().model_fields]):
+        for node in nodes(settings_tables().model_fields[name]):
+            if issubclass(node, BranchPlan) and (BranchPlan, "scale") not in described:
+                yield from sections(BranchPlan, "", described, title="Every branch")
             yield from sections(node, name, described)
     yield "## Weight roles"
-    for name, roles in ROLES.items():
+    for name, roles in weight_roles().items():
         yield f"### `[{'.'.join(filter(None, ['weights', name]))}]`"
         yield table(["Role", "Tensor"], [[f"`{role}`", meaning] for role, meaning in roles.items()])
 
 
-def mixers(layer: LayerPlan) -> Iterator[str]:
-    if attention := layer.attention:
-        yield "latent attention" if attention.type == "mla" else "attention"
-        yield from (option for option in ("window", "sinks") if getattr(attention, option))
-    if layer.recurrent:
-        yield layer.recurrent.type
-
-
 def summary(plans: list[Plan]) -> list[str]:
     layers = [layer for plan in plans for layer in plan.layers]
+    branches = [branch for layer in layers for branch in layer.branches.values()]
     columns = [
-        {name for layer in layers for name in mixers(layer)},
-        {layer.position.scheme for layer in layers if layer.attention},
-        {kind for layer in layers for kind, used in (("dense", layer.ffn), ("routed", layer.moe)) if used},
+        {trait for branch in branches if BRANCH_KINDS[branch.kind].mixes_tokens for trait in branch.traits()},
+        {layer.position.scheme for layer in layers if "position" in layer.tables},
+        {trait for branch in branches if not BRANCH_KINDS[branch.kind].mixes_tokens for trait in branch.traits()},
     ]
     return [", ".join(sorted(column)) for column in columns]
 

@@ -12,7 +12,7 @@ def primitives(plan: Plan) -> frozenset[str]:
     """Each choice made and each option set, without its numbers: `attention.window`, `position.scheme=alibi`."""
     return frozenset(
         {*_of(plan.model, "model")}
-        | {primitive for layer in plan.layers for name, node in layer if node for primitive in _of(node, name)}
+        | {primitive for layer in plan.layers for name, node in layer.tables.items() for primitive in _of(node, name)}
     )
 
 
@@ -32,7 +32,7 @@ def _of(node: Node, table: str) -> Iterator[str]:
         if isinstance(value, Node):
             yield key
             yield from _of(value, "norm" if isinstance(value, Norm) else key)
-        elif value == field.default:
+        elif value == field.default or name == "kind":
             continue
         elif isinstance(value, str):
             is_choice = re.fullmatch(r"\w+", value)

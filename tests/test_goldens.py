@@ -32,7 +32,11 @@ def other_layouts(plan):
     """The layouts that would hold the cache otherwise than the spec does. A ring with no window is paged."""
 
     def held(forced):
-        asked = [(forced or layer.kv.layout, layer.attention.window) for layer in plan.layers if layer.attention]
+        asked = [
+            (forced or layer.kv.layout, layer.branches["attention"].window)
+            for layer in plan.layers
+            if "attention" in layer.branches
+        ]
         return ["paged" if layout == "ring" and not window else layout for layout, window in asked]
 
     seen = [held(None)]

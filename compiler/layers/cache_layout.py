@@ -1,23 +1,21 @@
-"""Sort the layers' caches into groups that can share a page table."""
+"""Sort the branches' caches into groups that can share a block table."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Literal
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-import jax
-
-from tomlm.compiler.layers.attention import AttentionModule
+from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.layer import Layer
-from tomlm.compiler.layers.recurrent import RecurrentModule
 from tomlm.compiler.layers.step import Devices
-from tomlm.compiler.plan.attention import KvLayout
+from tomlm.compiler.plan.layer import KvLayout
 from tomlm.core.contract.manifest import CacheGroup, PageArray
-
-_Kind = tuple[KvLayout | Literal["state"], int | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class CachePlace:
+    """Where one cache of one branch is: its group, and its arrays among those of the group."""
+
     group: int
     arrays: slice
 
@@ -25,44 +23,57 @@ class Place:
 @dataclasses.dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...]
-    places: tuple[dict[str, Place], ...]
-    """For each layer, where each of its branches keeps its arrays."""
+    places: tuple[dict[str, tuple[CachePlace, ...]], ...]
+    """For each layer and each of its branches, a place for each of the branch's needs."""
+
+
+class _GroupKey(NamedTuple):
+    """Caches that agree on these share a group."""
+
+    layout: KvLayout | Literal["state"]
+    window: int | None = None
 
 
 def lay_out(
     layers: Sequence[Layer], devices: Devices, forced: KvLayout | None, max_context: int, max_step_tokens: int
 ) -> CacheLayout:
-    members: dict[_Kind, list[PageArray]] = {}
-    places: list[dict[str, Place]] = []
+    """`forced` takes the place of the layouts that the spec asks for."""
+    members: dict[_GroupKey, list[PageArray]] = {}
+
+    def place(need: CacheNeed) -> CachePlace:
+        key = _group_key(need, forced)
+        arrays = members.setdefault(key, [])
+        start = len(arrays)
+        arrays += [PageArray(shape=page.shape, dtype=page.dtype.name) for page in need.pages]
+        return CachePlace(list(members).index(key), slice(start, len(arrays)))
+
+    places: list[dict[str, tuple[CachePlace, ...]]] = []
     for layer in layers:
         here = {}
-        for name, kind, pages in _needs(layer, devices, forced):
-            arrays = members.setdefault(kind, [])
-            here[name] = Place(list(members).index(kind), slice(len(arrays), len(arrays) + len(pages)))
-            arrays += [PageArray(shape=page.shape, dtype=page.dtype.name) for page in pages]
-        if layer.plan.kv_from is not None:
-            here["attention"] = places[layer.plan.kv_from]["attention"]
+        for name in layer.plan.layer.branches:
+            lender = layer.plan.branches[name].cache_from
+            if lender is None:
+                here[name] = tuple(place(need) for need in layer.branches[name].cache_needs(devices))
+            else:
+                here[name] = places[lender][name]
         places.append(here)
 
     groups = []
     for (layout, window), arrays in members.items():
-        page_size = max_context if layout == "state" else devices.kernels.page_size
-        width = -(-max_context // page_size)
+        page_size = max_context if layout == "state" else devices.profile.page_size
+        width = math.ceil(max_context / page_size)
         if window is not None:  # One page more, since neither end of a window need fall on a page's edge.
-            width = min(width, -(-(window + max_step_tokens) // page_size) + 1)
+            width = min(width, math.ceil((window + max_step_tokens) / page_size) + 1)
         groups.append(
             CacheGroup(layout=layout, page_size=page_size, table_width=width, window=window, arrays=tuple(arrays))
         )
     return CacheLayout(tuple(groups), tuple(places))
 
 
-def _needs(
-    layer: Layer, devices: Devices, forced: KvLayout | None
-) -> Iterator[tuple[str, _Kind, tuple[jax.ShapeDtypeStruct, ...]]]:
-    for name, branch in layer.branches.items():
-        if isinstance(branch, RecurrentModule):
-            yield name, ("state", None), branch.page_shapes(devices)
-        elif isinstance(branch, AttentionModule) and layer.plan.kv_from is None:
-            layout, window = forced or layer.plan.kv.layout, branch.shape.window
-            kind: _Kind = (layout, None) if layout != "ring" else ("ring", window) if window else ("paged", None)
-            yield name, kind, devices.kernels.page_shapes(branch.shape)
+def _group_key(need: CacheNeed, forced: KvLayout | None) -> _GroupKey:
+    if need.layout == "state":
+        return _GroupKey("state")
+    layout = forced or need.layout
+    if layout != "ring":
+        return _GroupKey(layout)
+    return _GroupKey("ring", need.window) if need.window else _GroupKey("paged")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 import jax
@@ -10,22 +9,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tomlm.compiler.layers.attention import AttentionModule, CacheDtype
-from tomlm.compiler.layers.branch import Memory
+from tomlm.compiler.layers.branch import BranchCache, CacheDtype
 from tomlm.compiler.layers.cache_layout import CacheLayout, lay_out
-from tomlm.compiler.layers.ends import Ends
-from tomlm.compiler.layers.layer import Layer
+from tomlm.compiler.layers.embedding import Embedding, LMHead
+from tomlm.compiler.layers.layer import Layer, LayerCaches, LayerResult
 from tomlm.compiler.layers.position import rotation
-from tomlm.compiler.layers.step import Devices, Rotation, Step
+from tomlm.compiler.layers.step import Devices, Rotation, StepContext
 from tomlm.compiler.layers.weight import Slot, Weight
-from tomlm.compiler.plan.attention import KvLayout
+from tomlm.compiler.plan.layer import KvLayout
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Rope
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Weights
 from tomlm.core.contract.programs import block_table
-from tomlm.core.kernels.choice import Dtype
+from tomlm.core.kernels.base import Dtype
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -37,19 +35,36 @@ class Blueprint(Generic[M]):
         self.module = module
         self._graph, state = nnx.split(module)
         flat = dict(nnx.to_flat_state(state))
+        # These names are stored in artifacts, so renaming a module's attribute needs a migration.
         self._paths = {".".join(map(str, path)).removeprefix("branches."): path for path in flat}
         self.slots: dict[str, Slot] = {name: flat[path].get_value() for name, path in self._paths.items()}
 
     def pick(self, weights: Weights, prefix: str) -> Weights:
+        """This module's weights, out of the model's, where their names start with `prefix`."""
         return {name: weights[prefix + name] for name in self.slots}
 
     def fill(self, weights: Weights) -> M:
+        """A copy of the module that holds these weights, ready to be called."""
         state = nnx.from_flat_state({path: Weight(weights[name]) for name, path in self._paths.items()})
         return nnx.merge(self._graph, state)
 
 
-def layer_prefix(layer: int | None) -> str:
-    return "" if layer is None else f"layers.{layer}."
+def layer_prefix(layer: int) -> str:
+    """How the names of a layer's weights and adapter sites start."""
+    return f"layers.{layer}."
+
+
+def block_names(plan: Plan, layer: int) -> list[str]:
+    """The names of the residual stream after each block of a layer, such as `layers.3.attention`."""
+    return [layer_prefix(layer) + "+".join(block) for block in plan.layers[layer].layer.blocks]
+
+
+def hidden_state_names(plan: Plan) -> list[str]:
+    """Every point at which the residual stream can be read: after the embedding, each block and each layer."""
+    names = ["embedding"]
+    for layer in range(len(plan.layers)):
+        names += [*block_names(plan, layer), f"layers.{layer}"]
+    return names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,68 +77,84 @@ class WeightRequest:
 
 
 class Network:
+    """A plan's modules, built for some devices. It holds no weights: each call is given them."""
+
     def __init__(self, plan: Plan, devices: Devices, cache_dtype: CacheDtype) -> None:
         self.plan, self.devices, self.cache_dtype = plan, devices, cache_dtype
-        self.ends = Blueprint(Ends(plan, devices))
+        self.embedding = Blueprint(Embedding(plan, devices))
         distinct = {each: Blueprint(Layer(each, plan.model, devices, cache_dtype)) for each in set(plan.layers)}
         self.layers = [distinct[each] for each in plan.layers]
+        self.lm_head = Blueprint(LMHead(plan.model, devices))
 
     @classmethod
     def plain(cls, plan: Plan, platform: str = "cpu", dtype: Dtype = "float32") -> "Network":
-        """On one device, with the XLA kernels."""
+        """The network on one device, with the XLA kernels."""
         return cls(plan, Devices(Kernels(platform, dtype)), dtype)
 
     def attention_shapes(self) -> list[AttentionShape]:
         branches = (branch for layer in self.layers for branch in layer.module.branches.values())
-        return list(dict.fromkeys(branch.shape for branch in branches if isinstance(branch, AttentionModule)))
+        return list(dict.fromkeys(shape for branch in branches for shape in branch.attention_shapes()))
 
     def cache_layout(self, forced: KvLayout | None, max_context: int, max_step_tokens: int) -> CacheLayout:
         return lay_out([layer.module for layer in self.layers], self.devices, forced, max_context, max_step_tokens)
 
-    def wanted(self) -> Iterator[WeightRequest]:
-        yield from (WeightRequest(name, None, slot) for name, slot in self.ends.slots.items())
+    def weight_requests(self) -> list[WeightRequest]:
+        outside_layers = self.embedding.slots | self.lm_head.slots
+        requests = [WeightRequest(name, None, outside_layers[name]) for name in sorted(outside_layers)]
         for index, layer in enumerate(self.layers):
-            yield from (WeightRequest(layer_prefix(index) + name, index, slot) for name, slot in layer.slots.items())
+            requests += [WeightRequest(layer_prefix(index) + name, index, slot) for name, slot in layer.slots.items()]
+        return requests
 
     def forward(
         self, layout: CacheLayout, decoding: bool, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays
-    ) -> tuple[dict[str, Float[Array, "tokens _width"]], Cache]:
-        """The residual stream after each stage, by label, and the cache. The last stage is what the head reads."""
-        batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
-        step = Step(self.devices, batch, adapter_slots=inputs["adapter_slots"][batch.owners] if adapters else None)
-        turns = dict.fromkeys(layer.rotation for layer in self.plan.layers if layer.rotation)
-        rotations = {turn: self._rotation(*turn, batch, inputs["total_lengths"][batch.owners]) for turn in turns}
-        arrays = [list(group) for group in cache]
+    ) -> tuple[Arrays, Cache]:
+        """Run one step, and return the hidden states and the new cache.
 
-        ends = self.ends.fill(weights)
-        x = ends.enter(inputs["tokens"], step)
-        side = None if ends.side is None else ends.side(inputs["tokens"], x, step)
-        stages = {"embedding": x}
-        for index, (plan, layer) in enumerate(zip(self.plan.layers, self.layers, strict=True)):
-            prefix, places = layer_prefix(index), layout.places[index]
-            memories = {
-                name: Memory(tuple(arrays[at.group][at.arrays]), inputs[block_table(at.group)])
-                for name, at in places.items()
+        The states are those of `hidden_state_names`, and `hidden`, which is what the head reads.
+        """
+        batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
+        if "positions" in inputs:
+            batch = dataclasses.replace(batch, positions=inputs["positions"])
+        adapter_slots = inputs["adapter_slots"][batch.owners] if adapters else None
+        step = StepContext(self.devices, batch, adapter_slots=adapter_slots)
+        rotations = {
+            (rope, width): self._rotation(rope, width, batch, inputs["total_lengths"][batch.owners])
+            for rope, width in self.plan.rotations
+        }
+        groups = [list(group) for group in cache]
+
+        embedding = self.embedding.fill(weights)
+        x = embedding(inputs["tokens"], step)
+        side = None if embedding.side is None else embedding.side(inputs["tokens"], x, step)
+        states = {"embedding": x}
+        for index, (layer, places) in enumerate(zip(self.layers, layout.places, strict=True)):
+            prefix = layer_prefix(index)
+            caches = {
+                name: tuple(
+                    BranchCache(tuple(groups[at.group][at.arrays]), inputs[block_table(at.group)]) for at in own
+                )
+                for name, own in places.items()
             }
-            here = dataclasses.replace(
+            layer_step = dataclasses.replace(
                 step,
                 adapters={
                     site.removeprefix(prefix): each for site, each in adapters.items() if site.startswith(prefix)
                 },
-                rotation=rotations[plan.rotation] if plan.rotation else None,
+                rotations={width: rotations[rope, width] for rope, width in layer.module.plan.rotations},
                 side_input=None if side is None else side[:, index],
             )
-            streams, pools = _run_layer(layer, layer.pick(weights, prefix), x, memories, here)
-            for name, at in places.items():
-                arrays[at.group][at.arrays] = pools[name]
-            stages |= {prefix + "+".join(block): each for block, each in zip(plan.layer.blocks, streams, strict=True)}
-            x = streams[-1]
-        stages["final_norm"] = step.as_operand(ends.leave(x, step))
-        return stages, tuple(map(tuple, arrays))
+            streams, pools = _run_layer(layer, layer.pick(weights, prefix), x, caches, layer_step)
+            for name, own in places.items():
+                for at, pool in zip(own, pools[name], strict=True):
+                    groups[at.group][at.arrays] = pool
+            states |= zip(block_names(self.plan, index), streams, strict=True)
+            x = states[f"layers.{index}"] = streams[-1]
+        states["hidden"] = step.as_operand(self.lm_head.fill(weights).final_hidden(x, step))
+        return states, tuple(map(tuple, groups))
 
     def _rotation(self, rope: Rope, width: int, batch: Batch, total_lengths: Int[Array, " tokens"]) -> Rotation:
         table = functools.partial(rotation, rope, width, batch.positions, total_lengths)
-        if self.devices.kernels.platform != "cpu":
+        if not self.devices.profile.is_host:
             return table()
         # XLA:CPU would fuse cos and sin into every layer, and work them out for each head. Only a branch stops it.
         turn: Rotation = jax.lax.cond(
@@ -131,14 +162,14 @@ class Network:
         )
         return turn
 
-    def head(
+    def logits(
         self, weights: Weights, rows: Float[Array, "rows width"], live: Int[Array, ""]
     ) -> Float[Array, "rows vocab"]:
-        return self.ends.fill(weights).logits(rows, live, self.devices)
+        return self.lm_head.fill(weights).logits(rows, live, self.devices)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_layer(
-    layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], memories: dict[str, Memory], step: Step
-) -> tuple[list[Float[Array, "tokens hidden"]], dict[str, Pool]]:
-    return layer.fill(weights)(x, memories, step)
+    layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
+) -> LayerResult:
+    return layer.fill(weights)(x, caches, step)

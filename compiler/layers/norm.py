@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from tomlm.compiler.layers.step import Step
+from tomlm.compiler.layers.step import StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
 from tomlm.compiler.plan.base import Norm
 
 
-class Normalizer(nnx.Module):
-    """Normalises each run of `span` elements, then applies a gain of `size` elements, repeated to fit.
+class NormModule(nnx.Module):
+    """A norm over each run of `span` elements, and then a gain of `size` elements, which is repeated to fit.
 
     With no plan, it changes nothing. `units` is set where devices share the gain out.
     """
@@ -21,7 +21,7 @@ class Normalizer(nnx.Module):
         self.gain = vector(role, size, units) if plan and plan.gain != "none" else None
         self.bias = Weight(Slot("bias", (Part(role, size, units),))) if plan and plan.bias else None
 
-    def __call__(self, x: Float[Array, "tokens *width"], step: Step) -> Float[Array, "tokens *width"]:
+    def __call__(self, x: Float[Array, "tokens *width"], step: StepContext) -> Float[Array, "tokens *width"]:
         if self.plan is None:
             return x
         tokens = x.shape[0]
@@ -31,7 +31,7 @@ class Normalizer(nnx.Module):
             local = values.mean(-1, keepdims=True)
             if runs.shape[-1] == self.span:
                 return local
-            # The run is spread over neighbouring devices.
+            # The run is sharded over neighbouring devices.
             sharing = step.devices.tp * self.span // self.size
             means = jax.lax.all_gather(local, "tp")
             return jax.lax.dynamic_slice_in_dim(means, step.devices.index("tp") // sharing * sharing, sharing).mean(0)

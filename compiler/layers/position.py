@@ -11,7 +11,7 @@ from tomlm.compiler.plan import position as plan
 
 
 def frequencies(rope: plan.Rope, head_dim: int, *, long: bool = False) -> Float[np.ndarray, " pairs"]:
-    """Radians per position. Worked in float32, as the models were trained."""
+    """The radians that each pair turns per position. They are worked out in float32, as in training."""
     width = rope.rotated(head_dim)
     pairs = np.arange(width // 2, dtype=np.float32)
     plain: np.ndarray = 1 / np.float32(rope.base) ** (2 * pairs / width)
@@ -60,7 +60,7 @@ def magnitude(scaling: plan.Scaling) -> float:
 def rotation(
     rope: plan.Rope, head_dim: int, positions: Int[Array, " tokens"], total_lengths: Int[Array, " tokens"]
 ) -> Rotation:
-    """Cos and sin for each token, whose sequence is known to reach its `total_lengths`."""
+    """The cos and sin for each token. `total_lengths` tells how long its sequence is known to be."""
     rates = jnp.asarray(frequencies(rope, head_dim))[None]
     if isinstance(rope.scaling, plan.LongScaling):
         is_long = total_lengths[:, None] > rope.scaling.original_max_position_embeddings
@@ -72,7 +72,7 @@ def rotation(
 def rotate(
     x: Float[Array, "tokens heads width"], scheme: plan.Position, turn: Rotation | None
 ) -> Float[Array, "tokens heads width"]:
-    """The result is always in halves. Queries and keys are reordered alike, so their products are unchanged."""
+    """Apply RoPE, and lay the pairs out in halves. Queries and keys are reordered alike, which keeps their products."""
     if turn is None or not isinstance(scheme, plan.Rope):
         return x
     cos, sin = (table[:, None, :] for table in turn)
@@ -85,13 +85,14 @@ def rotate(
 
 
 def slopes(alibi: plan.Alibi, heads: int) -> Float[Array, " heads"]:
-    """A geometric series for the largest power of two of heads; the heads left over fall between its terms."""
+    """ALiBi's slopes: a geometric series for the largest power of two of heads, and the rest between its terms."""
     whole = 2 ** int(math.log2(heads))
     steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
     return jnp.asarray(alibi.scale * 2 ** (-alibi.max_bias * steps / whole), jnp.float32)
 
 
 def waves(scheme: plan.Sinusoidal, positions: Int[Array, " tokens"], width: int) -> Float[Array, "tokens width"]:
+    """The sinusoidal embedding of each position."""
     rates = jnp.asarray(10_000 ** (-np.arange(width // 2) / (scheme.steps or width // 2)), jnp.float32)
     angles = (positions + scheme.offset)[:, None].astype(jnp.float32) * rates[None]
     return jnp.pad(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1), ((0, 0), (0, width % 2)))

@@ -11,9 +11,11 @@ from tomlm.compiler.layers.weight import Part
 from tomlm.core.contract.compiled import Adapters
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import Batch
+from tomlm.core.kernels.profile import DeviceProfile, profile_of
 
 Axis = Literal["tp", "ep"]
 Rotation = tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]]
+"""The cos and sin of RoPE's angles."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,20 +26,28 @@ class Devices:
     tp: int = 1
     ep: int = 1
 
+    @property
+    def profile(self) -> DeviceProfile:
+        return profile_of(self.kernels.platform)
+
     def index(self, axis: Axis) -> Int[Array, ""] | int:
+        """This device's place along an axis of the mesh."""
         return jax.lax.axis_index(axis) if getattr(self, axis) > 1 else 0
 
     def sum(self, x: Array, *axes: Axis) -> Array:
-        spread = tuple(axis for axis in axes if getattr(self, axis) > 1)
-        if not spread:
+        """The sum of `x` over the devices along these axes."""
+        sharded = tuple(axis for axis in axes if getattr(self, axis) > 1)
+        if not sharded:
             return x
-        total: Array = jax.lax.psum(x.astype(self.kernels.activation_dtype), spread)
+        total: Array = jax.lax.psum(x.astype(self.kernels.activation_dtype), sharded)
         return total.astype(x.dtype)
 
     def units_here(self, units: int) -> int:
+        """How many of these heads or channels one device holds. With too few to go round, it holds a copy of one."""
         return max(units // self.tp, 1)
 
     def size_here(self, part: Part) -> int:
+        """How many of the part's rows one device holds."""
         return part.size // part.units * self.units_here(part.units) if part.units else part.size
 
     def share(self, whole: Array, axis: int, units: int) -> Array:
@@ -51,14 +61,18 @@ class Devices:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Step:
+class StepContext:
+    """Everything that a layer reads besides its weights, its cache and the residual stream."""
+
     devices: Devices = dataclasses.field(metadata={"static": True})
     batch: Batch
     adapters: Adapters = dataclasses.field(default_factory=dict)
-    """This layer's, by role."""
+    """This layer's LoRA factors, by role."""
     adapter_slots: Int[Array, " tokens"] | None = None
-    rotation: Rotation | None = None
+    rotations: dict[int, Rotation] = dataclasses.field(default_factory=dict)
+    """This layer's RoPE, by the width of the vectors that it turns."""
     side_input: Float[Array, "tokens width"] | None = None
 
     def as_operand(self, x: Array) -> Array:
+        """Cast to the dtype that kernels take their activations in."""
         return jnp.asarray(x, self.devices.kernels.activation_dtype)

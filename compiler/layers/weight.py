@@ -8,7 +8,7 @@ from flax import nnx
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Rows of a weight that play one role in the spec's weight map."""
+    """The rows of a weight that play one role in the spec's weight map."""
 
     role: str
     size: int
@@ -26,7 +26,10 @@ class Slot:
     parts: tuple[Part, ...]
     inputs: int = 0
     input_units: int = 0
+    """As `Part.units`, for the columns. The devices' products are then summed."""
     experts: int = 0
+    active_experts: int = 0
+    """How many of the experts each token reads."""
 
     @property
     def rows(self) -> int:
@@ -41,11 +44,12 @@ class Slot:
         return 1 if self.experts else 0
 
     def shape_with(self, rows: int) -> tuple[int, ...]:
+        """The shape with another number of rows. An axis of size 0 is one that the weight lacks."""
         return tuple(size for size in (self.experts, rows, self.inputs) if size)
 
 
 class Weight(nnx.Param[Any]):
-    """Holds a `Slot` until the step is traced, and then this device's share of the weight."""
+    """A parameter that holds a `Slot` until the step is traced, and then this device's share of the weight."""
 
 
 def vector(role: str, size: int, units: int = 0) -> Weight:

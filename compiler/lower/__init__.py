@@ -1,1 +1,1 @@
-"""From a network and its weights to the compiled result."""
+"""Lowering: a network and its weights become a manifest and a function for each program."""

@@ -1,4 +1,4 @@
-"""From a plan and a supply of weights to the compiled result: a manifest and three functions."""
+"""Lower a network and the sources of its weights to the compiled result: a manifest, and a function a program."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import chex
 
 from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.network import Network
+from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.shard import shard
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
@@ -17,11 +18,11 @@ from tomlm.compiler.weights.canonical import convert, describe
 from tomlm.compiler.weights.sources import WeightSource
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase
-from tomlm.core.contract.programs import text_programs
+from tomlm.core.contract.programs import Program, text_programs
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.choice import KernelChoice, check_kernels
-from tomlm.core.kernels.profile import DeviceProfile, profile_of
+from tomlm.core.kernels.profile import DeviceProfile
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +35,23 @@ class Provenance:
     stop_ids: tuple[int, ...]
     adapter_sites: dict[str, AdapterSite]
 
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Provenance":
+        return cls(manifest.identity, manifest.stop_ids, manifest.adapter_sites)
+
 
 def lower(
-    network: Network, supplies: Mapping[str, WeightSource], provenance: Provenance, options: CompileOptions
+    network: Network,
+    sources: Mapping[str, WeightSource],
+    provenance: Provenance,
+    options: CompileOptions,
+    extra_ports: ExtraPorts,
 ) -> CompiledSpec:
     plan, devices = network.plan, network.devices
-    if options.ep > 1 and not any(layer.moe for layer in plan.layers):
+    requests = network.weight_requests()
+    if options.ep > 1 and not any(request.slot.experts for request in requests):
         raise TomlmError("--ep spreads experts over devices, and this model has none. Use --tp.")
-    weights = {
-        each.name: describe(each.slot, supplies[each.name], devices, options.quantize) for each in network.wanted()
-    }
+    weights = {each.name: describe(each.slot, sources[each.name], devices, options.quantize) for each in requests}
     shapes = network.attention_shapes()
     shares = (info.share(options.tp, options.ep) for info in weights.values())
     kernels = check_kernels(devices.kernels, shapes, [each for each in shares if isinstance(each, Matrix)])
@@ -51,15 +59,17 @@ def lower(
         network = Network(plan, dataclasses.replace(devices, kernels=kernels), network.cache_dtype)
 
     max_context = _max_context(plan, options.max_context)
-    profile = profile_of(kernels.platform)
+    profile = devices.profile
     buckets = _buckets(profile, options)
     longest_step = max(bucket.tokens for bucket in buckets if bucket.phase == "prefill")
     layout = network.cache_layout(options.kv_layout, max_context, longest_step)
-    if options.kv_layout == "ring" and not any(shape.window for shape in shapes):
+    if options.kv_layout == "ring" and not any(group.layout == "ring" for group in layout.groups):
         log.warning("No layer of this model has a window, so the ring layout has no effect: its cache stays paged.")
     phases: tuple[Phase, ...] = ("prefill", "decode")
     hidden_size = plan.model.embedding_width or plan.model.hidden
     table_widths = [group.table_width for group in layout.groups]
+    usual = text_programs(table_widths, hidden_size, plan.model.vocab, profile.activation_dtype(kernels.dtype))
+    programs = usual | {phase: extra_ports.added_to(usual[phase], plan) for phase in phases}
     manifest = Manifest(
         identity=provenance.identity,
         vocab_size=plan.model.vocab,
@@ -67,7 +77,7 @@ def lower(
         max_context=max_context,
         stop_ids=provenance.stop_ids,
         prefill_again_past=min(plan.rope_thresholds, default=None),
-        programs=text_programs(table_widths, hidden_size, plan.model.vocab, profile.activation_dtype(kernels.dtype)),
+        programs=programs,
         buckets=buckets,
         cache_groups=layout.groups,
         weights=weights,
@@ -83,35 +93,37 @@ def lower(
         ep=options.ep,
     )
     functions = {
-        "prefill": functools.partial(_step, network, layout, False),
-        "decode": functools.partial(_step, network, layout, True),
+        "prefill": functools.partial(_step, network, layout, programs["prefill"], False),
+        "decode": functools.partial(_step, network, layout, programs["decode"], True),
         "head": functools.partial(_head, network),
     }
     return CompiledSpec(
         manifest=manifest,
         plan=plan.model_dump_json(),
         functions={name: shard(function, manifest) for name, function in functions.items()},
-        read_weight=lambda name: convert(name, supplies[name].read(), weights[name]),
+        read_weight=lambda name: convert(name, sources[name].read(), weights[name]),
     )
 
 
 def _step(
     network: Network,
     layout: CacheLayout,
+    program: Program,
     decoding: bool,
     weights: Weights,
     adapters: Adapters,
     cache: Cache,
     inputs: Arrays,
 ) -> tuple[Arrays, Cache]:
-    stages, updated = network.forward(layout, decoding, weights, adapters, cache, inputs)
+    declared = {name: inputs[name] for name in program.inputs}
+    states, updated = network.forward(layout, decoding, weights, adapters, cache, declared)
     # A cache that changed its form could not be donated, and would be copied at every step.
     chex.assert_trees_all_equal_shapes_and_dtypes(cache, updated)
-    return {"hidden": stages["final_norm"]}, updated
+    return {name: states[name] for name in program.outputs}, updated
 
 
 def _head(network: Network, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays) -> tuple[Arrays, Cache]:
-    return {"logits": network.head(weights, inputs["hidden"], inputs["live"])}, cache
+    return {"logits": network.logits(weights, inputs["hidden"], inputs["live"])}, cache
 
 
 def _max_context(plan: Plan, asked: int | None) -> int:
@@ -119,7 +131,7 @@ def _max_context(plan: Plan, asked: int | None) -> int:
     if asked is not None and asked > trained:
         if isinstance(plan.added_position, Learned):
             raise TomlmError(f"--max-context is {asked:,}, but the model has learned only {trained:,} positions.")
-        if any(layer.rotation and isinstance(layer.rotation[0].scaling, DynamicScaling) for layer in plan.layers):
+        if any(isinstance(rope.scaling, DynamicScaling) for rope, _ in plan.rotations):
             raise TomlmError(
                 f"--max-context is {asked:,}, but dynamic RoPE is supported only up to its original {trained:,} "
                 "tokens: past them, every token would change all cached keys."
@@ -129,11 +141,15 @@ def _max_context(plan: Plan, asked: int | None) -> int:
 
 
 def _buckets(profile: DeviceProfile, options: CompileOptions) -> tuple[Bucket, ...]:
-    ladders = {"prefill": profile.prefill_buckets, "decode": profile.decode_buckets}
-    sequences = options.max_sequences or ladders["decode"][-1]
-    tops: dict[Phase, int] = {"prefill": options.max_step_tokens or ladders["prefill"][-1], "decode": sequences}
-    return tuple(
-        Bucket(phase=phase, tokens=tokens, sequences=min(tokens, sequences))
-        for phase, top in tops.items()
-        for tokens in (*(size for size in ladders[phase] if size < top), top)
+    """The profile's sizes, up to a last one that is exactly the limit that the options set."""
+    max_sequences = options.max_sequences or profile.decode_buckets[-1]
+    max_tokens = options.max_step_tokens or profile.prefill_buckets[-1]
+
+    def up_to(limit: int, phase: Phase, sizes: tuple[int, ...]) -> list[Bucket]:
+        kept = [size for size in sizes if size < limit] + [limit]
+        return [Bucket(phase=phase, tokens=size, sequences=min(size, max_sequences)) for size in kept]
+
+    return (
+        *up_to(max_tokens, "prefill", profile.prefill_buckets),
+        *up_to(max_sequences, "decode", profile.decode_buckets),
     )

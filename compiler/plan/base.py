@@ -1,11 +1,11 @@
-"""What all nodes of the plan share: sizes, formulas, norms and a branch's place in the residual stream."""
+"""The pieces that all nodes of the plan are made of: sizes, formulas and norms."""
 
 import ast
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo
 
 from tomlm.compiler.expr import formulas
 from tomlm.compiler.expr.expressions import Evaluator
@@ -22,23 +22,41 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_truth_value)]
 
 
 class Node(BaseModel):
+    # This class has no docstring, since those of nodes are printed in the spec reference.
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
 
+def _evaluate_constant(node: ast.expr) -> Any:
+    no_names: dict[str, Any] = {}
+    return Evaluator()(node, no_names.__getitem__)
+
+
 @dataclasses.dataclass(frozen=True)
 class Binding:
-    """What validation may consult while a spec is bound. A stored plan is validated without it."""
+    """What validators may consult, as pydantic's context. A stored plan needs only `branch_validators`."""
 
     norm: dict[str, Any] = dataclasses.field(default_factory=dict)
-    evaluate: Callable[[ast.expr], Any] = lambda node: Evaluator()(node, dict[str, Any]().__getitem__)
+    """The spec's `[norm]` table, which gives every norm its defaults."""
+    evaluate: Callable[[ast.expr], Any] = _evaluate_constant
+    """Works out the parts of a formula that read the config."""
+    branch_names: tuple[str, ...] | None = None
+    """The names that `layer.blocks` may use. With None, it may use any."""
+    branch_validators: Mapping[str, TypeAdapter[Any]] = dataclasses.field(default_factory=dict)
+    """For each kind of branch, what turns its table into its plan."""
+
+
+def binding_of(info: ValidationInfo) -> Binding:
+    return info.context or Binding()
 
 
 def formula_of(*variables: str) -> AfterValidator:
+    """A validator that folds config values into a formula, so that only these variables are left in it."""
+
     def close(text: str, info: ValidationInfo) -> str:
         learned = info.data.get("learned", ()) if info.field_name == "activation" else ()
-        return formulas.close(text, (*variables, *learned), (info.context or Binding()).evaluate)
+        return formulas.close(text, (*variables, *learned), binding_of(info).evaluate)
 
     return AfterValidator(close)
 
@@ -60,24 +78,14 @@ class Norm(Node):
 
 
 def _over_default_norm(value: Any, info: ValidationInfo) -> Any:
-    if value is True or isinstance(value, dict):
-        return (info.context or Binding()).norm | ({} if value is True else value)
+    if value is True:
+        return binding_of(info).norm
+    if isinstance(value, dict):
+        return binding_of(info).norm | value
     return value or None
 
 
 OVER_DEFAULT_NORM = BeforeValidator(_over_default_norm)
 NormSlot = Annotated[Norm | None, OVER_DEFAULT_NORM]
 NORMED: Any = Field(default=True, validate_default=True)
-
-
-class Branch(Node):
-    pre_norm: NormSlot = NORMED
-    """A norm on the branch's input."""
-    post_norm: NormSlot = None
-    """A norm on its output, before that joins the residual."""
-    scale: float = 1.0
-    """Multiplies its output, after `post_norm`."""
-    normed_residual: bool = False
-    """The residual carries on from the output of `pre_norm`, not from its input."""
-    add_norm: NormSlot = None
-    """A norm on the residual once the output is added."""
+"""The default of a `NormSlot` that has a norm unless the spec says otherwise."""

@@ -1,5 +1,6 @@
-"""Position schemes."""
+"""The position schemes, and the ways in which RoPE is stretched."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -110,9 +111,18 @@ class Rope(Node):
     """How the frequencies are stretched. Its keys are those of a config's `rope_parameters`."""
 
     def rotated(self, head_dim: int) -> int:
+        """How many elements of a head turn."""
         if isinstance(self.scaling, ProportionalScaling):
             return head_dim
-        return self.width or -(-int(head_dim * self.fraction) // 2) * 2
+        return self.width or 2 * math.ceil(int(head_dim * self.fraction) / 2)
+
+    def check_width(self, head_dim: int) -> None:
+        width = self.rotated(head_dim)
+        if width % 2 or not 0 < width <= head_dim:
+            raise ValueError(f"position rotates {width} elements, which must be even and at most {head_dim}.")
+        long = self.scaling
+        if isinstance(long, LongScaling) and not len(long.short_factor) == len(long.long_factor) == width // 2:
+            raise ValueError(f"short_factor and long_factor each need {width // 2} entries, one for each pair.")
 
 
 class Alibi(Node):

@@ -9,12 +9,16 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from tomlm.compiler.layers.branches import branch_validators
 from tomlm.compiler.plan.base import Binding, Node
-from tomlm.compiler.plan.model import LayerPlan, Model, Plan, Wiring
+from tomlm.compiler.plan.layer import LayerPlan, Wiring
+from tomlm.compiler.plan.model import Plan
+from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.compiler.spec.document import Key
 from tomlm.compiler.spec.model import Settings, Spec, override
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.scope import Scope
+from tomlm.compiler.spec.tables import branch_kinds
 from tomlm.compiler.spec.vocabulary import is_expression
 from tomlm.core.errors import did_you_mean
 
@@ -34,7 +38,7 @@ def bind(spec: Spec, config: dict[str, Any]) -> Bound:
     if refused := list(_refusals(scope)):
         raise SpecError(refused)
     binder = _Binder(scope)
-    model = binder.node(Model, spec.settings, None, ("model",))
+    model = binder.node(ModelSettings, spec.settings, None, ("model",))
     layers = [binder.layer(index) for index in range(model.layers if model else 1)]
     if binder.problems:
         raise SpecError(binder.problems)
@@ -61,7 +65,7 @@ def _refusals(scope: Scope) -> Iterator[Problem]:
 
 class _Binder:
     def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+        self.scope, self.kinds = scope, branch_kinds(scope.spec)
         self.problems: list[Problem] = []
 
     def layer(self, index: int) -> LayerPlan | None:
@@ -72,7 +76,12 @@ class _Binder:
         if (wiring := self.node(Wiring, settings, index, ("layer",))) is None:
             return None
         # Tables that this layer has no use for may read keys that mean nothing for it.
-        used = {"norm", "layer", *wiring.branches, *(("position", "kv") if "attention" in wiring.branches else ())}
+        used = {
+            "norm",
+            "layer",
+            *wiring.branches,
+            *(table for name in wiring.branches for table in self.kinds[name].also_reads),
+        }
         return self.node(LayerPlan, {key: entry for key, entry in settings.items() if key[0] in used}, index, ())
 
     def node(self, kind: type[N], settings: Settings, layer: int | None, at: Key) -> N | None:
@@ -82,8 +91,11 @@ class _Binder:
             return None
         if not at:
             values.pop("norm", None)
+            named = [name for name in values if name in self.kinds]
+            values["branches"] = {name: values.pop(name) | {"kind": self.kinds[name].name} for name in named}
         try:
-            binding = Binding(norm, functools.partial(self.scope.evaluate, layer=layer))
+            evaluate = functools.partial(self.scope.evaluate, layer=layer)
+            binding = Binding(norm, evaluate, tuple(self.kinds), branch_validators())
             return kind.model_validate(values, context=binding)
         except ValidationError as error:
             self.problems += [self.explain(each, settings, at) for each in error.errors()]

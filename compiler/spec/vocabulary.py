@@ -9,11 +9,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from tomlm.compiler.expr.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
-from tomlm.compiler.plan.model import Tables
-from tomlm.compiler.plan.roles import ROLES
 from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
+from tomlm.compiler.spec.tables import branch_kinds, check_kinds, settings_tables, weight_roles
 from tomlm.core.errors import did_you_mean
 
 HEADINGS = ("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights")
@@ -32,16 +31,19 @@ def is_condition(value: Any) -> bool:
 
 def check(spec: Spec) -> Iterator[Problem]:
     settings = [item for table in (spec.settings, *(rule.settings for rule in spec.rules)) for item in table.items()]
+    yield from check_kinds(spec)
+    kinds, tables = branch_kinds(spec), _keys(settings_tables())
+    tables, roles = tables | {name: tables[kind.name] for name, kind in kinds.items()}, weight_roles(kinds)
     for key, entry in settings:
-        yield from _check_key(key, entry)
+        yield from _check_key(key, entry, tables)
     learned = [entry.value for key, entry in settings if key[-1] == "learned"]
     for role, alternatives in spec.weights.names.items():
         table, _, name = role.rpartition(".")
         origin = alternatives[0].name.origin
-        if table not in ROLES:
-            yield Problem(origin, f"weights has no table '{table}'.{did_you_mean(table, ROLES)}")
-        elif name not in ROLES[table] and not any(name in str(names) for names in learned):
-            hint = did_you_mean(name, ROLES[table]) or f" Expected one of: {', '.join(ROLES[table])}."
+        if table not in roles:
+            yield Problem(origin, f"weights has no table '{table}'.{did_you_mean(table, roles)}")
+        elif name not in roles[table] and not any(name in str(names) for names in learned):
+            hint = did_you_mean(name, roles[table]) or f" Expected one of: {', '.join(roles[table])}."
             yield Problem(origin, f"no weight has the role '{name}'.{hint}")
     for name in spec.lets.keys() & {*spec.config, *BUILT_IN_NAMES}:
         yield Problem(spec.lets[name].origin, "this name is already a config key or built in. Choose another.")
@@ -83,8 +85,7 @@ def _faults(expression: str, known: list[str]) -> Iterator[str]:
         yield f"there is no function '{name}'.{did_you_mean(name, FUNCTIONS)}"
 
 
-def _check_key(key: Key, entry: Entry) -> Iterator[Problem]:
-    known = _keys(Tables)
+def _check_key(key: Key, entry: Entry, known: Tree) -> Iterator[Problem]:
     for depth, name in enumerate(key):
         if name == "when" and known and depth > 1:
             if key[depth + 1 :] or not is_condition(entry.value):

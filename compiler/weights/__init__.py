@@ -1,1 +1,1 @@
-"""From stored tensors to the weights that the layers ask for."""
+"""Loading: stored tensors are matched to the weights that the layers ask for, and converted."""

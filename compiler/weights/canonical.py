@@ -1,4 +1,4 @@
-"""Decide each weight's durable form (dtype, encoding, how devices share it), and convert to it."""
+"""Decide each weight's canonical form (dtype, encoding, how devices share it), and convert to it."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,14 @@ from tomlm.compiler.layers.weight import Slot
 from tomlm.compiler.weights.sources import Tensor, WeightSource, unpacked
 from tomlm.core.contract.manifest import Split, WeightInfo
 from tomlm.core.errors import TomlmError
-from tomlm.core.formats.matrix import Encoding, Matrix
-from tomlm.core.formats.quantize import Quantization, group_size, quantize
+from tomlm.core.formats.encodings import Encoding
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.formats.quantize import choose_encoding, quantize
 
 
-def describe(slot: Slot, supply: WeightSource, devices: Devices, wanted: Quantization | None) -> WeightInfo:
-    """A matrix that comes packed stays as it is; rounding it again would only lose more."""
-    dtype: dict[str, DTypeLike] = {
+def describe(slot: Slot, source: WeightSource, devices: Devices, quantize_to: Encoding | None) -> WeightInfo:
+    """The weight's canonical form. A matrix that comes packed stays so, since rounding it again would lose more."""
+    dtypes: dict[str, DTypeLike] = {
         "linear": devices.kernels.dtype,
         "table": devices.kernels.dtype,
         "operand": devices.kernels.activation_dtype,
@@ -26,13 +27,12 @@ def describe(slot: Slot, supply: WeightSource, devices: Devices, wanted: Quantiz
     encoding: Encoding | None = "plain" if slot.kind == "exact" else None
     group = 0
     if slot.kind in ("linear", "table"):
-        encoding, group = supply.encoding, supply.group
-        if encoding == "plain" and wanted:
-            wanted = "int8" if wanted == "int4" and (slot.kind == "table" or slot.inputs % 2) else wanted
-            encoding, group = wanted, group_size(wanted, slot.inputs)
+        encoding, group = source.encoding, source.group
+        if encoding == "plain" and quantize_to:
+            encoding, group = choose_encoding(quantize_to, slot.inputs, is_embedding=slot.kind == "table")
     return WeightInfo(
         shape=slot.shape,
-        dtype=jnp.dtype(dtype.get(slot.kind, jnp.float32)).name,
+        dtype=jnp.dtype(dtypes.get(slot.kind, jnp.float32)).name,
         encoding=encoding,
         group=group,
         splits=tuple(_splits(slot, devices, group)),
@@ -40,12 +40,12 @@ def describe(slot: Slot, supply: WeightSource, devices: Devices, wanted: Quantiz
 
 
 def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
+    """Bring a weight from the form that its source has into the canonical one."""
     if info.encoding is None or info.encoding == "plain":
         values = np.ascontiguousarray(unpacked(tensor), jnp.dtype(info.dtype))
         return Matrix.plain(values) if info.encoding else values
     if isinstance(tensor, Matrix) and tensor.encoding == info.encoding:
         return jax.tree.map(np.ascontiguousarray, tensor)  # type: ignore[no-any-return]
-    assert info.encoding != "fp4", "only a checkpoint supplies fp4"
     try:
         return quantize(unpacked(tensor), info.encoding)
     except ValueError as error:
@@ -53,6 +53,7 @@ def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:
 
 
 def _splits(slot: Slot, devices: Devices, group: int) -> Iterator[Split]:
+    """How the weight is sharded: its experts over `ep`, and its rows or columns over `tp`."""
     role, tp = slot.parts[0].role, devices.tp
     if slot.experts and devices.ep > 1:
         if slot.experts % devices.ep:
@@ -67,9 +68,10 @@ def _splits(slot: Slot, devices: Devices, group: int) -> Iterator[Split]:
         if slot.input_units % tp:
             raise _uneven(tp, slot.input_units, role)
         if 0 < group < slot.inputs and slot.inputs // tp % group:
+            for_experts = ", and spread the experts with --ep" if slot.experts else ""
             raise TomlmError(
                 f"--tp {tp} would cut through the groups of {group} in which the {slot.inputs} columns of {role} are "
-                f"quantised. Choose a smaller --tp{', and spread the experts with --ep' if slot.experts else ''}."
+                f"quantised. Choose a smaller --tp{for_experts}."
             )
         yield Split(axis=slot.row_axis + 1, over="tp", parts=((slot.inputs, slot.input_units),))
 

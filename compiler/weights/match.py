@@ -1,4 +1,4 @@
-"""Match the weights that a network wants to stored tensors, through the spec's weight map, from headers alone."""
+"""Match the weights that a network requests to stored tensors, through the spec's weight map, from headers alone."""
 
 import dataclasses
 import fnmatch
@@ -33,20 +33,22 @@ class Candidate:
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class StoredPart:
     """The tensors that hold one part: one, or one for each expert or head."""
 
     tensors: tuple[Stored, ...]
     shape: tuple[int, ...]
-    """Of each, as `[*experts, rows, *inputs]`."""
+    """The shape of each tensor, as `[*experts, rows, *inputs]`."""
     transposed: bool
     rows: Rows
 
 
 @dataclasses.dataclass
 class Matching:
-    pieces: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
-    """For each weight whose parts were all found."""
+    """The result of matching: where each weight is stored, and all that is wrong."""
+
+    parts: dict[str, list[StoredPart]] = dataclasses.field(default_factory=dict)
+    """The stored parts of each weight whose parts were all found."""
     missing: list[Problem] = dataclasses.field(default_factory=list)
     misshapen: list[Problem] = dataclasses.field(default_factory=list)
     unused: list[str] = dataclasses.field(default_factory=list)
@@ -59,13 +61,14 @@ class Matching:
 class Matcher:
     """A spec's weight map, worked out for one network."""
 
-    def __init__(self, bound: Bound, wanted: Iterable[WeightRequest]) -> None:
-        self.scope, self.map, self.wanted = bound.scope, bound.scope.spec.weights, list(wanted)
+    def __init__(self, bound: Bound, requests: Iterable[WeightRequest]) -> None:
+        self.scope, self.map, self.requests = bound.scope, bound.scope.spec.weights, list(requests)
         self._model = bound.plan.model
-        self._sizes = {(each.layer, part.role): part.size for each in self.wanted for part in each.slot.parts}
+        self._sizes = {(each.layer, part.role): part.size for each in self.requests for part in each.slot.parts}
         self._prefixes = (*self.map.prefixes, "")
 
     def candidates(self, layer: int | None, part: Part) -> Iterator[Candidate]:
+        """Each way in which the weight map says that this part may be stored, in order of preference."""
         for entry in self.map.names.get(part.role, ()):
             name, groups = self.scope.value(entry.name, layer), self.scope.value(entry.groups, layer)
             sizes = {role: self._sizes.get((layer, role), 0) for role in entry.roles} | {part.role: part.size}
@@ -87,33 +90,36 @@ class Matcher:
 
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
         result, used, absent = Matching(), set[str](), []
-        for wanted in (*self.wanted, *self._stored_tied_head(headers)):
-            pieces = []
-            for part in wanted.slot.parts:
-                candidates = list(self.candidates(wanted.layer, part))
-                if not (found := _find(candidates, wanted.slot, part, headers)):
-                    absent.append((wanted.slot, part, candidates))
+        for request in (*self.requests, *self._stored_tied_head(headers)):
+            parts = []
+            for part in request.slot.parts:
+                candidates = list(self.candidates(request.layer, part))
+                found = _find(candidates, request.slot, part, headers)
+                if found is None:
+                    absent.append((request.slot, part, candidates))
                     continue
                 candidate, names = found
                 used.update(names)
                 try:
-                    pieces.append(piece := _piece(candidate, names, wanted.slot, headers, packing))
-                    used.update(tensor.scales for tensor in piece.tensors if tensor.scales)
+                    stored = _stored_part(candidate, names, request.slot, headers, packing)
                 except ValueError as error:
                     result.misshapen.append(Problem(candidate.entry.name.origin, str(error)))
-            if len(pieces) == len(wanted.slot.parts):
-                result.pieces[wanted.name] = pieces
+                    continue
+                parts.append(stored)
+                used.update(tensor.scales for tensor in stored.tensors if tensor.scales)
+            if len(parts) == len(request.slot.parts):
+                result.parts[request.name] = parts
         result.unused = self._not_ignored(headers.keys() - used)
-        # Suggestions are slow, and only the first few are read.
-        result.missing = [
-            self._missing(*each, result.unused[: 200 * (index < 10)]) for index, each in enumerate(absent)
-        ]
+        for index, (slot, part, candidates) in enumerate(absent):
+            # Looking for a near miss is slow, and only the first few problems are read.
+            near_misses = result.unused[:200] if index < 10 else []
+            result.missing.append(self._missing(slot, part, candidates, near_misses))
         return result
 
     def _stored_tied_head(self, headers: Mapping[str, Header]) -> Iterator[WeightRequest]:
         """A checkpoint may hold a head although its config ties it. That one is matched too, to be compared."""
         if self._model.tied_head:
-            table = next(each.slot for each in self.wanted if each.name == EMBEDDING)
+            table = next(each.slot for each in self.requests if each.name == EMBEDDING)
             part = dataclasses.replace(table.parts[0], role="head")
             if _find(list(self.candidates(None, part)), table, part, headers):
                 yield WeightRequest(HEAD, None, dataclasses.replace(table, parts=(part,)))
@@ -136,32 +142,32 @@ class Matcher:
 def _find(
     candidates: list[Candidate], slot: Slot, part: Part, headers: Mapping[str, Header]
 ) -> tuple[Candidate, list[str]] | None:
+    """The first candidate whose tensors are all in the checkpoint, and their names."""
+    endings = BIAS_ENDINGS if slot.kind == "bias" else WEIGHT_ENDINGS
     for candidate in candidates:
-        for module, ending in itertools.product(
-            candidate.modules, BIAS_ENDINGS if slot.kind == "bias" else WEIGHT_ENDINGS
-        ):
-            mark, count = ("{head}", part.units) if "{head}" in module else ("{expert}", slot.experts)
-            names = [
-                module.replace(mark, str(index)) + ending for index in range(max(count, 1) if mark in module else 1)
-            ]
+        for module, ending in itertools.product(candidate.modules, endings):
+            placeholder, count = ("{head}", part.units) if "{head}" in module else ("{expert}", slot.experts)
+            tensors = max(count, 1) if placeholder in module else 1
+            names = [module.replace(placeholder, str(index)) + ending for index in range(tensors)]
             if all(name in headers for name in names):
                 return candidate, names
     return None
 
 
-def _piece(
+def _stored_part(
     candidate: Candidate, names: list[str], slot: Slot, headers: Mapping[str, Header], packing: Packing
-) -> Piece:
+) -> StoredPart:
+    """Check the shapes of a part's tensors. Raises ValueError, with the repair, if one is wrong."""
     tensors, rows = tuple(Stored.at(name, headers, packing) for name in names), candidate.rows
     first, *rest = slot.shape_with(rows.groups * rows.stride)
     shape = tuple(rest) if "{expert}" in candidate.modules[0] and slot.experts else (first // len(names), *rest)
-    # Flax kernels are always [in, out], and packed matrices always [out, in].
+    # Flax kernels are always [in, out].
     transposed = bool(slot.inputs) and (candidate.entry.transposed or names[0].endswith(".kernel"))
-    transposed &= tensors[0].encoding != "fp4"
-    expected = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+    transposed &= tensors[0].packing.keeps_transposition
+    expected = _swap_last_axes(shape) if transposed else shape
     for tensor in tensors:
         if tensor.shape != expected and (tensor.scales or not _regroups(tensor.shape, expected)):
-            is_flipped = tensor.shape == (*expected[:-2], *expected[-2:][::-1])
+            is_flipped = tensor.shape == _swap_last_axes(expected)
             repair = (
                 f"Set transposed = {str(not transposed).lower()}."
                 if is_flipped
@@ -170,10 +176,15 @@ def _piece(
             raise ValueError(
                 f"'{tensor.name}' has the shape {list(tensor.shape)}, but {list(expected)} is needed. {repair}"
             )
-    return Piece(tensors, shape, transposed, rows)
+    return StoredPart(tensors, shape, transposed, rows)
+
+
+def _swap_last_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], *reversed(shape[-2:]))
 
 
 def _regroups(stored: tuple[int, ...], expected: tuple[int, ...]) -> bool:
     """Whether one shape is the other with some neighbouring axes merged."""
+    # Merging axes only drops some of a shape's running products.
     left, right = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (stored, expected))
     return 0 not in stored and max(left) == max(right) and (left <= right or right <= left)

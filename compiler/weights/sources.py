@@ -1,20 +1,21 @@
-"""Each wanted weight as it comes: assembled from a checkpoint, or drawn at random."""
+"""Where each requested weight comes from: a checkpoint, a compiled model, or a random draw."""
 
 import dataclasses
 import functools
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from tomlm.compiler.layers.network import WeightRequest
 from tomlm.compiler.layers.weight import Slot
-from tomlm.compiler.weights.match import Piece
-from tomlm.core.formats.matrix import Encoding, Matrix
-from tomlm.core.formats.published import FP4_GROUP, Packing
+from tomlm.compiler.weights.match import StoredPart
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.formats.encodings import Encoding
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.formats.published import Packing, Stored
 from tomlm.core.formats.stores import Store
 
 Tensor = np.ndarray | Matrix
@@ -22,86 +23,93 @@ Tensor = np.ndarray | Matrix
 
 @dataclasses.dataclass(frozen=True)
 class WeightSource:
+    """A way to read one weight, and the encoding that it will arrive in."""
+
     read: Callable[[], Tensor]
     encoding: Encoding = "plain"
     group: int = 0
 
 
 def unpacked(tensor: Tensor) -> np.ndarray:
-    if not isinstance(tensor, Matrix):
-        return tensor
-    if tensor.encoding == "plain":
-        return np.asarray(tensor.values)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return np.asarray(tensor.unpack(np.float32))
+    return tensor.to_numpy() if isinstance(tensor, Matrix) else tensor
 
 
-def from_store(store: Store, pieces: list[Piece], slot: Slot) -> WeightSource:
-    packings = {
-        (tensor.encoding, min(tensor.block[1], slot.inputs), piece.transposed and tensor.scales is not None)
-        for piece in pieces
-        for tensor in piece.tensors
+def already_converted(manifest: Manifest, read_weight: Callable[[str], Tensor]) -> dict[str, WeightSource]:
+    """The weights of a compiled model, as sources for lowering it again."""
+    return {
+        name: WeightSource(functools.partial(read_weight, name), info.encoding or "plain", info.group)
+        for name, info in manifest.weights.items()
     }
-    encoding, group, is_flipped = packings.pop()
-    if packings or is_flipped:  # Parts that were packed in different ways cannot share one matrix.
+
+
+def from_store(store: Store, parts: list[StoredPart], slot: Slot) -> WeightSource:
+    """A weight stays packed if all its tensors are packed alike, and none has to be transposed."""
+    packings = {(tensor.encoding, min(tensor.block[1], slot.inputs)) for part in parts for tensor in part.tensors}
+    if len(packings) == 1 and not any(part.transposed for part in parts):
+        encoding, group = packings.pop()
+    else:
         encoding, group = "plain", 0
-    return WeightSource(functools.partial(_assemble, store, pieces, slot, encoding != "plain"), encoding, group)
+    return WeightSource(functools.partial(_assemble, store, parts, slot, encoding != "plain"), encoding, group)
 
 
-def _assemble(store: Store, pieces: list[Piece], slot: Slot, keep_packed: bool) -> Tensor:
-    @functools.lru_cache(maxsize=1)  # The parts of a fused tensor follow each other.
-    def whole(source: tuple[Any, ...]) -> Tensor:
-        stored, shape, transposed = source
+def _assemble(store: Store, parts: list[StoredPart], slot: Slot, keep_packed: bool) -> Tensor:
+    @functools.lru_cache(maxsize=1)  # The parts of a fused tensor follow each other, so it is read once.
+    def read_whole(stored: tuple[Stored, ...], shape: tuple[int, ...], transposed: bool) -> Tensor:
         tensors = [each.read(store) for each in stored]
         if not keep_packed:
-            plain = map(unpacked, tensors)
-            flipped = (*shape[:-2], *shape[-2:][::-1])
-            tensors = [each.reshape(flipped).swapaxes(-1, -2) if transposed else each.reshape(shape) for each in plain]
-        if len(shape) < len(slot.shape):
-            return _combine(np.stack, tensors)
-        return _combine(np.concatenate, tensors) if tensors[1:] else tensors[0]
+            tensors = [_with_shape(unpacked(each), shape, transposed) for each in tensors]
+        if len(shape) < len(slot.shape):  # Each expert has a tensor of its own.
+            return _join(np.stack, tensors)
+        return _concatenate(tensors, axis=0)
 
-    parts = []
-    for piece in pieces:
-        part = whole((piece.tensors, piece.shape, piece.transposed))
-        if piece.rows.size < piece.rows.stride:
-            part = jax.tree.map(functools.partial(np.take, indices=piece.rows.indices(), axis=slot.row_axis), part)
-        parts.append(part)
-    joined = _combine(functools.partial(np.concatenate, axis=slot.row_axis), parts) if parts[1:] else parts[0]
+    tensors = []
+    for part in parts:
+        tensor = read_whole(part.tensors, part.shape, part.transposed)
+        if part.rows.size < part.rows.stride:
+            tensor = jax.tree.map(functools.partial(np.take, indices=part.rows.indices(), axis=slot.row_axis), tensor)
+        tensors.append(tensor)
+    joined = _concatenate(tensors, slot.row_axis)
     return dataclasses.replace(joined, shape=slot.shape) if isinstance(joined, Matrix) else joined
 
 
-def _combine(join: Callable[..., np.ndarray], tensors: list[Tensor]) -> Tensor:
+def _with_shape(stored: np.ndarray, shape: tuple[int, ...], transposed: bool) -> np.ndarray:
+    if not transposed:
+        return stored.reshape(shape)
+    *experts, rows, inputs = shape
+    return stored.reshape(*experts, inputs, rows).swapaxes(-1, -2)
+
+
+def _concatenate(tensors: list[Tensor], axis: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else _join(functools.partial(np.concatenate, axis=axis), tensors)
+
+
+def _join(join: Callable[..., np.ndarray], tensors: list[Tensor]) -> Tensor:
+    """Join arrays, or else the values of packed matrices and their scales."""
     leaves = [jax.tree.leaves(tensor) for tensor in tensors]
     if len({each[0].dtype for each in leaves}) > 1:  # NumPy cannot join float16 and bfloat16.
         leaves = [[each[0].astype(np.float32)] for each in leaves]
-    columns = [join(column) for column in zip(*leaves, strict=True)]
-    joined: Tensor = jax.tree.unflatten(jax.tree.structure(tensors[0]), columns)
+    joined_leaves = [join(alike) for alike in zip(*leaves, strict=True)]
+    joined: Tensor = jax.tree.unflatten(jax.tree.structure(tensors[0]), joined_leaves)
     return joined
 
 
-def at_random(wanted: WeightRequest, packing: Packing) -> WeightSource:
-    """Weights that keep activations near unit size, drawn when read, and packed where a checkpoint would pack them."""
-    slot = wanted.slot
-    is_packed = slot.kind == "linear" and wanted.layer is not None and (packing.encoding == "fp8" or slot.experts > 0)
-    encoding = packing.encoding if is_packed else "plain"
-    group = {"plain": 0, "fp4": FP4_GROUP}.get(
-        encoding, min(packing.block[1], slot.inputs) if packing.block else slot.inputs
-    )
+def at_random(request: WeightRequest, packing: Packing) -> WeightSource:
+    """A random weight that keeps activations near unit size. It is packed where a checkpoint would pack it."""
+    slot = request.slot
+    encoding: Encoding = "plain"
+    group = 0
+    if slot.kind == "linear" and request.layer is not None:
+        encoding, group = packing.usual_encoding(slot.inputs, is_expert=slot.experts > 0)
 
     def draw() -> Tensor:
-        random, spread = np.random.default_rng(zlib.crc32(wanted.name.encode())), (slot.inputs or 100) ** -0.5
-        form = Matrix.abstract(slot.shape, np.float32, encoding, group)
-        if encoding == "fp4":
-            values = random.integers(0, 256, form.values.shape, np.uint8)
-            scales = np.full(form.scales.shape, 127 + round(math.log2(spread / 3)), np.uint8)
-            return dataclasses.replace(form, values=values, scales=scales)
+        random = np.random.default_rng(zlib.crc32(request.name.encode()))
+        deviation = slot.inputs**-0.5 if slot.inputs else 0.1
+        if encoding != "plain":
+            return Matrix.random(random, slot.shape, encoding, group, deviation)
         values = random.random(slot.shape, np.float32)
         values -= 0.5
-        if encoding == "fp8":
-            scales = np.full(form.scales.shape, 12**0.5 * spread, np.float32)
-            return dataclasses.replace(form, values=values.astype(form.values.dtype), scales=scales)
-        values *= 12**0.5 * spread
-        return values + 1 if slot.kind == "array" and not slot.inputs else values
+        values *= math.sqrt(12) * deviation  # A uniform draw of width 1 has the variance 1/12.
+        is_gain = slot.kind == "array" and not slot.inputs
+        return values + 1 if is_gain else values
 
     return WeightSource(draw, encoding, group)

@@ -42,7 +42,7 @@ def test_layers_with_one_plan_are_traced_once(monkeypatch):
     compiled, traced, run = compile_model(tiny_checkpoint("gpt_oss")), [], Layer.__call__
     monkeypatch.setattr(Layer, "__call__", lambda self, *rest: traced.append(self.plan) or run(self, *rest))
     lower_step(compiled, compiled.manifest.buckets[0], (4, 4), Placement(compiled.manifest))
-    assert [plan.attention.window for plan in traced] == [8, None]
+    assert [plan.branches["attention"].window for plan in traced] == [8, None]
 
 
 def test_the_manifest_describes_the_weights_and_survives_json():

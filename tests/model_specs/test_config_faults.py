@@ -27,7 +27,7 @@ def layers(model_type, **config):
 
 def turn(layer, position):
     positions = jnp.array([position], jnp.int32)
-    return rotation(*layer.rotation, positions, positions + 1)
+    return rotation(*layer.rotations[0], positions, positions + 1)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def turn(layer, position):
 def test_every_spelling_of_rope_gives_the_same_frequencies(model_type, spelling):
     pattern = {} if model_type == "llama" else {"layer_types": ["full_attention"]}
     (layer,) = layers(model_type, num_hidden_layers=1, head_dim=4, **pattern, **spelling)
-    np.testing.assert_allclose(frequencies(*layer.rotation), [1 / 4, 1e-3 / 4], rtol=1e-6)
+    np.testing.assert_allclose(frequencies(*layer.rotations[0]), [1 / 4, 1e-3 / 4], rtol=1e-6)
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -64,7 +64,7 @@ def test_yarn_multiplies_cos_and_sin(keys, expected):
 
 def test_yarn_truncates_its_ramp_unless_told_not_to():
     default, truncated, exact = (
-        frequencies(*layers("llama", rope_scaling={"type": "yarn", "factor": 16, **keys})[0].rotation)
+        frequencies(*layers("llama", rope_scaling={"type": "yarn", "factor": 16, **keys})[0].rotations[0])
         for keys in ({}, {"truncate": True}, {"truncate": False})
     )
     assert default.tolist() == truncated.tolist() != exact.tolist()
@@ -73,7 +73,7 @@ def test_yarn_truncates_its_ramp_unless_told_not_to():
 def test_deepseek_also_sharpens_its_softmax():
     yarn = {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1}
     (layer,) = layers("deepseek_v3", num_hidden_layers=1, rope_scaling=yarn)
-    assert layer.attention.score_scale * math.sqrt(128 + 64) == pytest.approx(1.874, abs=1e-3)
+    assert layer.branches["attention"].score_scale * math.sqrt(128 + 64) == pytest.approx(1.874, abs=1e-3)
 
 
 def wrapper_checkpoint(folder, level, tied, head):
@@ -111,7 +111,7 @@ def test_longrope_picks_its_factors_by_each_sequences_own_length():
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 8, **factors}
     for context in (8, 64):
         (layer,) = layers("llama", num_hidden_layers=1, head_dim=4, max_position_embeddings=context, rope_scaling=rope)
-        _, sin = rotation(*layer.rotation, jnp.array([5, 5, 5]), jnp.array([6, 8, 9]))
+        _, sin = rotation(*layer.rotations[0], jnp.array([5, 5, 5]), jnp.array([6, 8, 9]))
         short, long = (5 * np.array([1, 0.01]) / factors[name] for name in ("short_factor", "long_factor"))
         np.testing.assert_allclose(sin, np.sin([short, short, long]), atol=1e-6)
 
@@ -182,7 +182,7 @@ def test_a_sparse_text_config_takes_the_defaults_of_its_family():
     sparse = layers("gemma3", text_config=published)
     assert sparse == layers("gemma3", text_config=spelled_out)
     pattern = itertools.cycle([(1024, 1e4, "default")] * 5 + [(None, 1e6, "linear")])
-    found = [(layer.attention.window, layer.position.base, layer.position.scaling.type) for layer in sparse]
+    found = [(layer.branches["attention"].window, layer.position.base, layer.position.scaling.type) for layer in sparse]
     assert found == list(itertools.islice(pattern, 34))
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from tomlm.authoring import patterns
 from tomlm.authoring.outline import read_source
-from tomlm.compiler.layers.attention import AttentionModule
 from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import build_network, compile_model
 from tomlm.compiler.plan.base import Node
-from tomlm.compiler.plan.model import LayerPlan, Plan
+from tomlm.compiler.plan.layer import LayerPlan
+from tomlm.compiler.stored_plan import read_plan
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
@@ -23,6 +23,8 @@ from tomlm.loading.sources import locate, open_source
 from tomlm.runtime.artifact import is_artifact
 
 USUAL_CONTEXT = 4096
+ALWAYS_SHOWN = ("type", "scheme", "layout")
+MOST_ITEMS_SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +37,12 @@ class Room:
 
 
 class Explanation:
+    """The report of `tomlm spec explain`, as text or as JSON."""
+
     def __init__(self, model: str, options: dict[str, Any], room: Room) -> None:
         self.compiled, options = _compile(model, options)
         self.manifest, self.room = self.compiled.manifest, room
-        self.plan = Plan.model_validate_json(self.compiled.plan)
+        self.plan = read_plan(self.compiled.plan)
         self.context = room.context or min(USUAL_CONTEXT, self.manifest.max_context)
         if self.context > self.manifest.max_context:
             raise TomlmError(
@@ -50,7 +54,7 @@ class Explanation:
 
     def to_json(self) -> dict[str, Any]:
         layers = [
-            _dump(layer) | {"kernels": _kernels(self._network, self.manifest, index)}
+            _dump_layer(layer) | {"kernels": _kernels(self._network, self.manifest, index)}
             for index, layer in enumerate(self.plan.layers)
         ]
         return {"model": _dump(self.plan.model), "layers": layers, **self._figures()}
@@ -62,8 +66,7 @@ class Explanation:
         for index, layer in enumerate(self.plan.layers):
             alike[layer].append(index)
         for layer, indices in alike.items():
-            tables = ["layer", *layer.layer.branches, *(("position", "kv") if layer.attention else ())]
-            rows = [(name, _settings(getattr(layer, name))) for name in tables]
+            rows = [(name, _settings(table, name)) for name, table in layer.tables.items()]
             kernels = _kernels(self._network, self.manifest, indices[0])
             rows += [("kernel", f"{work}: {kernel}") for work, kernel in kernels.items()]
             yield f"Layers {patterns.compress(map(str, indices))[0].strip('{}')}", [row for row in rows if row[1]]
@@ -101,38 +104,57 @@ def _kernels(network: Network, manifest: Manifest, index: int) -> dict[str, str]
     """For each piece of a layer's work, the kernel that does it, and the reason if that is a fallback."""
     kernels, layer = network.devices.kernels, network.layers[index]
     chosen = {}
-    for name, branch in layer.module.branches.items():
-        if isinstance(branch, AttentionModule):
-            chosen["attention in prefill"] = kernels.explain_attention(branch.shape, False)
-            chosen["attention in decode"] = kernels.explain_attention(branch.shape, True)
-        elif name == "recurrent":
-            chosen["recurrence"] = "xla: there is no other kernel for it"
+    for name in layer.module.plan.layer.branches:
+        label = "" if name == layer.module.plan.branches[name].kind else f"{name}'s "
+        chosen |= {
+            label + work: kernel for work, kernel in layer.module.branches[name].explain_kernels(kernels).items()
+        }
     maps = defaultdict(list)
     for name in layer.slots:
-        if isinstance(matrix := manifest.weights[layer_prefix(index) + name].share(manifest.tp, manifest.ep), Matrix):
+        matrix = manifest.weights[layer_prefix(index) + name].share(manifest.tp, manifest.ep)
+        if isinstance(matrix, Matrix):
             maps[kernels.explain_linear(matrix)].append(name.removesuffix(".matrix"))
-    return chosen | {"linear maps" if len(maps) == 1 else ", ".join(names): kernel for kernel, names in maps.items()}
+    for kernel, names in maps.items():
+        chosen["linear maps" if len(maps) == 1 else ", ".join(names)] = kernel
+    return chosen
 
 
 def _dump(node: Node) -> dict[str, Any]:
     return node.model_dump(mode="json", exclude_none=True)
 
 
-def _settings(node: Node) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, Node):
-            return f"({_settings(value)})"
-        if isinstance(value, tuple):
-            return f"[{', '.join(map(show, value[:8]))}{', ...' * (len(value) > 8)}]"
-        return f"{value:.6g}" if isinstance(value, float) else json.dumps(value).strip('"').replace("null", "false")
+def _dump_layer(layer: LayerPlan) -> dict[str, Any]:
+    """A layer as a spec would write it, with each branch as a table beside the others."""
+    tables = _dump(layer)
+    branches: dict[str, Any] = tables.pop("branches")
+    return tables | branches
 
-    fields = type(node).model_fields
-    always = ("type", "scheme", "layout")
-    return ", ".join(f"{name}={show(value)}" for name, value in node if value != fields[name].default or name in always)
+
+def _settings(node: Node, table: str = "") -> str:
+    """The node's keys on one line, without those that have their default."""
+    defaults = {name: field.default for name, field in type(node).model_fields.items()} | {"kind": table}
+    shown = {name: value for name, value in node if value != defaults[name] or name in ALWAYS_SHOWN}
+    return ", ".join(f"{name}={_show(value)}" for name, value in shown.items())
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Node):
+        return f"({_settings(value)})"
+    if isinstance(value, tuple):
+        rest = ", ..." if len(value) > MOST_ITEMS_SHOWN else ""
+        return f"[{', '.join(map(_show, value[:MOST_ITEMS_SHOWN]))}{rest}]"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if value is None:
+        return "false"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _figure(name: str, value: int | str) -> str:
     if isinstance(value, str):
         return value
-    power = min((value.bit_length() - 1) // 10, 4) if "bytes" in name else 0
-    return f"{value:,}" + (f" ({value / 1024**power:.1f} {' KMGT'[power]}iB)" if power > 0 else "")
+    if "bytes" in name:
+        for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+            if value >= size:
+                return f"{value:,} ({value / size:.1f} {unit})"
+    return f"{value:,}"

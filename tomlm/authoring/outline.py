@@ -32,9 +32,9 @@ class Outline:
     """None if only the config is known."""
 
     def match(self, bound: Bound) -> Matching:
-        """With no headers, every weight is missing."""
+        """Match the spec's weight map to the tensors. With no headers, every weight is missing."""
         packing = Packing() if self.headers is None else Packing.of(self.config)
-        return Matcher(bound, Network.plain(bound.plan).wanted()).match(self.headers or {}, packing)
+        return Matcher(bound, Network.plain(bound.plan).weight_requests()).match(self.headers or {}, packing)
 
     def describe(self, names: Iterable[str]) -> list[str]:
         """These tensors with their shapes, a line for each that repeats across layers and experts."""
@@ -58,7 +58,7 @@ def read_source(name: str) -> Source:
 
 
 def read_outline(name: str, config: str | None = None) -> Outline:
-    """`config` is for a folder that has none of its own, such as one from Orbax."""
+    """Outline a hub id, a folder, a golden or a config file. `config` is for a folder that has none of its own."""
     headers: Mapping[str, Header] | None = None
     if is_golden(name):
         normals = Golden.read(name).tensors.items()

@@ -1,11 +1,11 @@
-"""The JSON Schema of a spec, for editors. Its settings come from the plan's classes, and its roles from `ROLES`."""
+"""The JSON Schema of a spec, for editors. Its settings and its weight roles come from the compiler's own tables."""
 
 import re
 from typing import Any
 
-from tomlm.compiler.plan.model import Tables
-from tomlm.compiler.plan.roles import ROLES
+from tomlm.compiler.layers.branches import BRANCH_KINDS
 from tomlm.compiler.spec.reader import FORMAT, shipped_parts, shipped_specs
+from tomlm.compiler.spec.tables import settings_tables, weight_roles
 
 Schema = dict[str, Any]
 
@@ -17,10 +17,13 @@ _WHEN = {"anyOf": [_EXPRESSION, {"type": "boolean"}], "description": "This table
 
 
 def spec_schema() -> Schema:
-    plan = Tables.model_json_schema()
+    plan = settings_tables().model_json_schema()
     tables = {name: _as_written(table) for name, table in plan["properties"].items()}
     rule = {"when": _WHEN, "name": _TEXT | {"description": "A rule of the same name replaces this one."}}
     rule |= {name: table for name, table in tables.items() if name != "model"}
+    # A table with any other name is a branch, and says which kind. A rule need not say so again.
+    any_branch = {"anyOf": [tables[kind] for kind in BRANCH_KINDS]}
+    named_branches = {"additionalProperties": any_branch}
     config_key = _table({"default": {}, "aliases": _TEXTS, "allowed": {"type": "array"}})
     headings: dict[str, tuple[Schema, str]] = {
         "format": ({"const": FORMAT}, "The version of the spec language. It is inherited."),
@@ -41,7 +44,7 @@ def spec_schema() -> Schema:
         ),
         "let": ({"type": "object"}, "Names for intermediate values."),
         "refuse": (_array(_table({"when": _WHEN, "because": _TEXT}), "when", "because"), "Configs that cannot run."),
-        "layers": (_array(_table(rule), "when"), "Settings for some layers, applied in order."),
+        "layers": (_array(_table(rule) | named_branches, "when"), "Settings for some layers, applied in order."),
         "weights": (_weights(""), "Where the checkpoint stores each weight."),
     }
     stored = _table({"name": _TEXT, "groups": _or_expression({"type": "integer"}), "transposed": {"type": "boolean"}})
@@ -51,6 +54,7 @@ def spec_schema() -> Schema:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "tomlm spec",
         **_table({name: form | {"description": text} for name, (form, text) in headings.items()} | tables),
+        "additionalProperties": any_branch | {"type": "object", "required": ["kind"]},
         "$defs": {
             "Expression": _TEXT | {"pattern": "^="},
             "Stored": {"anyOf": [one_name, {"type": "array", "items": one_name}]},
@@ -60,7 +64,7 @@ def spec_schema() -> Schema:
 
 
 def _settings(node: Schema, is_inner: bool) -> Schema:
-    """No key is required, since a parent spec or another table may give it. Only an inner table takes `when`."""
+    """The schema of one table. No key is required, since a parent may give it. Only an inner table takes `when`."""
     keys = {name: _or_expression(_as_written(key)) for name, key in node["properties"].items()}
     return _table(keys | ({"when": _WHEN} if is_inner else {})) | {"description": node.get("description", "")}
 
@@ -85,16 +89,20 @@ def _or_expression(value: Schema) -> Schema:
 
 
 def _weights(table: str) -> Schema:
-    keys: Schema = {role: _STORED | {"description": meaning} for role, meaning in ROLES[table].items()}
-    keys |= {name.rpartition(".")[2]: _weights(name) for name in ROLES if name and name.rpartition(".")[0] == table}
+    """The schema of a table under `[weights]`, or with `""` of `[weights]` itself."""
+    roles = weight_roles()
+    keys: Schema = {role: _STORED | {"description": meaning} for role, meaning in roles[table].items()}
+    keys |= {name.rpartition(".")[2]: _weights(name) for name in roles if name and name.rpartition(".")[0] == table}
     if not table:
         keys["prefixes"] = _TEXTS | {"description": "Each is tried before every name."}
         keys["layers"] = _TEXT | {"description": "What comes before the names of a layer's weights."}
         keys["ignore"] = _TEXTS | {"description": "Patterns of stored tensors that are not used."}
-    # An activation's learned scalars have names of the author's choosing, and `a+b` is one tensor with two roles.
-    return _table(keys) | (
-        {"additionalProperties": _STORED} if "up" in keys else {"patternProperties": {r"\+": _STORED}}
-    )
+    schema = _table(keys) | {"patternProperties": {r"\+": _STORED}}  # `a+b` is one tensor with two roles.
+    if not table:  # The weights of a branch with a name of its own.
+        return schema | {"additionalProperties": {"type": "object"}}
+    if "up" in keys:  # An activation's learned scalars have names of the author's choosing.
+        return schema | {"additionalProperties": _STORED}
+    return schema
 
 
 def _table(keys: Schema) -> Schema:

@@ -35,7 +35,7 @@ def verify_checkpoint(
     folder: Path, options: Mapping[str, Any], say: Say, prompt: str | None = None, tolerance: float = TOLERANCE
 ) -> bool:
     """Report each comparison as it is made, and return whether both pass."""
-    run = Run(folder, options, prompt)
+    run = CheckpointRun(folder, options, prompt)
     cached = run.against_cache()
     say(f"Cached decoding against one full pass: {cached}.")
 
@@ -59,7 +59,7 @@ def verify_checkpoint(
 
 
 def verify_golden(golden: Golden, options: Mapping[str, Any], say: Say) -> bool:
-    """transformers is needed only to name the sublayer behind a mismatch."""
+    """Compare with a golden. transformers is needed only to name the sublayer behind a mismatch."""
     try:
         say(f"It matches {golden.reference}: the largest log-prob gap is {check_golden(golden, **options):.1e}.")
     except GoldenMismatch as mismatch:
@@ -73,12 +73,12 @@ def verify_golden(golden: Golden, options: Mapping[str, Any], say: Say) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """Between two runs over the same tokens."""
+    """How closely two runs over the same tokens agree."""
 
     gap: float
     """The largest difference in the log-prob of a token of the sequence."""
     kl: float
-    """The mean over positions, in nats."""
+    """The KL divergence in nats, averaged over positions."""
     same_choice: int
     positions: int
 
@@ -96,7 +96,7 @@ class Agreement:
         )
 
 
-class Run:
+class CheckpointRun:
     """Greedy decoding through the engine, and then one uncached pass of the plain XLA kernels over the same tokens."""
 
     def __init__(self, folder: Path, options: Mapping[str, Any], prompt: str | None) -> None:
@@ -118,7 +118,7 @@ class Run:
         self._logprobs = log_softmax(self.stages.pop("logits"))
 
     def against_cache(self) -> Agreement:
-        """The engine reports only its likeliest tokens, so for KL all the others count as one outcome."""
+        """Compare the pass with the engine, which reports only its likeliest tokens: for KL, the rest are one."""
         done = self._completion
         tops = done.top_logprobs or []
         cached = np.array([list(top.values()) for top in tops])

@@ -37,8 +37,9 @@ def test_tables_merge_and_rules_apply_in_order(plan):
         attention.window = "=null"
         position.scheme = "none"
     """).layers
-    assert (first.attention.window, first.attention.cap, first.attention.heads) == (4, 3, 4)
-    assert (second.attention.window, second.position.scheme) == (None, "none")
+    attention = first.branches["attention"]
+    assert (attention.window, attention.cap, attention.heads) == (4, 3, 4)
+    assert (second.branches["attention"].window, second.position.scheme) == (None, "none")
 
 
 def test_an_empty_table_keeps_the_parents(plan):
@@ -50,15 +51,16 @@ def test_a_child_replaces_a_named_rule(tmp_path):
     (tmp_path / "parent.toml").write_text('extends = "llama"\n' + rule.format(0))
     (tmp_path / "child.toml").write_text('extends = "parent.toml"\n' + rule.format(1))
     spec = read_spec(tmp_path / "child.toml")
-    assert [layer.attention.window for layer in bind(spec, CONFIG).plan.layers] == [None, 4]
+    assert [layer.branches["attention"].window for layer in bind(spec, CONFIG).plan.layers] == [None, 4]
     assert spec.model_types == ()
 
 
 def test_a_norm_overrides_the_default_and_when_switches_it_off(plan):
     text = 'attention.qk_norm = { when = "=layer == 0", gain = "none" }\nffn.post_norm = true'
     first, second = plan(text, rms_norm_eps=0.5).layers
-    assert (first.attention.qk_norm.gain, first.attention.qk_norm.eps, first.ffn.post_norm.eps) == ("none", 0.5, 0.5)
-    assert second.attention.qk_norm is None
+    qk_norm, post_norm = first.branches["attention"].qk_norm, first.branches["ffn"].post_norm
+    assert (qk_norm.gain, qk_norm.eps, post_norm.eps) == ("none", 0.5, 0.5)
+    assert second.branches["attention"].qk_norm is None
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_a_norm_overrides_the_default_and_when_switches_it_off(plan):
 )
 def test_defaults_aliases_and_null(plan, default, config, window):
     text = f'attention.window = "=reach"\nconfig.reach = {{ default = {default}, aliases = ["old"] }}'
-    assert plan(text, **config).layers[0].attention.window == window
+    assert plan(text, **config).layers[0].branches["attention"].window == window
 
 
 def test_the_prefix_of_a_layers_weights_may_be_an_expression(tmp_path):

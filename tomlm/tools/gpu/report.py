@@ -99,14 +99,14 @@ def pool_pages(manifest: Manifest, target: str, kv_memory: int | None = None) ->
 
 def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
     """What one device reads in a decode step, if each token picks its experts at random."""
-    from tomlm.compiler.layers.network import layer_prefix
-    from tomlm.compiler.plan.model import Plan
+    from tomlm.compiler.layers.network import Network
+    from tomlm.compiler.stored_plan import read_plan
 
-    manifest, plan = compiled.manifest, Plan.model_validate_json(compiled.plan)
+    manifest, plan = compiled.manifest, read_plan(compiled.plan)
     shares = {"side.table.": 0.0, "positions": 0.0, "embedding.": float(plan.model.tied_head)}
-    for index, layer in enumerate(plan.layers):
-        if layer.moe:
-            shares[f"{layer_prefix(index)}moe.experts."] = 1 - (1 - layer.moe.active / layer.moe.experts) ** batch
+    for request in Network.plain(plan).weight_requests():
+        if request.slot.experts:
+            shares[request.name] = 1 - (1 - request.slot.active_experts / request.slot.experts) ** batch
     weights = sum(
         next((share for prefix, share in shares.items() if name.startswith(prefix)), 1.0)
         * sum(

@@ -1,4 +1,4 @@
-"""What surrounds the layers: from ids to the residual stream, and from the stream to logits."""
+"""The embedding, which leads from ids to the residual stream, and the LM head, which leads from there to logits."""
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +6,34 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tomlm.compiler.layers.linear import Linear
-from tomlm.compiler.layers.norm import Normalizer
+from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.position import waves
-from tomlm.compiler.layers.step import Devices, Step
+from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight
-from tomlm.compiler.plan.model import Model, Plan, SideInput
+from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Learned, Sinusoidal
+from tomlm.compiler.plan.settings import ModelSettings, SideInput
+
+MODEL_ROLES = {
+    "embedding": "The token table.",
+    "embedding_in": "The map from `embedding_width` to `hidden`.",
+    "embedding_out": "The map from `hidden` to `embedding_width`.",
+    "embedding_norm": "The norm on the embedding.",
+    "positions": "The learned position table.",
+    "side_table": "The second embedding, for all layers.",
+    "side_projection": "The projection of the first embedding, for all layers.",
+    "side_norm": "The norm on that projection.",
+    "final_norm": "The norm after the last layer.",
+    "head": "The map to the logits.",
+}
 
 
-class Table(nnx.Module):
-    """A row for each id. Devices share the rows out if they divide evenly."""
+class VocabTable(nnx.Module):
+    """A matrix with a row for each id. Devices share the rows out if they divide evenly."""
 
     def __init__(self, role: str, vocab: int, width: int, devices: Devices):
-        self.part = Part(role, vocab, vocab if devices.tp > 1 and vocab % devices.tp == 0 else 0)
+        is_sharded = devices.tp > 1 and vocab % devices.tp == 0
+        self.part = Part(role, vocab, units=vocab if is_sharded else 0)
         self.matrix = Weight(Slot("table", (self.part,), width))
 
     def embed(self, ids: Int[Array, " tokens"], devices: Devices) -> Float[Array, "tokens width"]:
@@ -36,37 +51,37 @@ class Table(nnx.Module):
 
 
 class SideEmbedding(nnx.Module):
-    def __init__(self, plan: SideInput, model: Model, devices: Devices):
+    """The second embedding, of which each layer's `side` branch reads a slice."""
+
+    def __init__(self, plan: SideInput, model: ModelSettings, devices: Devices):
         self.plan = plan
-        self.table = Table("side_table", model.vocab, model.layers * plan.width, devices)
+        self.table = VocabTable("side_table", model.vocab, model.layers * plan.width, devices)
         self.projection = Linear(model.hidden, Part("side_projection", model.layers * plan.width))
-        self.norm = Normalizer(plan.norm, "side_norm", plan.width)
+        self.norm = NormModule(plan.norm, "side_norm", plan.width)
 
     def __call__(
-        self, ids: Int[Array, " tokens"], x: Float[Array, "tokens hidden"], step: Step
+        self, ids: Int[Array, " tokens"], x: Float[Array, "tokens hidden"], step: StepContext
     ) -> Float[Array, "tokens layers width"]:
         projected = self.norm(self.projection(x, step) * self.plan.projection_scale, step)
         mixed = (projected + self.table.embed(ids, step.devices) * self.plan.table_scale) * self.plan.scale
         return mixed.reshape(ids.size, -1, self.plan.width)
 
 
-class Ends(nnx.Module):
+class Embedding(nnx.Module):
+    """Everything before the first layer."""
+
     def __init__(self, plan: Plan, devices: Devices):
         model, position = plan.model, plan.added_position
         self.model, self.position = model, position
         hidden, width = model.hidden, model.embedding_width or model.hidden
         rows = model.context + position.offset if isinstance(position, Learned) else 0
-        self.embedding = Table("embedding", model.vocab, width, devices)
+        self.embedding = VocabTable("embedding", model.vocab, width, devices)
         self.embedding_in = Linear(width, Part("embedding_in", hidden)) if width != hidden else None
         self.positions = Weight(Slot("operand", (Part("positions", rows),), hidden)) if rows else None
-        self.embedding_norm = Normalizer(model.embedding_norm, "embedding_norm", hidden)
+        self.embedding_norm = NormModule(model.embedding_norm, "embedding_norm", hidden)
         self.side = SideEmbedding(model.side_input, model, devices) if model.side_input else None
-        self.final_norm = Normalizer(model.final_norm, "final_norm", hidden)
-        self.embedding_out = Linear(hidden, Part("embedding_out", width)) if width != hidden else None
-        self.head = None if model.tied_head else Table("head", model.vocab, width, devices)
-        self.head_bias = Weight(Slot("bias", (Part("head", model.vocab),))) if model.head_bias else None
 
-    def enter(self, ids: Int[Array, " tokens"], step: Step) -> Float[Array, "tokens hidden"]:
+    def __call__(self, ids: Int[Array, " tokens"], step: StepContext) -> Float[Array, "tokens hidden"]:
         x = self.embedding.embed(ids, step.devices) * self.model.embedding_scale
         if self.embedding_in is not None:
             x = self.embedding_in(x, step)
@@ -76,14 +91,30 @@ class Ends(nnx.Module):
             x += self.positions.get_value()[step.batch.positions + self.position.offset].astype(jnp.float32)
         return self.embedding_norm(x, step)
 
-    def leave(self, x: Float[Array, "tokens hidden"], step: Step) -> Float[Array, "tokens width"]:
+
+class LMHead(nnx.Module):
+    """Everything after the last layer. Its two halves belong to different programs."""
+
+    def __init__(self, model: ModelSettings, devices: Devices):
+        self.model = model
+        hidden, width = model.hidden, model.embedding_width or model.hidden
+        self.final_norm = NormModule(model.final_norm, "final_norm", hidden)
+        self.embedding_out = Linear(hidden, Part("embedding_out", width)) if width != hidden else None
+        # Weights are named after attributes, so a tied head asks for the very weight that the embedding does.
+        self.embedding = VocabTable("embedding", model.vocab, width, devices) if model.tied_head else None
+        self.head = None if model.tied_head else VocabTable("head", model.vocab, width, devices)
+        self.head_bias = Weight(Slot("bias", (Part("head", model.vocab),))) if model.head_bias else None
+
+    def final_hidden(self, x: Float[Array, "tokens hidden"], step: StepContext) -> Float[Array, "tokens width"]:
         x = self.final_norm(x, step)
         return x if self.embedding_out is None else self.embedding_out(x, step)
 
     def logits(
         self, x: Float[Array, "rows width"], live: Int[Array, ""], devices: Devices
     ) -> Float[Array, "rows vocab"]:
-        logits = (self.head or self.embedding).score(x, live, devices)
+        table = self.head or self.embedding
+        assert table is not None
+        logits = table.score(x, live, devices)
         if self.head_bias is not None:
             logits += self.head_bias.get_value()[None]
         logits, cap = logits * self.model.logit_scale, self.model.logit_cap

@@ -1,0 +1,220 @@
+"""A mixture of experts, whose work follows the experts that are chosen.
+
+Every device sees every token and runs the experts that it holds, so no routing, however skewed, can drop a token.
+"""
+
+from typing import Annotated, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+from pydantic import Field, model_validator
+
+from tomlm.compiler.expr.formulas import apply
+from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite
+from tomlm.compiler.layers.linear import Linear, split
+from tomlm.compiler.layers.mlp import MLP_ROLES, Activation, Mlp, MlpModule
+from tomlm.compiler.layers.norm import NormModule
+from tomlm.compiler.layers.step import StepContext
+from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
+from tomlm.compiler.plan.base import Formula, Node, NormSlot, Size
+from tomlm.compiler.plan.branch import BranchPlan
+
+MOST_TO_COUNT = 256
+"""Up to this many rows are ranked by counting, and more by sorting."""
+
+ROLES = MLP_ROLES | {
+    "router": "The map to the router's logits.",
+    "router_norm": "The router's own norm.",
+    "selection_bias": "The bias that sways the choice.",
+    "expert_gain": "One factor for each expert.",
+    "latent_in": "The map to the experts' latent.",
+    "latent_out": "The map back from it.",
+    **{f"shared.{role}": meaning for role, meaning in MLP_ROLES.items()},
+    "shared.output_gate": "The map to the gate's one number.",
+}
+
+
+class SharedExpert(Mlp):
+    """A feed-forward network that every token takes, added to the routed sum."""
+
+    output_gate: Formula | None = None
+    """If set, the output is multiplied by this formula of `x`, a projection of the input to one number."""
+
+
+class Router(Node):
+    """Logits, scores, a choice of experts, and a weight for each one chosen."""
+
+    norm: NormSlot = None
+    """If set, the router reads the residual through this norm, not through the branch's `pre_norm`."""
+    bias: bool = False
+    """The router's map has a bias."""
+    score: Formula = "softmax(x)"
+    """A function's name, or a formula of the logits `x`."""
+    selection_bias: Literal["none", "scores", "logits"] = "none"
+    """What a learned bias is added to. It sways the choice, and not the weights."""
+    groups: Size = 1
+    """The experts form this many equal groups."""
+    active_groups: Size = 1
+    """Experts are chosen from this many of the best groups."""
+    group_best: Size = 1
+    """A group is ranked by the sum of this many of its best scores."""
+    renormalize: bool = False
+    """Divide the chosen scores by their sum plus `eps`."""
+    eps: Annotated[float, Field(ge=0)] = 1e-20
+    """See `renormalize`."""
+    scale: float = 1.0
+    """Multiplies the weights."""
+    expert_gain: bool = False
+    """Each expert's weight is multiplied by a learned factor."""
+
+
+class Moe(Mlp, BranchPlan):
+    """A routed feed-forward branch. The keys of a dense one describe each expert."""
+
+    experts: Annotated[int, Field(gt=0, le=2**14)]
+    """How many there are."""
+    active: Size
+    """How many each token takes."""
+    weigh: Literal["output", "input"] = "output"
+    """Which side of an expert its routing weight multiplies."""
+    latent: Size | None = None
+    """If set, the experts work at this width, between a map in and a map out."""
+    router: Router = Router()
+    """How experts are chosen."""
+    shared: SharedExpert | None = None
+    """An expert that is always on."""
+
+    def traits(self) -> list[str]:
+        return ["routed"]
+
+    @model_validator(mode="after")
+    def _choice_is_possible(self) -> "Moe":
+        router = self.router
+        per_group, left_over = divmod(self.experts, router.groups)
+        if left_over or router.active_groups > router.groups or (router.groups > 1 and router.group_best > per_group):
+            raise ValueError(
+                f"{self.experts} experts cannot form {router.groups} equal groups, with {router.active_groups} active "
+                f"and each ranked by its best {router.group_best}."
+            )
+        if self.active > per_group * router.active_groups:
+            raise ValueError(f"active is {self.active}, but only {per_group * router.active_groups} can be chosen.")
+        return self
+
+
+class RouterModule(nnx.Module):
+    def __init__(self, moe: Moe, name: str, hidden: int):
+        self.plan, self.active = moe.router, moe.active
+        self.norm = NormModule(self.plan.norm, f"{name}.router_norm", hidden)
+        self.logits = Linear(hidden, Part(f"{name}.router", moe.experts), bias=self.plan.bias, exact=True)
+        self.bias = None if self.plan.selection_bias == "none" else vector(f"{name}.selection_bias", moe.experts)
+        self.gain = vector(f"{name}.expert_gain", moe.experts) if self.plan.expert_gain else None
+
+    def __call__(
+        self, inputs: BranchInputs, step: StepContext
+    ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
+        """Return the experts that each token takes, and their weights."""
+        plan = self.plan
+        logits = self.logits(self.norm(inputs.residual, step) if plan.norm else inputs.normed, step)
+        merit = scores = apply(plan.score, x=logits)
+        if self.bias is not None:
+            merit = (logits if plan.selection_bias == "logits" else scores) + self.bias.get_value()[None]
+        if plan.active_groups < plan.groups:
+            grouped = merit.reshape(merit.shape[0], plan.groups, -1)
+            _, best = jax.lax.top_k(jax.lax.top_k(grouped, plan.group_best)[0].sum(-1), plan.active_groups)
+            is_active = (best[:, None, :] == jnp.arange(plan.groups)[None, :, None]).any(-1, keepdims=True)
+            merit = jnp.where(is_active, grouped, -jnp.inf).reshape(merit.shape)
+        weights, chosen = jax.lax.top_k(merit, self.active)
+        if self.bias is not None:  # It steers the choice, and is no part of the weights.
+            weights = jnp.take_along_axis(scores, chosen, axis=-1)
+        if plan.renormalize:
+            weights /= weights.sum(-1, keepdims=True) + plan.eps
+        if self.gain is not None:
+            weights *= self.gain.get_value()[chosen]
+        return chosen, weights * plan.scale
+
+
+class Experts(nnx.Module):
+    """The routed experts. Rows are sorted by expert, so that each map is one grouped product."""
+
+    def __init__(self, plan: Moe, name: str, inputs: int):
+        self.plan = plan
+        self.activation = Activation(plan, name)
+        routing = {"experts": plan.experts, "active_experts": plan.active}
+        up, down = self.activation.parts, (Part(f"{name}.down", inputs),)
+        self.up = Weight(Slot("linear", up, inputs, **routing))
+        self.down = Weight(Slot("linear", down, plan.width, input_units=plan.width, **routing))
+        self.up_bias = Weight(Slot("bias", up, **routing)) if plan.bias else None
+        self.down_bias = Weight(Slot("bias", down, **routing)) if plan.bias else None
+
+    def __call__(
+        self,
+        x: Float[Array, "tokens width"],
+        chosen: Int[Array, "tokens active"],
+        weights: Float[Array, "tokens active"],
+        step: StepContext,
+    ) -> Float[Array, "tokens width"]:
+        devices = step.devices
+        held = self.plan.experts // devices.ep
+        local = chosen - devices.index("ep") * held
+        is_ours = (local >= 0) & (local < held) & step.batch.is_live[:, None]
+        local = jnp.where(is_ours, local, held).ravel()  # The rest sort last, where no expert reads them.
+        ranks = _sort_ranks(local)
+        order = _invert(ranks)
+        sizes = jnp.sum(local[None, :] == jnp.arange(held)[:, None], axis=1, dtype=jnp.int32)
+
+        def product(rows: Array, matrix: Weight, bias: Weight | None, bias_share: float = 1.0) -> Array:
+            y = devices.kernels.grouped_linear(step.as_operand(rows), matrix.get_value(), sizes).astype(jnp.float32)
+            return y if bias is None else y + bias_share * bias.get_value().at[local[order]].get(mode="clip")
+
+        rows = x.astype(jnp.float32)[order // self.plan.active]
+        if self.plan.weigh == "input":
+            rows *= weights.ravel()[order, None]
+        inner = self.activation(split(product(rows, self.up, self.up_bias), self.activation.parts, step))
+        # The devices' results are summed, so each adds only its share of the bias.
+        rows = product(inner, self.down, self.down_bias, bias_share=1 / devices.tp)
+        rows = rows[ranks].reshape(*chosen.shape, -1)
+        if self.plan.weigh == "output":
+            rows *= weights[..., None]
+        return devices.sum(jnp.where(is_ours[..., None], rows, 0).sum(1), "ep", "tp")
+
+
+def _sort_ranks(keys: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    """Each key's place after a stable sort. Counting ranks a few keys in one launch, where sorting takes four."""
+    if keys.size > MOST_TO_COUNT:
+        return _invert(jnp.argsort(keys))
+    distinct = keys * keys.size + jnp.arange(keys.size)
+    return jnp.sum(distinct[None, :] < distinct[:, None], axis=1)
+
+
+def _invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    return jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
+
+
+class MoeModule(BranchModule):
+    def __init__(self, plan: Moe, site: BranchSite):
+        super().__init__(plan, site)
+        name, hidden = site.name, site.hidden
+        self.router = RouterModule(plan, name, hidden)
+        self.experts = Experts(plan, name, plan.latent or hidden)
+        self.latent_in = Linear(hidden, Part(f"{name}.latent_in", plan.latent)) if plan.latent else None
+        self.latent_out = Linear(plan.latent, Part(f"{name}.latent_out", hidden)) if plan.latent else None
+        self.shared = MlpModule(plan.shared, f"{name}.shared", hidden) if plan.shared else None
+        self.gating = plan.shared.output_gate if plan.shared else None
+        self.shared_gate = Linear(hidden, Part(f"{name}.shared.output_gate", 1), exact=True) if self.gating else None
+
+    def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
+        x = inputs.normed
+        expert_input = x if self.latent_in is None else self.latent_in(x, step)
+        chosen, weights = self.router(inputs, step)
+        y = self.experts(expert_input, chosen, weights, step)
+        if self.latent_out is not None:
+            y = self.latent_out(y, step)
+        if self.shared is not None:
+            gate = apply(self.gating, x=self.shared_gate(x, step)) if self.gating and self.shared_gate else 1.0
+            y += gate * self.shared(x, step)
+        return y, ()
+
+
+KIND = BranchKind("moe", {Moe: MoeModule}, ROLES)

@@ -1,0 +1,44 @@
+"""The base of every branch's plan. The kinds of branch themselves are in `layers/branches/`."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from tomlm.compiler.plan.base import NORMED, Node, NormSlot
+from tomlm.compiler.plan.settings import ModelSettings
+
+
+class BranchPlan(Node):
+    """A branch reads the residual stream and adds its output to it."""
+
+    also_reads: ClassVar[tuple[str, ...]] = ()
+    """Which of the layer's `position` and `kv` tables matter to this branch."""
+
+    kind: str
+    """Which kind of branch this is. A table that is named after its kind need not say."""
+    pre_norm: NormSlot = NORMED
+    """A norm on the branch's input."""
+    post_norm: NormSlot = None
+    """A norm on its output, before that joins the residual."""
+    scale: float = 1.0
+    """Multiplies its output, after `post_norm`."""
+    normed_residual: bool = False
+    """The residual carries on from the output of `pre_norm`, not from its input."""
+    add_norm: NormSlot = None
+    """A norm on the residual once the output is added."""
+
+    @property
+    def rotary_widths(self) -> tuple[int, ...]:
+        """The widths of the vectors that this branch rotates, if the layer's position scheme is RoPE."""
+        return ()
+
+    @property
+    def cache_from(self) -> int | None:
+        """The earlier layer whose branch of the same name lends this one its cache."""
+        return None
+
+    def traits(self) -> list[str]:
+        """A few words that describe this branch in the list of models."""
+        return []
+
+    def check_in_model(self, model: ModelSettings, earlier: Sequence["BranchPlan | None"]) -> None:
+        """Raise ValueError if this branch does not fit the model. `earlier` has its namesake in each earlier layer."""

@@ -1,0 +1,55 @@
+"""The settings that hold for the whole model: a spec's `[model]` table."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from tomlm.compiler.plan.base import NORMED, Node, NormSlot, Positive, Size
+
+MAX_LAYERS = 1024
+
+
+class SideInput(Node):
+    """An extra input for each layer: a second embedding plus a normed projection of the first, both cut by layer."""
+
+    width: Size
+    """Of one layer's slice."""
+    table_scale: float = 1.0
+    """Multiplies the second embedding."""
+    projection_scale: float = 1.0
+    """Multiplies the projection, before its norm."""
+    norm: NormSlot = NORMED
+    """The norm on each slice of the projection."""
+    scale: float = 1.0
+    """Multiplies the sum."""
+
+
+class ModelSettings(Node):
+    """The sizes, the embedding and the head."""
+
+    vocab: Size
+    """Rows of the embedding and of the head."""
+    hidden: Size
+    """The width of the residual stream."""
+    layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    """How many."""
+    context: Size
+    """The longest sequence that the model was made for."""
+    embedding_width: Size | None = None
+    """If it is not `hidden`, maps lead from the embedding and to the head."""
+    embedding_scale: float = 1.0
+    """Multiplies the embedding."""
+    embedding_norm: NormSlot = None
+    """A norm on the embedding, after positions are added."""
+    side_input: SideInput | None = None
+    """What `side` branches read."""
+    final_norm: NormSlot = NORMED
+    """A norm after the last layer."""
+    tied_head: bool = False
+    """The head is the embedding. A stored head that differs from it is used all the same, with a warning."""
+    head_bias: bool = False
+    """The head has a bias."""
+    logit_scale: float = 1.0
+    """Multiplies the logits."""
+    logit_cap: Positive | None = None
+    """Scaled logits pass through `logit_cap * tanh(logit / logit_cap)`."""

@@ -1,0 +1,34 @@
+"""Read the plan that a compiled model carries as JSON, in any format that tomlm has written."""
+
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tomlm.compiler.layers.branches import branch_validators
+from tomlm.compiler.plan.base import Binding
+from tomlm.compiler.plan.model import Plan
+from tomlm.core.errors import TomlmError
+
+_JSON_OBJECT = TypeAdapter(dict[str, Any])
+_LAYERS = TypeAdapter(list[dict[str, dict[str, Any] | None]])
+
+
+def read_plan(text: str) -> Plan:
+    try:
+        stored = _JSON_OBJECT.validate_json(text)
+        if stored.get("format") == 1:
+            layers = _LAYERS.validate_python(stored.get("layers"))
+            stored |= {"format": 2, "layers": [_upgrade_layer(layer) for layer in layers]}
+        return Plan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise TomlmError(f"The stored plan is not valid ({reason}). Compile the model again.") from None
+
+
+def _upgrade_layer(layer: dict[str, dict[str, Any] | None]) -> dict[str, Any]:
+    """Format 1 gave a layer one key for each kind of branch, which was null if the layer had no such branch."""
+    shared = {name: table for name, table in layer.items() if name in ("layer", "position", "kv")}
+    branches = {
+        name: table | {"kind": name} for name, table in layer.items() if name not in shared and table is not None
+    }
+    return shared | {"branches": branches}
