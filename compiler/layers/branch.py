@@ -13,6 +13,7 @@ from pydantic import Field, TypeAdapter
 
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.step import Devices, StepContext
+from tomlm.compiler.plan.base import BranchValidator
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.layer import KvLayout, LayerPlan
 from tomlm.compiler.plan.settings import ModelSettings
@@ -122,8 +123,8 @@ class BranchKind:
         return Annotated[union, Field(discriminator="type")] if len(self.modules) > 1 else union
 
     @functools.cached_property
-    def validator(self) -> TypeAdapter[Any]:
-        return TypeAdapter(self.plan_type)
+    def validator(self) -> BranchValidator:
+        return TypeAdapter(self.plan_type).validate_python
 
     @property
     def also_reads(self) -> set[str]:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from tomlm.compiler.expr import formulas
 from tomlm.compiler.expr.expressions import Evaluator
@@ -28,6 +28,10 @@ class Node(BaseModel):
     )
 
 
+BranchValidator = Callable[..., Node]
+"""A function that turns a branch's table into its plan. It takes the `Binding` as `context`."""
+
+
 def _evaluate_constant(node: ast.expr) -> Any:
     no_names: dict[str, Any] = {}
     return Evaluator()(node, no_names.__getitem__)
@@ -43,8 +47,8 @@ class Binding:
     """Works out the parts of a formula that read the config."""
     branch_names: tuple[str, ...] | None = None
     """The names that `layer.blocks` may use. With None, it may use any."""
-    branch_validators: Mapping[str, TypeAdapter[Any]] = dataclasses.field(default_factory=dict)
-    """For each kind of branch, what turns its table into its plan."""
+    branch_validators: Mapping[str, BranchValidator] = dataclasses.field(default_factory=dict)
+    """One for each kind of branch."""
 
 
 def binding_of(info: ValidationInfo) -> Binding:

@@ -63,7 +63,7 @@ def _validate_by_kind(table: Any, info: ValidationInfo) -> Any:
     kind = str(table.get("kind"))
     if kind not in validators:
         raise ValueError(f"there is no kind of branch called '{kind}'")
-    return validators[kind].validate_python(table, context=info.context)
+    return validators[kind](table, context=info.context)
 
 
 class LayerPlan(Node):

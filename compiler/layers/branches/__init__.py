@@ -6,11 +6,9 @@ sharding and the cache all follow from it. `side.py` is the shortest example.
 
 import importlib
 import pkgutil
-from typing import Any
-
-from pydantic import TypeAdapter
 
 from tomlm.compiler.layers.branch import BranchKind
+from tomlm.compiler.plan.base import BranchValidator
 
 
 def _find_kinds() -> dict[str, BranchKind]:
@@ -22,5 +20,5 @@ def _find_kinds() -> dict[str, BranchKind]:
 BRANCH_KINDS = _find_kinds()
 
 
-def branch_validators() -> dict[str, TypeAdapter[Any]]:
+def branch_validators() -> dict[str, BranchValidator]:
     return {name: kind.validator for name, kind in BRANCH_KINDS.items()}
