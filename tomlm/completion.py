@@ -22,6 +22,8 @@ class Timings:
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
+    """One finished sample of a request."""
+
     prompt_ids: list[int]
     token_ids: list[int]
     """They include the token that stopped the sample, which `text` leaves out."""
@@ -39,9 +41,9 @@ class Completion:
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None or name == "text"}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # One is made for each token, and a frozen one is slow to make.
 class CompletionDelta:
-    """News of one sample. Its texts, joined, are the completion's; text may lag behind tokens."""
+    """What one step added to a sample. Its deltas' texts, joined, are the completion's; text may lag behind tokens."""
 
     sample: int
     text: str = ""

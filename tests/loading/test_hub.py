@@ -68,7 +68,6 @@ class Hub:
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     server = Hub()
-    monkeypatch.setenv("TOMLM_CACHE", str(tmp_path / "tomlm"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(server)))
@@ -78,6 +77,10 @@ def server(tmp_path, monkeypatch):
 
 def unreachable(request):
     raise httpx.ConnectError("Name or service not known")
+
+
+def outline():
+    return {name: (header.shape, header.dtype) for name, header in hub.fetch_headers("owner/model").items()}
 
 
 def test_only_the_indexed_shards_and_the_files_we_read_are_fetched(server):
@@ -100,7 +103,7 @@ def test_weights_in_the_caches_shared_store_are_found(server):
         blob_path=str(blob), xet_hash="a" * 64, cache_dir=constants.HF_HUB_CACHE, expected_size=len(SHARD)
     )
     assert not blob.resolve().is_relative_to(folder.parents[1])
-    assert hub.fetch_outline("owner/model") == (folder, {"weight": ((2, 3), "F32")})
+    assert outline() == {"weight": ((2, 3), np.float32)}
 
 
 def test_a_second_fetch_asks_the_hub_nothing(server):
@@ -116,6 +119,11 @@ def test_another_programs_snapshot_is_completed_online_and_used_as_it_is_offline
     server.failure = unreachable
     assert str(hub.fetch("owner/model") / name) == path
     server.failure = None
+    assert (hub.fetch("owner/model") / "chat_template.jinja").read_text() == "hello"
+
+
+def test_a_snapshot_that_another_program_chose_from_is_completed(server):
+    huggingface_hub.snapshot_download("owner/model", ignore_patterns="*.jinja")
     assert (hub.fetch("owner/model") / "chat_template.jinja").read_text() == "hello"
 
 
@@ -150,10 +158,11 @@ def test_a_repository_with_no_tokenizer_is_named(server):
 
 
 def test_an_outline_is_the_same_with_and_without_the_weights(server):
-    folder, tensors = hub.fetch_outline("owner/model")
-    assert tensors == {"weight": ((2, 3), "F32")}
+    assert outline() == {"weight": ((2, 3), np.float32)}
     assert not any(name.endswith(".safetensors") for name in server.downloaded())
-    assert (hub.fetch("owner/model"), tensors) == hub.fetch_outline("owner/model") == (folder, tensors)
+    hub.fetch("owner/model")
+    server.failure = unreachable
+    assert outline() == {"weight": ((2, 3), np.float32)}
 
 
 @pytest.mark.parametrize(

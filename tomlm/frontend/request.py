@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from tomlm.completion import Completion, CompletionDelta, Timings
@@ -36,7 +36,7 @@ class RunningRequest:
         self.future: Future[list[Completion]] = Future()
         """Resolves after the last delta. Cancelling it cancels the request."""
         self._on_delta = on_delta
-        self._samples = [_Sample(index, prepared, tokenizer) for index in range(prepared.request.n)]
+        self._samples = [_Sample(prepared, tokenizer) for _ in range(prepared.request.n)]
         self._error: Exception | None = None
         self._cancel: Callable[[], object] | None = engine.submit(prepared.request, self._listen).cancel
         # No cycle may outlast the request, or a busy server's tokens would pile up between garbage collections.
@@ -55,17 +55,24 @@ class RunningRequest:
             running._cancel = None
 
     def _listen(self, update: Update) -> bool:
+        """This runs on the engine's thread for every token, so the usual update must cost little."""
+        sample = self._samples[update.sample]
         finish_reason = update.finish_reason or ("cancelled" if self._error else None)
-        delta = self._samples[update.sample].advance(update, finish_reason)
-        self._error = self._error or delta.error
-        try:
-            if self._on_delta:
-                self._on_delta(delta)
-        except Exception as error:  # The caller's fault belongs in the caller's future, not on the engine's thread.
-            self._on_delta, self._error = None, error
-        if delta.completion and all(sample.completion for sample in self._samples):
+        tokens, text = sample.advance(update, finish_reason)
+        if update.error and not self._error:
+            self._error = update.error
+        if self._on_delta:
+            try:
+                self._on_delta(
+                    CompletionDelta(update.sample, text, tokens, update.prompt, sample.completion, update.error)
+                )
+            except Exception as error:  # The caller's fault belongs in its future, not on the engine's thread.
+                self._on_delta, self._error = None, error
+        if sample.completion is None:
+            return True
+        if all(each.completion for each in self._samples):
             self._resolve()
-        return delta.completion is None
+        return False
 
     def _resolve(self) -> None:
         if not self.future.set_running_or_notify_cancel():
@@ -79,8 +86,7 @@ class RunningRequest:
 class _Sample:
     """Gathers one sample's tokens, and turns them into text."""
 
-    def __init__(self, index: int, prepared: PreparedRequest, tokenizer: Tokenizer | None) -> None:
-        self.index = index
+    def __init__(self, prepared: PreparedRequest, tokenizer: Tokenizer | None) -> None:
         self.completion: Completion | None = None
         self._request, self._options = prepared.request, prepared.options
         self._detokenizer = (
@@ -94,34 +100,37 @@ class _Sample:
         self._first_steps: list[tuple[float, int]] = []
         """When each of the first two updates came, and how many tokens there were by then."""
 
-    def advance(self, update: Update, finish_reason: FinishReason | None) -> CompletionDelta:
-        self._prompt = update.prompt or self._prompt
-        self._cached_tokens = max(self._cached_tokens, update.cached_tokens)
-        tokens, text, finish_reason = self._read(update.tokens, finish_reason)
-        self._accepted_tokens += len(tokens[1:])  # An update is one step, which alone gives one token.
+    def advance(self, update: Update, finish_reason: FinishReason | None) -> tuple[tuple[Token, ...], str]:
+        """Take in one step's update. Returns its tokens up to any stop string, and their text."""
+        tokens, text = update.tokens, ""
+        if self._detokenizer:
+            tokens, text = self._detokenize(self._detokenizer, tokens)
+            if self._detokenizer.stopped:
+                finish_reason = "stop"
+            elif finish_reason:
+                text += self._detokenizer.flush()
+            self._texts.append(text)
         self._tokens += tokens
-        self._texts.append(text)
+        if len(tokens) > 1:  # A step gives one token by itself, so the others were drafted.
+            self._accepted_tokens += len(tokens) - 1
+        if update.prompt:
+            self._prompt = update.prompt
+        if update.cached_tokens > self._cached_tokens:
+            self._cached_tokens = update.cached_tokens
         if len(self._first_steps) < 2:
             self._first_steps.append((time.perf_counter(), len(self._tokens)))
         if finish_reason:
             self.completion = self._complete(finish_reason)
-        return CompletionDelta(self.index, text, tuple(tokens), update.prompt, self.completion, update.error)
+        return tokens, text
 
-    def _read(
-        self, tokens: Sequence[Token], finish_reason: FinishReason | None
-    ) -> tuple[Sequence[Token], str, FinishReason | None]:
-        """The tokens up to a stop string, their text, and why the sample ends here, if it does."""
-        if not self._detokenizer:
-            return tokens, "", finish_reason
+    def _detokenize(self, detokenizer: Detokenizer, tokens: tuple[Token, ...]) -> tuple[tuple[Token, ...], str]:
         text = ""
         for count, token in enumerate(tokens, 1):
             if token.id not in self._request.stop_ids:
-                text += self._detokenizer.add(token.id)
-            if self._detokenizer.stopped:
-                return tokens[:count], text, "stop"
-        if finish_reason:
-            text += self._detokenizer.flush()
-        return tokens, text, finish_reason
+                text += detokenizer.add(token.id)
+                if detokenizer.stopped:
+                    return tokens[:count], text
+        return tokens, text
 
     def _complete(self, finish_reason: FinishReason) -> Completion:
         tokens, scored = self._tokens, self._options.logprobs

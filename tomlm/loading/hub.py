@@ -2,37 +2,37 @@
 
 import contextlib
 import errno
-import glob
+import functools
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import constants
+import huggingface_hub
+from huggingface_hub import constants, errors, utils
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member
-from tomlm.loading.caches import cache_folder
+from tomlm.core.formats.safetensors import DTYPES, INDEX, SINGLE, SafetensorsStore, shard_names
+from tomlm.core.formats.stores import Header
 from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 logger = logging.getLogger(__name__)
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_SMALL_FILES = ["config.json", INDEX, "*.toml", *TEXT_FILES]
 _PARALLEL_DOWNLOADS = 4
-
-Tensors = dict[str, tuple[tuple[int, ...], str]]
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether it has the form OWNER/NAME, with or without @REVISION."""
+    """Whether a name has the form OWNER/NAME, with or without @REVISION."""
     return bool(_HUB_ID.fullmatch(name)) and ".." not in name
 
 
 def fetch(hub_id: str, weights: bool = True) -> Path:
-    """The folder of a checkpoint."""
+    """Fetch a checkpoint, and give its folder."""
 
     def download(repo: str, revision: str) -> Path:
         folder = _download_small_files(repo, revision)
@@ -48,36 +48,39 @@ def fetch(hub_id: str, weights: bool = True) -> Path:
 
 
 def fetch_tokenizer(hub_id: str) -> Path:
-    """The folder of a repository's tokenizer. It need hold no model."""
+    """Fetch a tokenizer, and give its folder. Its repository need hold no model."""
     return _fetch_once(hub_id, _download_small_files, _has_tokenizer)
 
 
-def fetch_outline(hub_id: str) -> tuple[Path, Tensors]:
-    """A folder with the config, and each tensor's shape and safetensors dtype, without downloading any weights."""
-    import safetensors
-    from huggingface_hub import get_safetensors_metadata
-
+def fetch_headers(hub_id: str) -> Mapping[str, Header]:
+    """The shape and dtype of each tensor of a checkpoint. No weights are downloaded."""
     folder = fetch(hub_id, weights=False)
-    tensors: Tensors = {}
     if _has_files(folder, weights=True):
-        for name in _weight_files(folder):
-            with _explained(hub_id), safetensors.safe_open(member(folder, name), "numpy") as file:
-                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 - It is not a dict.
-                tensors |= {key: (tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()}
-        return folder, tensors
+        return SafetensorsStore.in_folder(folder).headers
     repo, _ = _split(hub_id)
     with _explained(repo):
-        for header in get_safetensors_metadata(repo, revision=folder.name).files_metadata.values():
-            tensors |= {key: (tuple(tensor.shape), tensor.dtype) for key, tensor in header.tensors.items()}
-    return folder, tensors
+        files = huggingface_hub.get_safetensors_metadata(repo, revision=folder.name).files_metadata.values()
+    headers = {}
+    for name, tensor in (entry for file in files for entry in file.tensors.items()):
+        if tensor.dtype not in DTYPES:
+            raise TomlmError(
+                f"The tensor '{name}' is stored as {tensor.dtype}, which tomlm cannot read. Use a float checkpoint."
+            )
+        headers[name] = Header(tuple(tensor.shape), DTYPES[tensor.dtype])
+    return headers
+
+
+def fetch_outline(hub_id: str) -> tuple[None, dict[str, tuple[tuple[int, ...], str]]]:  # SHIM
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    return None, {name: (each.shape, codes[each.dtype]) for name, each in fetch_headers(hub_id).items()}
 
 
 def _fetch_once(hub_id: str, download: Callable[[str, str], Path], suffices: Callable[[Path], bool]) -> Path:
-    """What was fetched before is found without the network."""
+    """Download a snapshot, unless the cache has all of it. If the hub fails, one that `suffices` is used as it is."""
     repo, revision = _split(hub_id)
     cached = _cached_snapshot(repo, revision)
     usable = cached if cached and suffices(cached) else None
-    if usable and _fetched_whole(usable):
+    if usable and _has_small_files(repo, usable):
         return usable
     try:
         with _explained(repo):
@@ -97,18 +100,28 @@ def _split(hub_id: str) -> tuple[str, str]:
 
 
 def _cached_snapshot(repo: str, revision: str) -> Path | None:
-    """Read from the cache's documented layout, since importing the hub's client takes most of a second."""
-    home = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    reference = home / "refs" / revision
-    folder = home / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
-    return folder if folder.is_dir() else None
+    """The cache's folder for this revision, however few files it holds."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True)
+        )
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _has_small_files(repo: str, folder: Path) -> bool:
+    """Another program may have filled the snapshot and left out, say, a template. Only the repository's list tells."""
+    try:
+        huggingface_hub.get_cached_repo_tree(repo, revision=folder.name)
+        _small_files(repo, folder.name, local_files_only=True)
+    except (errors.CachedRepoTreeNotFoundError, errors.IncompleteSnapshotError):
+        return False
+    return True
 
 
 def _weight_files(folder: Path) -> list[str]:
     """The index decides, since many repositories hold a second copy of the weights under other names."""
-    from tomlm.core.formats.safetensors import shard_names
-
-    return shard_names(member(folder, INDEX)) if (folder / INDEX).exists() else [SINGLE_FILE]
+    return shard_names(member(folder, INDEX)) if (folder / INDEX).exists() else [SINGLE]
 
 
 def _has_files(folder: Path, weights: bool) -> bool:
@@ -119,50 +132,36 @@ def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "merges.txt"))
 
 
-def _receipt(folder: Path) -> Path:
-    """Lists what we fetched. Without it, another program may have filled the snapshot and left out, say, a template."""
-    return cache_folder() / "hub" / f"{folder.parent.parent.name}--{folder.name}"
-
-
-def _fetched_whole(folder: Path) -> bool:
-    try:
-        return all((folder / name).exists() for name in _receipt(folder).read_text().splitlines())
-    except OSError:
-        return False
-
-
 def _download_small_files(repo: str, revision: str) -> Path:
-    from huggingface_hub import repo_info, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
     logger.info("Looking up %s on the hub", repo)
-    repo_info(repo, revision=revision)  # With no hub, snapshot_download would pass off a part of a snapshot as whole.
-    patterns = ["config.json", INDEX, "*.toml", *TEXT_FILES]
-    with disable_progress_bars():
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
-        if not (folder / "tokenizer.json").exists():
-            snapshot_download(repo, revision=folder.name, allow_patterns=[*patterns, *VOCABULARY_FILES])
-    found = [name for pattern in (*patterns, *VOCABULARY_FILES) for name in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207
-    with contextlib.suppress(OSError):  # The only cost is another look-up next time.
-        _receipt(folder).parent.mkdir(parents=True, exist_ok=True)
-        _receipt(folder).write_text("\n".join(found))
+    # With no hub, snapshot_download would pass off a part of a snapshot as whole.
+    huggingface_hub.repo_info(repo, revision=revision)
+    with utils.disable_progress_bars():
+        return _small_files(repo, revision, local_files_only=False)
+
+
+def _small_files(repo: str, revision: str, local_files_only: bool) -> Path:
+    snapshot = functools.partial(huggingface_hub.snapshot_download, repo, local_files_only=local_files_only)
+    folder = Path(snapshot(revision=revision, allow_patterns=_SMALL_FILES))
+    if not (folder / "tokenizer.json").exists():
+        snapshot(revision=folder.name, allow_patterns=[*_SMALL_FILES, *VOCABULARY_FILES])
     return folder
 
 
 def _download_weights(repo: str, folder: Path) -> None:
-    from huggingface_hub import hf_hub_download
-
     missing = [name for name in _weight_files(folder) if not member(folder, name).is_file()]
     if not missing:
         return
-    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    download = functools.partial(huggingface_hub.hf_hub_download, repo, revision=folder.name)
+    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)  # Not a `with` block, which would make Ctrl-C wait for downloads.
     try:
-        files = pool.map(lambda name: hf_hub_download(repo, name, revision=folder.name, dry_run=True), missing)
-        size, free = sum(file.file_size or 0 for file in files if file.will_download), shutil.disk_usage(folder).free
+        files = pool.map(lambda name: download(name, dry_run=True), missing)
+        size = sum(file.file_size or 0 for file in files if file.will_download)
+        free = shutil.disk_usage(folder).free
         if size > free:
             raise TomlmError(f"{repo} needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free. {_make_space()}")
         logger.info("Downloading %s (%s MB)", repo, f"{size / 1e6:,.0f}")
-        list(pool.map(lambda name: hf_hub_download(repo, name, revision=folder.name), missing))
+        list(pool.map(download, missing))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -182,8 +181,6 @@ def _explained(repo: str) -> Iterator[None]:
 
 
 def _explain(repo: str, error: BaseException) -> str:
-    from huggingface_hub import errors
-
     while isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError) and error.__cause__:
         error = error.__cause__
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
@@ -194,7 +191,7 @@ def _explain(repo: str, error: BaseException) -> str:
         return f"{repo} has no such revision. Check what follows the @."
     if isinstance(error, errors.RemoteEntryNotFoundError | errors.NotASafetensorsRepoError):
         return (
-            f"{repo} lacks {SINGLE_FILE}, or a shard that its index lists. "
+            f"{repo} lacks {SINGLE}, or a shard that its index lists. "
             "tomlm reads only safetensors: name a copy of the model in that format."
         )
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):

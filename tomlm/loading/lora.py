@@ -9,16 +9,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import ml_dtypes
 import numpy as np
-import safetensors
 from jaxtyping import Float
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from tomlm.core.contract.manifest import AdapterSite, Manifest
 from tomlm.core.errors import TomlmError, did_you_mean
-from tomlm.core.files import member, read_json, refuse_placeholder
+from tomlm.core.files import member, read_json
+from tomlm.core.formats.safetensors import SafetensorsStore
 from tomlm.runtime.request import Adapter
 
 CONFIG_FILE = "adapter_config.json"
@@ -28,7 +27,7 @@ MAX_RANK = 1024
 
 _Rank = Annotated[int, Field(ge=1, le=MAX_RANK)]
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-_DTYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 # These only steered training, or chose the modules, which the stored tensors already name.
 _INERT = {
@@ -72,6 +71,7 @@ def adapter_rank(folder: Path) -> int:
 
 
 def read_adapter(folder: Path, manifest: Manifest) -> Adapter:
+    """Read a PEFT folder, and check that it fits this model."""
     config = _read_config(folder)
     if config.base_model_identity not in (None, manifest.identity.weights):
         raise TomlmError(
@@ -155,15 +155,16 @@ def _read_pairs(folder: Path) -> dict[str, tuple[Float[np.ndarray, "..."], Float
     """The down and up factor of each adapted module."""
     path = member(folder, TENSOR_FILE)
     sides: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for name, tensor in _read_tensors(path):
+    store = _open_tensors(path)
+    for name, header in sorted(store.headers.items()):
         if not (factor := _FACTOR.fullmatch(name)):
             raise TomlmError(f"{path} holds '{name}', which is not a low-rank factor of a linear map. {_MERGE}")
-        if tensor["dtype"] not in _DTYPES:
-            raise TomlmError(f"{path}: '{name}' is stored as {tensor['dtype']}. Save the adapter in float32.")
-        values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).astype(np.float32)
+        if header.dtype.name not in _DTYPES:
+            raise TomlmError(f"{path}: '{name}' is stored as {header.dtype.name}. Save the adapter in float32.")
+        values = store.read(name).astype(np.float32)
         if not np.isfinite(values).all():
             raise TomlmError(f"{path}: '{name}' holds NaN or infinity. Use a checkpoint from before training diverged.")
-        sides[factor["module"]][factor["side"]] = values.reshape(tensor["shape"])
+        sides[factor["module"]][factor["side"]] = values
     if not sides:
         raise TomlmError(f"{path} adapts no module. Check target_modules, then train and save the adapter again.")
     for module, pair in sides.items():
@@ -172,19 +173,12 @@ def _read_pairs(folder: Path) -> dict[str, tuple[Float[np.ndarray, "..."], Float
     return {module: (pair["A"], pair["B"]) for module, pair in sides.items()}
 
 
-def _read_tensors(path: Path) -> list[tuple[str, dict[str, Any]]]:
+def _open_tensors(path: Path) -> SafetensorsStore:
     if not path.is_file():
         raise TomlmError(
             f"{path} is missing. Pickled adapter_model.bin files are not read, since they can run code: "
             "load the adapter in PEFT and save it again."
         )
-    try:
-        if path.stat().st_size > MAX_ADAPTER_BYTES:
-            raise TomlmError(f"{path} is larger than the limit of {MAX_ADAPTER_BYTES:,} bytes. {_MERGE}")
-        data = path.read_bytes()
-        refuse_placeholder(path, data[:64])
-        return sorted(safetensors.deserialize(data), key=lambda entry: entry[0])
-    except OSError as error:
-        raise TomlmError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
-    except safetensors.SafetensorError as error:
-        raise TomlmError(f"{path} is truncated or damaged ({error}). Download or save it again.") from None
+    if path.stat().st_size > MAX_ADAPTER_BYTES:
+        raise TomlmError(f"{path} is larger than the limit of {MAX_ADAPTER_BYTES:,} bytes. {_MERGE}")
+    return SafetensorsStore([path])

@@ -10,7 +10,6 @@ import tokenizers
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member, read_json, read_text
 from tomlm.text.defaults import GenerationDefaults
-from tomlm.text.growth import check_growth
 from tomlm.text.template import ChatTemplate
 from tomlm.text.tokenizer import Tokenizer, library_faults
 
@@ -99,7 +98,7 @@ def _read_tokenizer(folder: Path, files: dict[str, Path], config: dict[str, Any]
 
 
 def _load(path: Path) -> tokenizers.Tokenizer:
-    check_growth(read_json(path), path)
+    read_json(path)  # For its messages, which say where a file is damaged and what to do.
     return tokenizers.Tokenizer.from_str(read_text(path))
 
 

@@ -33,6 +33,8 @@ class Detokenizer:
         return text
 
     def _release(self, new: str) -> str:
+        if not self._stop:
+            return new
         text = self._held + new
         matches = [start for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches:
