@@ -40,29 +40,33 @@ class AttentionBlocks:
         folds = -(-group // SMALLEST)
         values = block_side(shape.value_dim)
         front, back = _cut_head(shape)
-        key_bytes = 2 * (front + back + (0 if shape.latent else values))
+        rows, warps = (SMALLEST, 4) if decoding else _prefill_rows_and_warps(card, front + back, values)
 
-        # Results must fit in registers. Hopper and its data-centre successor keep no keys there, and so have more room.
-        widest_values = 256 if card.capability[0] in (9, 10) else 128
-        if decoding or values > 256 or front > 256:
-            rows, warps = SMALLEST, 4
-        elif values > widest_values or front + back > 256:
-            rows, warps = 32, 4
-        else:
-            rows, warps = 128, 8
-        keys = 64 if key_bytes <= 512 else 32
+        # Widening 8-bit codes takes registers, of which a full tile has none to spare.
+        entry_bytes = 2 * (front + back + (0 if shape.latent else values))
+        keys = 32 if entry_bytes > 512 or (shape.cache_dtype == "int8" and rows > SMALLEST) else 64
 
-        # Shared memory holds the queries, the softmax weights on their way between warps, and a buffer of keys and
-        # values for each stage of the pipeline but the last.
-        weights = 2 * keys * (rows if rows <= 32 else SMALLEST)
-        room = card.shared_bytes_per_block - 2 * rows * (front + back) - weights
-        stages = 3 if 2 * keys * key_bytes <= room else 2
+        # Shared memory holds the queries, the softmax weights of a short tile on their way between warps, and a buffer
+        # of keys and values for each stage of the pipeline but the last. Codes and their widened copy take no more.
+        room = card.shared_bytes_per_block - 2 * rows * (front + back) - 2 * (rows if rows <= 32 else SMALLEST) * keys
+        stages = 3 if 2 * keys * entry_bytes <= room else 2
         return cls(-(-group // folds), folds, rows, SMALLEST, keys, front, back, values, warps, stages)
 
 
 def block_side(size: int) -> int:
     """Rounds a size up to one that a block's side can have."""
     return max(1 << (size - 1).bit_length(), SMALLEST)
+
+
+def _prefill_rows_and_warps(card: Card, key_columns: int, value_columns: int) -> tuple[int, int]:
+    """Picks the tallest tile whose results stay in registers."""
+    # Tensor cores of these generations read shared memory directly, which leaves more registers for results.
+    widest_values = 256 if card.capability[0] in (9, 10) else 128
+    if value_columns <= widest_values and key_columns <= 256:
+        return 128, 8
+    if value_columns <= 256 and key_columns < 512:
+        return 32, 4
+    return SMALLEST, 4
 
 
 def _cut_head(shape: AttentionShape) -> tuple[int, int]:

@@ -101,11 +101,11 @@ def _attend(
         stored = stored * shape.kv_heads + kv_head
         key = entries + stored * (shape.key_dim if shape.latent else shape.key_dim + shape.value_dim)
 
-        key_front = _load_rows(key, is_used, blocks.front, shape.key_dim).to(query_front.dtype)
+        key_front = _widen(_load_rows(key, is_used, blocks.front, shape.key_dim))
         products = tl.dot(query_front, key_front.T)
         if blocks.back:
-            key_back = _load_rows(key + blocks.front, is_used, blocks.back, shape.key_dim - blocks.front)
-            products = tl.dot(query_back, key_back.to(query_back.dtype).T, products)
+            key_back = _widen(_load_rows(key + blocks.front, is_used, blocks.back, shape.key_dim - blocks.front))
+            products = tl.dot(query_back, key_back.T, products)
         if scales is not None:  # The 8-bit codes are exact in bfloat16, so their scales can wait until now.
             scale = scales + stored * (1 if shape.latent else 2)
             key_scale = tl.load(scale, mask=is_used, other=0.0)
@@ -128,7 +128,7 @@ def _attend(
         if shape.latent:
             values = key_front
         else:
-            values = _load_rows(key + shape.key_dim, is_used, blocks.values, shape.value_dim).to(query_front.dtype)
+            values = _widen(_load_rows(key + shape.key_dim, is_used, blocks.values, shape.value_dim))
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
 
     # A row that sees none of these keys keeps a log-sum near MASKED, and so counts for nothing in the merge.
@@ -161,6 +161,36 @@ def _load_rows(starts, is_wanted, width: tl.constexpr, length: tl.constexpr):
     """Loads `width` elements from each start, with zeros from `length` on and in the rows that are not wanted."""
     column = tl.arange(0, width)[None, :]
     return tl.load(starts[:, None] + column, mask=is_wanted[:, None] & (column < length), other=0)
+
+
+@triton.jit
+def _widen(entries):
+    """Turns 8-bit codes into bfloat16, four at a time, without the hardware's slow conversion.
+
+    Under a high byte of 0x43, a code's low seven bits read as 128 more than they are, and its sign bit alone reads as
+    128 or 256. The code is the difference.
+    """
+    if entries.dtype == tl.int8:
+        entries = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 pair<2>, low<2>, sign<2>, minus_one;
+            mov.b32 minus_one, 0xbf80bf80;
+            prmt.b32 pair0, $2, 0x43, 0x4140;
+            prmt.b32 pair1, $2, 0x43, 0x4342;
+            and.b32 low0, pair0, 0xff7fff7f;
+            and.b32 low1, pair1, 0xff7fff7f;
+            and.b32 sign0, pair0, 0xff80ff80;
+            and.b32 sign1, pair1, 0xff80ff80;
+            fma.rn.bf16x2 $0, sign0, minus_one, low0;
+            fma.rn.bf16x2 $1, sign1, minus_one, low1;
+            }""",
+            "=r,=r,r",
+            [entries],
+            tl.bfloat16,
+            is_pure=False,  # Triton would move a pure one to where every warp repeats it for the whole block.
+            pack=4,
+        )
+    return entries
 
 
 @triton.jit
