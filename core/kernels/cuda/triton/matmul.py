@@ -38,6 +38,8 @@ def obstacle(matrix: Matrix) -> str | None:
     """Says why the kernel does not cover this matrix or stack, if it does not."""
     if matrix.encoding == "plain":
         return None if matrix.values.dtype == jnp.bfloat16 else f"the weights are {matrix.values.dtype}"
+    if matrix.encoding not in UNPACKERS:
+        return f"it cannot unpack {matrix.encoding}"
     if matrix.group >= matrix.shape[-1]:
         return None
     if matrix.group % 2:
@@ -93,19 +95,21 @@ class TritonBlocking:
         tiles = (rows + min(experts, rows) * (tile_rows - 1)) // tile_rows
         # Few rows want many small blocks, to keep loads in flight. Many rows want a wide strip, to be read less often.
         strip, blocks_per_core = (64, 4) if tile_rows <= 32 else (128, 1)
-        warps = strip // 16
+        warps = strip // 16  # One for each 16 outputs, the height of a tensor core's operand.
         strips = math.ceil(outputs / strip)
 
         depth = WordLayout.of(matrix).depth if matrix.tiled else PLAIN_DEPTH
         steps = math.ceil(inputs / depth)
         # Most of a stack's tiles may be spare, as when one sequence decodes, so only those that the rows fill count.
         wanted = blocks_per_core * card.cores // (math.ceil(rows / tile_rows) * strips)
-        steps_per_split = math.ceil(steps / max(min(wanted, MAX_SPLITS, steps // MIN_STEPS_PER_SPLIT), 1))
+        most_splits = max(min(wanted, MAX_SPLITS, steps // MIN_STEPS_PER_SPLIT), 1)
+        steps_per_split = math.ceil(steps / most_splits)
+        splits = math.ceil(steps / steps_per_split)
 
-        bytes_per_output = 4 * (matmul_tiling.STEP_WORDS + 4) if matrix.tiled else 2 * depth
+        # Shared memory holds a step's weights and rows for each stage. Three stages fit every card.
+        bytes_per_output = WordLayout.of(matrix).bytes_per_step if matrix.tiled else 2 * depth
         step_bytes = strip * bytes_per_output + tile_rows * 2 * depth
         stages = 4 if 4 * step_bytes <= card.shared_bytes_per_block else 3
-        splits = math.ceil(steps / steps_per_split)
         return cls(tile_rows, tiles, strip, strips, depth, steps_per_split, splits, warps, stages)
 
 
@@ -161,7 +165,11 @@ def matmul(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ):
-    """`GROUP` inputs share a scale, and `SPAN` a word of scales. With no experts, `sizes` holds the live rows."""
+    """Writes one split's share of the product of a tile and a strip to `sums`, which is `[splits, rows, outputs]`.
+
+    `sizes` holds each expert's rows, or the live rows if `EXPERTS` is None. `UNPACK` is None for plain weights. `GROUP`
+    inputs share a scale, and `SPAN` inputs share a word of scales.
+    """
     STRIPS: tl.constexpr = triton.cdiv(OUTPUTS, STRIP)
     STEPS: tl.constexpr = triton.cdiv(INPUTS, DEPTH)
     block, split = tl.program_id(0), tl.program_id(1)
@@ -174,7 +182,7 @@ def matmul(
         if first_row >= live_end:
             return
 
-    expert = tl.cast(expert, tl.int64)
+    expert = tl.cast(expert, tl.int64)  # A stack may hold more than 2**31 weights.
     rows = first_row + tl.arange(0, TILE_ROWS)
     is_live = rows < live_end
     outputs = strip * STRIP + tl.arange(0, STRIP)
@@ -246,7 +254,8 @@ def _load_scales(
         inputs = step * DEPTH + piece * PIECE + 2 * tl.arange(0, STEP_WORDS)[None, :]
     words = tl.load(scales + (inputs.to(tl.uint32) // SPAN).to(tl.int64) * OUTPUTS)
     BITS: tl.constexpr = 32 * GROUP // SPAN
-    return words >> piece * PIECE % SPAN // GROUP * BITS
+    PLACE: tl.constexpr = (piece * PIECE % SPAN) // GROUP
+    return words >> (PLACE * BITS)
 
 
 @triton.constexpr_function

@@ -18,11 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped, UInt32
 
+from tomlm.core.formats.encodings import CODECS
 from tomlm.core.formats.matrix import Matrix
 
 STEP_WORDS = 16
 PIECE = 2 * STEP_WORDS
-CHUNK_BYTES = 1 << 16
+CHUNK_BYTES = 1 << 18
 """How much is reordered at a time, so that the temporaries stay in cache."""
 
 
@@ -39,9 +40,9 @@ class WordLayout:
 
     @classmethod
     def of(cls, matrix: Matrix) -> "WordLayout":
-        sample = Matrix.abstract((1, PIECE), jnp.bfloat16, matrix.encoding, PIECE)
-        bits = 8 * sample.values.size * sample.values.dtype.itemsize // PIECE
-        return cls(sample.values.dtype, sample.scales.dtype, bits, matrix.shape[-1], matrix.group)
+        codec = CODECS[matrix.encoding]
+        bits = 8 // codec.per_value
+        return cls(np.dtype(codec.value_dtype), np.dtype(codec.scale_dtype), bits, matrix.shape[-1], matrix.group)
 
     @property
     def pieces(self) -> int:
@@ -69,6 +70,13 @@ class WordLayout:
     @property
     def scale_words(self) -> int:
         return math.ceil(self.steps * self.depth / self.inputs_per_scale_word)
+
+    @property
+    def bytes_per_step(self) -> int:
+        """What a step reads for one output. If groups cut the pieces, it reads a scale for every pair of inputs."""
+        is_cut = self.inputs_per_scale % PIECE != 0
+        inputs_per_read = 2 if is_cut else math.gcd(self.inputs_per_scale_word, self.depth)
+        return 4 * (STEP_WORDS + self.depth // inputs_per_read)
 
 
 def tile(matrix: Matrix) -> Matrix:
@@ -100,21 +108,23 @@ def take(matrix: Matrix, ids: Int[Array, " rows"]) -> Matrix:
     like = Matrix.abstract((ids.size, layout.inputs), jnp.bfloat16, matrix.encoding, matrix.group)
     words = matrix.values[:, ids].swapaxes(0, 1)
     mask = (1 << layout.bits) - 1
-    pieces = [words >> piece * layout.bits for piece in range(layout.pieces)]
-    pairs = jnp.stack([piece & mask | (piece >> 16 & mask) << layout.bits for piece in pieces], axis=2)
+    pieces = [words >> (piece * layout.bits) for piece in range(layout.pieces)]
+    pairs = jnp.stack([(piece & mask) | ((piece >> 16) & mask) << layout.bits for piece in pieces], axis=2)
     values = pairs.astype(f"uint{2 * layout.bits}").reshape(ids.size, -1).view(layout.value_dtype)
     scales = matrix.scales[:, ids].T.view(layout.scale_dtype)
     return dataclasses.replace(like, values=values[:, : like.values.shape[1]], scales=scales[:, : like.scales.shape[1]])
 
 
 def _interleave(values: Shaped[np.ndarray, "rows stored"], layout: WordLayout) -> UInt32[np.ndarray, "rows steps 16"]:
+    """Moves each stored pair of neighbouring codes to its piece's place in the two halves of a word."""
     pairs = _padded_bytes(values, 4 * STEP_WORDS * layout.steps).view(f"uint{2 * layout.bits}")
     pairs = pairs.reshape(len(values), layout.steps, layout.pieces, STEP_WORDS)
     low_code_of_each_half = ((1 << layout.bits) - 1) * 0x00010001
     words = np.zeros((len(values), layout.steps, STEP_WORDS), np.uint32)
     for piece in range(layout.pieces):
         pair = pairs[:, :, piece].astype(np.uint32)
-        words |= ((pair | pair << 16 - layout.bits) & low_code_of_each_half) << piece * layout.bits
+        in_halves = (pair | pair << (16 - layout.bits)) & low_code_of_each_half
+        words |= in_halves << (piece * layout.bits)
     return words
 
 

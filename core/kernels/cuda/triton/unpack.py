@@ -23,29 +23,33 @@ PAIR_OF_1, PAIR_OF_128, PAIR_OF_MINUS_136, PAIR_OF_2_TO_126 = (
 @triton.jit
 def int4(words, piece: tl.constexpr, scale):
     # A code in the low bits of the bfloat16 128 makes 128 + code, and the weight's value is code - 8.
-    biased = _mask_and_flip(words >> 4 * piece, 0x000F * BOTH, PAIR_OF_128)
+    biased = _mask_and_flip(words >> (4 * piece), 0x000F * BOTH, PAIR_OF_128)
     values = _fma_pairs(biased, PAIR_OF_1, PAIR_OF_MINUS_136)
     # A float16 scale is too fine for one bfloat16, but is the sum of two. The small one's product is exact.
     whole = _as_float16(scale).to(tl.float32)
     large = (whole.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
-    return _halves(_fma_pairs(values, _pair_of(whole), _multiply_pairs(values, _pair_of(whole - large))))
+    correction = _multiply_pairs(values, _pair_of(whole - large))
+    return _halves(_fma_pairs(values, _pair_of(whole), correction))
 
 
 @triton.jit
 def fp4(words, piece: tl.constexpr, scale):
-    codes = (words >> 8 * (piece // 2)) & ((0x000F * BOTH) << 4 * (piece % 2))
+    byte: tl.constexpr = piece // 2
+    nibble: tl.constexpr = piece % 2
+    codes = (words >> (8 * byte)) & ((0x000F * BOTH) << (4 * nibble))
     # One product makes two copies of a code: one with its sign in a bfloat16's sign, the other with its magnitude at
     # the foot of the exponent. That reads as the value times 2**-126.
-    tiny = (codes * (0x1040 >> 4 * (piece % 2))) & (0x81C0 * BOTH)
+    tiny = (codes * (0x1040 >> (4 * nibble))) & (0x81C0 * BOTH)
     values = _multiply_pairs(tiny, PAIR_OF_2_TO_126)
-    return _halves(_multiply_pairs(values, (scale & 0xFF) * (BOTH << 7)))
+    powers_of_two = (scale & 0xFF) * (BOTH << 7)  # The scale is a bfloat16's exponent as it is.
+    return _halves(_multiply_pairs(values, powers_of_two))
 
 
 @triton.jit
 def int8(words, piece: tl.constexpr, scale):
     # A code with its sign flipped, as the second byte of the float32 2**15, makes 2**15 + 128 + code.
-    first = _mask_and_flip(words << 8 * (1 - piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
-    second = _mask_and_flip(words >> 8 * (1 + piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
+    first = _mask_and_flip(words << (8 - 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
+    second = _mask_and_flip(words >> (8 + 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
     factor = _as_float16(scale).to(tl.float32)
     offset = -(2.0**15 + 128) * factor  # Exact, like the sums below: a float16 has only 11 bits.
     return _round_pair(tl.fma(first, factor, offset), tl.fma(second, factor, offset))
@@ -54,8 +58,9 @@ def int8(words, piece: tl.constexpr, scale):
 @triton.jit
 def fp8(words, piece: tl.constexpr, scale):
     # Ampere cannot convert E4M3. With one more bit of exponent, it is a float16 of 1/256 the value.
-    codes = words << 8 * (1 - piece)
-    small = codes & (0x8000 * BOTH) | (codes >> 1) & (0x3F80 * BOTH)
+    # Its code for NaN, which no working checkpoint holds, reads as 480.
+    codes = words << (8 - 8 * piece)
+    small = _mask_and_flip(codes >> 1, 0x3F80 * BOTH, codes & (0x8000 * BOTH))
     factor = 256 * scale.to(tl.float32, bitcast=True)
     return _round_pair(_as_float16(small).to(tl.float32) * factor, _as_float16(small >> 16).to(tl.float32) * factor)
 
@@ -77,7 +82,7 @@ def _pair_of(number):
 
 @triton.jit
 def _mask_and_flip(bits, mask, flips):
-    """Returns `bits & mask ^ flips`. The assembler would spend two instructions on it, one for each constant."""
+    """Returns `(bits & mask) ^ flips`. The assembler would spend two instructions on it, one for each constant."""
     operands = [bits, tl.cast(mask, tl.uint32), tl.cast(flips, tl.uint32)]
     return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, tl.uint32, True, 1)
 
@@ -96,11 +101,12 @@ def _multiply_pairs(a, b):
 
 @triton.jit
 def _round_pair(first, second):
-    return _halves(
-        tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [first, second], tl.uint32, True, 1)
-    )
+    """Rounds two float32s to bfloat16 with one instruction."""
+    pair = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [first, second], tl.uint32, True, 1)
+    return _halves(pair)
 
 
 @triton.jit
 def _halves(pairs):
+    """Returns the low and the high bfloat16 of each word."""
     return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1)

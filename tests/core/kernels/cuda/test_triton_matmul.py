@@ -228,8 +228,7 @@ def test_the_largest_prefill_of_gpt_oss_fits_the_card(card, encoding, group, ass
     assemble(card, GPT_OSS_20B_EXPERTS[0], encoding, group, ACTIVE_EXPERTS * GPU.prefill_buckets[-1])
 
 
-@pytest.mark.full
-@cases(COMPILED, [PLAIN, *QUANTIZED], quick=[])
+@cases(COMPILED, [PLAIN, *QUANTIZED, ("fp8", 16)], quick=[])
 def test_every_height_of_tile_fits_the_card(card, encoding, group, assemble):
     for rows in (32, 256, 512, 1024):
         assemble(card, GPT_OSS_20B_EXPERTS[1], encoding, group, rows)
