@@ -37,7 +37,7 @@ def _checkpoint(name, changes):
 
 @functools.cache
 def tiny_compiled(name="llama", **options):
-    from tomlm.compiler.options import CompileOptions
     from tomlm.compiler.pipeline import compile_model
+    from tomlm.core.options import CompileOptions
 
     return compile_model(tiny_checkpoint(name), CompileOptions(**options))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.record import Record
-from tomlm.core.formats.matrix import Encoding, Matrix
+from tomlm.core.formats.encodings import Encoding
+from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.choice import KernelChoice
 from tomlm.core.kernels.profile import DeviceProfile, profile_of
 

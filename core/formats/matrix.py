@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from tomlm.core.formats.encodings import CODECS, AnyArray
-from tomlm.core.formats.encodings import FP4_VALUES as FP4_VALUES
 from tomlm.core.formats.encodings import Encoding as Encoding
 
 

@@ -51,7 +51,6 @@ class Packing:
     encoding: ClassVar[Encoding] = "plain"
     keeps_transposition: ClassVar[bool] = True
     """Whether a matrix that the model stores as `[in, out]` is still so once it is packed."""
-    block: tuple[int, int] | None = None
 
     @staticmethod
     def of(config: Mapping[str, Any]) -> "Packing":

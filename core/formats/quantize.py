@@ -19,11 +19,7 @@ def choose_encoding(wanted: Encoding, inputs: int, is_embedding: bool) -> tuple[
     """
     per_value = CODECS[wanted].per_value
     encoding: Encoding = "int8" if per_value > 1 and (is_embedding or inputs % per_value) else wanted
-    return encoding, group_size(encoding, inputs)
-
-
-def group_size(encoding: Encoding, inputs: int) -> int:
-    return CODECS[encoding].group_size(inputs)
+    return encoding, CODECS[encoding].group_size(inputs)
 
 
 def quantize(weight: Float[np.ndarray, "*experts outputs inputs"], encoding: Encoding) -> Matrix:
@@ -47,6 +43,3 @@ def quantize(weight: Float[np.ndarray, "*experts outputs inputs"], encoding: Enc
         raise ValueError(f"the weight holds NaN, infinity or a value too large for {encoding}")
     values, scales = values.reshape(like.values.shape), scales.reshape(like.scales.shape)
     return Matrix(values, scales, like.shape, encoding, like.group)
-
-
-Quantization = Encoding

@@ -41,9 +41,9 @@ class _Located(Header):
 class SafetensorsStore(Store):
     """The tensors of one or more files."""
 
-    def __init__(self, files: Path | Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path]) -> None:
         self._located: dict[str, _Located] = {}
-        for file in _files(files) if isinstance(files, Path) else files:
+        for file in files:
             for name, located in _read_header(file).items():
                 if self._located.setdefault(name, located) is not located:
                     raise TomlmError(f"'{name}' is in both {self._located[name].file} and {file}. Remove one of them.")

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tomlm.core.formats import quantize as module
+from tomlm.core.formats.encodings import CODECS
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.formats.quantize import group_size, quantize
+from tomlm.core.formats.quantize import quantize
 
 ENCODINGS = ["int8", "int4", "fp8"]
 
@@ -23,7 +24,7 @@ def test_a_ragged_stack_has_the_abstract_shapes_and_a_small_error(encoding, boun
     weight = draw(3, 21, 70)
     weight[1, 4] = 0
     matrix = quantize(weight, encoding)
-    abstract = Matrix.abstract(weight.shape, weight.dtype, encoding, group_size(encoding, 70))
+    abstract = Matrix.abstract(weight.shape, weight.dtype, encoding, CODECS[encoding].group_size(70))
     assert jax.eval_shape(lambda: matrix) == abstract
     assert error(matrix, weight) < bound
 

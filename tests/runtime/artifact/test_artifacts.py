@@ -15,9 +15,10 @@ import pytest
 
 import tomlm
 from tests.support import golden, tiny_checkpoint, tiny_compiled
-from tests.support_text import tiny_text_checkpoint
+from tests.support_text import open_frontend, tiny_text_checkpoint
 from tomlm import TomlmError
 from tomlm.loading.models import save_artifact
+from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Artifact, folder, weights
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format1"
@@ -26,7 +27,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def save(source, destination, **options):
-    save_artifact(source, destination, SMALL | options, lambda *stage: None)
+    save_artifact(source, destination, LoadOptions.parse(**SMALL | options), lambda *stage: None)
     return destination
 
 
@@ -139,7 +140,7 @@ def test_only_a_changed_option_lowers_again(original, caplog):
     with caplog.at_level("INFO", "tomlm"):
         tomlm.load(original, dtype="float32", tp=1, kv_memory="1MiB", **SMALL)
         assert "lowered again" not in caplog.text
-        assert tomlm.load(original, max_context=48, kv_memory="1MiB").manifest.max_context == 48
+        assert open_frontend(original, max_context=48, kv_memory="1MiB").manifest.max_context == 48
     with pytest.raises(TomlmError, match="Leave out spec"):
         tomlm.load(original, spec="llama")
 
@@ -228,7 +229,7 @@ def test_a_text_file_that_was_added_is_named(artifact):
     Artifact(artifact)
     (artifact / "chat_template.jinja").write_text("Changes every prompt.")
     with pytest.raises(TomlmError, match=r"chat_template\.jinja was added"):
-        Artifact(artifact)
+        tomlm.load(artifact)
 
 
 def test_only_an_artifact_is_ever_replaced(artifact):
@@ -254,7 +255,7 @@ def test_programs_hidden_in_a_checkpoint_are_never_opened(tmp_path, monkeypatch)
     for part in ("artifact", "checkpoint"):
         shutil.copytree(FIXTURES / part, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(Artifact, "__init__", lambda *arguments, **options: pytest.fail("Opened as an artifact."))
-    assert tomlm.load(tmp_path, kv_memory="1MiB").manifest.weights
+    assert open_frontend(tmp_path, kv_memory="1MiB").manifest.weights
 
 
 def test_compressed_weights_are_refused_since_they_could_unpack_to_any_size(tmp_path):
