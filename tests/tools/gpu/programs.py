@@ -5,29 +5,43 @@ import math
 import re
 from pathlib import Path
 
+import pytest
+
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.options import CompileOptions
-from tomlm.tools.gpu.report import pool_pages
+from tomlm.tools.gpu.report import pool_on
 from tomlm.tools.gpu.steps import bucket_for, compile_step
 
 CONFIGS = Path(__file__).parents[3] / "benchmarks/configs"
+LAUNCHES_OUTSIDE_LAYERS = 90
+"""The most that the embedding, the head and the sampler take."""
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?\S+ = (?P<type>.*?) (?P<opcode>[a-z][\w-]*)\(", re.MULTILINE)
 FREE = {"parameter", "bitcast", "get-tuple-element", "tuple", "while", "conditional", "call", "opt-barrier"}
 
 
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def real_config(name, **changes):
+    """A change to None removes the key."""
+    config = json.loads((CONFIGS / name / "config.json").read_text()) | changes
+    return {key: value for key, value in config.items() if value is not None}
+
+
 def real_model(name, layers=None, target="h100", changes=(), **options):
-    config = json.loads((CONFIGS / name / "config.json").read_text())
-    config = {key: value for key, value in (config | dict(changes)).items() if value is not None}
+    config = real_config(name, **dict(changes))
     config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     return compile_model(Source(config), CompileOptions(random_weights=True, target=target, **options))
 
 
 def step(model, phase, tokens=None, target="h100"):
-    """The report, and the optimised HLO."""
-    bucket, pages = bucket_for(model.manifest, phase, tokens), pool_pages(model.manifest, target)
-    report, program = compile_step(model, target, bucket, pages)
+    """The report, and the optimised HLO. By default the step is the largest that the engine would use."""
+    pool = pool_on(target, model.manifest)
+    bucket = bucket_for(model.manifest, phase, tokens or (pool.max_step_tokens if phase == "prefill" else None))
+    report, program = compile_step(model, target, bucket, pool.pages)
     return report, program.as_text()
 
 

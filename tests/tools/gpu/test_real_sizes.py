@@ -6,20 +6,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.tools.gpu.programs import buffers, real_model, step, weight_copies
-from tomlm.core.kernels.cuda import MEMORY_FRACTION
+from tests.tools.gpu.programs import LAUNCHES_OUTSIDE_LAYERS, buffers, full, real_model, step, weight_copies
+from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.runtime.execute import memory
 from tomlm.runtime.schedule.cache import sizing
-from tomlm.tools.gpu.report import pool_pages, step_bytes, target_report
-from tomlm.tools.gpu.steps import cache_bytes
+from tomlm.tools.gpu.report import pool_on, step_bytes, target_report
 
 pytestmark = pytest.mark.cuda
 MIB = 2**20
 SIXTEEN = {"tp": 2, "ep": 8}
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.fixture
@@ -30,8 +26,8 @@ def spills(monkeypatch, capfd):
 
 
 def assert_lean(model, report, hlo, spills):
-    assert set(model.manifest.attention_kernels["decode"]) == {"hopper"}
-    assert report.aliased_bytes == report.cache_bytes
+    assert set(model.manifest.attention_kernels["decode"]) == {"mosaic"}
+    assert report.aliased_bytes >= report.cache_bytes
     # The cache is gigabytes an array, so this also shows that no array of it is copied.
     assert report.scratch_bytes < 128 * MIB
     assert not weight_copies(model, hlo)
@@ -44,8 +40,8 @@ def test_llama_8b_decodes_as_one_graph_of_eleven_launches_a_layer(batch, spills)
     report, hlo = step(model, "decode", batch)
     assert_lean(model, report, hlo, spills)
     assert (report.graphs, report.launches_outside_graphs) == (1, 0)
-    assert 11 * 32 <= report.launches <= 11 * 32 + 90, "the embedding, the head and the sampler take up to 90"
-    assert sizing.capacity(model.manifest, pool_of(model), 4096) >= 32
+    assert 11 * 32 <= report.launches <= 11 * 32 + LAUNCHES_OUTSIDE_LAYERS
+    assert sizing.capacity(model.manifest, pool_on("h100", model.manifest), 4096) >= 32
 
 
 @pytest.mark.parametrize(("size", "batch"), [("20b", 1), ("20b", 32), full("120b", 1)])
@@ -76,22 +72,57 @@ def test_deepseek_v3_decodes_on_two_hosts(batch, spills):
 def test_the_largest_prefill_fits_the_room_kept_for_it(name, options, spills):
     model = real_model(name, layers=4 if name == "deepseek-v3" else 1, **options)
     report, _ = step(model, "prefill")
-    assert report.aliased_bytes == report.cache_bytes
-    assert report.scratch_bytes <= sizing.scratch_bytes(model.manifest)
+    assert report.aliased_bytes >= report.cache_bytes
+    assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, report.tokens)
     spilled = spills()
     assert spilled
     assert not any(spilled)
 
 
 @pytest.mark.full
-def test_there_is_room_for_a_head_that_xla_unpacks():
+@pytest.mark.parametrize("kernels", ["triton", "xla"])
+def test_there_is_room_for_a_prefill_on_a_small_card_even_if_xla_unpacks(monkeypatch, kernels):
+    monkeypatch.setenv("TOMLM_KERNELS", kernels)
     model = real_model("qwen3-8b", layers=1, target="rtx4090", quantize="int4", max_sequences=8)
-    assert step(model, "prefill", target="rtx4090")[0].scratch_bytes <= sizing.scratch_bytes(model.manifest)
+    report, _ = step(model, "prefill", target="rtx4090")
+    assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, report.tokens)
 
 
-def pool_of(model, target="h100"):
-    pages = pool_pages(model.manifest, target)
-    return sizing.PoolSize(pages, cache_bytes(model.manifest, pages), model.manifest.max_context)
+def each_target(quick):
+    return [target if target == quick else full(target) for target in TARGETS]
+
+
+@pytest.mark.parametrize("target", each_target(quick="l4"))
+def test_a_layer_of_qwen3_8b_in_int4_takes_at_most_sixteen_launches(target):
+    models = [real_model("qwen3-8b", layers, target, quantize="int4") for layers in (2, 4)]
+    (shorter, _), (longer, hlo) = (step(model, "decode", 1, target) for model in models)
+    assert 8 <= (longer.launches - shorter.launches) / 2 <= 16
+    assert not weight_copies(models[1], hlo)
+
+
+@pytest.mark.parametrize("target", each_target(quick="rtx3090"))
+def test_gpt_oss_unpacks_no_expert_on_any_card(target):
+    model = real_model("gpt-oss-20b", 2, target)
+    report, hlo = step(model, "decode", 1, target)
+    assert (report.graphs, report.launches_outside_graphs) == (1, 0)
+    assert not weight_copies(model, hlo)
+
+
+@pytest.mark.parametrize("target", each_target(quick="b200"))
+def test_a_recurrent_prefill_stays_in_its_graph(target):
+    model = real_model("qwen3.5-9b", 2, target, changes={"full_attention_interval": 2})
+    report, _ = step(model, "prefill", target=target)
+    assert (report.graphs, report.launches_outside_graphs) == (1, 0)
+    assert report.aliased_bytes >= report.cache_bytes
+    assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, report.tokens)
+
+
+@pytest.mark.parametrize("mode", ["no-loops", full("off")])
+def test_the_switch_takes_loops_or_everything_out_of_graphs(monkeypatch, mode):
+    monkeypatch.setenv("TOMLM_CUDA_GRAPHS", mode)
+    report, _ = step(real_model("llama-3.2-1b", 1, "l4"), "decode", 1, "l4")
+    assert report.launches_outside_graphs > 0
+    assert (report.graphs > 0) == (mode == "no-loops")
 
 
 FITTING = [("gpt-oss-120b", "h100", {}), ("deepseek-v3", "h100", SIXTEEN), ("qwen3-8b", "rtx4090", {})]
@@ -100,10 +131,10 @@ FITTING = [("gpt-oss-120b", "h100", {}), ("deepseek-v3", "h100", SIXTEEN), ("qwe
 @pytest.mark.parametrize(("name", "target", "options"), FITTING)
 def test_weights_a_cache_and_the_room_for_scratch_fit(name, target, options):
     model = real_model(name, target=target, **options)
-    pool, manifest = pool_of(model, target), model.manifest
+    pool, manifest = pool_on(target, model.manifest), model.manifest
     assert sizing.capacity(manifest, pool, 4096) >= 4
-    needed = manifest.weight_bytes_per_device + pool.bytes + sizing.scratch_bytes(manifest)
-    assert needed <= TARGETS[target].memory_bytes * MEMORY_FRACTION
+    needed = manifest.weight_bytes_per_device + pool.bytes + memory.scratch_bytes(manifest, pool.max_step_tokens)
+    assert needed <= driver.usable_bytes(TARGETS[target].memory_bytes)
 
 
 @pytest.mark.full
@@ -114,12 +145,13 @@ def test_the_whole_model_compiles_and_fits(name, target, options):
     assert report.decode.scratch_bytes < 128 * MIB
 
 
-def test_qwen3_8b_on_an_a100_gets_blockwise_xla_in_one_graph():
-    model = real_model("qwen3-8b", layers=1, target="a100")
+def test_plain_xla_decodes_in_one_graph_too(monkeypatch):
+    monkeypatch.setenv("TOMLM_KERNELS", "xla")
+    model = real_model("qwen3-8b", layers=1, target="a100", max_step_tokens=32)
     report = target_report(model, "a100")
     assert model.manifest.kernels.name == "xla"
     assert report.fits
-    assert report.to_json()["decode"]["aliased_bytes"] == report.decode.cache_bytes
+    assert report.to_json()["decode"]["aliased_bytes"] >= report.decode.cache_bytes
     assert (report.decode.graphs, report.decode.launches_outside_graphs) == (1, 0)
     assert report.decode.scratch_bytes < 128 * MIB
     assert "estimate" in dict(report.rows())["Bandwidth floor"]

@@ -14,7 +14,7 @@ from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.core.options import CompileOptions
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
-from tomlm.tools.gpu.report import pool_pages
+from tomlm.tools.gpu.report import pool_on
 from tomlm.tools.gpu.steps import bucket_for, cache_bytes, no_compilation_cache
 
 SPECS = sorted(path.stem for path in (Path(__file__).parents[3] / "model_specs").glob("*.toml"))
@@ -60,7 +60,7 @@ def lowered_for_h100(name, **config):
     model = compile_model(Source(golden(name).config | config), options)
     placement = Placement(model.manifest, TARGETS["h100"].abstract_mesh())
     placement.lower = lambda function, *arguments: function.trace(*arguments).lower(lowering_platforms=("cuda",))
-    return lower_step(model, model.manifest.buckets[0], pool_pages(model.manifest, "h100"), placement).as_text()
+    return lower_step(model, model.manifest.buckets[0], pool_on("h100", model.manifest).pages, placement).as_text()
 
 
 @pytest.mark.filterwarnings("error:A large amount of constants")

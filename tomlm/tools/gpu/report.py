@@ -18,12 +18,13 @@ from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_s
 
 @dataclasses.dataclass(frozen=True)
 class TargetReport:
+    """What `tomlm spec explain --target` shows. Every size is for one device."""
+
     name: str
     devices: int
     batch: int
     context: int
     usable_bytes: int
-    """Like every size here, on each device."""
     weight_bytes: int
     needed_bytes: int
     """The weights, the cache of `batch` sequences of `context` tokens, and the larger of the two scratches."""
@@ -65,16 +66,17 @@ class TargetReport:
 def target_report(
     compiled: CompiledSpec, target: str, *, batch: int = 1, context: int = 4096, kv_memory: int | None = None
 ) -> TargetReport:
-    """`compiled` must have been compiled for `target`."""
-    manifest, context = compiled.manifest, min(context, compiled.manifest.max_context)
-    least = tuple(batch * group.pages_for(context) for group in manifest.cache_groups)
+    """Compile a decode step and the largest prefill step. `compiled` must have been made for `target`."""
+    manifest = compiled.manifest
+    context = min(context, manifest.max_context)
+    needed_pages = tuple(batch * group.pages_for(context) for group in manifest.cache_groups)
     try:
-        pool = _pool(manifest, target, kv_memory)
+        pool = pool_on(target, manifest, kv_memory)
     except TomlmError:  # There is no room for a cache. The programs still show how much is missing.
-        pool = sizing.PoolSize(least, 0, 0)
+        pool = sizing.PoolSize(needed_pages, 0, 0)
     decode, _ = compile_step(compiled, target, bucket_for(manifest, "decode", batch), pool.pages)
     prefill, _ = compile_step(compiled, target, bucket_for(manifest, "prefill", pool.max_step_tokens), pool.pages)
-    needed = manifest.weight_bytes_per_device + cache_bytes(manifest, least)
+    needed = manifest.weight_bytes_per_device + cache_bytes(manifest, needed_pages)
     needed += max(decode.scratch_bytes, prefill.scratch_bytes)
     return TargetReport(
         name=target,
@@ -92,9 +94,9 @@ def target_report(
     )
 
 
-def pool_pages(manifest: Manifest, target: str, kv_memory: int | None = None) -> tuple[int, ...]:
-    """The pages of each cache group on an otherwise empty card."""
-    return _pool(manifest, target, kv_memory).pages
+def pool_on(target: str, manifest: Manifest, kv_memory: int | None = None) -> sizing.PoolSize:
+    """The cache that the engine would make on an otherwise empty card."""
+    return memory.size_pools([manifest], kv_memory, free=_usable_bytes(target))[0]
 
 
 def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
@@ -117,10 +119,6 @@ def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
     )
     seen = tuple(batch * group.pages_for(min(context, group.window or context)) for group in manifest.cache_groups)
     return round(weights) + cache_bytes(manifest, seen)
-
-
-def _pool(manifest: Manifest, target: str, kv_memory: int | None) -> sizing.PoolSize:
-    return memory.size_pools([manifest], kv_memory, free=_usable_bytes(target))[0]
 
 
 def _usable_bytes(target: str) -> int:

@@ -22,12 +22,12 @@ from tomlm.tools.gpu.launches import Launches
 
 @dataclasses.dataclass(frozen=True)
 class StepReport:
-    """One program, sampler included, on each device."""
+    """What XLA made of one step, sampler included. Sizes are for one device."""
 
     tokens: int
     cache_bytes: int
     aliased_bytes: int
-    """Arguments that are updated in place."""
+    """The size of the arguments that are updated in place."""
     scratch_bytes: int
     launches: int
     graphs: int
@@ -37,9 +37,11 @@ class StepReport:
 def bucket_for(manifest: Manifest, phase: Phase, tokens: int | None = None) -> Bucket:
     """The smallest bucket that holds so many tokens, or else the largest."""
     buckets = [bucket for bucket in manifest.buckets if bucket.phase == phase]
-    if tokens is not None and not 1 <= tokens <= buckets[-1].tokens:
+    if tokens is None:
+        return buckets[-1]
+    if not 1 <= tokens <= buckets[-1].tokens:
         raise TomlmError(f"A {phase} step holds from 1 to {buckets[-1].tokens} tokens, not {tokens}.")
-    return buckets[-1] if tokens is None else next(bucket for bucket in buckets if bucket.tokens >= tokens)
+    return next(bucket for bucket in buckets if bucket.tokens >= tokens)
 
 
 def compile_step(
@@ -75,7 +77,7 @@ def cache_bytes(manifest: Manifest, pages: tuple[int, ...]) -> int:
 
 @contextlib.contextmanager
 def no_compilation_cache() -> Iterator[None]:
-    """A hit would leave no record of the launches, and a program that no card has tuned is not worth keeping."""
+    """Turn JAX's cache off. A hit would leave no record of the launches, and no card has tuned these programs."""
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
     reset_cache()
