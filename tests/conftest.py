@@ -12,9 +12,8 @@ import jax
 from jaxtyping import install_import_hook
 
 jax.config.update("jax_num_cpu_devices", 4)
-if os.environ.get("TOMLM_STRICT"):
-    jax.config.update("jax_numpy_rank_promotion", "raise")
-    jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 SHAPE_CHECKED = {
     "compiler": ["layers"],
     "core.formats": ["matrix", "quantize"],
