@@ -1,10 +1,9 @@
 """The compiler, end to end: find the spec, bind it, match the weights, and lower."""
 
 import collections
-import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
@@ -28,10 +26,11 @@ from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import AdapterSite, Identity, Manifest, Rows
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.published import Packing
-from tomlm.core.formats.stores import Store
+from tomlm.core.formats.stores import Header, Store
 from tomlm.core.kernels.base import Dtype
 from tomlm.core.kernels.choice import choose_kernels
 from tomlm.core.kernels.profile import GPU, profile_of
+from tomlm.core.options import CompileOptions
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +42,19 @@ def compile_model(
     options = options or CompileOptions()
     if isinstance(source, Path):
         if source.is_file():
-            options = dataclasses.replace(options, spec=options.spec or source)
+            options = options.replace(spec=options.spec or source)
             source = Source({})
         else:
             source = Source.of(source)
     bound, packing = _bind_source(source, options), Packing.of(source.config)
 
     if options.random_weights:
-        stated = [config.get(key) for config in (source.config, bound.scope.config) for key in ("dtype", "torch_dtype")]
-        network = build_network(bound.plan, options, str(next(filter(None, stated), "float32")))
+        network = build_network(bound.plan, options, _likely_dtype([source.config, bound.scope.config], packing))
         sources = {each.name: at_random(each, packing) for each in network.weight_requests()}
         fingerprint = "random"
     else:
         store = source.open()
-        network = build_network(bound.plan, options, _stored_dtype(store))
+        network = build_network(bound.plan, options, stored_dtype(store.headers))
         matching = Matcher(bound, network.weight_requests()).match(store.headers, packing)
         if matching.problems:
             raise SpecError(matching.problems)
@@ -98,14 +96,14 @@ def _bind_source(source: Source, options: CompileOptions) -> Bound:
     return bound
 
 
-def build_network(plan: Plan, options: CompileOptions, stored_dtype: str) -> Network:
+def build_network(plan: Plan, options: CompileOptions, stored: str) -> Network:
     """Build the modules, with the dtype and the kernels that suit the weights and the device."""
     profile = GPU if options.target else profile_of(jax.default_backend())
     # Rounding float16 to bfloat16 loses precision, which pays only on a device that computes in bfloat16.
-    is_narrow = stored_dtype == "bfloat16" or (stored_dtype == "float16" and profile.narrow_activations)
+    is_narrow = stored == "bfloat16" or (stored == "float16" and profile.narrow_activations)
     dtype: Dtype = options.dtype or ("bfloat16" if is_narrow else "float32")
-    if options.dtype is None and stored_dtype != dtype:
-        log.info("The weights are stored as %s, and run as %s.", stored_dtype, dtype)
+    if options.dtype is None and stored != dtype:
+        log.info("The weights are stored as %s, and run as %s.", stored, dtype)
     return Network(
         plan, Devices(choose_kernels(dtype, options.target), options.tp, options.ep), options.kv_dtype or dtype
     )
@@ -124,13 +122,22 @@ def _untie_if_needed(network: Network, matching: Matching, store: Store) -> Netw
     return Network(untied, network.devices, network.cache_dtype)
 
 
-def _stored_dtype(store: Store) -> str:
+def stored_dtype(headers: Mapping[str, Header]) -> str:
     """The dtype of most of the numbers that are not packed."""
     sizes: collections.Counter[str] = collections.Counter()
-    for header in store.headers.values():
+    for header in headers.values():
         if "float" in header.dtype.name and header.dtype.itemsize > 1:
             sizes[header.dtype.name] += math.prod(header.shape)
     return max(sizes, key=sizes.__getitem__, default="float32")
+
+
+def _likely_dtype(configs: list[dict[str, Any]], packing: Packing) -> str:
+    """The dtype that a checkpoint is stored in, judged from its configs alone."""
+    for config in configs:
+        if stated := config.get("dtype") or config.get("torch_dtype"):
+            return str(stated)
+    # Whoever packs a model's matrices to save space does not leave the rest in float32.
+    return "float32" if packing.encoding == "plain" else "bfloat16"
 
 
 def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:

@@ -11,7 +11,6 @@ from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.shard import shard
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import DynamicScaling, Learned
 from tomlm.compiler.weights.canonical import convert, describe
@@ -23,6 +22,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.choice import KernelChoice, check_kernels
 from tomlm.core.kernels.profile import DeviceProfile
+from tomlm.core.options import CompileOptions
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from jaxtyping import Float
 from tomlm.compiler.layers.network import Network, block_names
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.stored_plan import read_plan
 from tomlm.compiler.weights.sources import already_converted
 from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import block_table
+from tomlm.core.options import CompileOptions
 
 
 def trace(compiled: CompiledSpec, ids: Sequence[int]) -> dict[str, Float[np.ndarray, "tokens _width"]]:

@@ -1,10 +1,12 @@
 import json
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 
 from tests.support import GOLDENS, golden
-from tomlm.authoring.golden import draw
+from tomlm.authoring.golden import draw, save_checkpoint
+from tomlm.compiler.pipeline import compile_model
 
 GIB = 2**30
 
@@ -72,3 +74,17 @@ def test_flags_that_cannot_be_honoured_are_refused(spec_command, flags, message)
     ended = spec_command("explain", GOLDENS / "llama.json", *flags)
     assert ended.status == 2
     assert message in ended.err
+
+
+def test_a_packed_model_whose_config_has_no_dtype_is_taken_to_be_bfloat16(spec_command):
+    gpt_oss_20b = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+    report = explained(spec_command, gpt_oss_20b | {"quantization_config": {"quant_method": "mxfp4"}})
+    assert round(report["weight_bytes"] / 1e9, 1) == 13.8
+
+
+def test_the_tensors_tell_the_dtype_that_a_config_leaves_out(spec_command):
+    recipe = golden("llama")
+    config = {key: value for key, value in recipe.config.items() if key != "dtype"}
+    save_checkpoint(Path(), config, {name: each.astype(jnp.bfloat16) for name, each in draw(recipe.tensors, 0).items()})
+    report = explained(spec_command, config)
+    assert (report["dtype"], report["weight_bytes"]) == ("bfloat16", compile_model(Path()).manifest.weight_bytes)

@@ -9,8 +9,8 @@ from scipy.special import log_softmax
 
 import tomlm
 from tomlm.compiler.lower.trace import trace
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
+from tomlm.core.options import CompileOptions
 
 SCALINGS = [
     {"type": "default"},

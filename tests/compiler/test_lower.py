@@ -8,11 +8,11 @@ from tests.support import tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
 from tomlm.compiler.layers import position
 from tomlm.compiler.layers.layer import Layer
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model, relower
 from tomlm.compiler.plan.position import Rope
 from tomlm.compiler.source import Source
 from tomlm.core.contract.manifest import Manifest
+from tomlm.core.options import CompileOptions
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
 

@@ -1,5 +1,6 @@
 """What a model resolves to and what it needs, from its config alone."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -10,16 +11,17 @@ from typing import Any
 from tomlm.authoring import patterns
 from tomlm.authoring.outline import read_source
 from tomlm.compiler.layers.network import Network, layer_prefix
-from tomlm.compiler.options import CompileOptions
-from tomlm.compiler.pipeline import build_network, compile_model
+from tomlm.compiler.pipeline import build_network, compile_model, stored_dtype
 from tomlm.compiler.plan.base import Node
 from tomlm.compiler.plan.layer import LayerPlan
+from tomlm.compiler.source import Source
 from tomlm.compiler.stored_plan import read_plan
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
-from tomlm.loading.sources import locate, open_source
+from tomlm.core.options import CompileOptions
+from tomlm.loading.sources import locate, open_model
 from tomlm.runtime.artifact import is_artifact
 
 USUAL_CONTEXT = 4096
@@ -39,7 +41,7 @@ class Room:
 class Explanation:
     """The report of `tomlm spec explain`, as text or as JSON."""
 
-    def __init__(self, model: str, options: dict[str, Any], room: Room) -> None:
+    def __init__(self, model: str, options: CompileOptions, room: Room) -> None:
         self.compiled, options = _compile(model, options)
         self.manifest, self.room = self.compiled.manifest, room
         self.plan = read_plan(self.compiled.plan)
@@ -50,7 +52,7 @@ class Explanation:
                 "Lower it, or raise --max-context."
             )
         dtype = self.manifest.kernels.dtype
-        self._network = build_network(self.plan, dataclasses.replace(CompileOptions(**options), dtype=dtype), dtype)
+        self._network = build_network(self.plan, options.replace(dtype=dtype), dtype)
 
     def to_json(self) -> dict[str, Any]:
         layers = [
@@ -90,14 +92,24 @@ class Explanation:
         }
 
 
-def _compile(model: str, options: dict[str, Any]) -> tuple[CompiledSpec, dict[str, Any]]:
+def _compile(model: str, options: CompileOptions) -> tuple[CompiledSpec, CompileOptions]:
     """The model with no weight read, and the options that were in effect."""
     path = None if model.endswith(".json") else locate(model, weights=False)
     if path and is_artifact(path):
-        opened = open_source(path, options, relower=True)
+        opened = open_model(path, options, relower=True)
         return opened.compiled, opened.options
-    unread = dataclasses.replace(CompileOptions(**options), random_weights=True)
-    return compile_model(path or read_source(model), unread), options
+    unread = options.replace(random_weights=True)
+    if path is None:
+        return compile_model(read_source(model), unread), options
+    return compile_model(path if path.is_file() else _with_dtype(Source.of(path)), unread), options
+
+
+def _with_dtype(source: Source) -> Source:
+    """If the config names no dtype and the weights are at hand, give it the one that a load would find."""
+    if not (source.config.get("dtype") or source.config.get("torch_dtype")):
+        with contextlib.suppress(TomlmError):  # A folder with only a config can be explained too.
+            return dataclasses.replace(source, config=source.config | {"dtype": stored_dtype(source.open().headers)})
+    return source
 
 
 def _kernels(network: Network, manifest: Manifest, index: int) -> dict[str, str]:

@@ -15,11 +15,9 @@ from tomlm.compiler.layers.network import Network
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.weights.match import Matcher, Matching
-from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 from tomlm.core.formats.orbax import is_orbax
 from tomlm.core.formats.published import Packing
-from tomlm.core.formats.safetensors import DTYPES
 from tomlm.core.formats.stores import Header
 from tomlm.loading import hub
 from tomlm.loading.sources import locate
@@ -66,13 +64,7 @@ def read_outline(name: str, config: str | None = None) -> Outline:
     elif not name.endswith(".json"):
         folder = locate(name, weights=False)
         if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 - As `locate` decides.
-            headers = {each: _header(each, *stored) for each, stored in hub.fetch_outline(name)[1].items()}
+            headers = hub.fetch_headers(name)
         elif is_orbax(folder) or any(folder.glob("*.safetensors*")):
             headers = Source({}, folder).open().headers
     return Outline(read_source(config or name).config, headers)
-
-
-def _header(name: str, shape: tuple[int, ...], code: str) -> Header:
-    if code not in DTYPES:
-        raise TomlmError(f"The tensor '{name}' is stored as {code}, which tomlm cannot read. Use a float checkpoint.")
-    return Header(shape, DTYPES[code])

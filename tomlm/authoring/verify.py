@@ -3,21 +3,22 @@
 import dataclasses
 import importlib.util
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-import tomlm
 from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, check_golden
 from tomlm.authoring.golden import Golden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
 from tomlm.compiler.lower.trace import trace
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.core.errors import TomlmError
+from tomlm.core.options import CompileOptions
+from tomlm.frontend.frontend import Frontend
+from tomlm.options import LoadOptions, RequestOptions
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 
 NEW_TOKENS = 32
@@ -32,7 +33,7 @@ Say = Callable[[str], None]
 
 
 def verify_checkpoint(
-    folder: Path, options: Mapping[str, Any], say: Say, prompt: str | None = None, tolerance: float = TOLERANCE
+    folder: Path, options: CompileOptions, say: Say, prompt: str | None = None, tolerance: float = TOLERANCE
 ) -> bool:
     """Report each comparison as it is made, and return whether both pass."""
     run = CheckpointRun(folder, options, prompt)
@@ -58,10 +59,12 @@ def verify_checkpoint(
     return False
 
 
-def verify_golden(golden: Golden, options: Mapping[str, Any], say: Say) -> bool:
+def verify_golden(golden: Golden, options: CompileOptions, say: Say) -> bool:
     """Compare with a golden. transformers is needed only to name the sublayer behind a mismatch."""
     try:
-        say(f"It matches {golden.reference}: the largest log-prob gap is {check_golden(golden, **options):.1e}.")
+        say(
+            f"It matches {golden.reference}: the largest log-prob gap is {check_golden(golden, **options.given()):.1e}."
+        )
     except GoldenMismatch as mismatch:
         say(str(mismatch))
         if golden.reference.startswith("transformers") and importlib.util.find_spec("transformers"):
@@ -99,22 +102,22 @@ class Agreement:
 class CheckpointRun:
     """Greedy decoding through the engine, and then one uncached pass of the plain XLA kernels over the same tokens."""
 
-    def __init__(self, folder: Path, options: Mapping[str, Any], prompt: str | None) -> None:
-        options = {**SMALL_PROGRAMS, **options}
-        with tomlm.load(folder, **options) as model:
-            prompt_ids = _prompt_ids(model, prompt)
-            (self._completion,) = model.generate(
-                [prompt_ids],
-                max_new_tokens=min(NEW_TOKENS, model.manifest.max_context - len(prompt_ids)),
+    def __init__(self, folder: Path, options: CompileOptions, prompt: str | None) -> None:
+        options = CompileOptions.parse(**SMALL_PROGRAMS | options.given())
+        with Frontend.open(folder, LoadOptions.parse(**options.given())) as frontend:
+            prompt_ids = _prompt_ids(frontend, prompt)
+            greedy = RequestOptions.parse(
+                max_new_tokens=min(NEW_TOKENS, frontend.manifest.max_context - len(prompt_ids)),
                 temperature=0,
                 repetition_penalty=1.0,
                 ignore_eos=True,
                 logprobs=True,
-                top_logprobs=min(MAX_TOP_LOGPROBS, model.manifest.vocab_size),
+                top_logprobs=min(MAX_TOP_LOGPROBS, frontend.manifest.vocab_size),
             )
+            (self._completion,) = frontend.complete([frontend.prepare(prompt_ids, greedy)])
         *self.ids, last = prompt_ids + self._completion.token_ids
         self._following = np.arange(len(self.ids)), [*self.ids[1:], last]
-        self.stages = trace(compile_model(folder, CompileOptions(**options)), self.ids)
+        self.stages = trace(compile_model(folder, options), self.ids)
         self._logprobs = log_softmax(self.stages.pop("logits"))
 
     def against_cache(self) -> Agreement:
@@ -139,14 +142,14 @@ class CheckpointRun:
         return Agreement.of(expected, self._logprobs, (expected - self._logprobs)[self._following])
 
 
-def _prompt_ids(model: tomlm.Model, prompt: str | None) -> list[int]:
+def _prompt_ids(frontend: Frontend, prompt: str | None) -> list[int]:
     if prompt is not None:
-        return list(model.tokenizer.encode(prompt))
-    if model.has_tokenizer:
-        ids = model.tokenizer.encode(PROMPT)
+        return list(frontend.tokenizer.encode(prompt))
+    if frontend.has_tokenizer:
+        ids = frontend.tokenizer.encode(PROMPT)
     else:
-        ids = np.random.RandomState(0).randint(FIRST_ORDINARY_ID, model.manifest.vocab_size, PROMPT_TOKENS).tolist()
-    return list(ids[: model.manifest.max_context * 2 // 3])
+        ids = np.random.RandomState(0).randint(FIRST_ORDINARY_ID, frontend.manifest.vocab_size, PROMPT_TOKENS).tolist()
+    return list(ids[: frontend.manifest.max_context * 2 // 3])
 
 
 def _with_the_rest(top: Logprobs) -> Logprobs:

@@ -104,7 +104,7 @@ def explain(
         room = Room(context, parse_size(memory), kv_memory)
     except TomlmError:
         raise TomlmError(f"--memory must be a size above zero, such as 80GiB or 500MB, not '{memory}'.") from None
-    explanation = Explanation(str(load_options.config or model), load_options.for_compiler().given(), room)
+    explanation = Explanation(str(load_options.config or model), load_options.for_compiler(), room)
     report = None
     if target:
         from tomlm.tools.gpu.report import target_report
@@ -146,7 +146,7 @@ def verify(
         raise TomlmError("--output names the golden that --tiny writes. Add --tiny.")
     if (tiny or is_golden(model)) and (prompt, tolerance) != (None, None):
         raise TomlmError("A golden has its own prompt and tolerance. Leave out --prompt and --tolerance.")
-    options = {"spec": spec, "kv_layout": kv_layout}
+    options = CompileOptions.parse(spec=spec, kv_layout=kv_layout)
     if tiny:
         from tomlm.authoring import remake
 
@@ -156,7 +156,7 @@ def verify(
         golden = remake.make(path, remake.shrunk(source.config), {}, None)
         print(f"Wrote {path}.")
         with tempfile.TemporaryDirectory() as folder:
-            agrees = verify_checkpoint(golden.write_checkpoint(folder), options | {"spec": found.path}, print)
+            agrees = verify_checkpoint(golden.write_checkpoint(folder), options.replace(spec=found.path), print)
     elif is_golden(model):
         agrees = verify_golden(Golden.read(model), options, print)
     else:

@@ -7,9 +7,9 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support import tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.weights.sources import unpacked
+from tomlm.core.options import CompileOptions
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
