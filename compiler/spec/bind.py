@@ -51,13 +51,9 @@ def bind(spec: Spec, config: dict[str, Any]) -> Bound:
 
 def _refusals(scope: Scope) -> Iterator[Problem]:
     for name, key in scope.spec.config.items():
-        if key.allowed is None:
-            continue
-        for value in scope.given(name):
-            for item in value if isinstance(value, list) else [value]:
-                if item is not None and item not in key.allowed:
-                    allowed = ", ".join(map(repr, key.allowed)) or "null"
-                    yield Problem(key.origin, f"the config gives {item!r}, but this spec can only honour {allowed}.")
+        for value in scope.refused_values(name):
+            allowed = ", ".join(map(repr, key.allowed or ())) or "null"
+            yield Problem(key.origin, f"the config gives {value!r}, but this spec can only honour {allowed}.")
     for refusal in scope.spec.refusals:
         if scope.value(refusal.when, None):
             yield Problem(refusal.when.origin, f"this config cannot be run, as {refusal.because}")

@@ -1,39 +1,36 @@
 """What names mean: a config, seen through a spec's declarations."""
 
 import ast
-import fnmatch
 import math
 from typing import Any
 
 from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
 from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.document import Entry
+from tomlm.compiler.spec.inert import is_inert_everywhere, matches_any
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 
 MAX_CHAIN = 16
-TIE_KEY, OVERRIDES_KEY, FRACTION_KEY = "tie_word_embeddings", "per_layer_config", "partial_rotary_factor"
-INERT_EVERYWHERE = (
-    *("_*", "architectures", "auto_map", "model_type", "transformers*", "dtype", "torch_dtype", "quantization_config"),
-    *("*_token_id", "*dropout*", "*pdrop", "*layerdrop", "initializer_*", "*_loss_coef", "output_*", "return_dict"),
-    *("use_cache", "cache_implementation", "gradient_checkpointing", "pretraining_tp", "task_specific_params"),
-    *("tokenizer_class", "id2label", "label2id", "problem_type", "chunk_size_feed_forward", "is_encoder_decoder"),
-    "unsloth_*",
-)
-"""Keys that training, the tokenizer or other parts of this program read, and that no forward pass does."""
+TIE_KEY = "tie_word_embeddings"
+OVERRIDES_KEY = "per_layer_config"
+FRACTION_KEY = "partial_rotary_factor"
 
 
 class Scope:
+    """Evaluates a spec's expressions for one config. Each name is worked out once for each layer."""
+
     def __init__(self, spec: Spec, config: dict[str, Any]) -> None:
-        self.spec, self.config = spec, _decoder_config(spec, config)
+        self.spec = spec
+        self.config = _decoder_config(spec, config)
         self._overrides = _layer_overrides(self.config)
         self._evaluator = Evaluator()
         self._values: dict[tuple[str, int | None], Any] = {}
         self._chain: list[str] = []
 
     def value(self, entry: Entry, layer: int | None) -> Any:
-        """A literal as it is, an expression's result, or a list of those."""
+        """Return a literal as it is, an expression's result, or a list of those."""
         if isinstance(entry.value, list):
             return [self.value(Entry(item, entry.origin), layer) for item in entry.value]
         if not vocabulary.is_expression(entry.value):
@@ -70,24 +67,37 @@ class Scope:
                 self._chain.pop()
         return self._values[name, layer]
 
-    def given(self, name: str) -> list[Any]:
-        """Each value that the config gives for a declared key: under any spelling, and for any layer."""
-        spellings = (name, *self.spec.config[name].aliases)
-        return [keys[each] for keys in (self.config, *self._overrides.values()) for each in spellings if each in keys]
+    def refused_values(self, name: str) -> list[Any]:
+        """List the values of a declared key that its `allowed` leaves out: under any spelling, and for any layer."""
+        key = self.spec.config[name]
+        if key.allowed is None:
+            return []
+        tables = (self.config, *self._overrides.values())
+        given = [table[spelling] for table in tables for spelling in (name, *key.aliases) if spelling in table]
+        items = [item for value in given for item in vocabulary.as_list(value)]
+        return [item for item in items if item is not None and item not in key.allowed]
 
     def unread_keys(self) -> list[str]:
-        """Keys of the config that the spec neither reads nor calls inert."""
-        declared = {alias for name, key in self.spec.config.items() for alias in (name, *key.aliases)}
+        """List the keys of the config that the spec neither reads nor calls inert."""
+        return [key for key in self._undeclared_keys() if not matches_any(key, self.spec.inert)]
+
+    def inert_keys(self) -> list[str]:
+        """List the keys of the config that pass only because this spec calls them inert."""
+        return [key for key in self._undeclared_keys() if matches_any(key, self.spec.inert)]
+
+    def _undeclared_keys(self) -> list[str]:
+        declared = {spelling for name, key in self.spec.config.items() for spelling in (name, *key.aliases)}
+        keys = set(self.config).union(*self._overrides.values()) - declared - {OVERRIDES_KEY}
         ropes = [value for (name, _), value in self._values.items() if name == "rope"]
-        unread = set(self.config).union(*self._overrides.values()) - declared - {OVERRIDES_KEY}
-        unread -= set(rope_config.KEYS if ropes else ())
+        if ropes:  # An expression read `rope`, and with it these keys.
+            keys -= set(rope_config.KEYS)
         words = vocabulary.words(self.spec)
-        is_partial = any(rope and rope["fraction"] != 1 for rope in ropes)
-        if is_partial and not (words | declared) & {"fraction", FRACTION_KEY}:
-            unread.add(FRACTION_KEY)
-        unread |= {f"rope_parameters.{key}" for rope in ropes if rope for key in rope["other"] if key not in words}
-        patterns = (*INERT_EVERYWHERE, *self.spec.inert)
-        return sorted(key for key in unread if not any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns))
+        reads_fraction = "fraction" in words | declared or FRACTION_KEY in words | declared
+        for rope in filter(None, ropes):
+            if rope["fraction"] != 1 and not reads_fraction:
+                keys.add(FRACTION_KEY)
+            keys |= {f"rope_parameters.{key}" for key in rope["other"] if key not in words}
+        return sorted(key for key in keys if not is_inert_everywhere(key, self.config))
 
     def _resolve(self, name: str, layer: int | None) -> Any:
         if name == "layer":
@@ -95,16 +105,19 @@ class Scope:
                 raise ExpressionError("`layer` has no value here, outside the layers.")
             return layer
         if name == "rope":
-            return rope_config.normalise(lambda key: self._optional(key, layer or 0), layer or 0)
+            rope_layer = 0 if layer is None else layer
+            return rope_config.normalise(lambda key: self._optional(key, rope_layer), rope_layer)
         if name in self.spec.lets:
             return self.value(self.spec.lets[name], layer)
         if name not in self.spec.config:
             hint = did_you_mean(name, [*self.spec.config, *self.spec.lets]) or " Declare it in [config] or [let]."
             raise ExpressionError(f"'{name}' is not defined.{hint}")
+        return self._config_value(name, layer)
 
+    def _config_value(self, name: str, layer: int | None) -> Any:
         key = self.spec.config[name]
         config = self._config_of(layer)
-        given = [_plain(config[alias]) for alias in (name, *key.aliases) if alias in config]
+        given = [_decode_infinity(config[spelling]) for spelling in (name, *key.aliases) if spelling in config]
         value = next((each for each in given if each is not None), None)
         # A null stands, unless the default is an expression: then it means "work it out", as in transformers.
         if value is None and key.default and (not given or vocabulary.is_expression(key.default.value)):
@@ -114,6 +127,7 @@ class Scope:
         return value
 
     def _optional(self, name: str, layer: int) -> Any:
+        """Look up a name whether or not the spec declares it. Return None if the config lacks it too."""
         is_declared = name in self.spec.config or name in self.spec.lets
         return self.lookup(name, layer) if is_declared else self._config_of(layer).get(name)
 
@@ -121,7 +135,7 @@ class Scope:
         return self.config | self._overrides.get(layer, {})
 
 
-def _plain(value: Any) -> Any:
+def _decode_infinity(value: Any) -> Any:
     """transformers writes an infinite bound as {"__float__": "Infinity"}."""
     if not isinstance(value, list):
         return value

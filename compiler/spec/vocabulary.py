@@ -25,6 +25,11 @@ def is_expression(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("=")
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return a list's items, or a single value as the only item."""
+    return value if isinstance(value, list) else [value]
+
+
 def is_condition(value: Any) -> bool:
     return is_expression(value) or isinstance(value, bool)
 
@@ -49,7 +54,7 @@ def check(spec: Spec) -> Iterator[Problem]:
         yield Problem(spec.lets[name].origin, "this name is already a config key or built in. Choose another.")
     known = [*spec.config, *spec.lets, *BUILT_IN_NAMES]
     for entry in entries(spec):
-        for value in entry.value if isinstance(entry.value, list) else [entry.value]:
+        for value in as_list(entry.value):
             if is_expression(value):
                 yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))
 

@@ -3,9 +3,11 @@ import tomllib
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 
-from tests.support import GOLDENS, tiny_checkpoint
+from tests.support import GOLDENS, golden, tiny_checkpoint
+from tomlm.authoring.golden import draw, save_checkpoint
 from tomlm.compiler.spec.reader import shipped_parts, shipped_specs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -57,7 +59,7 @@ def test_check_reports_faults_of_text_values_and_tensors_at_once(spec_command):
         ("faulty.toml:4: attention.heads:", "Did you mean 'num_attention_heads'?"),
         ("faulty.toml:6: position.pairing:", "Did you mean 'halves'?"),
         ("faulty.toml:10: weights.attention.q:", "q_proj.weight'? (1 more like it)"),
-        ("model.layers.{0..1}.self_attn.q_proj.weight [128, 64]:", "list it in weights.ignore."),
+        ("model.layers.{0..1}.self_attn.q_proj.weight [128, 64]:", "with the setting that it belongs to."),
     ]:
         assert sum(line.startswith(start) and line.endswith(end) for line in ended.err.splitlines()) == 1, start
     assert "has the shape [96, 64], but [100, 64] is needed" in ended.err
@@ -85,6 +87,25 @@ def test_check_names_a_declaration_that_nothing_reads(spec_command):
     Path("typo.toml").write_text('extends = "llama"\n[config]\nrms_norm_esp = 1e-5\nrope_theta = 5e5\n')
     warning = " ".join(spec_command("check", "typo.toml").err.split())
     assert warning == "warning: typo.toml:3: config.rms_norm_esp: nothing reads this. Did you mean 'rms_norm_eps'?"
+
+
+def test_check_reports_the_faults_of_a_users_part_in_that_file(spec_command):
+    Path("mine.toml").write_text('extends = "llama"\nuse = ["sigmoid_router", "part.toml"]\nposition.pairing = "halfs"')
+    Path("part.toml").write_text('[config]\nrms_norm_esp = 1e-5\n[attention]\nheads = "=num_atention_heads"\n')
+    ended = spec_command("check", "mine.toml", GOLDENS / "llama.json")
+    assert "mine.toml has 2 problems" in ended.err
+    for place in ("part.toml:2: config.rms_norm_esp: nothing reads", "part.toml:4: attention.heads:", "mine.toml:3:"):
+        assert place in ended.err
+
+
+def test_check_does_not_suggest_ignoring_a_layers_learned_weights(spec_command):
+    known = golden("llama")
+    extra = dict.fromkeys(["model.layers.1.self_attn.indexer.wk.weight", "tower.weight"], np.ones(3, np.float32))
+    folder = save_checkpoint(Path("novel"), known.config, draw(known.tensors, 0) | extra)
+    *_, indexer, tower = spec_command("check", "llama", folder).err.splitlines()
+    assert "indexer" in indexer
+    assert "ignore" not in indexer
+    assert tower.endswith("list it in weights.ignore.")
 
 
 def test_check_says_what_it_could_not_look_at(spec_command):

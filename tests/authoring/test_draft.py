@@ -47,6 +47,32 @@ def test_of_specs_that_fit_alike_the_draft_extends_the_plainest(spec_command):
     assert tomllib.loads(spec_command("new", folder).out)["extends"] == "llama"
 
 
+def test_a_draft_uses_a_part_that_explains_tensors(spec_command):
+    known = golden("gpt_oss")
+    norms = [
+        f"model.layers.{layer}.self_attn.{role}_norm.weight"
+        for layer in range(known.config["num_hidden_layers"])
+        for role in "qk"
+    ]
+    tensors = draw(known.tensors, 0) | dict.fromkeys(norms, np.ones(known.config["head_dim"], np.float32))
+    folder = save_checkpoint(Path("novel"), known.config | {"model_type": "novel"}, tensors)
+    spec_command("new", folder, "-o", "novel.toml")
+    draft = tomllib.loads(Path("novel.toml").read_text())
+    assert draft == {"extends": "gpt_oss", "use": ["qk_norm"], "model_types": ["novel"]}
+    assert spec_command("check", "novel.toml", folder).status == 0
+
+
+def test_a_hybrid_extends_the_relative_that_refuses_its_new_layers_and_hears_of_inert_keys(spec_command):
+    known = golden("mixtral")
+    layer_types = ["linear_attention"] + ["full_attention"] * (known.config["num_hidden_layers"] - 1)
+    config = known.config | {"model_type": "novel", "layer_types": layer_types, "router_jitter_noise": 0.01}
+    tensors = {name.replace("0.self_attn.", "0.lightning."): each for name, each in draw(known.tensors, 0).items()}
+    draft = spec_command("new", save_checkpoint(Path("novel"), config, tensors)).out
+    assert tomllib.loads(draft)["extends"] == "mixtral"
+    assert "`allowed`.\n#   layer_types = " in draft
+    assert "output either.\n#   router_jitter_noise = 0.01\n" in draft
+
+
 def test_a_draft_needs_tensors(spec_command):
     Path("config.json").write_text(json.dumps(golden("llama").config))
     ended = spec_command("new", ".")

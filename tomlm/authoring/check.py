@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.authoring.outline import Outline
+from tomlm.authoring.unused import LEARNED_ADVICE, split_unused
 from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import Settings, Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
-from tomlm.compiler.spec.reader import read_with_problems, shipped_specs
+from tomlm.compiler.spec.reader import read_with_problems, shipped_parts, shipped_specs
 from tomlm.compiler.weights.match import UNUSED_ADVICE
 from tomlm.core.errors import did_you_mean
 
 
 @dataclasses.dataclass
 class Findings:
+    """What `tomlm spec check` prints."""
+
     problems: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     unchecked: str | None = None
@@ -27,10 +30,11 @@ class Findings:
 
 
 def check_spec(name: str, outline: Outline | None) -> Findings:
-    """With no outline, the spec is bound to its own defaults."""
+    """Check a spec against a checkpoint's outline, or with none, against its own defaults."""
     config = outline.config if outline else {}
     spec, problems = _read(name, config)
-    if outline is None and any(key.default is None and key.allowed is None for key in spec.config.values()):
+    needs_a_config = any(key.default is None and key.allowed is None for key in spec.config.values())
+    if outline is None and needs_a_config:
         unchecked = "Values were not checked, since some config keys have no default. Name a checkpoint."
         return Findings(condense(problems), list(_idle_names(spec)), unchecked)
     bound, problems = _bind(spec, config, problems)
@@ -52,21 +56,23 @@ def check_spec(name: str, outline: Outline | None) -> Findings:
 
 
 def condense(problems: Iterable[Problem]) -> list[str]:
-    """One line for a fault of one entry that shows in many layers."""
+    """Describe each problem in a line, and only once if the same entry causes it in many layers."""
     alike = defaultdict(list)
     for problem in dict.fromkeys(problems):
         gist = re.sub(r"\d+", "", problem.message.partition(". ")[0])
         alike[problem.where, gist].append(problem)
-    return [f"{first}{f' ({len(rest)} more like it)' if rest else ''}" for first, *rest in alike.values()]
+    return [f"{first} ({len(rest)} more like it)" if rest else str(first) for first, *rest in alike.values()]
 
 
 def _idle_names(spec: Spec) -> Iterator[str]:
-    """Names that this file declares and nothing reads. A misspelt one leaves its parent's value in force."""
+    """Warn of names that the author declares and nothing reads. A misspelt one leaves the parent's value in force."""
+    own_parts = [spec.path.parent / name for name in spec.parts if name not in shipped_parts()]
+    own_files = {spec.path.resolve(), *(path.resolve() for path in own_parts)}
     read = vocabulary.words(spec) | {*rope_config.KEYS, *rope_config.CONSULTED}
     origins = {name: key.origin for name, key in spec.config.items() if key.allowed is None}
     origins |= {name: entry.origin for name, entry in spec.lets.items()}
     for name, origin in origins.items():
-        if name not in read and origin.file == str(spec.path):
+        if name not in read and Path(origin.file).resolve() in own_files:
             repair = did_you_mean(name, read & origins.keys()) or " Use it in an expression, or remove it."
             yield f"{origin}: nothing reads this.{repair}"
 
@@ -79,7 +85,7 @@ def _read(name: str, config: dict[str, Any]) -> tuple[Spec, list[Problem]]:
 
 
 def _bind(spec: Spec, config: dict[str, Any], problems: list[Problem]) -> tuple[Bound | None, list[Problem]]:
-    """Go on past each faulty setting for as long as that turns up more."""
+    """Bind the spec without its faulty settings, again and again for as long as that turns up more problems."""
     while True:
         try:
             return bind(_without(spec, {problem.where for problem in problems}), config), problems
@@ -90,22 +96,21 @@ def _bind(spec: Spec, config: dict[str, Any], problems: list[Problem]) -> tuple[
 
 
 def _without(spec: Spec, faulty: set[Origin | str]) -> Spec:
-    """The spec as if its faulty settings had not been written."""
-    inherited: Settings = {}
-    if spec.extends and faulty:
-        parent = shipped_specs().get(spec.extends, spec.path.parent / spec.extends)
-        inherited = read_with_problems(parent)[0].settings
+    """Return the spec as if its faulty settings had not been written."""
 
     def sound(settings: Settings) -> Settings:
         return {key: entry for key, entry in settings.items() if entry.origin not in faulty}
 
-    restored = {key: entry for key, entry in sound(inherited).items() if key in spec.settings}
+    # A faulty setting gives way to the last sound value that an ancestor or a part has for it.
+    settings = {
+        key: entry for link in spec.chain for key, entry in sound(link.settings).items() if key in spec.settings
+    }
     rules = tuple(dataclasses.replace(rule, settings=sound(rule.settings)) for rule in spec.rules)
-    return dataclasses.replace(spec, settings=restored | sound(spec.settings), rules=rules)
+    return dataclasses.replace(spec, settings=settings, rules=rules)
 
 
 def _follows(problem: Problem, earlier: list[Problem]) -> bool:
-    """Whether it only repeats an earlier problem, or misses the setting that one concerns."""
+    """Tell whether a problem only repeats an earlier one, or misses a setting that was left out as faulty."""
     if any(problem.where == each.where for each in earlier):
         return True
     return bool(earlier) and ("is required" in problem.message or "is needed" in problem.message)
@@ -115,5 +120,9 @@ def _tensor_problems(bound: Bound, outline: Outline) -> list[str]:
     matching = outline.match(bound)
     if outline.headers is None:  # All that can be told is which roles the spec gives no name.
         return condense(each for each in matching.missing if not isinstance(each.where, Origin))
-    unused = [f"{tensor}: {UNUSED_ADVICE}" for tensor in outline.describe(matching.unused)]
-    return [*condense([*matching.missing, *matching.misshapen]), *unused]
+    in_layers, others = split_unused(matching.unused, bound)
+    return [
+        *condense([*matching.missing, *matching.misshapen]),
+        *(f"{tensor}: {LEARNED_ADVICE}" for tensor in outline.describe(in_layers)),
+        *(f"{tensor}: {UNUSED_ADVICE}" for tensor in outline.describe(others)),
+    ]

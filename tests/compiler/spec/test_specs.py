@@ -87,6 +87,13 @@ def test_unread_config_keys_are_named():
     assert bind(find_spec(config), config).unread_keys == ["mystery", "rope_parameters.twist"]
 
 
+@pytest.mark.parametrize(("top_k", "unread"), [(50, []), (2, ["top_k"])])
+def test_generation_keys_in_a_nested_config_are_inert_at_their_defaults(top_k, unread):
+    decoder = CONFIG | {"num_beams": 1, "max_length": 20, "do_sample": False, "pruned_heads": {}, "top_k": top_k}
+    config = {"model_type": "mistral3", "text_config": decoder}
+    assert bind(find_spec(config), config).unread_keys == unread
+
+
 @pytest.mark.parametrize(("name", "unread"), [("llama", ["partial_rotary_factor"]), ("stablelm", [])])
 def test_a_rope_fraction_that_nothing_reads_is_named(name, unread):
     config = {"rope_parameters": {"partial_rotary_factor": 0.5}}
