@@ -11,8 +11,8 @@ from benchmarks.card.models import random_model
 from benchmarks.card.stages import ROOT, Result
 from tomlm.authoring.compare import GoldenMismatch, check_golden
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.checks.trials import AttentionTrial, KernelTrial, MatrixTrial, disagreement
 from tomlm.core.kernels.choice import choose_kernels
-from tomlm.core.kernels.cuda.trials import AttentionTrial, KernelTrial, MatrixTrial, disagreement
 from tomlm.core.kernels.operands import AttentionShape
 
 PROMPT_LENGTHS = (3, 64, 130)

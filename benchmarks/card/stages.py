@@ -20,7 +20,7 @@ from typing import Any
 from tomlm.core.kernels.cuda import driver
 
 ROOT = Path(__file__).parents[2]
-FALLBACK_LOGGERS = ("tomlm.core.kernels.backends", "tomlm.core.kernels.choice", "tomlm.core.kernels.cuda.graphs")
+FALLBACK_LOGGERS = ("tomlm.core.kernels.backends", "tomlm.core.kernels.choice", "tomlm.core.kernels.graphs")
 """These log nothing but fallbacks."""
 
 Result = dict[str, Any]

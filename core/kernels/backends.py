@@ -8,7 +8,7 @@ from typing import ClassVar
 import jax
 from packaging.version import Version
 
-from tomlm.core.kernels.base import Machine
+from tomlm.core.kernels.machine import Machine
 
 logger = logging.getLogger(__name__)
 

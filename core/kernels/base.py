@@ -2,30 +2,16 @@
 
 import abc
 import dataclasses
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cuda.targets import Card
+from tomlm.core.kernels.machine import Card, Machine
+from tomlm.core.kernels.machine import Dtype as Dtype
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.xla.sampler import Sampler
-
-Dtype = Literal["float32", "bfloat16"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Machine:
-    """What kernels are to run on, and the dtype of the weights."""
-
-    platform: str
-    dtype: Dtype
-    card: Card | None = None
-    """Which GPU, if the platform is CUDA."""
-    cpu_build: str = "best"
-    """Which build of the C++ library, if the platform is the CPU."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,22 +71,6 @@ class MatmulKernel(Kernel):
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]
     ) -> Float[Array, "rows outputs"]: ...
-
-
-class ConvolutionKernel(Kernel):
-    def obstacle(self, taps: int) -> str | None:
-        """Why this kernel can't serve a filter of this length on its machine, or None if it can."""
-        return None
-
-    @abc.abstractmethod
-    def causal_conv(
-        self,
-        x: Float[Array, "tokens channels"],
-        weight: Float[Array, "channels taps"],
-        tails: Float[Array, "pages kept channels"],
-        pages: Int[Array, " sequences"],
-        batch: Batch,
-    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]: ...
 
 
 class RecurrenceKernel(Kernel):

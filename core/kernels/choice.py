@@ -9,12 +9,13 @@ import jax
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.backends import FAST_BACKENDS, XLA
-from tomlm.core.kernels.base import Dtype as Dtype
+from tomlm.core.kernels.checks import first_use
+from tomlm.core.kernels.checks.trials import AttentionTrial, MatrixTrial, Trial
 from tomlm.core.kernels.cpu import CpuKernels
-from tomlm.core.kernels.cuda import first_use, targets
-from tomlm.core.kernels.cuda.targets import TARGETS, Card
-from tomlm.core.kernels.cuda.trials import AttentionTrial, MatrixTrial, Trial
+from tomlm.core.kernels.cuda import targets
+from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.machine import Card, Dtype
 from tomlm.core.kernels.operands import AttentionShape
 from tomlm.core.kernels.registry import Verdict
 

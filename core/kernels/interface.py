@@ -11,10 +11,12 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import registry
 from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
-from tomlm.core.kernels.base import AttentionKernel, Machine, MatmulKernel, RecurrenceKernel
+from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
+from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
+from tomlm.core.kernels.xla import recurrence
 from tomlm.core.kernels.xla.sampler import Sampler
 
 
@@ -110,9 +112,8 @@ class Kernels(Machine):
         pages: Int[Array, " sequences"],
         batch: Batch,
     ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]:
-        """A depthwise convolution. `tails` holds each sequence's last `taps - 1` inputs."""
-        kernel, _ = self._select("convolution", registry.CONVOLUTION, lambda kernel: kernel.obstacle(weight.shape[1]))
-        return kernel.causal_conv(x, weight, tails, pages, batch)
+        """A depthwise convolution, in XLA on every machine. `tails` holds each sequence's last `taps - 1` inputs."""
+        return recurrence.causal_conv(x, weight, tails, pages, batch)
 
     def linear_recurrence(
         self,

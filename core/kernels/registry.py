@@ -8,15 +8,8 @@ import pkgutil
 from typing import Generic, TypeVar
 
 from tomlm.core.kernels.backends import CPP, MOSAIC, TRITON, XLA, Backend
-from tomlm.core.kernels.base import (
-    AttentionKernel,
-    ConvolutionKernel,
-    Kernel,
-    Machine,
-    MatmulKernel,
-    RecurrenceKernel,
-    SamplingKernel,
-)
+from tomlm.core.kernels.base import AttentionKernel, Kernel, MatmulKernel, RecurrenceKernel, SamplingKernel
+from tomlm.core.kernels.machine import Machine
 
 K = TypeVar("K", bound=Kernel)
 
@@ -53,9 +46,6 @@ GROUPED_LINEAR: list[Implementation[MatmulKernel]] = [
     Implementation(MOSAIC, "cuda.mosaic.kernels:MosaicMatmul"),
     Implementation(TRITON, "cuda.triton.kernels:TritonMatmul"),
     Implementation(XLA, "xla.kernels:XlaMatmul"),
-]
-CONVOLUTION: list[Implementation[ConvolutionKernel]] = [
-    Implementation(XLA, "xla.kernels:XlaConvolution"),
 ]
 RECURRENCE: list[Implementation[RecurrenceKernel]] = [
     Implementation(CPP, "cpu.recurrence:CpuRecurrence"),

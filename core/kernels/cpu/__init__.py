@@ -1,7 +1,7 @@
 """Kernels for a CPU: calls into the C++ library in src/."""
 
-from tomlm.core.kernels.base import Dtype
 from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.machine import Dtype
 
 
 class CpuKernels(Kernels):

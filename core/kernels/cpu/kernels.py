@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.base import AttentionKernel, Machine, MatmulKernel, SamplingKernel
+from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, SamplingKernel
 from tomlm.core.kernels.cpu import library, tiling
 from tomlm.core.kernels.cpu.sampler import CpuSampler
+from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.xla.sampler import Sampler
 

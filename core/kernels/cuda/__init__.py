@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: kernels in Mosaic and Triton, their check on first use, and cards to compile for in their absence."""
+"""NVIDIA GPUs: kernels in Mosaic and Triton, the driver, and cards to compile for in their absence."""

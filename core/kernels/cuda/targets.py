@@ -1,43 +1,17 @@
-"""Cards that can be compiled for without being there, and how XLA is asked to compile for any GPU."""
+"""Cards that can be compiled for without being there, and the card that is."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
+from tomlm.core.kernels.machine import Card
+
 AXES = ("ep", "tp")
 GPUS_PER_HOST = 8
 KIB, MIB = 2**10, 2**20
-DRIVER_SHARED_BYTES = KIB
-"""The shared memory that the driver keeps for itself in each block."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Card:
-    """What kernels need to know about a GPU. A real device tells all of it."""
-
-    device_kind: str
-    capability: tuple[int, int]
-    cores: int
-    shared_bytes_per_core: int
-
-    @property
-    def sm(self) -> str:
-        major, minor = self.capability
-        return f"sm_{major}{minor}"
-
-    @property
-    def shared_bytes_per_block(self) -> int:
-        return self.shared_bytes_per_core - DRIVER_SHARED_BYTES
-
-    @staticmethod
-    def of(device: Any) -> "Card":
-        major, minor = map(int, device.compute_capability.split("."))
-        shared_bytes = device.shared_memory_per_block_optin + DRIVER_SHARED_BYTES
-        return Card(device.device_kind, (major, minor), device.core_count, shared_bytes)
 
 
 def local_card() -> Card | None:

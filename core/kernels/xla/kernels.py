@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.base import AttentionKernel, ConvolutionKernel, MatmulKernel, RecurrenceKernel, SamplingKernel
+from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel, SamplingKernel
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.xla import attention, linear, recurrence
 from tomlm.core.kernels.xla.sampler import Sampler
@@ -60,18 +60,6 @@ class XlaMatmul(MatmulKernel):
 
     def _operand_dtype(self, matrix: Matrix) -> DTypeLike:
         return jnp.dtype(matrix.values.dtype if matrix.encoding == "plain" else self.machine.dtype)
-
-
-class XlaConvolution(ConvolutionKernel):
-    def causal_conv(
-        self,
-        x: Float[Array, "tokens channels"],
-        weight: Float[Array, "channels taps"],
-        tails: Float[Array, "pages kept channels"],
-        pages: Int[Array, " sequences"],
-        batch: Batch,
-    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]:
-        return recurrence.causal_conv(x, weight, tails, pages, batch)
 
 
 class XlaRecurrence(RecurrenceKernel):

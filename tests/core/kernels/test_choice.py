@@ -9,9 +9,11 @@ from pydantic import TypeAdapter
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import backends, registry
+from tomlm.core.kernels.checks import first_use
 from tomlm.core.kernels.choice import KernelChoice, check_kernels, choose_kernels
-from tomlm.core.kernels.cuda import first_use, targets
-from tomlm.core.kernels.cuda.targets import TARGETS, Card
+from tomlm.core.kernels.cuda import targets
+from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.core.kernels.machine import Card
 from tomlm.core.kernels.operands import AttentionShape
 from tomlm.core.kernels.registry import Implementation, Refusal, Verdict
 from tomlm.core.kernels.xla import kernels as xla_kernels

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import pytest
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cuda import first_use
+from tomlm.core.kernels.checks import first_use
+from tomlm.core.kernels.checks.trials import MOST_WEIGHTS, AttentionTrial, MatrixTrial
 from tomlm.core.kernels.cuda.targets import TARGETS
-from tomlm.core.kernels.cuda.trials import MOST_WEIGHTS, AttentionTrial, MatrixTrial
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape
 

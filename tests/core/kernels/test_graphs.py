@@ -3,7 +3,9 @@
 import jax
 import pytest
 
-from tomlm.core.kernels.cuda import first_use, graphs, targets
+from tomlm.core.kernels import graphs
+from tomlm.core.kernels.checks import first_use
+from tomlm.core.kernels.cuda import targets
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.core.kernels.interface import Kernels
 

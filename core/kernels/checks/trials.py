@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tomlm.core.formats.matrix import Encoding, Matrix
+from tomlm.core.formats.encodings import Encoding
+from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.registry import Verdict
