@@ -7,10 +7,11 @@ import signal
 import socket
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from tomlm.core.errors import TomlmError
 from tomlm.serve.http.app import create_app
-from tomlm.serve.http.connection import HEADER_SECONDS, Connection
+from tomlm.serve.http.deadlines import HEADER_SECONDS, ListeningSocket, with_deadlines
 from tomlm.serve.protocol.service import Service
 
 logger = logging.getLogger(__name__)
@@ -18,13 +19,13 @@ logger = logging.getLogger(__name__)
 DRAIN_SECONDS = 300
 
 
-def claim(host: str, port: int) -> socket.socket:
-    """Bound but not listening: a taken port shows before the model loads, and nothing connects until it is ready."""
+def claim(host: str, port: int) -> ListeningSocket:
+    """Bind a socket without listening. A taken port shows before the model loads, and none connects early."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError) as error:
         raise TomlmError(f"Cannot find the host '{host}': {error}. Check --host.") from None
-    server = socket.socket(family, kind, protocol)
+    server = ListeningSocket(family, kind, protocol)
     try:
         server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         server.bind(address)
@@ -36,7 +37,7 @@ def claim(host: str, port: int) -> socket.socket:
     return server
 
 
-def run(service: Service, server: socket.socket, *, api_key: str | None, max_requests: int) -> None:
+def run(service: Service, server: ListeningSocket, *, api_key: str | None, max_requests: int) -> None:
     host, port = server.getsockname()[:2]
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
@@ -44,17 +45,7 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
         logger.info("Chat format: %s", service.chat_format or "none fits the template, so tools are refused")
     service.frontend.engine.warm_up()
 
-    config = uvicorn.Config(
-        create_app(service, api_key=api_key, max_requests=max_requests),
-        http=Connection,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=HEADER_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
+    config = configure(create_app(service, api_key=api_key, max_requests=max_requests), server)
     config.load()
     _freeze_heap()
     web = uvicorn.Server(config)
@@ -67,6 +58,23 @@ def run(service: Service, server: socket.socket, *, api_key: str | None, max_req
         raise TomlmError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
     logger.info("Serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
     web.run(sockets=[server])
+
+
+def configure(app: ASGIApp, server: ListeningSocket) -> uvicorn.Config:
+    return uvicorn.Config(
+        with_deadlines(app, server),
+        # Deadlines need a loop that calls the socket's own `accept`, and each client's address as the socket saw it.
+        loop="asyncio",
+        proxy_headers=False,
+        http="h11",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=HEADER_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
 
 
 def _freeze_heap() -> None:
