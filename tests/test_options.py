@@ -1,11 +1,27 @@
 import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import pydantic
 import pytest
+import typer
+from typer.testing import CliRunner
 
+import tomlm
 from tomlm import TomlmError
-from tomlm.options import RequestOptions
+from tomlm.cli.flags import with_flags
+from tomlm.core.options import option
+from tomlm.options import LoadOptions, RequestOptions
 from tomlm.options.load import parse_size
+from tomlm.options.request import Share
+from tomlm.serve.protocol.bodies import Body, with_fields_of
+from tomlm.serve.protocol.errors import RequestError
+
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
@@ -50,3 +66,76 @@ def test_sizes(size, count):
 def test_bad_sizes(size):
     with pytest.raises(TomlmError, match="such as 4GiB"):
         parse_size(size)
+
+
+def test_a_copy_with_changes_is_checked_and_remembers_what_was_given():
+    options = LoadOptions.parse(tp=1, quantize="int8", dtype=None, relower=False, kv_memory="1KiB")
+    assert options.given() == {"quantize": "int8", "tp": 1, "kv_memory": 1024}
+    assert options.replace(quantize=None, ep=2).for_compiler().given() == {"tp": 1, "ep": 2}
+    with pytest.raises(TomlmError, match="ep must be a whole number from 1 up, not True"):
+        options.replace(ep=True)
+
+
+def test_a_new_option_gets_its_flag_and_its_http_field_from_its_declaration():
+    class Extended(RequestOptions):
+        typical_p: Share | None = option("Keep the most typical tokens.", over_http=True)
+        dump_to: Path | None = option("A path, which no client may set.")
+
+    app, seen = typer.Typer(), []
+
+    @app.command()
+    @with_flags(Extended, "options", panel="Options")
+    def command(options: Extended) -> None:
+        seen.append(options.given())
+
+    assert "Keep the most typical tokens." in CliRunner().invoke(app, ["--help"]).stdout
+    CliRunner().invoke(app, ["--typical-p=0.5", "--dump-to=here"], catch_exceptions=False)
+    assert seen == [{"typical_p": 0.5, "dump_to": Path("here")}]
+
+    body = with_fields_of(Extended)(Body)
+    assert Extended.parse(**body.parse({"typical_p": 0.5}).fields_for(Extended)).given() == {"typical_p": 0.5}
+    for refused in ({"typical_p": "0.5"}, {"dump_to": "here"}, {"adapter": "here"}):
+        with pytest.raises(RequestError):
+            body.parse(refused)
+
+
+def test_the_keywords_types_and_the_manuals_tables_are_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs/generate_options.py"))["generated_files"]().items():
+        assert path.read_text("utf-8") == text, f"Run `make docs` to rewrite {path.name}."
+
+
+RIGHT_CALLS = """\
+from pathlib import Path
+import pydantic
+import tomlm
+class Answer(pydantic.BaseModel): ...
+model = tomlm.load(Path("a"), quantize="int8", kv_memory="4GiB", tp=None, config={"a": 1})
+model.generate(["a", [1]], stop="END", temperature=1, logit_bias={7: -1}, adapter="folder")
+model.chat([{"role": "user"}], json_schema=Answer, stop=["a", "b"], tools=[{}])
+model.decide(Answer, "a", constraints=[tomlm.AtMost(count=1, of={"a": True}), {"type": "implies"}])
+"""
+WRONG_CALLS = """\
+tomlm.load(quantise="int8")
+tomlm.load(quantize="int3")
+model.generate("a", max_tokens=3)
+model.chat([], temprature=1)
+model.stream("a", top_k="many")
+model.decide(Answer, "a", instruction="b")
+model.decide_many(Answer, ["a"], temperature=1)
+model.engine
+"""
+
+
+def test_a_type_checker_refuses_a_misspelt_option_and_nothing_else(tmp_path):
+    (tmp_path / "calls.py").write_text(RIGHT_CALLS + WRONG_CALLS)
+    # Only the modules that shape these calls are read. With JAX and its kin, this would take a minute.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nfollow_imports = skip\nignore_missing_imports = True\n"
+        "[mypy-tomlm,tomlm.model,tomlm.options.*,tomlm.frontend.prompts,pydantic.*]\nfollow_imports = silent\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--config-file=mypy.ini", "calls.py"]
+    environment = os.environ | {"MYPYPATH": str(Path(tomlm.__file__).parents[1])}
+    report = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False).stdout
+    lines = (RIGHT_CALLS + WRONG_CALLS).splitlines()
+    refused = [lines[int(number) - 1] for number in re.findall(r"^calls\.py:(\d+): error", report, re.MULTILINE)]
+    assert refused == WRONG_CALLS.splitlines(), report

@@ -8,12 +8,12 @@ from tomlm.runtime.request import FinishReason, Token
 
 @dataclasses.dataclass(frozen=True)
 class Timings:
-    """Seconds count from submission, so they include queueing, and compiling if a shape is new."""
+    """How long a sample took. Seconds count from submission, so they include queueing and any compiling."""
 
     first_token_seconds: float
     total_seconds: float
     decode_tokens_per_second: float | None
-    """From the second step on, since the first of decoding may have to compile. None if there were too few."""
+    """The rate from the second step on, since that one may have to compile. None if there were too few steps."""
     cached_tokens: int
     """How much of the prompt came from the prefix cache."""
     accepted_tokens: int
@@ -26,14 +26,14 @@ class Completion:
 
     prompt_ids: list[int]
     token_ids: list[int]
-    """They include the token that stopped the sample, which `text` leaves out."""
+    """The generated tokens. They include the one that stopped the sample, which `text` leaves out."""
     text: str | None
-    """None if the model has no tokenizer."""
+    """The generated text, or None if the model has no tokenizer."""
     finish_reason: FinishReason
     timings: Timings
     token_logprobs: list[float] | None = None
     prompt_logprobs: list[float] | None = None
-    """One for each prompt token after the first."""
+    """A log-prob for each prompt token after the first."""
     top_logprobs: list[dict[int, float]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -51,6 +51,6 @@ class CompletionDelta:
     prompt: tuple[Token, ...] | None = None
     """On a sample's first delta, with `logprobs`: each prompt token after the first."""
     completion: Completion | None = None
-    """On a sample's last delta, and only there."""
+    """The finished sample, on its last delta and only there."""
     error: Exception | None = None
-    """Set if the completion's `finish_reason` is "error"."""
+    """The cause, if the completion's `finish_reason` is "error"."""

@@ -15,11 +15,13 @@ _RUNS = ("{name}", "{any}")
 
 
 def _slots(body: str, *, named: bool) -> AfterValidator:
+    """A check that a pattern has this one body, and a `{name}` before it if and only if it is `named`."""
+
     def check(pattern: str) -> str:
         opener, _, closer = pattern.partition(body)
         if pattern.count(body) != 1 or pattern.count("{text}") + pattern.count("{arguments}") != 1:
             raise ValueError(f"a pattern here has one body, {body}")
-        if opener.count("{name}") != named or "{name}" in closer:
+        if opener.count("{name}") != int(named) or "{name}" in closer:
             raise ValueError(f"a pattern here has {'one' if named else 'no'} {{name}}, before its body")
         for part in (opener.strip(), closer.strip()):
             if not part or part.startswith(_RUNS) or part.endswith(_RUNS):
@@ -44,7 +46,10 @@ class History(_Table):
 
 
 class ChatFormat(_Table):
-    """Every pattern of a list is read. The first is the one that a grammar makes the model write."""
+    """The marks of one family of chat templates.
+
+    The parser reads every pattern of a list. The first is the one that a grammar makes the model write.
+    """
 
     format: Literal[1]
     markers: tuple[str, ...] = Field(min_length=1)
@@ -62,8 +67,10 @@ class ChatFormat(_Table):
     history: History = History()
 
     def leaves_reasoning_open(self, prompt: str) -> bool:
-        """Some templates write the opening of the reasoning themselves."""
-        return any(prompt.rstrip().endswith(Pattern.parse(text).opener.text.rstrip()) for text in self.reasoning[:1])
+        """Whether the prompt ends inside the reasoning. Some templates write its opening themselves."""
+        if not self.reasoning:
+            return False
+        return prompt.rstrip().endswith(Pattern.parse(self.reasoning[0]).opener.text.rstrip())
 
 
 def shipped_formats() -> dict[str, Path]:
@@ -71,7 +78,7 @@ def shipped_formats() -> dict[str, Path]:
 
 
 def read_format(name: str) -> ChatFormat:
-    """A shipped format by name, or a TOML file by path."""
+    """Read a shipped format by name, or a TOML file by path."""
     shipped = shipped_formats()
     if name not in shipped and not name.endswith(".toml"):
         raise TomlmError(

@@ -26,18 +26,24 @@ class ReplyPiece:
 
 
 class ReplyParser:
-    """One sample's reply. White space next to a marker is dropped, and a reply with no marker is left as it is.
+    """Parses one sample's reply. White space next to a marker is dropped, and a reply with none is left as it is.
 
     `tools` maps each offered function to the schema of its parameters. With none, calls are not looked for.
     """
 
     def __init__(self, form: ChatFormat, tools: Mapping[str, Schema], in_reasoning: bool = False) -> None:
         self._form, self._tools = form, tools
-        self._pending, self._pieces, self._ended, self._after_marker = "", list[ReplyPiece](), False, in_reasoning
+        self._pending = ""
+        """Text that has arrived and is not yet part of a piece."""
+        self._pieces: list[ReplyPiece] = []
+        self._ended = False
+        self._after_marker = in_reasoning
         self._reader = self._read(in_reasoning)
 
     def feed(self, text: str, *, last: bool = False) -> list[ReplyPiece]:
-        self._pending, self._ended = self._pending + text, last
+        """Take more of the reply, and return the pieces that are now certain."""
+        self._pending += text
+        self._ended = last
         next(self._reader)
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -81,14 +87,20 @@ class ReplyParser:
         self._after_marker = True
 
     def _rest_of_object(self) -> Reading[None]:
-        """Counts braces, since the closing marker may also appear in a string or after a nested object."""
+        """Read to the end of a JSON object by counting braces, since the closing marker may also appear inside it."""
         text, depth, in_string, escaped = "{", 1, False, False
         while True:
             for index, character in enumerate(self._pending):
-                if in_string:
-                    in_string, escaped = escaped or character != '"', not escaped and character == "\\"
-                    continue
-                in_string, depth = character == '"', depth + (character == "{") - (character == "}")
+                if escaped:
+                    escaped = False
+                elif character == '"':
+                    in_string = not in_string
+                elif in_string:
+                    escaped = character == "\\"
+                elif character == "{":
+                    depth += 1
+                elif character == "}":
+                    depth -= 1
                 if depth == 0:
                     self._emit("arguments", text + self._take(index + 1))
                     return
@@ -97,18 +109,21 @@ class ReplyParser:
             yield
 
     def _tagged_arguments(self, argument: Pattern, schema: Schema, closer: Marker) -> Reading[None]:
+        """Read arguments that each have their own tags, and write them as one JSON object."""
         self._emit("arguments", "{")
         separator = ""
         while True:
             _, marker, match = yield from self._raw_until([argument.opener, closer])
             if marker == closer:
-                return self._emit("arguments", "}")
+                self._emit("arguments", "}")
+                return
             text, _, _ = yield from self._raw_until([argument.closer])
             value = Unquoted.of(schema.get("properties", {}).get(match["name"])).as_json(argument.unpad(text))
             self._emit("arguments", f"{separator}{json.dumps(match['name'])}: {value}")
             separator = ", "
 
     def _begins_with(self, marker: Marker) -> Reading[bool]:
+        """Read past this marker if it comes next, and say whether it did."""
         while True:
             text = self._pending.lstrip()
             if match := marker.whole.match(text):
@@ -119,27 +134,32 @@ class ReplyParser:
             yield
 
     def _text_until(self, markers: Collection[Marker], kind: Kind) -> Reading[tuple[Marker, re.Match[str]]]:
-        """Passes text on as soon as it can be neither a marker nor the white space before one."""
+        """Read up to a marker. Text is passed on as soon as it can be neither a marker nor the white space before one."""
         while True:
             if self._after_marker:
                 self._pending = self._pending.lstrip()
                 self._after_marker = not self._pending
             safe, found = self._find(markers)
             text = self._pending[:safe]
-            self._emit(kind, self._take(safe if self._ended and not found else len(text.rstrip())))
+            is_the_end = self._ended and not found
+            self._emit(kind, self._take(len(text if is_the_end else text.rstrip())))
             if found:
-                self._pending, self._after_marker = found[1].string[found[1].end() :], True
+                _, match = found
+                self._pending = match.string[match.end() :]
+                self._after_marker = True
                 return found
             yield
 
     def _raw_until(self, markers: Collection[Marker]) -> Reading[tuple[str, Marker, re.Match[str]]]:
+        """Read up to a marker, and return the text as it is instead of passing it on."""
         text = ""
         while True:
             safe, found = self._find(markers)
             text += self._take(safe)
             if found:
-                self._take(len(found[1][0]))
-                return text, *found
+                marker, match = found
+                self._take(len(match.group()))
+                return text, marker, match
             yield
 
     def _find(self, markers: Collection[Marker]) -> tuple[int, tuple[Marker, re.Match[str]] | None]:
@@ -148,8 +168,11 @@ class ReplyParser:
         whole = [(marker, match) for marker in markers if (match := marker.whole.search(text))]
         begun = [match.start() for marker in markers if not self._ended and (match := marker.begun.search(text))]
         safe = min(begun, default=len(text))
-        first = min(whole, key=lambda found: found[1].span(), default=None)
-        return (first[1].start(), first) if first and first[1].start() <= safe else (safe, None)
+        if whole:
+            marker, match = min(whole, key=lambda found: found[1].span())
+            if match.start() <= safe:
+                return match.start(), (marker, match)
+        return safe, None
 
     def _take(self, count: int) -> str:
         text, self._pending = self._pending[:count], self._pending[count:]

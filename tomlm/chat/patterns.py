@@ -27,13 +27,15 @@ class Marker:
 
     @functools.cached_property
     def begun(self) -> re.Pattern[str]:
-        """Matches an end of the text that more text could turn into this marker."""
+        """A pattern that matches an end of the text that more text could turn into this marker."""
         first, *others = self._atoms
         return re.compile(first + "".join(rf"(?:{atom}|\Z)" for atom in others) + r"\Z")
 
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
+    """The markers on either side of a body."""
+
     opener: Marker
     closer: Marker
 
@@ -46,7 +48,9 @@ class Pattern:
     def unpad(self, body: str) -> str:
         """A body without the white space that the pattern itself puts around it."""
         opener, closer = self.opener.text, self.closer.text
-        return body.removeprefix(opener[len(opener.rstrip()) :]).removesuffix(closer[: -len(closer.lstrip())])
+        before = opener.removeprefix(opener.rstrip())
+        after = closer.removesuffix(closer.lstrip())
+        return body.removeprefix(before).removesuffix(after)
 
     def write(self, body: str, name: str = "") -> str:
         return self.opener.text.replace("{name}", name) + body + self.closer.text

@@ -42,7 +42,15 @@ def reply_grammar(form: ChatFormat, demand: Demand, grammars: Grammars, stop_ids
     return _Writer(form, grammars, stop_ids).grammar(demand)
 
 
+def _however_spaced(text: str) -> str:
+    """A Lark regular expression for this text with any white space between its characters."""
+    characters = "".join(text.split())
+    return r"\s*".join(map(re.escape, characters)).replace("/", r"\/")
+
+
 class _Writer:
+    """Each method returns the Lark expression for one part of a reply, and adds the rules that it refers to."""
+
     def __init__(self, form: ChatFormat, grammars: Grammars, stop_ids: Collection[int]) -> None:
         self._form, self._grammars, self._stop_ids = form, grammars, stop_ids
         self._rules: list[str] = []
@@ -68,8 +76,8 @@ class _Writer:
         openers = [Pattern.parse(call).opener.text.partition("{name}")[0] for call in self._form.call]
         if demand.schema is None:
             # Free text must not hold what the parser would take for a call.
-            spaced = [r"\s*".join(map(re.escape, "".join(opener.split()))).replace("/", r"\/") for opener in openers]
-            self._rules.append(f"TEXT: {_ANY} & ~/(?s:.*)({'|'.join(spaced)})(?s:.*)/")
+            any_opener = "|".join(map(_however_spaced, openers))
+            self._rules.append(f"TEXT: {_ANY} & ~/(?s:.*)({any_opener})(?s:.*)/")
             body = "TEXT"
         elif demand.tools and openers[0].startswith("{"):
             raise UnenforceableError(
@@ -83,18 +91,20 @@ class _Writer:
 
     def _calls(self, demand: Demand) -> str:
         form, pattern = self._form, Pattern.parse(self._form.call[0])
-        call = self._rule(" | ".join(self._wrap(pattern, self._arguments(s), name) for name, s in demand.tools.items()))
+        each_tool = [self._wrap(pattern, self._arguments(schema), name) for name, schema in demand.tools.items()]
+        call = self._rule(" | ".join(each_tool))
         calls = f"{call} ({self._between} {call})*" if demand.parallel_calls and form.parallel_calls else call
         preamble = "TEXT?" if not demand.must_call and demand.schema is None and not form.content else ""
-        return f"{preamble} {self._literal(form.around_calls[0])} {calls} {self._literal(form.around_calls[1])}"
+        before, after = map(self._literal, form.around_calls)
+        return f"{preamble} {before} {calls} {after}"
 
     def _arguments(self, schema: Schema) -> str:
         whole = self._grammars.lark_json({"type": "object"} | dict(schema))
         if not self._form.argument:
             return self._rule(whole)
-        if rule := next((rule for rule in _OBJECT_RULES if rule in schema), None):
+        if rules := [rule for rule in _OBJECT_RULES if rule in schema]:
             raise UnenforceableError(
-                f"This model writes arguments one by one, so '{rule}' cannot be enforced on them as a whole. "
+                f"This model writes arguments one by one, so '{rules[0]}' cannot be enforced on them as a whole. "
                 "List them under properties.",
                 field="tools",
             )
@@ -127,17 +137,19 @@ class _Writer:
         return f"{self._literal(opener)} {body} {self._literal(pattern.closer.text)}"
 
     def _text_until(self, closer: str) -> str:
-        """Free text cannot run past a special token, but must be told to stop at plain text."""
+        """Any text and then `closer`. Text cannot run past a special token, but must be told to stop at plain text."""
         if any(text in closer for text in self._special):
             return f"{_ANY} {self._literal(closer.lstrip())}"
         return self._rule(f"{_ANY} {self._literal(closer)}", "[lazy]")
 
     def _literal(self, text: str) -> str:
-        """A stop id is left out, since one ends every reply."""
+        """Exactly this text, with its special tokens by id. A stop id is left out, since one ends every reply."""
+        any_special = "|".join(map(re.escape, self._special))
+        pieces = re.split(f"({any_special})", text) if self._special else [text]
         terms = []
-        for piece in re.split(f"({'|'.join(map(re.escape, self._special))})", text) if self._special else [text]:
+        for piece in filter(None, pieces):
             if piece not in self._special:
-                terms += [json.dumps(piece, ensure_ascii=False)] if piece else []
+                terms.append(json.dumps(piece, ensure_ascii=False))
             elif self._special[piece] not in self._stop_ids:
                 terms.append(f"<[{self._special[piece]}]>")
         return " ".join(terms)

@@ -29,6 +29,7 @@ class Unquoted:
         return cls("string" in types, strings, "null" in types or None in values)
 
     def as_json(self, text: str) -> str:
+        """The JSON for what the model wrote: another value if the schema needs or prefers one, and else a string."""
         written = _PYTHON_WORDS.get(text, text)
         is_null = self.null and written == "null"
         if text not in self.strings and (is_null or not self.any_string):

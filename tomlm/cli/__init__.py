@@ -60,7 +60,7 @@ app.add_typer(spec.app, name="spec")
 
 
 def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
-    """Python prints and drops a Ctrl-C that lands in a finaliser, and JAX runs many."""
+    """Send again a Ctrl-C that landed in a finaliser. Python prints and drops those, and JAX runs many."""
     if lost.exc_type is KeyboardInterrupt:
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     else:

@@ -110,4 +110,5 @@ def _table(run: "BenchRun") -> Table:
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{1000 * seconds:.{1 if seconds < 0.1 else 0}f}"
+    decimals = 1 if seconds < 0.1 else 0
+    return f"{1000 * seconds:.{decimals}f}"

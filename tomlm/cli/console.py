@@ -46,7 +46,7 @@ def show_notices() -> None:
 
 
 class Progress:
-    """The engine's stages: a spinner on a terminal, and a line for each stage anywhere else."""
+    """Shows the engine's stages: a spinner on a terminal, and a line for each stage anywhere else."""
 
     def __init__(self) -> None:
         self._spinner = Spinner("dots")

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from tomlm.core.errors import TomlmError
-from tomlm.decide.fields import Answers, Field, Question, field_named
+from tomlm.decide.fields import SELECTED, Answers, Field, Question, field_named
 from tomlm.options.decide import AtLeast, AtMost, Choice, Constraint, Implies
 
 MAX_SOLVE_SECONDS = 10
@@ -26,18 +26,24 @@ class _Inequality:
     limit: int
 
     def holds(self, answers: Answers) -> bool:
-        plus, minus = (sum(answers[question] in met for question, met in side) for side in (self.plus, self.minus))
-        return plus - minus <= self.limit
+        def count(terms: Sequence[_Term]) -> int:
+            return sum(answers[question] in met for question, met in terms)
+
+        return count(self.plus) - count(self.minus) <= self.limit
 
 
 class Solver:
+    """Holds a schema's rules as inequalities. Making one raises if no answers could keep them all."""
+
     def __init__(self, fields: Mapping[str, Field], constraints: Sequence[Constraint]) -> None:
         self._rules = [rule for constraint in constraints for rule in _inequalities(constraint, fields)]
         for field in fields.values():
             if field.count is not None:
                 selected = _terms({field.name: list(field.choices)}, fields)
-                self._rules += [_Inequality(selected, (), field.count[-1]), _Inequality((), selected, -field.count[0])]
-        self.best({question: np.zeros(len(question.answers)) for f in fields.values() for question in f.questions}, {})
+                least, most = field.count[0], field.count[-1]
+                self._rules += [_Inequality(selected, (), most), _Inequality((), selected, -least)]
+        questions = [question for field in fields.values() for question in field.questions]
+        self.best({question: np.zeros(len(question.answers)) for question in questions}, settled={})
 
     def best(self, logprobs: Mapping[Question, Float[np.ndarray, " _answers"]], settled: Answers) -> Answers:
         """The most probable answers that keep every rule, and leave the settled ones as they are."""
@@ -70,12 +76,15 @@ def _terms(condition: Mapping[str, Choice | list[Choice]], fields: Mapping[str, 
         if not indices:
             raise TomlmError(f"A constraint gives the field '{name}' an empty list. Name at least one of its choices.")
         questions = field.questions
-        terms += [(questions[0], indices)] if field.count is None else [(questions[i], frozenset([0])) for i in indices]
+        if field.count is None:
+            terms.append((questions[0], indices))
+        else:
+            terms += [(questions[index], frozenset([SELECTED])) for index in indices]
     return terms
 
 
 def _optimise(logprobs: Mapping[Question, Float[np.ndarray, " _answers"]], rules: Sequence[_Inequality]) -> Answers:
-    """One binary variable for each answer of each question."""
+    """Solve an integer program that has one binary variable for each answer of each question."""
     from scipy import optimize, sparse  # Slow to import, and most schemas never need it.
 
     starts = np.cumsum([0, *map(len, logprobs.values())])

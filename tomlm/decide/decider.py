@@ -54,7 +54,7 @@ class _Case:
 
 
 class Decider:
-    """One schema on one model. Whatever is wrong with the schema or the options is raised here, before any scoring."""
+    """Decides one schema on one model. Making it raises whatever is wrong with the schema or the options."""
 
     def __init__(self, frontend: Frontend, schema: Schema, options: DecideOptions, score: Score | None = None) -> None:
         """`score` starts a probe in the engine's stead, for a caller that may want to cancel it from another thread."""
@@ -94,7 +94,7 @@ class Decider:
         return map(_or_raise, self.outcomes(contexts))
 
     def outcomes(self, contexts: Iterable[str | TomlmError]) -> Iterator[Decision[Any] | TomlmError]:
-        """In input order, with a bad context's error in its place. An error among the contexts is passed on."""
+        """Yield each context's decision or error, in input order. An error among the contexts is passed on."""
         for group in self._groups(map(self._case, contexts)):
             try:
                 yield from self._decide_group(group)
@@ -124,7 +124,7 @@ class Decider:
             return _Case(error=error)
 
     def _groups(self, cases: Iterator[_Case]) -> Iterator[list[_Case]]:
-        """The first context goes alone, and leaves the menu in the prefix cache for all the others."""
+        """Group the cases as the cache allows. The first goes alone, and leaves the menu in the prefix cache."""
         branches = sum(len(rows.branches) for rows in self._layout.rows.values())
         group: list[_Case] = []
         longest, limit = 1, 1
@@ -175,7 +175,8 @@ class Decider:
                 scores = {question: scores[question].without(priors[question]) for question in scores}
             start = time.perf_counter()
             case.scores |= scores
-            case.answers = self._solver.best({q: each.logprobs for q, each in case.scores.items()}, case.settled)
+            logprobs = {question: each.logprobs for question, each in case.scores.items()}
+            case.answers = self._solver.best(logprobs, case.settled)
             case.assemble_seconds += time.perf_counter() - start
         except TomlmError as error:
             case.error = error
@@ -213,7 +214,7 @@ def _json_schema(schema: object) -> Mapping[str, Any]:
 
 
 def _waves(fields: Mapping[str, Field], depends_on: Mapping[str, str]) -> list[list[Field]]:
-    """The fields that depend on none, then those that depend on them, and so on."""
+    """Sort fields into waves: those that depend on none, then those that depend on them, and so on."""
     order = graphlib.TopologicalSorter[str](dict.fromkeys(fields, ()))
     for child, parent in depends_on.items():
         order.add(field_named(fields, child).name, field_named(fields, parent).name)

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tomlm.decide.fields import Answers, Field, Question, label
+from tomlm.decide.fields import SELECTED, Answers, Field, Question, label
 from tomlm.decide.rows import Scores
 from tomlm.options.decide import Choice
 
@@ -15,6 +15,8 @@ Value = TypeVar("Value")
 
 @dataclasses.dataclass(frozen=True)
 class FieldDecision:
+    """One field's value, and how sure the model was."""
+
     value: Choice | list[Choice]
     probabilities: dict[Choice, float]
     """Before constraints. For a multi-select field, each choice's own chance of being selected."""
@@ -26,8 +28,10 @@ class FieldDecision:
 
 @dataclasses.dataclass(frozen=True)
 class Telemetry:
+    """What a decision cost."""
+
     rows_seconds: float
-    """Spent once for the schema."""
+    """The time that tokenising the answers took, which is spent once for the schema."""
     prefill_seconds: float
     score_seconds: float
     """Like `prefill_seconds`, wall time, which the contexts of one pass spend together."""
@@ -41,6 +45,8 @@ class Telemetry:
 
 @dataclasses.dataclass(frozen=True)
 class Decision(Generic[Value]):
+    """The values that a model chose for a schema's fields, given one context."""
+
     value: Value
     """An instance of the Pydantic class, or a dict if the schema was JSON."""
     fields: dict[str, FieldDecision]
@@ -48,10 +54,10 @@ class Decision(Generic[Value]):
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tomlm decide` and `/v1/decide` write."""
-        fields = {
-            name: dataclasses.asdict(field) | {"probabilities": {label(c): p for c, p in field.probabilities.items()}}
-            for name, field in self.fields.items()
-        }
+        fields = {}
+        for name, field in self.fields.items():
+            by_label = {label(choice): chance for choice, chance in field.probabilities.items()}
+            fields[name] = dataclasses.asdict(field) | {"probabilities": by_label}
         value = {name: field.value for name, field in self.fields.items()}
         return {"value": value, "fields": fields, "telemetry": dataclasses.asdict(self.telemetry)}
 
@@ -61,7 +67,7 @@ def field_decision(field: Field, scores: Mapping[Question, Scores], answers: Ans
     margins, masses = [], []
     for question in field.questions:
         probabilities, answer = np.exp(scores[question].logprobs), answers[question]
-        chances += probabilities.tolist() if field.count is None else [float(probabilities[0])]
+        chances += probabilities.tolist() if field.count is None else [float(probabilities[SELECTED])]
         margins.append(probabilities[answer] - np.delete(probabilities, answer).max(initial=0))
         masses.append(scores[question].allowed_mass[answer])
     by_choice = dict(zip(field.choices, chances, strict=True))

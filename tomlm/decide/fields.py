@@ -10,16 +10,22 @@ from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.options.decide import Choice
 from tomlm.text.grammar import is_annotation
 
+SELECTED = 0
+"""The index of the answer True, by which a multi-select field holds a choice."""
+
 MAX_CHOICES = 255
 MAX_FIELDS = 256
 MAX_NESTING = 8
 MAX_SUBSCHEMAS = 4 * MAX_CHOICES
 
+_CHOICES_OF_TYPE: dict[Any, tuple[Choice, ...]] = {"boolean": (True, False), "null": (None,)}
 _KINDS = "A field must be a boolean, an enum, or an array of an enum's values; generate others with json_schema."
 
 
 @dataclasses.dataclass(frozen=True)
 class Question:
+    """Something that the model is asked, with the answers that it may give."""
+
     field: str
     answers: tuple[Choice, ...]
     member: str | None = None
@@ -32,13 +38,15 @@ Answers = Mapping[Question, int]
 
 @dataclasses.dataclass(frozen=True)
 class Field:
+    """One property of the schema."""
+
     name: str
     description: str
     choices: tuple[Choice, ...]
     notes: tuple[str, ...]
     """Each choice's own description, or nothing."""
     count: range | None = None
-    """How many choices a multi-select field may hold."""
+    """How many choices a multi-select field may hold. It is None for any other field."""
 
     @property
     def questions(self) -> list[Question]:
@@ -56,7 +64,8 @@ class Field:
     def value(self, answers: Answers) -> Choice | list[Choice]:
         if self.count is None:
             return self.choices[answers[self.questions[0]]]
-        return [choice for choice, question in zip(self.choices, self.questions, strict=True) if answers[question] == 0]
+        asked = zip(self.choices, self.questions, strict=True)
+        return [choice for choice, question in asked if answers[question] == SELECTED]
 
 
 def label(choice: Choice) -> str:
@@ -87,6 +96,8 @@ def read_fields(schema: Mapping[str, Any]) -> dict[str, Field]:
 
 @dataclasses.dataclass
 class _Reader:
+    """Reads one part of a schema, which its messages call `subject`."""
+
     root: Mapping[str, Any]
     subject: str
     visits: int = 0
@@ -109,7 +120,7 @@ class _Reader:
         return Field(name, str(node.get("description") or ""), choices, notes, count)
 
     def options(self, schema: object, depth: int) -> list[tuple[Choice, str]]:
-        """Each choice, with its description."""
+        """List each choice of a schema, with its description."""
         if depth > MAX_NESTING:
             raise TomlmError(f"{self.subject} is nested more than {MAX_NESTING} deep. List its choices in one enum.")
         node = self.resolve(schema)
@@ -127,7 +138,7 @@ class _Reader:
         if any(kind not in ("boolean", "null") for kind in types):
             raise TomlmError(f"{self.subject} has no list of choices. {_KINDS}")
         self.allow_only(node, "type")
-        return [(choice, "") for kind in types for choice in ((True, False) if kind == "boolean" else (None,))]
+        return [(choice, "") for kind in types for choice in _CHOICES_OF_TYPE[kind]]
 
     def resolve(self, schema: object) -> dict[str, Any]:
         """A schema with its `$ref`, or an `allOf` of one, written out."""

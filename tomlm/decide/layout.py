@@ -16,7 +16,10 @@ _MAX_CACHED_ROWS = 4096
 
 
 class Layout:
-    """Every answer is tokenised whole, in its place in the chat, so each token is the one that real text would have."""
+    """The tokens of one schema's decisions.
+
+    Every answer is tokenised whole, in its place in the chat, so each token is the one that real text would have.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Layout:
         return ids[: -len(self._first_row)]
 
     def rows_given(self, question: Question, given: Mapping[str, Any]) -> AnswerRows:
-        """Rows in which other fields' values come first."""
+        """The question's rows, for a reply in which other fields' values come first."""
         return self._rows_given(question, json.dumps(given))
 
     def _build_rows_given(self, question: Question, given: str) -> AnswerRows:
@@ -62,7 +65,7 @@ class Layout:
         return answers
 
     def _up_to_reply(self, messages: Messages) -> str:
-        """A template writes a finished reply with its reasoning closed, whatever marks it uses for that."""
+        """The chat up to where a reply starts. It is cut from a finished one, so that any reasoning is closed."""
         before, found, _ = self._render([*messages, {"role": "assistant", "content": _REPLY}]).rpartition(_REPLY)
         if not found:
             raise _unsuitable_template()

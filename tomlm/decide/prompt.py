@@ -12,6 +12,8 @@ Messages = list[dict[str, Any]]
 
 
 class Prompt:
+    """Writes the chat that asks for a decision, and the replies that could answer it."""
+
     def __init__(self, fields: Mapping[str, Field], description: str, options: DecideOptions) -> None:
         self._fields = fields
         menu = "\n".join(map(_menu_line, fields.values()))
@@ -20,7 +22,7 @@ class Prompt:
         self._examples = [(text, f"{{{self._members(value)}}}") for text, value in options.examples]
 
     def messages(self, context: str) -> Messages:
-        """Not every template has a system role, so the menu opens the first user message."""
+        """The chat for one context. Not every template has a system role, so the menu opens a user's message."""
         messages: Messages = []
         for text, answer in self._examples:
             messages += [_asking(text), {"role": "assistant", "content": answer}]
@@ -31,13 +33,16 @@ class Prompt:
     def answers(self, question: Question, given: Mapping[str, Any]) -> list[str]:
         """The reply that gives each answer, as far as the mark that ends it: "new" is no prefix of "new york"."""
         keys = [question.field] if question.member is None else [question.field, question.member]
-        opening = "{" + (f"{self._members(given)}, " if given else "") + "{".join(f"{_json(key)}: " for key in keys)
+        earlier = f"{self._members(given)}, " if given else ""
+        opening = "{" + earlier + "{".join(f"{_json(key)}: " for key in keys)
         siblings = self._fields if question.member is None else self._fields[question.field].choices
         ending = "," if len(siblings) > 1 else "}"
         return [opening + _json(answer) + ending for answer in question.answers]
 
     def _members(self, values: Mapping[str, Any]) -> str:
-        return _json({name: _spelt(field_named(self._fields, name), value) for name, value in values.items()})[1:-1]
+        """These values as a JSON object without its braces."""
+        spelt = {name: _spelt(field_named(self._fields, name), value) for name, value in values.items()}
+        return _json(spelt).removeprefix("{").removesuffix("}")
 
 
 def _asking(text: str) -> dict[str, Any]:
@@ -55,11 +60,8 @@ def _spelt(field: Field, value: object) -> Choice | dict[str, bool]:
 
 
 def _menu_line(field: Field) -> str:
-    spell = _json if field.count is None else lambda choice: _json(label(choice))
-    choices = ", ".join(
-        f"{spell(choice)} ({note})" if note else spell(choice)
-        for choice, note in zip(field.choices, field.notes, strict=True)
-    )
+    spelt = [_json(choice if field.count is None else label(choice)) for choice in field.choices]
+    choices = ", ".join(f"{text} ({note})" if note else text for text, note in zip(spelt, field.notes, strict=True))
     kind = "One of" if field.count is None else "An object with true or false for each of"
     return " ".join(filter(None, (f"- {_json(field.name)}:", field.description, f"{kind} {choices}.")))
 

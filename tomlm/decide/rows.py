@@ -25,6 +25,8 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True)
 class _Fork:
+    """A point of the trie where answers part, and the tokens that lead to it."""
+
     path: Ids
     answers_by_token: dict[int, list[int]]
 
@@ -49,7 +51,7 @@ class AnswerRows:
         )
 
     def scores(self, logprobs: Sequence[Sequence[Sequence[float]]]) -> Scores:
-        """From the model's log-probs by branch, read and candidate."""
+        """Score the answers from the model's log-probs, which come by branch, read and candidate."""
         total, mass = np.zeros(self._size), np.ones(self._size)
         reads = (np.array(read, np.float64) for branch in logprobs for read in branch)
         for fork, read in zip(self._forks, reads, strict=True):
@@ -61,7 +63,7 @@ class AnswerRows:
 
 def shared_length(sequences: Sequence[Ids]) -> int:
     """How many tokens all the sequences start with."""
-    first, last = min(sequences), max(sequences)
+    first, last = min(sequences), max(sequences)  # In sorted order, these two part soonest.
     return next((index for index, token in enumerate(first) if token != last[index]), len(first))
 
 

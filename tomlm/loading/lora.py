@@ -135,7 +135,7 @@ def _unsupported(path: Path, option: str, value: object) -> TomlmError:
 
 
 def _for_module(patterns: dict[str, Any] | None, module: str, default: float) -> float:
-    """As in PEFT, a key is a regular expression for the end of the module's name, and the first match wins."""
+    """Look a module up. As in PEFT, a key is a regular expression for its name's end, and the first match wins."""
     for pattern, value in (patterns or {}).items():
         if _compile(pattern).isinstance_python(module):
             return float(value)
@@ -144,7 +144,7 @@ def _for_module(patterns: dict[str, Any] | None, module: str, default: float) ->
 
 @functools.lru_cache(maxsize=4096)
 def _compile(pattern: str) -> SchemaValidator:
-    """Pydantic's engine takes linear time, where a stranger's pattern could stall `re`."""
+    """Compile a pattern with Pydantic's engine, which takes linear time where `re` could stall."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$"))
     except SchemaError:

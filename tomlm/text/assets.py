@@ -34,6 +34,8 @@ CONVERT = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in tran
 
 @dataclasses.dataclass(frozen=True)
 class TextAssets:
+    """All that a model needs in order to read and write text. It may have none of it."""
+
     tokenizer: Tokenizer | None = None
     chat_template: ChatTemplate | None = None
     defaults: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
@@ -43,7 +45,7 @@ class TextAssets:
 
     @classmethod
     def read(cls, folder: Path, checkpoint: Path | None = None) -> Self:
-        """If the weights are in another folder, `checkpoint`, its generation defaults come first."""
+        """Read a folder. If the weights are in another, `checkpoint`, that one's generation defaults come first."""
         names = TEXT_FILES if (folder / "tokenizer.json").exists() else TEXT_FILES + VOCABULARY_FILES
         files = {name: member(folder, name) for name in names if (folder / name).exists()}
         if checkpoint and (checkpoint / GENERATION_CONFIG).exists():
@@ -73,14 +75,16 @@ def _content(token: Any) -> str | None:
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kin, which templates use as variables."""
+    """Find `bos_token` and its kin, which templates use as variables."""
     extra = config.get("extra_special_tokens")
     named = config | extra if isinstance(extra, dict) else config
     return {key: text for key, token in named.items() if key.endswith("_token") and (text := _content(token))}
 
 
 def _read_tokenizer(folder: Path, files: dict[str, Path], config: dict[str, Any]) -> Tokenizer | None:
-    path = files.get("tokenizer.json") or ("merges.txt" in files and files.get("vocab.json"))
+    path = files.get("tokenizer.json")
+    if not path and "merges.txt" in files:
+        path = files.get("vocab.json")
     if not path:
         if others := [name for name in ("tokenizer.model", "tekken.json", "vocab.json") if (folder / name).exists()]:
             logger.warning("%s has %s but no tokenizer.json, so it runs on ids alone. %s.", folder, others[0], CONVERT)
@@ -103,6 +107,7 @@ def _load(path: Path) -> tokenizers.Tokenizer:
 
 
 def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Build a byte-level BPE tokenizer from vocab.json and merges.txt."""
     logger.warning(
         "%s has no tokenizer.json, so words are split by the standard byte-level rule. If the model has its own, %s.",
         files["vocab.json"].parent,

@@ -36,6 +36,8 @@ _UNSUPPORTED = {
 
 
 class GenerationDefaults(BaseModel):
+    """The settings of generation_config.json that tomlm applies."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     do_sample: bool = False

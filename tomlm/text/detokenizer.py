@@ -7,7 +7,7 @@ from tomlm.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Text is held back while it is part of a character, or could be the start of a stop string."""
+    """Decodes one sample. Text is held back while it is part of a character, or could be the start of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), keep_special_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
@@ -19,13 +19,13 @@ class Detokenizer:
         """Whether a stop string came. Neither it nor what follows is ever returned."""
 
     def add(self, token: int) -> str:
-        """The text that this token makes certain."""
+        """Take a token, and return the text that it makes certain."""
         if self.stopped or token in self._hidden:
             return ""
         return self._release(self._utf8.decode(self._tokenizer.token_bytes(token)))
 
     def flush(self) -> str:
-        """The rest, once no more tokens will come."""
+        """Return the text that was held back, once no more tokens will come."""
         if self.stopped:
             return ""
         text = self._release(self._utf8.decode(b"", final=True)) + self._held

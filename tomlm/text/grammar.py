@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ class Grammars:
             self._tokenizer = LLTokenizer(json.dumps(whole_text), eos_token=sorted(stop_ids))
         except ValueError as error:
             raise TomlmError(f"Structured output does not work with this model's tokenizer: {error}") from None
-        ids = np.arange(-(-self._tokenizer.vocab_size // 32) * 32)
+        ids = np.arange(32 * math.ceil(self._tokenizer.vocab_size / 32))  # A mask is whole words of 32 bits.
         self._stop_ids = frozenset(stop_ids)
         self._stop_mask = _pack(np.isin(ids, list(stop_ids)))
         self._text_mask = _pack(ids < vocab_size) & ~self._stop_mask
@@ -63,7 +64,7 @@ class Grammars:
         choices: Sequence[str] | None = None,
         lark: str | None = None,
     ) -> Callable[[], Grammar]:
-        """A maker of grammars for one kind of output, each at its start."""
+        """Compile one form of output. The result makes a fresh grammar for each sample."""
         if sum(form is not None for form in (json_schema, regex, choices, lark)) > 1:
             raise TomlmError("Give only one of json_schema, regex and choices.")
         if json_schema is not None:
@@ -92,7 +93,10 @@ class Grammars:
 
 
 class _MatcherGrammar:
-    """Stop ids are counted here and never shown to the matcher, which can roll back some of them and not others."""
+    """One sample's place in a grammar.
+
+    Stop ids are counted here and never shown to the matcher, which can roll back some of them and not others.
+    """
 
     def __init__(
         self,
@@ -112,7 +116,8 @@ class _MatcherGrammar:
             return self._stop_mask
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)]
         self._require(not self._matcher.is_error())
-        return np.asarray(mask & self._text_mask | (self._stop_mask if self._matcher.is_accepting() else 0))
+        mask = mask & self._text_mask
+        return mask | self._stop_mask if self._matcher.is_accepting() else mask
 
     def advance(self, token: int) -> None:
         if token in self._stop_ids:
@@ -149,7 +154,7 @@ def _checked_schema(schema: Mapping[str, Any]) -> str:
 
 
 def _refuse_unknown_keywords(schema: object, path: tuple[object, ...]) -> None:
-    """llguidance refuses the standard keywords that it lacks, but would skip a misspelt one."""
+    """Refuse a misspelt keyword, which llguidance would skip. It refuses the standard ones that it lacks itself."""
     if len(path) > MAX_SCHEMA_DEPTH:
         raise TomlmError(f"This JSON Schema is nested more than {MAX_SCHEMA_DEPTH} deep. Flatten it with $defs.")
     if isinstance(schema, list):

@@ -33,7 +33,7 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    """Safe to share between threads."""
+    """A checkpoint's chat template, and its other one for tools, if any. It is safe to share between threads."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], origin: str, tool_source: str | None = None):
         self.source = source
@@ -46,7 +46,7 @@ class ChatTemplate:
         self._worker: _Worker | None = None
 
     def reads(self, name: str) -> bool:
-        """False if the template never mentions this variable."""
+        """Whether the template so much as mentions this variable."""
         return name in self._words
 
     def render(
@@ -56,7 +56,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         **template_args: Any,
     ) -> str:
-        """The text holds its own special tokens, so encode it without adding any."""
+        """Write a chat as text. That holds its own special tokens, so encode it without adding any."""
         self._warn_of_unread(template_args)
         variables = {"documents": None, **self._special_tokens, **template_args}
         source = self.source if tools is None else self.tool_source
@@ -80,7 +80,7 @@ class ChatTemplate:
         )
 
     def _warn_of_unread(self, template_args: Mapping[str, Any]) -> None:
-        """Once for each name. A server's clients choose the names, so their length and their number are bounded."""
+        """Warn once for each name. A server's clients choose them, so their length and number are bounded."""
         with self._lock:
             for shown in (f"{name!r:.80}" for name in template_args if not self.reads(name)):
                 if shown not in self._warned and len(self._warned) < MAX_WARNINGS:
@@ -91,7 +91,8 @@ class ChatTemplate:
     def _ask(self, question: str) -> dict[str, str]:
         with self._lock:
             # A worker is kept only after a whole answer, so an interrupted call can't leave one for the next.
-            worker, self._worker = self._worker or _Worker(), None
+            worker = self._worker or _Worker()
+            self._worker = None
             answer = worker.ask(question)
             if "limit" not in answer:
                 self._worker = worker
@@ -99,6 +100,8 @@ class ChatTemplate:
 
 
 class _Worker:
+    """A process that runs template_worker.py."""
+
     def __init__(self) -> None:
         script = Path(__file__).with_name("template_worker.py")
         limits = json.dumps([MAX_CPU_SECONDS, MAX_MEMORY_BYTES, MAX_CHARACTERS])
@@ -150,7 +153,9 @@ def _tidy(messages: Sequence[Message], keep_null_content: bool) -> list[dict[str
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise TomlmError(f"Message {index} has no role. Write it as {{'role': 'user', 'content': 'Hello'}}.")
         fields = {key: value for key, value in message.items() if value is not None}
-        if (reasoning := next((fields[key] for key in _REASONING_KEYS if key in fields), None)) is not None:
-            fields = {"thinking": reasoning, **fields, "reasoning_content": reasoning}
-        tidied.append({"content": None} | fields if keep_null_content and "content" in message else fields)
+        if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
+            fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}
+        if keep_null_content and "content" in message:
+            fields = {"content": None} | fields
+        tidied.append(fields)
     return tidied

@@ -18,7 +18,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @contextlib.contextmanager
 def library_faults(problem: str, repair: str = "Check its tokenizer.json.") -> Iterator[None]:
-    """The tokenizers library raises a bare Exception, and its panics, which a file's rules can cause, not even that."""
+    """Explain the tokenizers library's faults. It raises a bare Exception, and its panics are not even that."""
     try:
         yield
     except (TomlmError, KeyboardInterrupt, SystemExit):
@@ -28,7 +28,10 @@ def library_faults(problem: str, repair: str = "Check its tokenizer.json.") -> I
 
 
 class Tokenizer:
-    """Every token stands for some bytes, and a text is its tokens' bytes joined. Safe to share between threads."""
+    """A checkpoint's tokenizer, which is safe to share between threads.
+
+    Every token stands for some bytes, and a text is its tokens' bytes joined.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         backend.no_truncation()
@@ -47,7 +50,7 @@ class Tokenizer:
 
     @functools.cached_property
     def json(self) -> str:
-        """In the format of tokenizer.json."""
+        """The tokenizer as the text of a tokenizer.json."""
         return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -60,7 +63,7 @@ class Tokenizer:
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, ids: Iterable[int], keep_special_tokens: bool = False) -> str:
-        """A whole text. Some tokenizers drop its first space; a `Detokenizer` continues a text and keeps it."""
+        """Decode a whole text. Some tokenizers drop its first space; a `Detokenizer` continues a text and keeps it."""
         with library_faults("The tokenizer cannot decode these tokens"):
             return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special_tokens))
 
@@ -69,7 +72,7 @@ class Tokenizer:
         return id
 
     def token_bytes(self, id: int) -> bytes:
-        """Empty for an id that the tokenizer lacks."""
+        """The bytes that a token stands for, or none for an id that the tokenizer lacks."""
         if id not in self._bytes:
             self._bytes[id] = self._find_bytes(id)
         return self._bytes[id]

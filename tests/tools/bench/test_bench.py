@@ -13,9 +13,9 @@ from tomlm.tools.bench.workload import Workload
 
 
 def test_lengths_repeat_between_runs_and_prompts_do_not():
-    first, second = (Workload(100, 10).jobs(300, vocabulary=50) for _ in range(2))
-    assert {len(job.prompt_ids) for job in first} == set(range(80, 101))
-    assert {job.output_tokens for job in first} == {8, 9, 10}
+    first, second = (Workload(100, 10).requests(300, vocabulary=50) for _ in range(2))
+    assert {len(request.prompt_ids) for request in first} == set(range(80, 101))
+    assert {request.output_tokens for request in first} == {8, 9, 10}
     for one, other in zip(first, second, strict=True):
         assert (len(one.prompt_ids), one.output_tokens) == (len(other.prompt_ids), other.output_tokens)
         assert one.prompt_ids != other.prompt_ids
@@ -24,12 +24,12 @@ def test_lengths_repeat_between_runs_and_prompts_do_not():
 def test_a_sweep_keeps_c_requests_open_and_measures_ten_of_every_twelve():
     open_now, open_at_start = [], []
 
-    async def run(job):
-        open_now.append(job)
+    async def run(request):
+        open_now.append(request)
         open_at_start.append(len(open_now))
         await asyncio.sleep(0)
-        open_now.remove(job)
-        return Timed(len(job.prompt_ids), job.output_tokens, 1.0, 2.0)
+        open_now.remove(request)
+        return Timed(len(request.prompt_ids), request.output_tokens, 1.0, 2.0)
 
     measured = sweep(contextlib.nullcontext(BenchTarget("stub", "model", 1, run)), Workload(20, 5, (3,)), 100)
     assert open_at_start == [1, 2, *[3] * 4, 1, 2, *[3] * 28]

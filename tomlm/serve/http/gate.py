@@ -24,7 +24,7 @@ _ROUTES = (COMPLETIONS, CHAT, DECIDE, "/v1/models", "/health", "/metrics")
 
 
 class Gate:
-    """ASGI middleware, so that a stream keeps its place in the queue until its last byte."""
+    """Admits or refuses each request. It is ASGI middleware, so that a stream keeps its place to its last byte."""
 
     def __init__(self, app: ASGIApp, *, api_key: str | None, max_requests: int, metrics: Metrics) -> None:
         self._app, self._api_key, self._max_requests, self._metrics = app, api_key, max_requests, metrics

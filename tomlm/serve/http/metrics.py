@@ -30,6 +30,8 @@ _SECONDS = (*(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5
 
 
 class Metrics:
+    """The server's own measurements, and the engine's."""
+
     def __init__(self, frontend: Frontend) -> None:
         self._registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(frontend))
@@ -41,7 +43,8 @@ class Metrics:
         self._latency = self._histogram("latency", "From submission to a sample's last token.")
 
     def observe(self, completions: Iterable[Completion]) -> None:
-        for timings in (completion.timings for completion in completions):
+        for completion in completions:
+            timings = completion.timings
             self._first_token.observe(timings.first_token_seconds)
             self._latency.observe(timings.total_seconds)
             if timings.decode_tokens_per_second:

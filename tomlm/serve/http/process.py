@@ -78,7 +78,7 @@ def configure(app: ASGIApp, server: ListeningSocket) -> uvicorn.Config:
 
 
 def _freeze_heap() -> None:
-    """A full collection stops every request, so spare it the objects of start-up."""
+    """Hide the objects of start-up from the garbage collector, since a full collection stops every request."""
     gc.collect()
     gc.freeze()
     gc.collect()  # Python paces full collections by how much survived the last.

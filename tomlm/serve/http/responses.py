@@ -33,7 +33,7 @@ def error_event(error: Exception) -> bytes:
 
 
 def _logged_refusal(error: Exception) -> RequestError:
-    """A client learns why its request was bad. The cause of a fault of ours goes only to the log."""
+    """What to tell a client. It learns why its request was bad, but the cause of our own fault is only logged."""
     refusal = as_request_error(error)
     if refusal.status == 500:
         logger.error("A request failed.", exc_info=error)

@@ -17,13 +17,13 @@ from tomlm.serve.jobs.runner import Record, error_of
 logger = logging.getLogger(__name__)
 
 Answer = Callable[[str, dict[str, Any]], Future[dict[str, Any]]]
-"""Starts on a URL and a request body, and promises the response body."""
+"""A function that starts on a URL and a request body, and promises the response body."""
 
 _KEYS = ("custom_id", "method", "url", "body")
 
 
 def answer_lines(lines: Iterator[Line], answer: Answer, window: int) -> Iterator[Record]:
-    """Keeps up to `window` requests in flight."""
+    """Yield each line's record as it finishes, with up to `window` requests in flight."""
     running: dict[Future[dict[str, Any]], Line] = {}
     finished: queue.SimpleQueue[Future[dict[str, Any]]] = queue.SimpleQueue()
 
@@ -69,7 +69,7 @@ def read_request(line: Line) -> tuple[str, dict[str, Any]]:
 
 
 def warn_of_repeated_ids(lines: Iterable[Line]) -> None:
-    """Reads the lines once, and again if an id repeats. It holds only a hash of each id: 8 bytes a line."""
+    """Warn if two lines have one custom_id. Only a hash of each id is held, which is 8 bytes a line."""
     hashes = np.frombuffer(array.array("q", (hash(id) for _, id in _custom_ids(lines))), np.int64)
     hashes.sort()
     repeats = hashes[1:][hashes[1:] == hashes[:-1]]

@@ -17,7 +17,7 @@ _KEYS_IN_WORDS = {"dtypes": "dtype or quantisation", "options": "set of options"
 
 
 class Journal:
-    """Each record is one line, appended whole. A kill can tear only the last, and that one is done again."""
+    """Appends each record whole, as one line. A kill can tear only the last, and that one is done again."""
 
     def __init__(self, path: Path, input_path: Path) -> None:
         self.path = path
@@ -58,7 +58,7 @@ class Journal:
                 raise TomlmError(f"Cannot resume {self.path}: it was begun with a different {changed}. {repair}")
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """What earlier runs wrote. Reading to the end also cuts off a torn last line."""
+        """Yield what earlier runs wrote. Reading to the end also cuts off a torn last line."""
         with self._writing(), self.path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 if not text.endswith(b"\n"):

@@ -18,19 +18,27 @@ Response = concurrent.futures.Future[dict[str, Any]]
 
 
 def lead(lines: Iterator[Line], answer: Answer, engine: Engine, window: int) -> Iterator[Record]:
+    """The first host's part: hand out the lines a window at a time, and yield their records."""
     while group := list(itertools.islice(lines, window)):
         requests = []
         for line in group:
             with contextlib.suppress(TomlmError):  # `answer_lines` meets it again, and records it.
                 requests.append(read_request(line))
-        responses = iter(_start(_hand_out(requests, engine), answer, engine))
-        yield from answer_lines(iter(group), lambda url, body, responses=responses: next(responses), window)  # type: ignore[misc]
+        responses = _start(_hand_out(requests, engine), answer, engine)
+        yield from answer_lines(iter(group), _in_turn(responses), window)
     _hand_out(None, engine)
 
 
 def follow(answer: Answer, engine: Engine) -> None:
+    """Every other host's part: run what the first hands out, until that is nothing."""
     while (requests := _hand_out(None, engine)) is not None:
         concurrent.futures.wait(_start(requests, answer, engine))
+
+
+def _in_turn(responses: list[Response]) -> Answer:
+    """Answer each request with the next of these responses, which have been started already."""
+    remaining = iter(responses)
+    return lambda url, body: next(remaining)
 
 
 def _hand_out(requests: Any, engine: Engine) -> Any:

@@ -24,6 +24,8 @@ _PADDING = " \t\n\f\v\xa0\ufeff\x1a"
 
 @dataclasses.dataclass(frozen=True)
 class Line:
+    """One line of the input: its object, or why it has none."""
+
     number: int
     value: dict[str, Any] | TomlmError
 
@@ -32,6 +34,8 @@ class Line:
 
 
 class InputFile:
+    """A JSONL file that can be iterated over any number of times."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._reading():
@@ -73,7 +77,7 @@ class InputFile:
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str | None]:
-    """None stands for a line that is too long to hold."""
+    """Yield each line less its padding, or None for one that is too long to hold."""
     while text := file.readline(MAX_LINE_CHARACTERS + 1):
         if len(text) <= MAX_LINE_CHARACTERS or text.endswith("\n"):
             yield text.strip(_PADDING)
@@ -101,12 +105,19 @@ def _parse(text: str | None) -> dict[str, Any]:
         raise _too_deep() from None
     if not isinstance(value, dict):
         raise TomlmError(f"The line must be a JSON object ({{...}}), not {text[:40]}.")
+    if _depth(value) > MAX_NESTING:
+        raise _too_deep()
+    return value
+
+
+def _depth(value: dict[str, Any]) -> int:
     level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
+    depth = 0
+    while level:
         members = (member for node in level for member in (node.values() if isinstance(node, dict) else node))
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
-            return value
-    raise _too_deep()
+        level = [member for member in members if isinstance(member, dict | list)]
+        depth += 1
+    return depth
 
 
 def _too_deep() -> TomlmError:

@@ -14,14 +14,16 @@ from tomlm.serve.jobs.journal import Journal
 from tomlm.serve.jobs.reader import InputFile, Line
 
 Record = dict[str, Any]
-"""Its `line` is the number of the input line, and its `error` is None unless that line failed."""
+"""An output line. Its `line` is the input line's number, and its `error` is None unless that line failed."""
 
 Work = Callable[[Iterator[Line]], Iterator[Record]]
-"""Yields one record for each line, in any order, and holds only a bounded number of lines at once."""
+"""A function that yields one record for each line, in any order, and holds a bounded number of lines at once."""
 
 
 @dataclasses.dataclass
 class Tally:
+    """How far a job has got."""
+
     total: int
     results: int = 0
     errors: int = 0
@@ -41,11 +43,16 @@ class Tally:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """An input file, and the output that answers it."""
+
     input: InputFile
     journal: Journal
 
     def run(self, identity: Mapping[str, Any], work: Work, progress: Callable[[Tally], None]) -> Tally:
-        """`identity` names all else that results depend on. A job resumes only if that and the input are unchanged."""
+        """Do the work on each line that has no record yet.
+
+        `identity` names all else that results depend on. A job resumes only if that and the input are unchanged.
+        """
         self.journal.begin({name: _digest(value) for name, value in identity.items()} | {"input": self.input.digest})
         tally = Tally(self.input.size)
         for record in self.journal.records():
@@ -61,7 +68,7 @@ class Job:
 
 @contextlib.contextmanager
 def open_job(input_path: Path, output_path: Path) -> Iterator[Job]:
-    """Checks both paths, so call it before the slow work of loading a model."""
+    """Open a job. This checks both paths, so call it before the slow work of loading a model."""
     source = InputFile(input_path)
     with contextlib.closing(Journal(output_path, input_path)) as journal:
         yield Job(source, journal)
@@ -79,7 +86,7 @@ def model_identity(manifest: Manifest) -> dict[str, Any]:
 
 
 def _unfinished(lines: Iterable[Line], finished: Iterator[int]) -> Iterator[Line]:
-    """Records are nearly in input order, so walking both together holds only those past the first gap."""
+    """Yield the lines that have no record. Records are nearly in order, so only those past a gap are held."""
     ahead: set[int] = set()
     for line in lines:
         while line.number not in ahead and (number := next(finished, None)) is not None:

@@ -36,7 +36,7 @@ def _bounded(rule: T) -> T:
 
 
 Many = Annotated[list[T], Field(fail_fast=True)]
-"""A body can hold two million bad items, and a fault for each would take gigabytes."""
+"""A list that is given up at its first bad item, since faults for two million would take gigabytes."""
 Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 FunctionName = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -155,7 +155,8 @@ class CompletionBody(GenerationBody):
     @property
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
-        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else list(prompt)
+        is_one_prompt = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        return [prompt] if is_one_prompt else list(prompt)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -22,7 +22,7 @@ from tomlm.serve.protocol.history import template_messages
 def open_chat(
     frontend: Frontend, name: str, adapter: Path | None, body: ChatBody, tools: list[Json], form: ChatFormat | None
 ) -> Exchange:
-    """`tools` is the body's, as the client wrote it: a template prints them key by key."""
+    """Prepare a chat. `tools` is the body's as the client wrote it, since a template prints them key by key."""
     if body.tools and not form:
         raise RequestError(
             "No chat format fits this model's template, so its tool calls cannot be read. "
@@ -96,6 +96,8 @@ def _demand(body: ChatBody, functions: list[Function], form: ChatFormat, templat
 
 
 class ChatChoice:
+    """Writes one sample as a message, or as the deltas of one."""
+
     ID_PREFIX: ClassVar[str] = "chatcmpl"
     OBJECT: ClassVar[str] = "chat.completion"
     CHUNK_OBJECT: ClassVar[str] = "chat.completion.chunk"
@@ -108,7 +110,8 @@ class ChatChoice:
     def chunks(self, delta: CompletionDelta) -> list[Json]:
         # The role has a chunk to itself, since the OpenAI client counts a first chunk's log-probs twice.
         entries = [] if self._opened else [_entry({"role": "assistant", "content": ""})]
-        news, self._opened = self._news(delta), True
+        self._opened = True
+        news = self._news(delta)
         scores = logprobs.for_chat(self._frontend, delta.tokens) if self._logprobs and delta.tokens else None
         if news or scores:
             entries.append(_entry(news, scores))

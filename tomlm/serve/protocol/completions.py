@@ -32,6 +32,8 @@ def open_completion(frontend: Frontend, name: str, adapter: Path | None, body: C
 
 
 class TextChoice:
+    """Writes one sample as text, after its prompt if that is to be echoed."""
+
     ID_PREFIX: ClassVar[str] = "cmpl"
     OBJECT: ClassVar[str] = "text_completion"
     CHUNK_OBJECT: ClassVar[str] = "text_completion"
@@ -52,7 +54,8 @@ class TextChoice:
         return [self.whole(delta)]
 
     def whole(self, delta: CompletionDelta) -> Json:
-        echo, self._echo = self._echo, False
+        echo = self._echo
+        self._echo = False  # A stream echoes only in its first chunk.
         entry: Json = {
             "text": self._prompt + delta.text if echo else delta.text,
             "logprobs": self._write_logprobs(delta, echo) if self._logprobs else None,
@@ -73,8 +76,9 @@ class TextChoice:
         return logprobs.for_completion(self._frontend, tokens, offsets)
 
     def _prompt_offsets(self) -> list[int]:
-        """What the tokenizer added, a BOS or a leading space, is not in the text and so has no width."""
-        text, position, offset, offsets = self._prompt.encode(), 0, 0, []
+        """Where each token starts in the prompt. What the tokenizer added, such as a BOS, has no width."""
+        text, offsets = self._prompt.encode(), []
+        position = offset = 0  # In bytes, and in characters.
         for token in self._prompt_ids:
             offsets.append(min(offset, len(self._prompt)))
             data = logprobs.token_bytes(self._frontend, token)

@@ -30,7 +30,7 @@ class Choice(Protocol):
 
 
 class Exchange:
-    """`choices` has `n` entries for each prompt."""
+    """A request's prompts, and the writers of its `choices`, of which there are `n` for each prompt."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Exchange:
         }
 
     def start(self, wake: Callable[[], None]) -> None:
-        """`wake` is called on the engine's thread: for a stream when it has chunks, otherwise for the response."""
+        """Submit the prompts. The engine's thread calls `wake` when a stream has chunks, or the response is ready."""
         try:
             with self._frontend.engine.together():
                 for index, prepared in enumerate(self._prompts):
@@ -67,7 +67,7 @@ class Exchange:
             raise
 
     def cancel(self) -> None:
-        """Frees whatever still runs."""
+        """Free whatever still runs."""
         running, self._running = self._running, []
         for request in running:
             request.cancel()
@@ -77,7 +77,7 @@ class Exchange:
         return len(self.completions) == len(self._choices)
 
     def chunks(self) -> list[Json]:
-        """All that has arrived since the last call. Raises the error of a sample that failed."""
+        """Write all that has arrived since the last call, or raise the error of a sample that failed."""
         head = self._head | {"usage": None} if self._include_usage else self._head
         chunks = [
             head | {"choices": [{"index": index} | entry]}

@@ -37,7 +37,7 @@ def for_chat(frontend: Frontend, tokens: Sequence[Token]) -> dict[str, Any]:
 
 
 def for_completion(frontend: Frontend, tokens: Sequence[Token | int], offsets: list[int]) -> dict[str, Any]:
-    """A bare id stands for a prompt's first token, which has no log-prob."""
+    """The log-probs of a text completion. A bare id stands for a prompt's first token, which has none."""
 
     def alternatives(token: Token) -> dict[str, float]:
         found: dict[str, float] = {}

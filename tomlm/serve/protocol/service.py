@@ -24,7 +24,10 @@ _DECIDE_THREADS = 16
 
 
 class Service:
-    """A body's `model` is `name` or a key of `adapters`. With no `name`, any other value means the base model."""
+    """Answers request bodies, for the server and for batch files.
+
+    A body's `model` is `name` or a key of `adapters`. With no `name`, any other value means the base model.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Service:
         }
 
     def open(self, url: str, body: Any) -> Exchange:
-        """Checks and tokenises a completion or a chat, which can take a moment. Nothing runs until it is started."""
+        """Check and tokenise a completion or a chat, which can take a moment. Nothing runs until it is started."""
         if url == COMPLETIONS:
             completion = CompletionBody.parse(body)
             return open_completion(self.frontend, *self._target(completion), completion)
@@ -71,10 +74,11 @@ class Service:
         raise RequestError(f"There is no route {url!r:.80}. Use {COMPLETIONS}, {CHAT} or {DECIDE}.", status=404)
 
     def answer(self, url: str, body: Any) -> Future[Json]:
-        """The whole response to a request. Cancelling the future frees the request."""
+        """Start a request, and promise its whole response. Cancelling the future frees the request."""
         if url == DECIDE:
             return self._decide(DecideBody.parse(body))
-        exchange, response = self.open(url, body), Future[Json]()
+        exchange = self.open(url, body)
+        response = Future[Json]()
         if exchange.stream:
             raise RequestError("Only a server can stream. Remove stream.", param="stream")
         exchange.start(lambda: _settle(response, exchange.response))
@@ -82,8 +86,8 @@ class Service:
         return response
 
     def _decide(self, body: DecideBody) -> Future[Json]:
-        """An executor's own future cannot be cancelled once it runs, so the response is another."""
-        (name, adapter), response = self._target(body), Future[Json]()
+        name, adapter = self._target(body)
+        response = Future[Json]()  # The executor's own future could not be cancelled once it runs.
 
         def score(probe: Probe) -> Future[ProbeResult]:
             scoring = self.frontend.engine.score(probe)
@@ -100,8 +104,11 @@ class Service:
         return response
 
     def _target(self, body: Body) -> tuple[str, Path | None]:
+        """The name under which a request is answered, and its adapter's folder."""
         adapter = self._adapter(body.model)
-        return body.model if body.model and adapter else self.name, adapter
+        if body.model and adapter:
+            return body.model, adapter
+        return self.name, None
 
     def _adapter(self, name: str | None) -> Path | None:
         if name is not None and name in self._adapters:

@@ -21,8 +21,8 @@ def draw(runs: Sequence[BenchRun], path: Path) -> None:
         label = (run.label if alike else f"{run.label} ({length})").replace("$", r"\$")
         (line,) = axes.plot(speeds, throughputs, marker=marker, label=label)
         for point, place in zip(points, zip(speeds, throughputs, strict=True), strict=True):
-            style = {"color": line.get_color(), "fontsize": 8}
-            axes.annotate(str(point.concurrency), place, xytext=(5, 4), textcoords="offset points", **style)  # type: ignore[arg-type]
+            users = str(point.concurrency)
+            axes.annotate(users, place, xytext=(5, 4), textcoords="offset points", color=line.get_color(), fontsize=8)
     title = "Points are labelled with the number of users"
     axes.set_title(f"Tokens a request: {lengths[0]}. {title}" if alike else title, fontsize=10, loc="left")
     axes.set_xlabel("Output tok/s for each user (1 / median time per output token)")

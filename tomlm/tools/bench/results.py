@@ -36,7 +36,7 @@ class Point(_Record):
     output_tokens_per_second: float
     first_token_seconds: Spread
     output_token_seconds: Spread
-    """Of each request's mean gap between tokens."""
+    """The spread of the requests' mean gaps between tokens."""
     latency_seconds: Spread
 
     @classmethod
@@ -59,6 +59,8 @@ class Point(_Record):
 
 
 class BenchRun(_Record):
+    """One sweep over levels of concurrency."""
+
     format: Literal[1] = 1
     label: str
     model: str

@@ -34,18 +34,18 @@ def sweep(opening: AbstractAsyncContextManager[BenchTarget], workload: Workload,
 
 async def _measure(target: BenchTarget, workload: Workload, concurrency: int, vocabulary: int) -> Point:
     logger.info("Measuring at a concurrency of %d", concurrency)
-    await _closed_loop(target, workload.jobs(WARM_UP_ROUNDS * concurrency, vocabulary), concurrency)
-    jobs = workload.jobs(MEASURED_ROUNDS * concurrency, vocabulary)
+    await _closed_loop(target, workload.requests(WARM_UP_ROUNDS * concurrency, vocabulary), concurrency)
+    requests = workload.requests(MEASURED_ROUNDS * concurrency, vocabulary)
     began = time.perf_counter()
-    timed = await _closed_loop(target, jobs, concurrency)
+    timed = await _closed_loop(target, requests, concurrency)
     return Point.of(concurrency, timed, time.perf_counter() - began)
 
 
-async def _closed_loop(target: BenchTarget, jobs: Sequence[BenchRequest], concurrency: int) -> list[Timed]:
-    remaining = iter(jobs)
+async def _closed_loop(target: BenchTarget, requests: Sequence[BenchRequest], concurrency: int) -> list[Timed]:
+    remaining = iter(requests)
 
     async def user() -> list[Timed]:
-        return [await target.run(job) for job in remaining]
+        return [await target.run(request) for request in remaining]
 
     try:
         async with asyncio.TaskGroup() as group:

@@ -1,4 +1,4 @@
-"""What is measured: a loaded model or a server. Each runs one greedy job, with EOS ignored, and times it."""
+"""What is measured: a loaded model or a server. Each runs one greedy request, with EOS ignored, and times it."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,8 @@ _FIXED_FIELDS = {"temperature": 0, "ignore_eos": True, "stream": True, "stream_o
 
 @dataclasses.dataclass(frozen=True)
 class Timed:
+    """What one request sent and got, and how long that took."""
+
     input_tokens: int
     output_tokens: int
     first_token_seconds: float
@@ -30,6 +32,8 @@ class Timed:
 
 @dataclasses.dataclass(frozen=True)
 class BenchTarget:
+    """Something that runs requests."""
+
     label: str
     model: str
     devices: int
@@ -38,12 +42,14 @@ class BenchTarget:
 
 @contextlib.asynccontextmanager
 async def in_process(frontend: "Frontend") -> AsyncIterator[BenchTarget]:
-    async def run(job: BenchRequest) -> Timed:
-        options = RequestOptions.parse(max_new_tokens=job.output_tokens, temperature=0, ignore_eos=True)
-        running = frontend.submit(frontend.prepare(job.prompt_ids, options))
+    async def run(request: BenchRequest) -> Timed:
+        options = RequestOptions.parse(max_new_tokens=request.output_tokens, temperature=0, ignore_eos=True)
+        running = frontend.submit(frontend.prepare(request.prompt_ids, options))
         (completion,) = await asyncio.wrap_future(running.future)
         timings = completion.timings
-        return Timed(len(job.prompt_ids), len(completion.token_ids), timings.first_token_seconds, timings.total_seconds)
+        return Timed(
+            len(request.prompt_ids), len(completion.token_ids), timings.first_token_seconds, timings.total_seconds
+        )
 
     yield BenchTarget("tomlm, Python API", frontend.name, frontend.manifest.devices, run)
 
@@ -57,8 +63,8 @@ async def over_http(url: str, model: str | None, api_key: str | None, devices: i
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=3600),
     )
 
-    async def run(job: BenchRequest) -> Timed:
-        body = {"model": model, "prompt": job.prompt_ids, "max_tokens": job.output_tokens, **_FIXED_FIELDS}
+    async def run(request: BenchRequest) -> Timed:
+        body = {"model": model, "prompt": request.prompt_ids, "max_tokens": request.output_tokens, **_FIXED_FIELDS}
         began, first, usage = time.perf_counter(), None, None
         async with _request(session, "POST", f"{base}/completions", body) as response:
             async for chunk in _events(response):
@@ -67,12 +73,12 @@ async def over_http(url: str, model: str | None, api_key: str | None, devices: i
                 usage = chunk.get("usage") or usage
             if first is None or usage is None:
                 raise TomlmError(f"{base} sent no tokens or no usage. It must support stream_options.include_usage.")
-            if usage["completion_tokens"] != job.output_tokens:
+            if usage["completion_tokens"] != request.output_tokens:
                 raise TomlmError(
-                    f"{base} generated {usage['completion_tokens']} tokens of {job.output_tokens}. "
+                    f"{base} generated {usage['completion_tokens']} tokens of {request.output_tokens}. "
                     "It must support ignore_eos, and have a context that holds the preset."
                 )
-            return Timed(usage["prompt_tokens"], job.output_tokens, first - began, time.perf_counter() - began)
+            return Timed(usage["prompt_tokens"], request.output_tokens, first - began, time.perf_counter() - began)
 
     async with session:
         if model is None:

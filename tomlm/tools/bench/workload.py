@@ -23,8 +23,8 @@ class Workload:
     output_tokens: int
     concurrency: tuple[int, ...] = (1, 4, 16, 64)
 
-    def jobs(self, count: int, vocabulary: int) -> list[BenchRequest]:
-        """The lengths are the same in every run. The ids never are, so that no prefix cache can help."""
+    def requests(self, count: int, vocabulary: int) -> list[BenchRequest]:
+        """Draw requests. Their lengths are the same in every run. Their ids never are, so no prefix cache helps."""
         lengths, ids = random.Random(count), random.Random()
 
         def near(nominal: int) -> int:
