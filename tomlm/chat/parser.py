@@ -134,7 +134,7 @@ class ReplyParser:
             yield
 
     def _text_until(self, markers: Collection[Marker], kind: Kind) -> Reading[tuple[Marker, re.Match[str]]]:
-        """Read up to a marker. Text is passed on as soon as it can be neither a marker nor the white space before one."""
+        """Read up to a marker. Text is passed on once it can be neither a marker nor the white space before one."""
         while True:
             if self._after_marker:
                 self._pending = self._pending.lstrip()

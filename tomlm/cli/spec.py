@@ -75,7 +75,8 @@ def check(
         stderr.print(f"warning: {warning}", style="yellow", markup=False)
     unchecked = [findings.unchecked] if findings.unchecked else []
     if count := len(findings.problems):
-        raise TomlmError("\n".join([f"{spec} has {count} problem{'s' * (count > 1)}:", *findings.problems, *unchecked]))
+        heading = f"{spec} has 1 problem:" if count == 1 else f"{spec} has {count} problems:"
+        raise TomlmError("\n".join([heading, *findings.problems, *unchecked]))
     print(f"{spec}: no problems.", *unchecked)
 
 
@@ -116,7 +117,10 @@ def explain(
         print(json.dumps(explanation.to_json() | ({"target": report.to_json()} if report else {})))
         return
     console = ResultConsole(markup=False, highlight=False, emoji=False)
-    for title, rows in [*explanation.sections(), *([(f"Compiled for {target}", report.rows())] if report else [])]:
+    sections = list(explanation.sections())
+    if report:
+        sections.append((f"Compiled for {target}", report.rows()))
+    for title, rows in sections:
         table = Table.grid(padding=(0, 2))
         for label, text in rows:
             table.add_row(f"  {label}", text)
@@ -200,12 +204,15 @@ def record(
 ) -> None:
     """Record goldens from transformers. Each is made again from its own config, unless --from gives another."""
     paths = [each for path in goldens for each in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
-    if not paths or (start and len(paths) > 1):
-        raise TomlmError(f"Name {'one golden with --from' if start else 'at least one golden'}, not {len(paths)}.")
+    if start and len(paths) != 1:
+        raise TomlmError(f"Name one golden with --from, not {len(paths)}.")
+    if not paths:
+        raise TomlmError("Name at least one golden, not 0.")
     settings = parse_pairs("--set", changes or [])
     from tomlm.authoring import remake
 
-    config, failures = remake.starting_config(start) if start else None, []
+    config = remake.starting_config(start) if start else None
+    failures = []
     for path in paths:
         try:
             print(f"{path}: seed {remake.make(path, config, settings, seed).seed}", flush=True)

@@ -70,11 +70,6 @@ def fetch_headers(hub_id: str) -> Mapping[str, Header]:
     return headers
 
 
-def fetch_outline(hub_id: str) -> tuple[None, dict[str, tuple[tuple[int, ...], str]]]:  # SHIM
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    return None, {name: (each.shape, codes[each.dtype]) for name, each in fetch_headers(hub_id).items()}
-
-
 def _fetch_once(hub_id: str, download: Callable[[str, str], Path], suffices: Callable[[Path], bool]) -> Path:
     """Download a snapshot, unless the cache has all of it. If the hub fails, one that `suffices` is used as it is."""
     repo, revision = _split(hub_id)

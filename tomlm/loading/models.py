@@ -62,8 +62,6 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
 
 def save_artifact(model: Any, destination: Path, options: LoadOptions, progress: Progress) -> None:
     """Compile a model, and write it as a folder that runs without the compiler."""
-    if isinstance(options, dict):  # SHIM
-        options = LoadOptions.parse(**options)
     if options.draft is not None or options.draft_quantize:
         raise TomlmError("An artifact holds one model. Give --draft when you run it.")
     opened, text = _open_with_text(model, options)

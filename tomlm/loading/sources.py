@@ -81,13 +81,6 @@ def open_model(
     return OpenedModel(compiled, options.given(), source.folder, model_type if isinstance(model_type, str) else None)
 
 
-def open_source(path: Any, options: Any, relower: bool) -> Any:  # SHIM
-    import types
-
-    opened = open_model(path, CompileOptions.parse(**options), relower=relower)
-    return types.SimpleNamespace(compiled=opened.compiled, options=opened.recorded_options)
-
-
 def locate(name: str | os.PathLike[str], weights: bool) -> Path:
     """A path that exists, or else the hub's checkpoint of that name."""
 
