@@ -24,7 +24,7 @@ class MosaicAttention(XlaAttention):
         sinks: Float[Array, " heads"] | None,
         slopes: Float[Array, " heads"] | None,
     ) -> Float[Array, "tokens heads value_dim"]:
-        attended: Array = attention.read(shape, queries, pool[0], table, batch, sinks, slopes)
+        attended: Array = attention.read(shape, self.card, queries, pool[0], table, batch, sinks, slopes)
         return attended
 
 
@@ -41,11 +41,11 @@ class MosaicMatmul(MatmulKernel):
     def linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]
     ) -> Float[Array, "rows outputs"]:
-        product: Array = matmul.linear(x, matrix, live)
+        product: Array = matmul.linear(x, matrix, live, self.card)
         return product
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]
     ) -> Float[Array, "rows outputs"]:
-        product: Array = matmul.grouped_linear(x, matrix, sizes)
+        product: Array = matmul.grouped_linear(x, matrix, sizes, self.card)
         return product

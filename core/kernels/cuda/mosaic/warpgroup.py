@@ -1,4 +1,4 @@
-"""What the Mosaic kernels share. Each block is one warpgroup, which overlaps its arithmetic with its own loads."""
+"""The parts that the Mosaic kernels are built from. A block is one warpgroup, which computes while its loads run."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,24 +10,30 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.core.kernels.cuda.targets import Card
 
 Ref = Any
 Carry = TypeVar("Carry")
 
 ROWS = 64
 """The height of a tensor-core instruction."""
-BLOCKS_TO_FILL = 2 * TARGETS["h100"].cores
-"""Two blocks to a core, so that one computes while the other waits."""
+BLOCKS_PER_CORE = 2
+"""One block computes while the other waits."""
 SHARED_BYTES = 110 * 1024
-"""What a block may use and still leave room for the other."""
+"""The shared memory that a block may use and still leave room for the other."""
 
 TILE = plgpu.Layout.WGMMA
+"""How a matrix lies in the registers for the tensor cores."""
 COLUMN = TILE.reduce(1)
+"""How one value for each row of such a matrix lies in the registers."""
+
+
+def blocks_to_fill(card: Card) -> int:
+    return BLOCKS_PER_CORE * card.cores
 
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory, swizzled so that the tensor cores and the lanes read it without bank conflicts."""
+    """Declares shared memory, swizzled so that the tensor cores and the threads read it without bank conflicts."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(shape[-1] * itemsize * 8)
     transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
@@ -44,17 +50,18 @@ def iota(shape: tuple[int, int], axis: int) -> Array:
 
 
 def load(ref: Ref) -> Array:
-    """A tile, or one value for each of its rows."""
+    """Loads a tile into registers, or one value for each of its rows."""
     layout = TILE if len(ref.shape) == 2 else COLUMN
     return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
 def spread(column: Array, width: int) -> Array:
+    """Repeats a column to make a tile."""
     return lax.broadcast_in_dim(column, (column.size, width), [0])
 
 
 def multiply_add(total: Array, left: Array | Ref, right: Ref) -> Array:
-    """`total + left @ right` on the tensor cores, in the registers that held `total`."""
+    """Computes `total + left @ right` on the tensor cores, in the registers that held `total`."""
     result: Array = pl.run_state(lambda into: plgpu.wgmma(into, left, right))(plgpu.WGMMAAccumulatorRef.init(total))
     return result
 
@@ -66,22 +73,26 @@ def pipeline(
     visit: Callable[[Array, Array, Carry], Carry],
     carry: Carry,
 ) -> Carry:
-    """Call `visit(step, slot, carry)` once the copies that `fetch(step, slot)` started have reached `arrivals[slot]`.
+    """Runs a loop whose loads are started some steps ahead, each into one stage of a ring in shared memory.
 
-    Every other slot is being filled meanwhile.
+    `fetch(step, stage)` starts copies that signal `arrivals[stage]`. Once they have landed, `visit(step, stage, carry)`
+    returns the next carry. All the other stages are being filled meanwhile.
     """
-    slots = arrivals.shape[0]
-    pl.loop(0, jnp.minimum(steps, slots))(lambda step: fetch(step, step))
+    stages = arrivals.shape[0]
+
+    @pl.loop(0, jnp.minimum(steps, stages))
+    def fill(step: Array) -> None:
+        fetch(step, step)
 
     def advance(step: Array, carry: Carry) -> Carry:
-        slot = lax.rem(step, slots)
-        plgpu.barrier_wait(arrivals.at[slot])
-        carry = visit(step, slot, carry)
+        stage = lax.rem(step, stages)
+        plgpu.barrier_wait(arrivals.at[stage])
+        carry = visit(step, stage, carry)
 
-        @pl.when(step + slots < steps)
+        @pl.when(step + stages < steps)
         def refill() -> None:
-            plgpu.commit_smem()  # The lanes' reads come before the copy engine's writes.
-            fetch(step + slots, slot)
+            plgpu.commit_smem()  # This puts the threads' reads before the copy engine's writes.
+            fetch(step + stages, stage)
 
         return carry
 
@@ -89,9 +100,6 @@ def pipeline(
     return result
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def largest_divisor(size: int, limit: int) -> int:
-    return max(divisor for divisor in range(1, max(limit, 1) + 1) if size % divisor == 0)
+def largest_divisor(size: int, at_most: int) -> int:
+    """Returns 1 if `at_most` is less than that."""
+    return max(divisor for divisor in range(1, max(at_most, 1) + 1) if size % divisor == 0)

@@ -1,4 +1,4 @@
-"""Quantised weights read as 32-bit words, by the same arithmetic inside a kernel and outside one."""
+"""Unpacks quantised weights from 32-bit words, in the registers of a Mosaic kernel."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,7 +11,7 @@ FLOAT_BITS_OF_2_TO_23 = 0x4B000000
 
 
 def value(encoding: Encoding, words: Int[Array, "*shape"], index: int) -> Float[Array, "*shape"]:
-    """Element `index` of every word, before its scale."""
+    """Returns element `index` of every word, before its scale."""
     codes = words >> (index * 32 // PER_WORD[encoding])
     # An integer in the low bits of 2**23 becomes a float by one subtraction, at eight times the rate of a conversion.
     if encoding == "int8":
@@ -24,8 +24,10 @@ def value(encoding: Encoding, words: Int[Array, "*shape"], index: int) -> Float[
 
 
 def scale(encoding: Encoding, stored: Array) -> Float[Array, "*shape"]:
-    """What `value` is to be multiplied by."""
-    return _as_float(stored.astype(jnp.int32) << 23) * 64 if encoding == "fp4" else stored.astype(jnp.float32)
+    """Returns what `value` is to be multiplied by."""
+    if encoding == "fp4":  # The scale is a bare exponent. The 64 makes up for reading the values as E4M3.
+        return _as_float(stored.astype(jnp.int32) << 23) * 64
+    return stored.astype(jnp.float32)
 
 
 def _as_float(bits: Array) -> Array:
