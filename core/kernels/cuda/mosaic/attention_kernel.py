@@ -106,7 +106,7 @@ def _attend(
     queries_arrived: Ref,
     pages_arrived: Ref,
 ) -> None:
-    """Does one block's work. `outputs` and `log_sums` are in global memory, and the references after them are shared."""
+    """Does one block's work. The references up to `log_sums` are in global memory, and the rest are shared."""
     _, head_blocks, rows, _ = operands.queries.shape
     columns = _value_columns(shape)
     split, heads_and_part = lax.axis_index("split"), lax.axis_index("heads_and_part")

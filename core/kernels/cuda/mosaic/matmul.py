@@ -15,7 +15,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from tomlm.core.formats.matrix import Encoding, Matrix
+from tomlm.core.formats.encodings import Encoding
+from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.cuda.mosaic import unpack, warpgroup
 from tomlm.core.kernels.cuda.mosaic.warpgroup import ROWS, SHARED_BYTES, Ref, blocks_to_fill, largest_divisor
 from tomlm.core.kernels.cuda.targets import Card
@@ -120,7 +121,7 @@ def _blocking(matrix: Matrix, tiles: int, tile_rows: int, card: Card) -> _Blocki
 
 
 def _multiply(tiles: Array, stack: Matrix, experts: Array, filled: Array, dtype: DTypeLike, card: Card) -> list[Array]:
-    """Returns one partial product for each split, as `[tiles * size, outputs]`. A tile with no rows filled gives zeros."""
+    """Returns each split's partial product, as `[tiles * size, outputs]`. A tile with no rows filled gives zeros."""
     count, size, inputs = tiles.shape
     outputs = stack.shape[-2]
     blocking = _blocking(stack, count, size, card)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from tomlm.core.formats.matrix import Encoding
+from tomlm.core.formats.encodings import Encoding
 
 PER_WORD: dict[Encoding, int] = {"int8": 4, "int4": 8, "fp8": 4, "fp4": 8}
 FLOAT_BITS_OF_2_TO_23 = 0x4B000000
