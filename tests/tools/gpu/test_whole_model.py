@@ -8,9 +8,10 @@ import pytest
 import tomlm
 from tests.ptx import emulated
 from tests.tools.gpu.programs import CONFIGS
-from tomlm.core.kernels.cuda import first_use, targets
+from tomlm.core.kernels.checks import first_use
+from tomlm.core.kernels.checks.trials import BFLOAT16_STEP
+from tomlm.core.kernels.cuda import targets
 from tomlm.core.kernels.cuda.targets import TARGETS
-from tomlm.core.kernels.cuda.trials import BFLOAT16_STEP
 from tomlm.runtime.execute.placement import Placement
 
 pytestmark = [pytest.mark.cuda, pytest.mark.full]

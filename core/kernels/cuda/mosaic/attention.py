@@ -15,8 +15,8 @@ from tomlm.core.kernels.cuda.mosaic import attention_kernel as kernel
 from tomlm.core.kernels.cuda.mosaic.attention_kernel import PAGE
 from tomlm.core.kernels.cuda.mosaic.warpgroup import ROWS, blocks_to_fill, largest_divisor
 from tomlm.core.kernels.cuda.splits import Splits, merge
-from tomlm.core.kernels.cuda.targets import Card
 from tomlm.core.kernels.cuda.tiles import Tiles
+from tomlm.core.kernels.machine import Card
 from tomlm.core.kernels.operands import AttentionShape, Batch
 
 MAX_SHARED_BYTES = 224 * 1024

@@ -19,8 +19,8 @@ from tomlm.core.formats.encodings import Encoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.cuda.mosaic import unpack, warpgroup
 from tomlm.core.kernels.cuda.mosaic.warpgroup import ROWS, SHARED_BYTES, Ref, blocks_to_fill, largest_divisor
-from tomlm.core.kernels.cuda.targets import Card
 from tomlm.core.kernels.cuda.tiles import Tiles
+from tomlm.core.kernels.machine import Card
 
 MAX_TILE_ROWS = 128
 MAX_SPLITS = 8
@@ -126,8 +126,6 @@ def _multiply(tiles: Array, stack: Matrix, experts: Array, filled: Array, dtype:
     outputs = stack.shape[-2]
     blocking = _blocking(stack, count, size, card)
     splits, strips = inputs // blocking.depth // blocking.steps, pl.cdiv(outputs, blocking.strip)
-    # Unpacking yields the first element of every word of a step, then the second, so the rows are put in that order.
-    by_word = tiles.astype(jnp.bfloat16).reshape(count, size, -1, blocking.columns, blocking.depth // blocking.columns)
     stage_bytes = size * blocking.depth * 2 + blocking.strip * blocking.columns * stack.values.dtype.itemsize
     stages = min(max(SHARED_BYTES // (stage_bytes + 1024), 2), MAX_STAGES, blocking.steps)
     products = plgpu.kernel(
@@ -145,8 +143,19 @@ def _multiply(tiles: Array, stack: Matrix, experts: Array, filled: Array, dtype:
         grid=(splits, strips, count),
         grid_names=("split", "strip", "tile"),
         kernel_name=f"matmul_{stack.encoding}",
-    )(by_word.mT.reshape(tiles.shape), stack.values, stack.scales, experts, filled)
+    )(_in_unpacking_order(blocking, tiles.astype(jnp.bfloat16)), stack.values, stack.scales, experts, filled)
     return [part.reshape(count * size, -1)[:, :outputs] for part in products]
+
+
+def _in_unpacking_order(blocking: _Blocking, tiles: Array) -> Array:
+    """Reorders the inputs as unpacking yields the weights: the first of every word of a step, then the second."""
+    per_word = blocking.depth // blocking.columns
+    if per_word == 1:
+        return tiles
+    step, place = jnp.divmod(jnp.arange(tiles.shape[-1]), blocking.depth)
+    element, word = jnp.divmod(place, blocking.columns)
+    # XLA fuses this gather into whatever made the rows, where a transpose would take a launch of its own.
+    return tiles.at[:, :, step * blocking.depth + word * per_word + element].get(mode="promise_in_bounds")
 
 
 def _kernel(

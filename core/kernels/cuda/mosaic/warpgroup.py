@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from tomlm.core.kernels.cuda.targets import Card
+from tomlm.core.kernels.machine import Card
 
 Ref = Any
 Carry = TypeVar("Carry")

@@ -10,8 +10,8 @@ import pytest
 from tests.ptx import emulated
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.quantize import quantize
+from tomlm.core.kernels.checks.trials import AttentionTrial, MatrixTrial, disagreement
 from tomlm.core.kernels.choice import choose_kernels
-from tomlm.core.kernels.cuda.trials import AttentionTrial, MatrixTrial, disagreement
 from tomlm.core.kernels.operands import AttentionShape, Batch
 
 pytestmark = pytest.mark.cuda
