@@ -40,7 +40,7 @@ def code(names: Iterable[object]) -> str:
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The types that an annotation allows, without None."""
+    """List the types that an annotation allows, without None."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Annotated:
         return alternatives(arguments[0])
@@ -73,7 +73,7 @@ def row(name: str, field: FieldInfo) -> list[str]:
 
 
 def sections(node: type[Node], path: str, described: dict[tuple[type, str], str], title: str = "") -> Iterator[str]:
-    """A node's keys, then its inner tables. A key that several nodes inherit is described once."""
+    """Describe a node's keys, then its inner tables. A key that several nodes inherit is described once."""
     fields = dict(node.model_fields)
     if not title:
         title = f"`[{path}]`"
@@ -175,7 +175,7 @@ PAGES = {"spec-reference.md": spec_reference, "models.md": models}
 
 
 def render(page: Path) -> str:
-    """The page's own words, and then the generated part."""
+    """Return the page's own words, and then the generated part."""
     return page.read_text("utf-8").partition(MARK)[0] + MARK + "\n" + "\n\n".join(PAGES[page.name]()) + "\n"
 
 

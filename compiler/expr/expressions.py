@@ -10,13 +10,18 @@ from typing import Any
 
 from tomlm.core.errors import did_you_mean
 
-MAX_LENGTH, MAX_DEPTH, MAX_ITEMS, MAX_STEPS, MAX_INTEGER = 2_000, 40, 100_000, 3_000_000, 2**63
+MAX_LENGTH = 2_000
+MAX_DEPTH = 40
+MAX_ITEMS = 100_000
+MAX_STEPS = 3_000_000
+MAX_INTEGER = 2**63
 
 Lookup = Callable[[str], Any]
+"""A function from a name to its value."""
 
 
 class ExpressionError(ValueError):
-    pass
+    """An expression cannot be parsed or evaluated. The caller adds the place where it is written."""
 
 
 def _get(container: Any, key: Any, default: Any = None) -> Any:
@@ -45,6 +50,7 @@ def _range(*bounds: int) -> list[int]:
     return list(range(*bounds))
 
 
+# These two hide the second argument of Python's own, with which a call could do unbounded work.
 def _round(number: float) -> int:
     return round(number)
 
@@ -107,11 +113,12 @@ _SYNTAX = (
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> ast.expr:
+    """Parse an expression, and refuse any syntax that is not part of the language."""
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"it is longer than {MAX_LENGTH:,} characters. Name parts of it in [let].")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(f"({text}\n)", mode="eval").body
+            tree = ast.parse(f"({text}\n)", mode="eval").body  # In brackets, it may span lines.
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ExpressionError(f"`{text}` is not a valid expression ({getattr(error, 'msg', error)}).") from None
     _check_syntax(tree, text, MAX_DEPTH)
@@ -131,7 +138,7 @@ def _check_syntax(node: ast.AST, text: str, depth: int) -> None:
 
 
 def free_names(node: ast.expr) -> set[str]:
-    """The names that an expression looks up."""
+    """Return the names that an expression looks up: not functions, constants or a comprehension's variable."""
     nodes = list(ast.walk(node))
     called = {id(call.func) for call in nodes if isinstance(call, ast.Call)}
     names = [name for name in nodes if isinstance(name, ast.Name) and id(name) not in called]
@@ -174,12 +181,16 @@ class Evaluator:
             raise ExpressionError(f"the spec's expressions take more than {MAX_STEPS:,} steps. Simplify them.")
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """Charge for every item that the call might visit, so that nested lists cannot hide work."""
+        """Call a function, and charge for every item that it might visit, so that nested lists cannot hide work."""
         pending = list(operands)
         while pending:
-            if isinstance(value := pending.pop(), list | dict | str):
+            value = pending.pop()
+            if isinstance(value, list | dict | str):
                 self._spend(len(value))
-                pending.extend(() if isinstance(value, str) else value.values() if isinstance(value, dict) else value)
+            if isinstance(value, dict):
+                pending.extend(value.values())
+            elif isinstance(value, list):
+                pending.extend(value)
         result = function(*operands)
         self._spend(len(result) if isinstance(result, list | str) else 0)
         return result
@@ -197,13 +208,15 @@ class Evaluator:
             case ast.BinOp(left, op, right):
                 return self._arithmetic(op, self(left, lookup), self(right, lookup))
             case ast.BoolOp(op, operands):
+                decisive = isinstance(op, ast.Or)  # `or` stops at the first true operand, `and` at the first false.
                 for operand in operands:
-                    if bool(value := self(operand, lookup)) == isinstance(op, ast.Or):
+                    value = self(operand, lookup)
+                    if bool(value) == decisive:
                         break
                 return value
             case ast.Compare(first, [op], [second]):
                 return self._apply(OPERATORS[type(op)], self(first, lookup), self(second, lookup))
-            case ast.Compare(first, ops, rest):
+            case ast.Compare(first, ops, rest):  # A chain, such as `a <= b < c`.
                 links = zip([first, *rest], ops, rest, strict=False)
                 return all(self(ast.Compare(left, [op], [right]), lookup) for left, op, right in links)
             case ast.IfExp(test, then, otherwise):
@@ -220,12 +233,13 @@ class Evaluator:
                 if name not in self._functions:
                     raise ExpressionError(f"there is no function '{name}'.{did_you_mean(name, self._functions)}")
                 return self._apply(self._functions[name], *(self(argument, lookup) for argument in arguments))
-            case ast.ListComp(element, [ast.comprehension(ast.Name(variable), source, conditions, 0)]):
-                scopes = (_with(lookup, variable, item) for item in self(source, lookup))
+            case ast.ListComp(element, [ast.comprehension(ast.Name(variable), source, conditions, is_async=0)]):
+                scopes = (_with_variable(lookup, variable, item) for item in self(source, lookup))
                 return [self(element, scope) for scope in scopes if all(self(test, scope) for test in conditions)]
         raise ExpressionError(f"`{ast.unparse(node)}` is not part of the expression language. See the spec reference.")
 
     def _arithmetic(self, op: ast.operator, left: Any, right: Any) -> Any:
+        """Apply an operator, but first refuse the cases whose result could be too large to compute."""
         if isinstance(op, ast.Mod) and isinstance(left, str):
             raise TypeError("% takes numbers")
         if isinstance(op, ast.Pow) and isinstance(left, int) and isinstance(right, int) and right > 64:
@@ -236,5 +250,5 @@ class Evaluator:
         return self._apply(OPERATORS[type(op)], left, right)
 
 
-def _with(lookup: Lookup, variable: str, value: Any) -> Lookup:
+def _with_variable(lookup: Lookup, variable: str, value: Any) -> Lookup:
     return lambda name: value if name == variable else lookup(name)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, free_names, parse
@@ -49,29 +50,35 @@ SPELLINGS = {
     "quick_gelu": "x * sigmoid(1.702 * x)",
     "swish": "silu(x)",
 }
-"""What configs call activations."""
+"""Other names that configs give activations, and the formula for each."""
 
 
 def close(text: str, variables: Collection[str], evaluate: Callable[[ast.expr], Any]) -> str:
-    """The formula with each part that reads no variable replaced by its number. A function's name stands for a call."""
+    """Return the formula with each piece that reads no variable replaced by its number.
+
+    A function's bare name stands for its call on `x`.
+    """
     if "x" in variables:
         text = f"{text}(x)" if text in UNARY else SPELLINGS.get(text, text)
     tree = parse(text)
-    if not free_names(tree) & set(variables) and isinstance(tree, ast.Name):
+
+    def is_constant(node: ast.expr) -> bool:
+        return free_names(node).isdisjoint(variables)
+
+    if isinstance(tree, ast.Name) and is_constant(tree):
         hint = did_you_mean(text, [*UNARY, *SPELLINGS])
         raise ExpressionError(f"'{text}' is not a known function.{hint} Or write a formula of {', '.join(variables)}.")
 
     def fold(node: ast.expr) -> ast.expr:
-        if not free_names(node) & set(variables):
+        if is_constant(node):
             value = evaluate(node)
             if not isinstance(value, int | float) or not math.isfinite(value):
                 raise ExpressionError(f"`{ast.unparse(node)}` must be a finite number, but is {value!r}.")
-            number = ast.Constant(abs(value) * 1)
-            return ast.UnaryOp(ast.USub(), number) if value < 0 else number
+            return _literal(value)
         match node:
             case ast.Name():
                 return node
-            case ast.IfExp(test, then, otherwise) if not free_names(test) & set(variables):
+            case ast.IfExp(test, then, otherwise) if is_constant(test):
                 return fold(then if evaluate(test) else otherwise)
             case ast.UnaryOp(ast.USub() as op, operand):
                 return ast.UnaryOp(op, fold(operand))
@@ -88,14 +95,26 @@ def close(text: str, variables: Collection[str], evaluate: Callable[[ast.expr], 
     return closed
 
 
+def _literal(number: float) -> ast.expr:
+    """Write a number as the parser would read it back: true is 1, and a minus sign is an operator."""
+    magnitude = ast.Constant(abs(number))
+    return ast.UnaryOp(ast.USub(), magnitude) if number < 0 else magnitude
+
+
 @functools.lru_cache(maxsize=1024)
 def _check_traces(formula: str, variables: tuple[str, ...]) -> None:
+    """Trace the formula once, so that a fault in it shows while its place in the spec is still known."""
     values = dict.fromkeys(variables, jax.ShapeDtypeStruct((1,), jnp.float32))
     jax.eval_shape(lambda traced: apply(formula, **traced), values)
 
 
 def apply(formula: str, **variables: Array) -> Array:
     """Evaluate a closed formula in float32."""
-    values = {name: value.astype(jnp.float32) for name, value in variables.items()}
-    shape = jnp.broadcast_shapes(*(value.shape for value in values.values()))
-    return jnp.broadcast_to(Evaluator(FUNCTIONS)(parse(formula), values.__getitem__), shape).astype(jnp.float32)
+    shape = jnp.broadcast_shapes(*(value.shape for value in variables.values()))
+    values = {
+        name: jax.lax.broadcast_to_rank(value.astype(jnp.float32), len(shape)) for name, value in variables.items()
+    }
+    # The language lets a comparison count as 0 or 1, and a constant too large for float32 is infinite.
+    with jax.numpy_dtype_promotion("standard"), np.errstate(over="ignore"):
+        result = Evaluator(FUNCTIONS)(parse(formula), values.__getitem__)
+        return jnp.broadcast_to(result, shape).astype(jnp.float32)

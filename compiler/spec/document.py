@@ -11,12 +11,15 @@ from typing import Any
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.core.files import read_text
 
-MAX_BYTES, MAX_NESTING = 2**18, 16
+MAX_BYTES = 256 * 1024
+MAX_NESTING = 16
 
 Key = tuple[str, ...]
+"""A dotted key, such as `("attention", "heads")`."""
 _PART = r"""[\w-]+|"[^"]*"|'[^']*'"""
 _DOTTED = rf"(?:{_PART})(?:\s*\.\s*(?:{_PART}))*"
 _HEADER = re.compile(rf"\s*(\[\[?)\s*({_DOTTED})\s*\]")
+_OVERLONG_KEY = re.compile(rf"^[ \t\[]*(?:(?:{_PART})[ \t]*\.[ \t]*){{{MAX_NESTING}}}", re.MULTILINE)
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=(?!=)")
 
 
@@ -29,10 +32,13 @@ class Entry:
 
 
 class Document:
+    """A parsed TOML file. tomllib keeps no line numbers, so they are found here."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.text = path, read_text(path, MAX_BYTES)
+        self.path = path
+        self.text = read_text(path, MAX_BYTES)
         # tomllib takes quadratic time over the parts of one key.
-        if deep := re.search(rf"^[ \t\[]*(?:(?:{_PART})[ \t]*\.[ \t]*){{{MAX_NESTING}}}", self.text, re.MULTILINE):
+        if deep := _OVERLONG_KEY.search(self.text):
             raise self._too_deep(self.text.count("\n", 0, deep.end()) + 1)
         try:
             self.data = tomllib.loads(self.text)
@@ -51,12 +57,14 @@ class Document:
         return SpecError([Problem(Origin(str(self.path), line, ""), message)])
 
     def origin(self, key: Key) -> Origin:
-        """A key inside an inline table is placed at the key that holds the table."""
-        line = next((self._lines[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self._lines), 1)
-        return Origin(str(self.path), line, ".".join(key))
+        """Find a key's line. A key inside an inline table is placed at the key that holds the table."""
+        outer = key
+        while outer and outer not in self._lines:
+            outer = outer[:-1]
+        return Origin(str(self.path), self._lines.get(outer, 1), ".".join(key))
 
     def entries(self, table: dict[str, Any], at: Key) -> dict[Key, Entry]:
-        """The leaves of the table that stands at `at`, keyed from there."""
+        """Flatten the table that stands at `at` into entries, whose keys start from that table."""
         return {key: Entry(value, self.origin((*at, *key))) for key, value in _leaves(table, ())}
 
 
@@ -69,11 +77,16 @@ def _leaves(table: dict[str, Any], at: Key) -> Iterator[tuple[Key, Any]]:
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels < 0 or any(_is_deeper(child, levels - 1) for child in children)
+    if levels < 0:
+        return True
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and any(_is_deeper(child, levels - 1) for child in value)
 
 
 def _locate(text: str) -> Iterator[tuple[Key, int]]:
+    """Yield each header and assignment with its line. The tables of a `[[list]]` are keyed by their index."""
+
     def split(dotted: str) -> Key:
         return tuple(part.strip("\"'") for part in re.findall(_PART, dotted))
 
@@ -84,8 +97,9 @@ def _locate(text: str) -> Iterator[tuple[Key, int]]:
             table = split(header[2])
             if header[1] == "[[":
                 items[table] += 1
-            if items[table[:1]]:
-                table = (table[0], str(items[table[:1]] - 1), *table[1:])
+            outermost, *inner = table
+            if count := items[(outermost,)]:
+                table = (outermost, str(count - 1), *inner)
             yield table, number
         elif assignment := _ASSIGNMENT.match(line):
             yield (*table, *split(assignment[1])), number

@@ -118,6 +118,10 @@ def override(base: Settings, changes: Settings) -> Settings:
     return kept | changes
 
 
+def is_inside(key: Key, table: Key) -> bool:
+    return len(key) > len(table) and key[: len(table)] == table
+
+
 def _changes_kind(base: Settings, key: Key, entry: Entry) -> bool:
     if key[-1] not in KINDS or key not in base or len(key) < 2:
         return False

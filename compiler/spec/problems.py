@@ -10,6 +10,8 @@ MAX_SHOWN = 20
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
+    """The place in a spec where a key is written."""
+
     file: str
     line: int
     key: str
@@ -28,6 +30,8 @@ class Problem:
 
 
 class SpecError(TomlmError):
+    """One error for any number of problems, with a line for each."""
+
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(dict.fromkeys(problems))
         lines = [str(problem) for problem in self.problems[:MAX_SHOWN]]

@@ -18,7 +18,8 @@ from tomlm.core.errors import did_you_mean
 HEADINGS = ("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights")
 """The top-level keys of a spec that are not tables of settings."""
 BUILT_IN_NAMES = ("layer", "rope")
-Tree = dict[str, "Tree"]
+KeyTree = dict[str, "KeyTree"]
+"""The keys of a table, each with the keys that it may hold in turn."""
 
 
 def is_expression(value: Any) -> bool:
@@ -35,32 +36,15 @@ def is_condition(value: Any) -> bool:
 
 
 def check(spec: Spec) -> Iterator[Problem]:
-    settings = [item for table in (spec.settings, *(rule.settings for rule in spec.rules)) for item in table.items()]
+    """Yield every problem that shows without a config."""
     yield from check_kinds(spec)
-    kinds, tables = branch_kinds(spec), _keys(settings_tables())
-    tables, roles = tables | {name: tables[kind.name] for name, kind in kinds.items()}, weight_roles(kinds)
-    for key, entry in settings:
-        yield from _check_key(key, entry, tables)
-    learned = [entry.value for key, entry in settings if key[-1] == "learned"]
-    for role, alternatives in spec.weights.names.items():
-        table, _, name = role.rpartition(".")
-        origin = alternatives[0].name.origin
-        if table not in roles:
-            yield Problem(origin, f"weights has no table '{table}'.{did_you_mean(table, roles)}")
-        elif name not in roles[table] and not any(name in str(names) for names in learned):
-            hint = did_you_mean(name, roles[table]) or f" Expected one of: {', '.join(roles[table])}."
-            yield Problem(origin, f"no weight has the role '{name}'.{hint}")
-    for name in spec.lets.keys() & {*spec.config, *BUILT_IN_NAMES}:
-        yield Problem(spec.lets[name].origin, "this name is already a config key or built in. Choose another.")
-    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES]
-    for entry in entries(spec):
-        for value in as_list(entry.value):
-            if is_expression(value):
-                yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))
+    yield from _check_settings(spec)
+    yield from _check_roles(spec)
+    yield from _check_names(spec)
 
 
 def entries(spec: Spec) -> Iterator[Entry]:
-    """Every value that may be an expression."""
+    """Yield every value that may be an expression."""
     yield from (key.default for key in spec.config.values() if key.default)
     yield from spec.lets.values()
     yield from (refusal.when for refusal in spec.refusals)
@@ -74,8 +58,45 @@ def entries(spec: Spec) -> Iterator[Entry]:
 
 
 def words(spec: Spec) -> set[str]:
-    """Every word of the spec's values. Whatever an expression or a formula reads is among them."""
+    """Return every word of the spec's values. Whatever an expression or a formula reads is among them."""
     return set(re.findall(r"\w+", " ".join(str(entry.value) for entry in entries(spec))))
+
+
+def _all_settings(spec: Spec) -> Iterator[tuple[Key, Entry]]:
+    yield from spec.settings.items()
+    for rule in spec.rules:
+        yield from rule.settings.items()
+
+
+def _check_settings(spec: Spec) -> Iterator[Problem]:
+    tables = _keys(settings_tables())
+    branches = {name: tables[kind.name] for name, kind in branch_kinds(spec).items()}
+    for key, entry in _all_settings(spec):
+        yield from _check_key(key, entry, tables | branches)
+
+
+def _check_roles(spec: Spec) -> Iterator[Problem]:
+    roles = weight_roles(branch_kinds(spec))
+    # An activation's learned scalars are roles too. Their list may be an expression, so only its text is known here.
+    learned = " ".join(str(entry.value) for key, entry in _all_settings(spec) if key[-1] == "learned")
+    for role, alternatives in spec.weights.names.items():
+        table, _, name = role.rpartition(".")
+        origin = alternatives[0].name.origin
+        if table not in roles:
+            yield Problem(origin, f"weights has no table '{table}'.{did_you_mean(table, roles)}")
+        elif name not in roles[table] and not (learned and name in learned):
+            hint = did_you_mean(name, roles[table]) or f" Expected one of: {', '.join(roles[table])}."
+            yield Problem(origin, f"no weight has the role '{name}'.{hint}")
+
+
+def _check_names(spec: Spec) -> Iterator[Problem]:
+    for name, entry in spec.lets.items():
+        if name in spec.config or name in BUILT_IN_NAMES:
+            yield Problem(entry.origin, "this name is already a config key or built in. Choose another.")
+    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES]
+    for entry in entries(spec):
+        for value in filter(is_expression, as_list(entry.value)):
+            yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))
 
 
 def _faults(expression: str, known: list[str]) -> Iterator[str]:
@@ -90,10 +111,12 @@ def _faults(expression: str, known: list[str]) -> Iterator[str]:
         yield f"there is no function '{name}'.{did_you_mean(name, FUNCTIONS)}"
 
 
-def _check_key(key: Key, entry: Entry, known: Tree) -> Iterator[Problem]:
+def _check_key(key: Key, entry: Entry, known: KeyTree) -> Iterator[Problem]:
     for depth, name in enumerate(key):
-        if name == "when" and known and depth > 1:
-            if key[depth + 1 :] or not is_condition(entry.value):
+        is_in_inner_table = depth > 1 and bool(known)
+        if name == "when" and is_in_inner_table:
+            is_last = depth == len(key) - 1
+            if not (is_last and is_condition(entry.value)):
                 yield Problem(entry.origin, 'expected a condition that starts with "=", such as when = "=true".')
             return
         if name not in known:
@@ -106,11 +129,11 @@ def _check_key(key: Key, entry: Entry, known: Tree) -> Iterator[Problem]:
 
 
 @functools.cache
-def _keys(node: type[BaseModel]) -> Tree:
+def _keys(node: type[BaseModel]) -> KeyTree:
     return {name: _keys_within(field.annotation) for name, field in node.model_fields.items()}
 
 
-def _keys_within(annotation: Any) -> Tree:
+def _keys_within(annotation: Any) -> KeyTree:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return _keys(annotation)
     return {name: tree for option in typing.get_args(annotation) for name, tree in _keys_within(option).items()}

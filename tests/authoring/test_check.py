@@ -28,6 +28,13 @@ def test_list_names_every_shipped_spec(spec_command):
     lines = spec_command("list").out.splitlines()
     assert [line.split()[0] for line in lines] == list(shipped_specs())
     assert "gpt_oss extends llama" in [" ".join(line.split()) for line in lines]
+    assert "qwen3 extends qwen2; uses qk_norm" in [" ".join(line.split()) for line in lines]
+
+
+def test_list_says_what_each_part_does(spec_command):
+    described = dict(line.split(maxsplit=1) for line in spec_command("list", "--parts").out.splitlines())
+    assert described.keys() == shipped_parts().keys()
+    assert described["qk_norm"] == "Each head's queries and keys are normalised."
 
 
 def test_the_schema_accepts_real_specs_and_refuses_mistakes(spec_command):

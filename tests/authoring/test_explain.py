@@ -54,6 +54,13 @@ def test_text_groups_layers_and_says_why_each_kernel(spec_command, monkeypatch):
     assert "attention in decode: xla: TOMLM_KERNELS=xla is set" in full
 
 
+def test_text_lists_the_files_of_the_spec_in_the_order_of_merging(spec_command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")
+    rows = spec_command("explain", GOLDENS / "qwen3.json").out.partition("\nModel")[0].splitlines()[1:]
+    files = [f"{kind} {Path(path.strip()).stem}" for kind, path in (row.split(maxsplit=1) for row in rows)]
+    assert files == ["spec llama", "part sliding_window", "spec qwen2", "part qk_norm", "spec qwen3"]
+
+
 @pytest.mark.cuda
 def test_a_target_adds_the_gpu_report(spec_command):
     report = explained(spec_command, golden("llama").config, "--target", "h100", "--kv-memory", "64MiB")

@@ -12,7 +12,7 @@ from tomlm.authoring.golden import Golden
 
 TOLERANCE = 1e-3
 STEP_TOKENS = 16
-"""One small prefill program, run several times. It compiles fast, and a ring of this size wraps within the prompt."""
+"""Prefill is one small program, run several times. It compiles fast, and a ring of this size wraps in the prompt."""
 SMALL_PROGRAMS: dict[str, Any] = {"dtype": "float32", "max_step_tokens": STEP_TOKENS, "max_sequences": 1}
 
 

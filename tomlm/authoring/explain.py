@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tomlm.authoring import patterns
+from tomlm.authoring.catalog import merged_files
 from tomlm.authoring.outline import read_source
 from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.pipeline import build_network, compile_model, stored_dtype
 from tomlm.compiler.plan.base import Node
 from tomlm.compiler.plan.layer import LayerPlan
 from tomlm.compiler.source import Source
+from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.stored_plan import read_plan
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
@@ -42,7 +45,7 @@ class Explanation:
     """The report of `tomlm spec explain`, as text or as JSON."""
 
     def __init__(self, model: str, options: CompileOptions, room: Room) -> None:
-        self.compiled, options = _compile(model, options)
+        self.compiled, options, self._spec = _compile(model, options)
         self.manifest, self.room = self.compiled.manifest, room
         self.plan = read_plan(self.compiled.plan)
         self.context = room.context or min(USUAL_CONTEXT, self.manifest.max_context)
@@ -63,6 +66,8 @@ class Explanation:
 
     def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """Titled rows of text. Layers that are alike are shown together, and defaults are left out."""
+        if self._spec is not None:
+            yield "Spec", merged_files(self._spec)
         yield "Model", [("model", _settings(self.plan.model))]
         alike: dict[LayerPlan, list[int]] = defaultdict(list)
         for index, layer in enumerate(self.plan.layers):
@@ -92,16 +97,17 @@ class Explanation:
         }
 
 
-def _compile(model: str, options: CompileOptions) -> tuple[CompiledSpec, CompileOptions]:
-    """The model with no weight read, and the options that were in effect."""
+def _compile(model: str, options: CompileOptions) -> tuple[CompiledSpec, CompileOptions, Spec | None]:
+    """Compile with no weight read. Also return the options in effect, and the spec, which an artifact does not keep."""
     path = None if model.endswith(".json") else locate(model, weights=False)
     if path and is_artifact(path):
         opened = open_model(path, options, relower=True)
-        return opened.compiled, opened.options
+        return opened.compiled, opened.options, None
     unread = options.replace(random_weights=True)
-    if path is None:
-        return compile_model(read_source(model), unread), options
-    return compile_model(path if path.is_file() else _with_dtype(Source.of(path)), unread), options
+    if path and path.is_file():
+        return compile_model(path, unread), options, find_spec({}, options.spec or path)
+    source = read_source(model) if path is None else _with_dtype(Source.of(path))
+    return compile_model(source, unread), options, find_spec(source.config, options.spec, source.folder)
 
 
 def _with_dtype(source: Source) -> Source:

@@ -25,7 +25,7 @@ Tensors = dict[str, Float32[np.ndarray, "..."]]
 
 
 class Normal(NamedTuple):
-    """How one tensor is drawn."""
+    """The shape of one tensor, and the normal distribution that it is drawn from."""
 
     shape: tuple[pydantic.PositiveInt, ...]
     mean: pydantic.FiniteFloat
@@ -33,7 +33,7 @@ class Normal(NamedTuple):
 
 
 class Golden(pydantic.BaseModel):
-    """Written and read as a few KB of JSON. docs/goldens.md describes each field."""
+    """A golden is stored as a few KB of JSON. docs/goldens.md describes each field."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -69,14 +69,13 @@ class Golden(pydantic.BaseModel):
             raise TomlmError(f"{path} is not a valid golden ({faults}). Record it again.") from None
 
     def write(self, path: str | Path) -> None:
-        """One line for each field, config key and tensor pattern, so that diffs are readable."""
+        """Write one line for each field, config key and tensor pattern, so that diffs are readable."""
 
         def render(value: Any) -> str:
             if not isinstance(value, dict):
                 return json.dumps(value, separators=(",", ":"))
-            return (
-                "{\n" + ",\n".join(f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()) + "\n }"
-            )
+            items = [f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()]
+            return "{\n" + ",\n".join(items) + "\n }"
 
         lines = [f' "{field}": {render(value)}' for field, value in self.model_dump(mode="json").items()]
         try:
@@ -97,7 +96,7 @@ class Golden(pydantic.BaseModel):
 
 
 def compress(normals: Mapping[str, Normal]) -> dict[str, Normal]:
-    """One entry for each tensor that repeats across layers and experts."""
+    """Join the tensors that repeat across layers and experts into one entry, whose key is a pattern."""
     names = defaultdict(list)
     for name, normal in normals.items():
         names[normal].append(name)
@@ -105,7 +104,7 @@ def compress(normals: Mapping[str, Normal]) -> dict[str, Normal]:
 
 
 def draw(normals: Mapping[str, Normal], seed: int) -> Tensors:
-    """Each tensor has its own stream of `RandomState`, whose output NumPy promises never to change."""
+    """Draw each tensor from its own stream of `RandomState`, whose output NumPy promises never to change."""
     tensors, parameters = {}, 0
     for pattern, (shape, mean, scale) in normals.items():
         for name in patterns.expand(pattern):

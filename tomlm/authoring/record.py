@@ -20,7 +20,7 @@ SEEDS_TRIED = 20
 FIRST_ORDINARY_ID = 3  # Below it are padding, BOS and EOS.
 
 Logits = Callable[[list[int]], Any]
-"""One full pass: an array with a row of logits for each id."""
+"""A full forward pass, which returns an array with a row of logits for each id."""
 
 
 def record_golden(
@@ -60,7 +60,7 @@ def log_softmax(logits: Any) -> Float[np.ndarray, "tokens vocab"]:
 
 
 def _outputs(logits: Logits, seed: int, prompt_tokens: int) -> dict[str, Any] | str:
-    """The golden's expected outputs, or the reason to try another seed."""
+    """Return the golden's expected outputs, or the reason to try another seed."""
     shape = np.shape(logits([0, 1]))
     if len(shape) != 2 or shape[0] != 2:
         raise TomlmError(f"For 2 ids the reference returned shape {shape}. It must return (2, vocabulary size).")
@@ -69,12 +69,14 @@ def _outputs(logits: Logits, seed: int, prompt_tokens: int) -> dict[str, Any] | 
     for _ in range(GREEDY_TOKENS):
         passes.append(log_softmax(logits(ids)))
         ids = [*ids, int(passes[-1][-1].argmax())]
+    # Each position's log-probs, as the first pass that reached it gave them.
     stepwise = np.concatenate([passes[0], [rows[-1] for rows in passes[1:]]])
     chosen = stepwise[np.arange(len(stepwise)), ids[1:]]
     if not np.isfinite(chosen).all():
         return "the log-probs were not finite"
-    second, best = np.sort(stepwise[-GREEDY_TOKENS:])[:, -2:].T
-    if (best - second).min() < MIN_MARGIN:
+    ranked = np.sort(stepwise[-GREEDY_TOKENS:])
+    margins = ranked[:, -1] - ranked[:, -2]
+    if margins.min() < MIN_MARGIN:
         return "a greedy choice was nearly a tie"
     if len(set(ids[prompt_tokens:])) < MIN_DISTINCT_TOKENS:
         return "the greedy output repeated itself"

@@ -46,20 +46,24 @@ def parse_config(config: Mapping[str, Any]) -> Any:
 
 
 def resolve(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with every default spelled out."""
+    """Return the config with every default spelled out."""
     return dict(json.loads(parse_config(config).to_json_string(use_diff=False)))
 
 
 def default_config(model_type: str) -> dict[str, Any]:
-    """The config.json that transformers writes for a type's defaults."""
+    """Return the config.json that transformers writes for a type's defaults."""
     return dict(json.loads(parse_config({"model_type": model_type}).to_json_string()))
 
 
-def load(folder: Path) -> Any:
-    """The checkpoint in float32, with plain attention. No code of the checkpoint's own is run."""
-    config = parse_config(read_json(folder / "config.json"))
-    model, report = _model_class(config).from_pretrained(
+def load(folder: Path, config: Mapping[str, Any] | None = None) -> Any:
+    """Load the checkpoint in float32 with plain attention, running none of its own code.
+
+    `config` takes the place of the checkpoint's own.
+    """
+    parsed = parse_config(config or read_json(folder / "config.json"))
+    model, report = _model_class(parsed).from_pretrained(
         folder,
+        config=parsed,
         dtype=torch.float32,
         attn_implementation="eager",
         use_safetensors=True,
@@ -78,7 +82,7 @@ def logits_of(model: Any) -> Logits:
 
 
 def jittered_logits(model: Any, ids: list[int]) -> Any:
-    """With the embedding's last bit changed, so that every rounding after it falls differently."""
+    """Compute logits with the embedding's last bit changed, so that every rounding after it falls differently."""
     random = torch.Generator().manual_seed(0)
 
     def jitter(module: Any, inputs: Any, rows: Any) -> Any:
@@ -94,7 +98,7 @@ def count_parameters(config: Mapping[str, Any]) -> int:
 
 
 def record(config: Mapping[str, Any], seed: int = 0) -> Golden:
-    """A golden for this config.json, which is stored as given: old spellings and omitted keys stay that way."""
+    """Record a golden. Its config is stored as given: old spellings and omitted keys stay that way."""
     if (parameters := count_parameters(config)) > MAX_PARAMETERS:
         raise TomlmError(
             f"This config has {parameters:,} parameters, and a golden at most {MAX_PARAMETERS:,}. "
@@ -108,7 +112,7 @@ def record(config: Mapping[str, Any], seed: int = 0) -> Golden:
 
 
 def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
-    """How to draw each tensor that `save_pretrained` writes.
+    """Decide how to draw each tensor that `save_pretrained` writes.
 
     Saving renames, splits and joins parameters. So each is filled with the number of its distribution, and the saved
     file shows where that went.
@@ -116,9 +120,9 @@ def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
     torch.manual_seed(0)
     model = _build(config)
     state = model.state_dict(keep_vars=True)
-    owned = [*model.named_parameters(), *(item for item in model.named_buffers() if item[0] in state)]
+    saved_buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in state]
     distributions: list[tuple[float, float]] = []
-    for name, tensor in owned:
+    for name, tensor in [*model.named_parameters(), *saved_buffers]:
         if not tensor.is_floating_point():
             raise TomlmError(f"A golden holds only floating-point tensors, and {name} is {tensor.dtype}.")
         distribution = _distribution(name, model.get_submodule(name.rpartition(".")[0]), tensor.detach())
@@ -132,10 +136,11 @@ def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
 
 
 def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
-    """A mean and scale that keep activations near unit size, and make the tensor matter to the output."""
+    """Choose a mean and scale that keep activations near unit size, and make the tensor matter to the output."""
     leaf = name.rpartition(".")[2]
     first = float(initial.flatten()[0])
-    level = float(f"{first:.6g}") if bool((initial == first).all()) else 0.0
+    is_constant = bool((initial == first).all())
+    level = float(f"{first:.6g}") if is_constant else 0.0  # A norm's gain starts at 1, say.
     if leaf in SAVED_CONSTANTS:
         return level, 0.0
     if leaf == "A_log":  # Slow decay, so that recurrent state outlives a few tokens.
@@ -155,14 +160,15 @@ def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
     if initial.squeeze().ndim >= 2 and level != 1.0:
         inputs = initial.shape[0 if isinstance(owner, transformers.Conv1D) else -1]
         return 0.0, round(inputs**-0.5, 3)
-    if leaf == "weight" and initial.ndim == 1 and not any(part.isdigit() for part in name.split(".")):
+    is_in_a_layer = any(part.isdigit() for part in name.split("."))
+    if leaf == "weight" and initial.ndim == 1 and not is_in_a_layer:
         # Gains of either sign on the final norm stop a tied head from predicting its own input for ever.
         return level - 1.0, 1.0
     return level, round(0.3 * abs(level or 1.0), 6)
 
 
 def _model_class(config: Any) -> Any:
-    """A multimodal wrapper is built whole, so that its tensors have the names that people download."""
+    """Choose the class to build. A multimodal wrapper is built whole, so that its tensors are named as published."""
     if "text_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

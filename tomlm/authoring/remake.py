@@ -20,7 +20,7 @@ def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def starting_config(name: str) -> dict[str, Any]:
-    """A model type's defaults or a checkpoint's config, shrunk. A config that is tiny already is left as it is."""
+    """Shrink a model type's defaults or a checkpoint's config. A config that is tiny already is left as it is."""
     if "/" not in name and not name.endswith(".json") and not Path(name).exists():
         return shrunk(reference.default_config(name))
     config = read_source(name).config
@@ -37,20 +37,23 @@ def make(path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any
         old = Golden.read(path)
         if not old.reference.startswith("transformers"):
             raise TomlmError(f"{path} was recorded from {old.reference}. Record it again with record_golden.")
-        config, seed = old.config, old.seed if seed is None else seed
+        config = old.config
+        if seed is None:
+            seed = old.seed
     golden = reference.record(_changed(config, changes), seed or 0)
     golden.write(path)
     return golden
 
 
 def _changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A dotted key reaches into an inner object."""
+    """Return the config with these keys set. A dotted key reaches into an inner object."""
     changed = copy.deepcopy(dict(config))
     for dotted, value in changes.items():
         *outer, key = dotted.split(".")
-        table = changed
+        table: Any = changed
         for name in outer:
-            if not isinstance(table := table.get(name), dict):  # type: ignore[assignment]
+            table = table.get(name)
+            if not isinstance(table, dict):
                 raise TomlmError(f"Cannot set {dotted}: the config has no object '{name}'. Set all of it, as JSON.")
         if key not in table and (hint := did_you_mean(key, table)):
             logger.warning("--set adds '%s', which the config did not have.%s", dotted, hint)
