@@ -14,11 +14,11 @@ import triton
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.cuda.splits import Splits
-from tomlm.core.kernels.cuda.targets import Card
 from tomlm.core.kernels.cuda.tiles import Tiles
 from tomlm.core.kernels.cuda.triton.attention_blocks import AttentionBlocks, block_side
 from tomlm.core.kernels.cuda.triton.attention_kernels import merge_splits, paged_attention
 from tomlm.core.kernels.cuda.triton.launch import launch
+from tomlm.core.kernels.machine import Card
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 
 MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tomlm.core.kernels.cuda.targets import Card
+from tomlm.core.kernels.machine import Card
 from tomlm.core.kernels.operands import AttentionShape
 
 SMALLEST = 16

@@ -1,15 +1,19 @@
 """The Triton code of paged attention: one kernel attends to each split of the keys, and a second merges the splits.
 
-Parameters that are not annotated are pointers, but for `table_width`. `attention.read` says what they point to. Scores
-are kept in base 2, because the hardware's exponential is `exp2`.
+`attention.read` says what the pointers point to. A pointer is `None` where the layer has no use for it. Scores are kept
+in base 2, because the hardware's exponential is `exp2`.
 """
 
 import math
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
 from tomlm.core.kernels.xla import attention as twin
+
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 MASKED = tl.constexpr(twin.MASKED)
@@ -18,23 +22,23 @@ WORK_FIELDS = tl.constexpr(6)
 
 @triton.jit
 def paged_attention(
-    queries,
-    entries,
-    scales,
-    table,
-    table_width,
-    work,
-    first_visible,
-    last_visible,
-    slots,
-    slopes,
-    first_partial,
-    partials,
-    log_sums,
+    queries: Pointer,
+    entries: Pointer,
+    scales: Pointer,
+    table: Pointer,
+    table_width: Scalar,
+    work: Pointer,
+    first_visible: Pointer,
+    last_visible: Pointer,
+    slots: Pointer,
+    slopes: Pointer,
+    first_partial: Pointer,
+    partials: Pointer,
+    log_sums: Pointer,
     shape: tl.constexpr,
     blocks: tl.constexpr,
     page_size: tl.constexpr,
-):
+) -> None:
     """A program takes one fold of heads (axis 0) and one split (axis 1), and does nothing if the split is empty."""
     # Later tokens see more keys. Starting with them leaves the short splits to fill the gaps at the end.
     work += (tl.num_programs(1) - 1 - tl.program_id(1)) * WORK_FIELDS
@@ -55,16 +59,16 @@ def paged_attention(
 
 @triton.jit
 def _attend(
-    queries,
-    cache,
-    masks,
-    results,
-    split,
+    queries: Pointer,
+    cache: tl.tuple,
+    masks: tl.tuple,
+    results: tl.tuple,
+    split: tl.tuple,
     shape: tl.constexpr,
     blocks: tl.constexpr,
     page_size: tl.constexpr,
     rows: tl.constexpr,
-):
+) -> None:
     """Runs an online softmax over the split's keys, and stores its result and the logarithm of its sum."""
     entries, scales, pages, table_width = cache
     first_visible, last_visible, slots, slopes = masks
@@ -84,6 +88,7 @@ def _attend(
     if blocks.back:
         query_back = _load_rows(query + blocks.front, is_real, blocks.back, shape.key_dim - blocks.front)
     last = tl.load(last_visible + token, mask=is_real, other=0)
+    partial = (tl.load(first_partial + token, mask=is_real, other=0) + turn) * shape.heads + head
     if shape.window is not None:
         first = tl.load(first_visible + token, mask=is_real, other=0)
     if shape.alibi:
@@ -132,21 +137,22 @@ def _attend(
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
 
     # A row that sees none of these keys keeps a log-sum near MASKED, and so counts for nothing in the merge.
-    partial = (tl.load(first_partial + token, mask=is_real, other=0) + turn).to(tl.int64) * shape.heads + head
     tl.store(log_sums + partial, top + tl.log2(total), mask=is_real)
     column = tl.arange(0, blocks.values)[None, :]
-    target = partials + partial[:, None] * shape.value_dim + column
+    target = partials + partial.to(tl.int64)[:, None] * shape.value_dim + column
     tl.store(target, mixed * (1 / total)[:, None], mask=is_real[:, None] & (column < shape.value_dim))
 
 
 @triton.jit
-def _page_of(pages, table_width, slot, page_size: tl.constexpr):
+def _page_of(pages: Pointer, table_width: Scalar, slot: Scalar, page_size: tl.constexpr) -> Scalar:
     """Looks up the page that holds a slot of the sequence. A ring is a table that is too short, and wraps round."""
     return tl.load(pages + slot // page_size % table_width)
 
 
 @triton.jit
-def _key_block(page, origin, start, stop, size: tl.constexpr, page_size: tl.constexpr):
+def _key_block(
+    page: Scalar, origin: Scalar, start: Scalar, stop: Scalar, size: tl.constexpr, page_size: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Chooses the keys of one step: their slots in the sequence, which of them to read, and their places in the pool.
 
     Slots outside `start:stop` are not read. They may hold NaN, which a weight of zero would not cancel.
@@ -157,14 +163,14 @@ def _key_block(page, origin, start, stop, size: tl.constexpr, page_size: tl.cons
 
 
 @triton.jit
-def _load_rows(starts, is_wanted, width: tl.constexpr, length: tl.constexpr):
+def _load_rows(starts: tl.tensor, is_wanted: tl.tensor, width: tl.constexpr, length: tl.constexpr) -> tl.tensor:
     """Loads `width` elements from each start, with zeros from `length` on and in the rows that are not wanted."""
     column = tl.arange(0, width)[None, :]
     return tl.load(starts[:, None] + column, mask=is_wanted[:, None] & (column < length), other=0)
 
 
 @triton.jit
-def _widen(entries):
+def _widen(entries: tl.tensor) -> tl.tensor:
     """Turns 8-bit codes into bfloat16, four at a time, without the hardware's slow conversion.
 
     Under a high byte of 0x43, a code's low seven bits read as 128 more than they are, and its sign bit alone reads as
@@ -194,7 +200,7 @@ def _widen(entries):
 
 
 @triton.jit
-def _scale(products, shape: tl.constexpr):
+def _scale(products: tl.tensor, shape: tl.constexpr) -> tl.tensor:
     """Turns the products of queries and keys into scores."""
     if shape.cap is None:
         scores = products * (shape.scale * LOG2_E)
@@ -206,17 +212,17 @@ def _scale(products, shape: tl.constexpr):
 
 @triton.jit
 def merge_splits(
-    partials,
-    log_sums,
-    first_partial,
-    partial_counts,
-    sinks,
-    out,
+    partials: Pointer,
+    log_sums: Pointer,
+    first_partial: Pointer,
+    partial_counts: Pointer,
+    sinks: Pointer,
+    out: Pointer,
     shape: tl.constexpr,
     splits_at_once: tl.constexpr,
     heads_at_once: tl.constexpr,
     columns: tl.constexpr,
-):
+) -> None:
     """A program takes one token (axis 0) and some heads (axis 1), and weighs the splits' results by their sums.
 
     A sink is one more split, whose result is zero. A head with no sink has one at MASKED, so padding comes out as zero.

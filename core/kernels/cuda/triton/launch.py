@@ -8,7 +8,7 @@ import jax_triton
 import triton
 from jaxtyping import Array
 
-from tomlm.core.kernels.cuda.targets import Card
+from tomlm.core.kernels.machine import Card
 
 CUSTOM_CALL = "triton_kernel_call_ffi"
 """What a launch becomes in a program. `jax.export` must be told to allow it, since it is tied to one jaxlib."""

@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 from tests.ptx import emulated
-from tomlm.core.kernels.cuda.targets import TARGETS, compiler_options
+from tomlm.core.kernels.choice import choose_kernels
+from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.core.kernels.graphs import compiler_options
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.xla import attention as twin
 from tomlm.tools.gpu.launches import Launches
@@ -271,14 +273,17 @@ def compile_kernel(shape, card, phase):
     return results["paged_attention"]
 
 
-def spilled_bytes(ptx, folder):
+def machine_code_of_loops(ptx, folder):
+    """Assembles the PTX as JAX would, and returns the code from each label to the last branch back to it."""
     import nvidia
+    import triton
 
     (ptxas,) = (found for root in nvidia.__path__ for found in Path(root).glob("*/bin/ptxas"))
     (folder / "kernel.ptx").write_text(ptx)
-    command = [ptxas, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "kernel.ptx"]
-    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return int(re.search(r"(\d+) bytes spill stores", report)[1])
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    subprocess.run([ptxas, "-arch", target, "kernel.ptx", "-o", "kernel.cubin"], cwd=folder, check=True)
+    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "kernel.cubin"], cwd=folder, text=True)
+    return "".join(loop[0] for loop in re.finditer(r"^(\.L_x_\d+):.*`\(\1\)", code, re.MULTILINE | re.DOTALL))
 
 
 @pytest.mark.parametrize(
@@ -288,10 +293,11 @@ def spilled_bytes(ptx, folder):
 def test_real_shapes_fit_the_card_and_use_its_fast_instructions(sm, model, phase, tmp_path):
     kernel = compile_kernel(MODELS[model], CARDS[sm], phase)
     assert kernel.shared_mem_bytes <= CARDS[sm].shared_bytes_per_block
-    assert re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", kernel.binary)
-    assert re.search(r"cp\.async\.cg\.shared\.global .*, 0x10", kernel.binary), "no pipelined load of 16 bytes"
-    assert not re.search(r"ld\.global\S*\.[bus](8|16)\b", kernel.binary), "an element is loaded by itself"
-    assert spilled_bytes(kernel.binary, tmp_path) == 0
+    loops = machine_code_of_loops(kernel.binary, tmp_path)
+    assert re.search(r"\b(HMMA|HGMMA|UTCHMMA)\b", loops), "the tensor cores are idle"
+    assert re.search(r"\bLDGSTS\S*\.128", loops), "no load of 16 bytes is pipelined"
+    assert not re.search(r"\bLDG\S*\.[US](8|16)\b", loops), "an element is loaded by itself"
+    assert not re.search(r"\b(LDL|STL)\b", loops), "registers are spilled"
 
 
 @pytest.mark.parametrize(("model", "phase"), sweep([("qwen3-8b", "decode")], ["qwen3-8b", "gpt-oss-20b"], PHASES))
@@ -314,7 +320,9 @@ def test_one_more_layer_takes_three_more_launches_in_the_same_graph(model, phase
         folder = tmp_path / str(count)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), no_compilation_cache():
             lowered = jax.jit(layers, donate_argnums=1).lower(queries, [pool] * count, *rest)
-            lowered.compile(compiler_options("cuda", "triton") | {"xla_dump_to": str(folder)})
+            lowered.compile(
+                compiler_options(choose_kernels("bfloat16", "rtx4090"), "all") | {"xla_dump_to": str(folder)}
+            )
         return Launches.read(next(folder.glob("*thunk_sequence_after_thunk_passes.txt")).read_text())
 
     two, three = launches(2), launches(3)
