@@ -27,8 +27,8 @@ from tomlm.core.contract.manifest import AdapterSite, Identity, Manifest, Rows
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.published import Packing
 from tomlm.core.formats.stores import Header, Store
-from tomlm.core.kernels.base import Dtype
 from tomlm.core.kernels.choice import choose_kernels
+from tomlm.core.kernels.machine import Dtype
 from tomlm.core.kernels.profile import GPU, profile_of
 from tomlm.core.options import CompileOptions
 

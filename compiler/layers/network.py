@@ -21,8 +21,8 @@ from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Rope
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Weights
 from tomlm.core.contract.programs import block_table
-from tomlm.core.kernels.base import Dtype
 from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.machine import Dtype
 from tomlm.core.kernels.operands import AttentionShape, Batch
 
 M = TypeVar("M", bound=nnx.Module)

@@ -1,9 +1,9 @@
-"""Lower a network and the sources of its weights to the compiled result: a manifest, and a function a program."""
+"""Lower a network and the sources of its weights to the compiled result: a manifest, and its functions."""
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import chex
 
@@ -16,7 +16,7 @@ from tomlm.compiler.plan.position import DynamicScaling, Learned
 from tomlm.compiler.weights.canonical import convert, describe
 from tomlm.compiler.weights.sources import WeightSource
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Weights
-from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase
+from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase, WeightInfo
 from tomlm.core.contract.programs import Program, text_programs
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
@@ -47,19 +47,17 @@ def lower(
     options: CompileOptions,
     extra_ports: ExtraPorts,
 ) -> CompiledSpec:
-    plan, devices = network.plan, network.devices
+    plan = network.plan
     requests = network.weight_requests()
     if options.ep > 1 and not any(request.slot.experts for request in requests):
         raise TomlmError("--ep spreads experts over devices, and this model has none. Use --tp.")
-    weights = {each.name: describe(each.slot, sources[each.name], devices, options.quantize) for each in requests}
-    shapes = network.attention_shapes()
-    shares = (info.share(options.tp, options.ep) for info in weights.values())
-    kernels = check_kernels(devices.kernels, shapes, [each for each in shares if isinstance(each, Matrix)])
-    if kernels != devices.kernels:
-        network = Network(plan, dataclasses.replace(devices, kernels=kernels), network.cache_dtype)
+    weights = {
+        each.name: describe(each.slot, sources[each.name], network.devices, options.quantize) for each in requests
+    }
+    network = _with_checked_kernels(network, weights.values())
+    kernels, profile, shapes = network.devices.kernels, network.devices.profile, network.attention_shapes()
 
     max_context = _max_context(plan, options.max_context)
-    profile = devices.profile
     buckets = _buckets(profile, options)
     longest_step = max(bucket.tokens for bucket in buckets if bucket.phase == "prefill")
     layout = network.cache_layout(options.kv_layout, max_context, longest_step)
@@ -103,6 +101,17 @@ def lower(
         functions={name: shard(function, manifest) for name, function in functions.items()},
         read_weight=lambda name: convert(name, sources[name].read(), weights[name]),
     )
+
+
+def _with_checked_kernels(network: Network, weights: Iterable[WeightInfo]) -> Network:
+    """The network without any kernel that fails its check at the shapes that one device will give it."""
+    devices = network.devices
+    shares = (info.share(devices.tp, devices.ep) for info in weights)
+    matrices = [share for share in shares if isinstance(share, Matrix)]
+    kernels = check_kernels(devices.kernels, network.attention_shapes(), matrices)
+    if kernels == devices.kernels:
+        return network
+    return Network(network.plan, dataclasses.replace(devices, kernels=kernels), network.cache_dtype)
 
 
 def _step(

@@ -11,13 +11,13 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Function, Weights
 from tomlm.core.contract.manifest import MESH_AXES, Manifest
 
-_EACH, _ALL = PartitionSpec(MESH_AXES), PartitionSpec()
+_SHARDED, _REPLICATED = PartitionSpec(MESH_AXES), PartitionSpec()
 
 
 def shard(function: Function, manifest: Manifest) -> Function:
     if manifest.devices == 1:
         return function
-    weight_specs = {name: _EACH if info.splits else _ALL for name, info in manifest.weights.items()}
+    weight_specs = {name: _SHARDED if info.splits else _REPLICATED for name, info in manifest.weights.items()}
 
     def on_device(weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays) -> tuple[Arrays, Cache]:
         outputs, cache = function(_own_weights(weights, manifest), adapters, _own(cache), inputs)
@@ -28,7 +28,11 @@ def shard(function: Function, manifest: Manifest) -> Function:
         if mesh.empty:
             mesh = AbstractMesh((manifest.ep, manifest.tp), MESH_AXES)
         sharded: Function = jax.shard_map(
-            on_device, mesh=mesh, in_specs=(weight_specs, _ALL, _EACH, _ALL), out_specs=(_ALL, _EACH), check_vma=False
+            on_device,
+            mesh=mesh,
+            in_specs=(weight_specs, _REPLICATED, _SHARDED, _REPLICATED),
+            out_specs=(_REPLICATED, _SHARDED),
+            check_vma=False,
         )
         return sharded(weights, adapters, cache, inputs)
 
@@ -36,6 +40,7 @@ def shard(function: Function, manifest: Manifest) -> Function:
 
 
 def _own(tree: Any) -> Any:
+    """Drop the leading axis of devices, of which each device sees only its own entry."""
     return jax.tree.map(lambda array: array[0], tree)
 
 

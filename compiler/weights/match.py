@@ -72,15 +72,12 @@ class Matcher:
         for entry in self.map.names.get(part.role, ()):
             name, groups = self.scope.value(entry.name, layer), self.scope.value(entry.groups, layer)
             sizes = {role: self._sizes.get((layer, role), 0) for role in entry.roles} | {part.role: part.size}
-            if (
-                not isinstance(name, str)
-                or type(groups) is not int
-                or groups < 1
-                or any(n % groups for n in sizes.values())
-            ):
+            divides_all = type(groups) is int and groups >= 1 and all(size % groups == 0 for size in sizes.values())
+            if not isinstance(name, str) or not divides_all:
                 reason = f"expected a name, and groups that divide {list(sizes.values())}; got {name!r} and {groups!r}."
                 raise SpecError([Problem(entry.name.origin, reason)])
-            start = sum(sizes[role] for role in entry.roles[: entry.roles.index(part.role)])
+            roles_before = entry.roles[: entry.roles.index(part.role)]
+            start = sum(sizes[role] for role in roles_before)
             rows = Rows(
                 groups=groups, stride=sum(sizes.values()) // groups, start=start // groups, size=part.size // groups
             )
@@ -89,7 +86,9 @@ class Matcher:
             yield Candidate(entry, tuple(prefix + name for prefix in self._prefixes), rows)
 
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
-        result, used, absent = Matching(), set[str](), []
+        result = Matching()
+        used: set[str] = set()
+        absent = []
         for request in (*self.requests, *self._stored_tied_head(headers)):
             parts = []
             for part in request.slot.parts:
@@ -112,8 +111,8 @@ class Matcher:
         result.unused = self._not_ignored(headers.keys() - used)
         for index, (slot, part, candidates) in enumerate(absent):
             # Looking for a near miss is slow, and only the first few problems are read.
-            near_misses = result.unused[:200] if index < 10 else []
-            result.missing.append(self._missing(slot, part, candidates, near_misses))
+            searched = result.unused[:200] if index < 10 else []
+            result.missing.append(self._missing(slot, part, candidates, searched))
         return result
 
     def _stored_tied_head(self, headers: Mapping[str, Header]) -> Iterator[WeightRequest]:

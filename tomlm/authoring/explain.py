@@ -121,7 +121,7 @@ def _with_dtype(source: Source) -> Source:
 def _kernels(network: Network, manifest: Manifest, index: int) -> dict[str, str]:
     """For each piece of a layer's work, the kernel that does it, and the reason if that is a fallback."""
     kernels, layer = network.devices.kernels, network.layers[index]
-    chosen = {}
+    chosen: dict[str, str] = {}
     for name in layer.module.plan.layer.branches:
         label = "" if name == layer.module.plan.branches[name].kind else f"{name}'s "
         chosen |= {
