@@ -32,7 +32,7 @@ def run(model: str, lines: int, folder: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    model, lines = str(tiny_text_checkpoint()), int(sys.argv[1]) if sys.argv[1:] else 1000
+    model, lines = str(tiny_text_checkpoint()), int(sys.argv[1]) if len(sys.argv) > 1 else 1000
     with tempfile.TemporaryDirectory() as folder:
         run(model, 100, Path(folder))  # Fills the compilation cache.
         for count in (lines, 10 * lines):

@@ -17,7 +17,7 @@ class Ticket(BaseModel):
 TEXTS = ["You charged me twice for my laptop. I want my money back.", "My phone restarts whenever I plug it in."]
 REFUNDS_GO_TO_BILLING = tomlm.Implies(when={"refund": True}, then={"team": "billing"})
 
-with tomlm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct") as model:
+with tomlm.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct") as model:
     for decision in model.decide_many(Ticket, TEXTS, constraints=[REFUNDS_GO_TO_BILLING]):
         print(decision.value.model_dump_json())
         print({team: round(chance, 2) for team, chance in decision.fields["team"].probabilities.items()})

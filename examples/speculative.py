@@ -4,8 +4,8 @@ import sys
 
 import tomlm
 
-name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-draft = sys.argv[2] if sys.argv[2:] else "ngram"
+name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+draft = sys.argv[2] if len(sys.argv) > 2 else "ngram"
 prompt = "Monday: rain and wind. Tuesday: rain and wind. Wednesday: rain and wind. Thursday:"
 
 answers = []

@@ -15,7 +15,7 @@ class City(BaseModel):
     is_capital: bool
 
 
-with tomlm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct") as model:
+with tomlm.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct") as model:
 
     def ask(question: str, **form: object) -> str:
         return model.chat([{"role": "user", "content": question}], temperature=0, **form).text

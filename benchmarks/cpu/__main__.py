@@ -53,11 +53,12 @@ def main() -> None:
     record_limits()
     for model in args.models:
         checkpoint, work = fetch(f"HuggingFaceTB/SmolLM2-{model}-Instruct"), args.work / model
-        for format in args.formats if "speed" in args.parts else ():
-            torch = format == "bf16" and not args.no_transformers
-            rates = speed.compare(checkpoint, format, args.workloads, args.rounds, work, torch)
-            record("speed", model, format, value=rates)
-            record_limits()
+        if "speed" in args.parts:
+            for format in args.formats:
+                torch = format == "bf16" and not args.no_transformers
+                rates = speed.compare(checkpoint, format, args.workloads, args.rounds, work, torch)
+                record("speed", model, format, value=rates)
+                record_limits()
         if "start" in args.parts:
             record("start", model, value=startup.second_start(checkpoint, args.formats, args.rounds))
         if "quality" in args.parts:

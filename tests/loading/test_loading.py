@@ -19,6 +19,7 @@ from tests.loading.test_lora import write_adapter
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import open_frontend, tiny_text_checkpoint, write_tokenizer
 from tomlm import TomlmError
+from tomlm.core.kernels.cuda import targets
 from tomlm.loading import caches
 from tomlm.options import RequestOptions
 
@@ -94,6 +95,12 @@ def test_slots_come_and_grow_only_for_an_adapter_that_fits(tmp_path):
     assert frontend.manifest.adapter_rank == 64
     with pytest.raises(TomlmError, match="adapter_rank=40"):
         open_frontend(tiny_checkpoint(), adapter_rank=8, **POOL).adapter(tmp_path / "40")
+
+
+def test_a_target_that_this_gpu_cannot_run_is_refused(monkeypatch):
+    monkeypatch.setattr(targets, "local_card", lambda: targets.TARGETS["a100"])
+    with pytest.raises(TomlmError, match=r"A100.*can't run code for the h100"):
+        tomlm.load(tiny_checkpoint(), target="h100")
 
 
 def test_a_draft_model_must_share_the_tokenizer():

@@ -81,13 +81,13 @@ def field_named(fields: Mapping[str, Field], name: str) -> Field:
 
 
 def read_fields(schema: Mapping[str, Any]) -> dict[str, Field]:
-    top = _Reader(schema, "The schema")
+    top = _SchemaReader(schema, "The schema")
     node = top.resolve(schema)
     properties = node.get("properties")
     if not isinstance(properties, Mapping) or not 0 < len(properties) <= MAX_FIELDS:
         raise TomlmError(f"The schema must be an object with 1 to {MAX_FIELDS} `properties`. {_KINDS}")
     top.allow_only(node, "type", "properties", "required", "additionalProperties", "$defs", "definitions")
-    fields = {name: _Reader(schema, f"The field '{name}'").field(name, node) for name, node in properties.items()}
+    fields = {name: _SchemaReader(schema, f"The field '{name}'").field(name, node) for name, node in properties.items()}
     if isinstance(required := node.get("required"), list):
         for name in required:
             field_named(fields, str(name))
@@ -95,7 +95,7 @@ def read_fields(schema: Mapping[str, Any]) -> dict[str, Field]:
 
 
 @dataclasses.dataclass
-class _Reader:
+class _SchemaReader:
     """Reads one part of a schema, which its messages call `subject`."""
 
     root: Mapping[str, Any]

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member
@@ -131,7 +132,7 @@ def _download_small_files(repo: str, revision: str) -> Path:
     logger.info("Looking up %s on the hub", repo)
     # With no hub, snapshot_download would pass off a part of a snapshot as whole.
     huggingface_hub.repo_info(repo, revision=revision)
-    with utils.disable_progress_bars():
+    with disable_progress_bars():
         return _small_files(repo, revision, local_files_only=False)
 
 
@@ -147,16 +148,16 @@ def _download_weights(repo: str, folder: Path) -> None:
     missing = [name for name in _weight_files(folder) if not member(folder, name).is_file()]
     if not missing:
         return
-    download = functools.partial(huggingface_hub.hf_hub_download, repo, revision=folder.name)
+    download, commit = huggingface_hub.hf_hub_download, folder.name
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)  # Not a `with` block, which would make Ctrl-C wait for downloads.
     try:
-        files = pool.map(lambda name: download(name, dry_run=True), missing)
+        files = pool.map(lambda name: download(repo, name, revision=commit, dry_run=True), missing)
         size = sum(file.file_size or 0 for file in files if file.will_download)
         free = shutil.disk_usage(folder).free
         if size > free:
             raise TomlmError(f"{repo} needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free. {_make_space()}")
         logger.info("Downloading %s (%s MB)", repo, f"{size / 1e6:,.0f}")
-        list(pool.map(download, missing))
+        list(pool.map(lambda name: download(repo, name, revision=commit), missing))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

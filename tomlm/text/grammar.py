@@ -116,8 +116,10 @@ class _MatcherGrammar:
             return self._stop_mask
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)]
         self._require(not self._matcher.is_error())
-        mask = mask & self._text_mask
-        return mask | self._stop_mask if self._matcher.is_accepting() else mask
+        allowed: np.ndarray = mask & self._text_mask
+        if self._matcher.is_accepting():
+            allowed |= self._stop_mask
+        return allowed
 
     def advance(self, token: int) -> None:
         if token in self._stop_ids:

@@ -7,7 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
-from tomlm.serve.http.delivery import Delivery, Doorbell, Watch
+from tomlm.serve.http.delivery import ClientWatch, Delivery, Doorbell
 from tomlm.serve.http.gate import Gate, read_body
 from tomlm.serve.http.metrics import Metrics
 from tomlm.serve.http.responses import error_response, json_response
@@ -45,7 +45,7 @@ def create_app(service: Service, *, api_key: str | None, max_requests: int) -> F
     @app.post(DECIDE)
     async def decide(request: Request) -> Response:
         answer = await run_in_threadpool(service.answer, DECIDE, await read_body(request))
-        decision, watch = asyncio.wrap_future(answer), Watch()
+        decision, watch = asyncio.wrap_future(answer), ClientWatch()
         decision.add_done_callback(lambda _: watch.news.set())
         try:
             with watch.over(request.receive):

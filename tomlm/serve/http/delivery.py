@@ -41,7 +41,7 @@ class Doorbell:
             self._rung.popleft().set()
 
 
-class Watch:
+class ClientWatch:
     """Waits for news, or for the client to leave: nothing else would tell a handler that has not yet replied."""
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Delivery(Response):
         self._exchange, self._doorbell, self._metrics = exchange, doorbell, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, watch = self._exchange, Watch()
+        exchange, watch = self._exchange, ClientWatch()
         exchange.start(self._doorbell.ringer(watch.news))
         try:
             with watch.over(receive):
@@ -91,7 +91,7 @@ class Delivery(Response):
             exchange.cancel()
             self._metrics.observe(exchange.completions.values())
 
-    async def _stream(self, watch: Watch, send: Send) -> None:
+    async def _stream(self, watch: ClientWatch, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while True:
             await watch.wait()

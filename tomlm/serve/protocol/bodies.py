@@ -73,20 +73,20 @@ class Body(BodyPart):
         return {name: getattr(self, name) for name in options.offered_over_http()}
 
 
-BodyClass = TypeVar("BodyClass", bound=type[Body])
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def with_fields_of(options: type[Options]) -> Callable[[BodyClass], BodyClass]:
+def with_fields_of(options: type[Options]) -> Callable[[type[AnyBody]], type[AnyBody]]:
     """Give a body a field for each option that is offered over HTTP, unless it declares its own.
 
     The body checks only the field's JSON type. Its bounds are checked with everyone else's, by `options.parse`.
     """
 
-    def extend(body: BodyClass) -> BodyClass:
+    def extend(body: type[AnyBody]) -> type[AnyBody]:
         hints = get_type_hints(options)
         missing = [name for name in options.offered_over_http() if name not in body.model_fields]
         fields: dict[str, Any] = {name: (hints[name] | None, None) for name in missing}
-        return create_model(body.__name__, __base__=body, __module__=__name__, **fields)  # type: ignore[return-value]
+        return create_model(body.__name__, __base__=body, __module__=__name__, **fields)
 
     return extend
 
