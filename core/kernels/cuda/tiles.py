@@ -8,7 +8,10 @@ from jaxtyping import Array, Int
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
+    """Tiles of equal size over consecutive runs of rows, such as each expert's rows or each sequence's tokens."""
+
     runs: Int[Array, " tiles"]
+    """The run that each tile belongs to."""
     filled: Int[Array, " tiles"]
     """How many of each tile's rows are real. Tiles left over have none."""
     rows: Int[Array, "tiles size"]
@@ -18,7 +21,7 @@ class Tiles:
 
     @classmethod
     def cut(cls, sizes: Int[Array, " runs"], rows: int, size: int) -> "Tiles":
-        """As many tiles as `rows` could need, however they fall into runs."""
+        """Makes as many tiles of `size` rows as `rows` could need, however they fall into runs."""
         count = (rows + min(sizes.size, rows) * (size - 1)) // size
         needed = (sizes + size - 1) // size
         row_ends, tile_ends = jnp.cumsum(jnp.stack([sizes, needed]), axis=1)
@@ -27,7 +30,7 @@ class Tiles:
         tile, row = jnp.arange(count), jnp.arange(rows)
         runs = jnp.sum(tile[:, None] >= tile_ends[None, :-1], axis=1)
         starts = tile * size - padding_before[runs]
-        sources = jnp.clip(starts[:, None] + jnp.arange(size), 0, jnp.maximum(row_ends[runs, None] - 1, 0))
+        sources = jnp.clip(starts[:, None] + jnp.arange(size)[None, :], 0, jnp.maximum(row_ends[runs, None] - 1, 0))
         owners = jnp.sum(row[:, None] >= row_ends[None, :-1], axis=1)
         slots = jnp.where(row < row_ends[-1], row + padding_before[owners], 0)
         return cls(runs, jnp.clip(row_ends[runs] - starts, 0, size), sources, slots)

@@ -12,7 +12,7 @@ GROUP_BLOCK = 64
 
 
 def linear(x: Float[Array, "rows inputs"], matrix: Matrix, dtype: DTypeLike) -> Float[Array, "rows outputs"]:
-    """`x @ matrix.T` with both rounded to `dtype`, summed and returned in float32."""
+    """Returns `x @ matrix.T`, with both rounded to `dtype`, summed and returned in float32."""
     rows = x.shape[0]
     if rows == 1:  # XLA turns a one-row product into a slow reduction.
         x = jnp.pad(x, ((0, 1), (0, 0)))
@@ -22,6 +22,8 @@ def linear(x: Float[Array, "rows inputs"], matrix: Matrix, dtype: DTypeLike) -> 
 def grouped_linear(
     x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"], dtype: DTypeLike
 ) -> Float[Array, "rows outputs"]:
+    """Applies each expert to its run of rows, a block at a time, so that an expert with no rows is never unpacked."""
+
     def visit(expert: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], out: Array) -> Array:
         return set_rows(out, rows, inside, linear(x[rows], matrix.take(expert), dtype))
 
@@ -31,6 +33,6 @@ def grouped_linear(
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """An einsum summed in float32, in which float32 operands are not cut to TF32."""
+    """Returns an einsum summed in float32, in which float32 operands are not cut to TF32."""
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)

@@ -17,11 +17,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cuda.targets import Card
 from tomlm.core.kernels.cuda.triton import matmul_tiling
 from tomlm.core.kernels.cuda.triton.launch import launch
 from tomlm.core.kernels.cuda.triton.matmul_tiling import WordLayout
 from tomlm.core.kernels.cuda.triton.unpack import UNPACKERS
+from tomlm.core.kernels.machine import Card
 
 STEP_WORDS = tl.constexpr(matmul_tiling.STEP_WORDS)
 PIECE = tl.constexpr(matmul_tiling.PIECE)
@@ -147,11 +147,11 @@ def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, 
 
 @triton.jit
 def matmul(
-    x,
-    weights,
-    scales,
-    sizes,
-    sums,
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    sizes: tl.tensor,
+    sums: tl.tensor,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -164,7 +164,7 @@ def matmul(
     UNPACK: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
-):
+) -> None:
     """Writes one split's share of the product of a tile and a strip to `sums`, which is `[splits, rows, outputs]`.
 
     `sizes` holds each expert's rows, or the live rows if `EXPERTS` is None. `UNPACK` is None for plain weights. `GROUP`
@@ -216,7 +216,9 @@ def matmul(
 
 
 @triton.jit
-def _find_expert(sizes, tile, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr):
+def _find_expert(
+    sizes: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns a tile's expert, the tile's first row, and the end of that expert's rows. A spare tile gets no rows."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     rows = tl.load(sizes + experts, experts < EXPERTS, other=0)
@@ -229,7 +231,9 @@ def _find_expert(sizes, tile, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr):
 
 
 @triton.jit
-def _load_rows(x, inputs, is_live, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+def _load_rows(
+    x: tl.tensor, inputs: tl.tensor, is_live: tl.tensor, INPUTS: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
     """Returns `[inputs, rows]`, with zeros for padding of either kind."""
     is_input = (inputs < INPUTS) | (INPUTS % DEPTH == 0)
     return tl.load(x + inputs[:, None], is_input[:, None] & is_live[None, :], other=0)
@@ -237,14 +241,14 @@ def _load_rows(x, inputs, is_live, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
 
 @triton.jit
 def _load_scales(
-    scales,
-    step,
+    scales: tl.tensor,
+    step: tl.tensor,
     piece: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
-):
+) -> tl.tensor:
     """Returns a piece's scales in the low bits of words: one an output, or one a pair if groups cut the piece."""
     if GROUP % PIECE == 0:
         # Pieces that share a word ask for it by the same input, so that it is loaded once.

@@ -13,6 +13,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
+Pair = tuple[tl.tensor, tl.tensor]
+
 BOTH = tl.constexpr(0x00010001)
 """Multiplying 16 bits by this puts them in both halves of a word."""
 PAIR_OF_1, PAIR_OF_128, PAIR_OF_MINUS_136, PAIR_OF_2_TO_126 = (
@@ -21,7 +23,7 @@ PAIR_OF_1, PAIR_OF_128, PAIR_OF_MINUS_136, PAIR_OF_2_TO_126 = (
 
 
 @triton.jit
-def int4(words, piece: tl.constexpr, scale):
+def int4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
     # A code in the low bits of the bfloat16 128 makes 128 + code, and the weight's value is code - 8.
     biased = _mask_and_flip(words >> (4 * piece), 0x000F * BOTH, PAIR_OF_128)
     values = _fma_pairs(biased, PAIR_OF_1, PAIR_OF_MINUS_136)
@@ -33,7 +35,7 @@ def int4(words, piece: tl.constexpr, scale):
 
 
 @triton.jit
-def fp4(words, piece: tl.constexpr, scale):
+def fp4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
     byte: tl.constexpr = piece // 2
     nibble: tl.constexpr = piece % 2
     codes = (words >> (8 * byte)) & ((0x000F * BOTH) << (4 * nibble))
@@ -46,7 +48,7 @@ def fp4(words, piece: tl.constexpr, scale):
 
 
 @triton.jit
-def int8(words, piece: tl.constexpr, scale):
+def int8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
     # A code with its sign flipped, as the second byte of the float32 2**15, makes 2**15 + 128 + code.
     first = _mask_and_flip(words << (8 - 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
     second = _mask_and_flip(words >> (8 + 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
@@ -56,7 +58,7 @@ def int8(words, piece: tl.constexpr, scale):
 
 
 @triton.jit
-def fp8(words, piece: tl.constexpr, scale):
+def fp8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
     # Ampere cannot convert E4M3. With one more bit of exponent, it is a float16 of 1/256 the value.
     # Its code for NaN, which no working checkpoint holds, reads as 480.
     codes = words << (8 - 8 * piece)
@@ -69,44 +71,44 @@ UNPACKERS = {"int4": int4, "fp4": fp4, "int8": int8, "fp8": fp8}
 
 
 @triton.jit
-def _as_float16(bits):
+def _as_float16(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True)
 
 
 @triton.jit
-def _pair_of(number):
+def _pair_of(number: tl.tensor) -> tl.tensor:
     """Returns a word with a float32, cut to a bfloat16, in both halves."""
     _, high = _halves(number)
     return tl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [high], tl.uint32, True, 1)
 
 
 @triton.jit
-def _mask_and_flip(bits, mask, flips):
+def _mask_and_flip(bits: tl.tensor, mask: tl.tensor, flips: tl.tensor) -> tl.tensor:
     """Returns `(bits & mask) ^ flips`. The assembler would spend two instructions on it, one for each constant."""
     operands = [bits, tl.cast(mask, tl.uint32), tl.cast(flips, tl.uint32)]
     return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, tl.uint32, True, 1)
 
 
 @triton.jit
-def _fma_pairs(a, b, c):
+def _fma_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """Returns `a * b + c` for the two bfloat16s in each word, rounded once."""
     operands = [a, tl.cast(b, tl.uint32), tl.cast(c, tl.uint32)]
     return tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.uint32, True, 1)
 
 
 @triton.jit
-def _multiply_pairs(a, b):
+def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return _fma_pairs(a, b, 0)  # Ampere has no plain product of pairs.
 
 
 @triton.jit
-def _round_pair(first, second):
+def _round_pair(first: tl.tensor, second: tl.tensor) -> Pair:
     """Rounds two float32s to bfloat16 with one instruction."""
     pair = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [first, second], tl.uint32, True, 1)
     return _halves(pair)
 
 
 @triton.jit
-def _halves(pairs):
+def _halves(pairs: tl.tensor) -> Pair:
     """Returns the low and the high bfloat16 of each word."""
     return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1)
