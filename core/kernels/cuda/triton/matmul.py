@@ -216,9 +216,7 @@ def matmul(
 
 
 @triton.jit
-def _find_expert(
-    sizes: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _find_expert(sizes: tl.tensor, tile: tl.tensor, EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr) -> tl.tuple:
     """Returns a tile's expert, the tile's first row, and the end of that expert's rows. A spare tile gets no rows."""
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     rows = tl.load(sizes + experts, experts < EXPERTS, other=0)

@@ -13,8 +13,6 @@ import numpy as np
 import triton
 import triton.language as tl
 
-Pair = tuple[tl.tensor, tl.tensor]
-
 BOTH = tl.constexpr(0x00010001)
 """Multiplying 16 bits by this puts them in both halves of a word."""
 PAIR_OF_1, PAIR_OF_128, PAIR_OF_MINUS_136, PAIR_OF_2_TO_126 = (
@@ -23,7 +21,7 @@ PAIR_OF_1, PAIR_OF_128, PAIR_OF_MINUS_136, PAIR_OF_2_TO_126 = (
 
 
 @triton.jit
-def int4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
+def int4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     # A code in the low bits of the bfloat16 128 makes 128 + code, and the weight's value is code - 8.
     biased = _mask_and_flip(words >> (4 * piece), 0x000F * BOTH, PAIR_OF_128)
     values = _fma_pairs(biased, PAIR_OF_1, PAIR_OF_MINUS_136)
@@ -35,7 +33,7 @@ def int4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
 
 
 @triton.jit
-def fp4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
+def fp4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     byte: tl.constexpr = piece // 2
     nibble: tl.constexpr = piece % 2
     codes = (words >> (8 * byte)) & ((0x000F * BOTH) << (4 * nibble))
@@ -48,7 +46,7 @@ def fp4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
 
 
 @triton.jit
-def int8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
+def int8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     # A code with its sign flipped, as the second byte of the float32 2**15, makes 2**15 + 128 + code.
     first = _mask_and_flip(words << (8 - 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
     second = _mask_and_flip(words >> (8 + 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
@@ -58,7 +56,7 @@ def int8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
 
 
 @triton.jit
-def fp8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> Pair:
+def fp8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     # Ampere cannot convert E4M3. With one more bit of exponent, it is a float16 of 1/256 the value.
     # Its code for NaN, which no working checkpoint holds, reads as 480.
     codes = words << (8 - 8 * piece)
@@ -102,13 +100,13 @@ def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_pair(first: tl.tensor, second: tl.tensor) -> Pair:
+def _round_pair(first: tl.tensor, second: tl.tensor) -> tl.tuple:
     """Rounds two float32s to bfloat16 with one instruction."""
     pair = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [first, second], tl.uint32, True, 1)
     return _halves(pair)
 
 
 @triton.jit
-def _halves(pairs: tl.tensor) -> Pair:
+def _halves(pairs: tl.tensor) -> tl.tuple:
     """Returns the low and the high bfloat16 of each word."""
     return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 1)
