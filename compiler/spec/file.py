@@ -6,7 +6,7 @@ from typing import Any
 from tomlm.compiler.spec import vocabulary
 from tomlm.compiler.spec.digest import chain_digest
 from tomlm.compiler.spec.document import Document, Entry, Key
-from tomlm.compiler.spec.model import ConfigKey, Refusal, Rule, Spec, StoredName, WeightMap, override
+from tomlm.compiler.spec.model import ConfigKey, RefusalRule, Rule, Spec, StoredName, WeightMap, override
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 
@@ -74,11 +74,11 @@ class SpecFile:
             )
         return keys
 
-    def _refusals(self) -> Iterator[Refusal]:
+    def _refusals(self) -> Iterator[RefusalRule]:
         for at, when, table in self._conditional_tables("refuse"):
             self._allow_only(table, at, "because")
             if because := self._typed(table, (*at, "because"), str):
-                yield Refusal(when, because)
+                yield RefusalRule(when, because)
             else:
                 self.report(at, "say why, with `because`.")
 

@@ -32,7 +32,7 @@ class Rule:
 
 
 @dataclasses.dataclass(frozen=True)
-class Refusal:
+class RefusalRule:
     """A condition on the config under which the spec must not run."""
 
     when: Entry
@@ -81,7 +81,7 @@ class Spec:
     inert: tuple[str, ...] = ()
     config: dict[str, ConfigKey] = dataclasses.field(default_factory=dict)
     lets: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    refusals: tuple[Refusal, ...] = ()
+    refusals: tuple[RefusalRule, ...] = ()
     settings: Settings = dataclasses.field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
     weights: WeightMap = WeightMap()

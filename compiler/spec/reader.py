@@ -43,18 +43,18 @@ def read_with_problems(
     path: Path, *, parent: Path | None = None, within: Path | None = None
 ) -> tuple[Spec, list[Problem]]:
     """Return as much of the spec as can be read, and what is wrong with the rest."""
-    reader = _Reader(within)
+    reader = _ChainReader(within)
     spec = reader.read(path, parent, MAX_EXTENDS)
     return spec, [*reader.problems, *vocabulary.check(spec)]
 
 
 def with_part(spec: Spec, name: str) -> Spec:
     """Return the spec with a shipped part merged over it."""
-    return _Reader(within=None).merge_part(spec, shipped_parts()[name])
+    return _ChainReader(within=None).merge_part(spec, shipped_parts()[name])
 
 
 @dataclasses.dataclass
-class _Reader:
+class _ChainReader:
     """Follows `extends` and `use` from file to file."""
 
     within: Path | None
