@@ -1,1 +1,1 @@
-"""Runs any compiled spec: it schedules, holds the cache, samples and detokenises, and knows no architecture."""
+"""The runtime runs any compiled spec. It schedules, holds the cache and samples, and knows no architecture."""

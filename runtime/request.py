@@ -52,7 +52,7 @@ class Adapter:
 class Request:
     prompt_ids: tuple[int, ...]
     max_new_tokens: int
-    """May be 0, to score the prompt alone."""
+    """This may be 0, to score the prompt alone."""
     sampling: Sampling = Sampling()
     n: int = 1
     stop_ids: frozenset[int] = frozenset()
@@ -71,15 +71,15 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # One is made for each token, and a frozen class takes five times as long to make.
 class Update:
-    """News of one sample. Its last update, and only that one, has a `finish_reason`."""
+    """What is new for one sample. Its last update, and only that one, has a `finish_reason`."""
 
     sample: int
     tokens: tuple[Token, ...] = ()
     """A stop id is delivered, as the last token."""
     prompt: tuple[Token, ...] | None = None
-    """On a sample's first update, if asked for: each prompt token after the first."""
+    """If they were asked for, a sample's first update holds the log-probs of each prompt token after the first."""
     cached_tokens: int = 0
     """How much of the prompt came from the prefix cache."""
     finish_reason: FinishReason | None = None
@@ -87,19 +87,16 @@ class Update:
 
 
 Listener = Callable[[Update], bool]
-"""Called on the engine's thread, so it must be quick. Returning False ends that sample, with no more updates."""
+"""A listener is called on the engine's thread, so it must be quick. Returning False ends that sample at once."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Continuation:
-    """A continuation of a shared context, to be scored and not generated."""
+    """Tokens that follow a probe's context. They are scored, not generated."""
 
     ids: tuple[int, ...]
     reads: tuple[tuple[int, tuple[int, ...]], ...]
     """Each `(index, candidates)` asks for the candidates' log-probs as the token that follows `ids[index]`."""
-
-
-Branch = Continuation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,14 +104,14 @@ class Probe:
     """A context that is prefilled once, and branches that each run on a fork of it."""
 
     context_ids: tuple[int, ...]
-    branches: tuple[Branch, ...]
+    branches: tuple[Continuation, ...]
     adapter: Adapter | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class ProbeResult:
     logprobs: tuple[tuple[tuple[float, ...], ...], ...]
-    """By branch, read and candidate."""
+    """These are indexed by branch, then by read, then by candidate."""
     cached_tokens: int
     prefill_seconds: float
     score_seconds: float

@@ -1,4 +1,4 @@
-"""How much memory this process may still take."""
+"""Finds out how much memory this process may still take."""
 
 from pathlib import Path
 

@@ -1,7 +1,9 @@
-"""From a planned step to the arrays that the device takes, and from its results to tokens."""
+"""Packs a scheduled step into one int32 buffer, which is all that the host sends to the device for a plain step."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,125 +11,119 @@ from jaxtyping import Int32
 
 from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.core.contract.programs import block_table
-from tomlm.core.kernels.sampling import FAILED, SETTINGS, LogitEdits
-from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
+from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.sampling import FAILED, SETTINGS
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT
-from tomlm.runtime.schedule.scheduler import MAX_BURST_STOPS, Step, longest_burst
+from tomlm.runtime.schedule.cache.allocation import BlockRows
+from tomlm.runtime.schedule.policy import MAX_BURST_STOPS, longest_burst
+from tomlm.runtime.schedule.step import Chunk, ScheduledStep
+
+
+@dataclasses.dataclass(frozen=True)
+class InputSource:
+    """Where one input of a step's program comes from."""
+
+    values: Callable[[list[Chunk]], Sequence[Any] | np.ndarray]
+    """Gives an element for each live token, sequence or boundary, as the input's port declares."""
+    padding: int | None = 0
+    """What fills the rest of the bucket. None repeats the last value."""
+
+
+INPUT_SOURCES = {
+    "tokens": InputSource(lambda chunks: [token for chunk in chunks for token in chunk.tokens]),
+    "offsets": InputSource(lambda chunks: [0, *itertools.accumulate([len(chunk.tokens) for chunk in chunks])], None),
+    "lengths": InputSource(lambda chunks: [chunk.stop for chunk in chunks]),
+    "total_lengths": InputSource(lambda chunks: [chunk.total_length for chunk in chunks]),
+    "adapter_slots": InputSource(lambda chunks: [chunk.adapter_slot for chunk in chunks], NO_SLOT),
+}
+"""A new input of the prefill or decode program needs its port and one entry here. Block tables are kept apart."""
 
 
 @dataclasses.dataclass(frozen=True)
 class BufferLayout:
-    """Where each of a step's inputs lies in one int32 buffer, which is all that the host sends for a plain step."""
+    """Where each field lies in a bucket's buffer. The program's inputs come first, and then the sampler's."""
 
-    fields: tuple[tuple[str, int, int, tuple[int, ...]], ...]
-    groups: int
+    fields: tuple[tuple[str, slice, tuple[int, ...], np.dtype], ...]
+    """The name, place, shape and dtype of each field."""
+    size: int
     bursts: bool
 
     @classmethod
     def of(cls, manifest: Manifest, bucket: Bucket) -> "BufferLayout":
-        count = bucket.sequences
         inputs = manifest.programs[bucket.phase].abstract_inputs(bucket.counts)
-        shapes = {name: array.shape for name, array in inputs.items()} | {"live": (1,), "rows": (count,)}
-        bursts = bucket.phase == "decode" and count == 1 and longest_burst(manifest) > 1
+        known = {*INPUT_SOURCES, *map(block_table, range(len(manifest.cache_groups)))}
+        for name, array in inputs.items():
+            if name not in known or array.dtype.itemsize != 4:
+                raise TomlmError(
+                    f"The model's {bucket.phase} program takes the {array.dtype} input '{name}', which this version of "
+                    "tomlm can't supply. Compile the model again with this version."
+                )
+        rows = bucket.sequences
+        shapes = {name: array.shape for name, array in inputs.items()}
+        shapes |= {"live_rows": (1,), "row_tokens": (rows,), "settings": (rows, len(SETTINGS))}
+        bursts = bucket.phase == "decode" and rows == 1 and longest_burst(manifest) > 1
         if bursts:
-            shapes |= {"burst": (1,), "stops": (MAX_BURST_STOPS,)}
-        fields, start = [], 0
-        for name, shape in {**shapes, "settings": (count, len(SETTINGS))}.items():
-            fields.append((name, start, start + math.prod(shape), shape))
-            start += math.prod(shape)
-        return cls(tuple(fields), len(manifest.cache_groups), bursts)
-
-    @property
-    def size(self) -> int:
-        return self.fields[-1][2]
+            shapes |= {"burst": (1,), "stop_ids": (MAX_BURST_STOPS,)}
+        fields, size = [], 0
+        for name, shape in shapes.items():
+            dtype = np.dtype(inputs[name].dtype if name in inputs else np.int32)
+            fields.append((name, slice(size, size + math.prod(shape)), shape, dtype))
+            size += math.prod(shape)
+        return cls(tuple(fields), size, bursts)
 
     def views(self, buffer: Any) -> dict[str, Any]:
-        return {name: buffer[start:stop].reshape(shape) for name, start, stop, shape in self.fields}
+        """Cut a NumPy or JAX buffer into its fields."""
+        return {name: buffer[place].view(dtype).reshape(shape) for name, place, shape, dtype in self.fields}
 
 
-def pack(step: Step, layout: BufferLayout) -> Int32[np.ndarray, " size"]:
-    buffer = np.zeros(layout.size, np.int32)
-    fields = layout.views(buffer)
-    tables = [fields[block_table(index)] for index in range(layout.groups)]
-    tokens: list[int] = []
-    offsets, row = [0], 0
-    for index, chunk in enumerate(step.chunks):
-        sequence = chunk.sequence
-        assert sequence.lease is not None
-        tokens += chunk.tokens
-        offsets.append(len(tokens))
-        for table, holding in zip(tables, sequence.lease.holdings, strict=True):
-            first, count, width = holding.first, len(holding.pages), table.shape[1]
-            table[index, np.arange(first, first + count) % width if first else slice(count)] = holding.pages
-        for back in range(chunk.rows - 1, -1, -1):
-            assert sequence.rules is not None
-            fields["rows"][row] = len(tokens) - 1 - back
-            fields["settings"][row, :-1], fields["settings"][row, -1] = sequence.rules.settings, chunk.stop - back
-            row += 1
-    count = len(step.chunks)
-    fields["tokens"][: len(tokens)], fields["live"][0] = tokens, row
-    fields["offsets"][:count], fields["offsets"][count:] = offsets[:-1], offsets[-1]
-    fields["lengths"][:count] = [chunk.stop for chunk in step.chunks]
-    fields["total_lengths"][:count] = [chunk.horizon for chunk in step.chunks]
-    fields["adapter_slots"][:count] = [chunk.sequence.slot for chunk in step.chunks]
-    fields["adapter_slots"][count:] = NO_SLOT
-    if layout.bursts:
-        rules = step.chunks[0].sequence.rules
-        stops = list(rules.stop_ids) if rules is not None and step.burst > 1 else []
-        fields["burst"][0], fields["stops"][:] = step.burst, stops + [FAILED] * (MAX_BURST_STOPS - len(stops))
-    return buffer
+class StepBuffer:
+    """A bucket's buffer on the host. It is filled again for each step, but for the block tables that are unchanged."""
 
+    def __init__(self, manifest: Manifest, bucket: Bucket) -> None:
+        self._layout = BufferLayout.of(manifest, bucket)
+        self._buffer = np.zeros(self._layout.size, np.int32)
+        self._fields = self._layout.views(self._buffer)
+        self._inputs = [(self._fields[name], source) for name, source in INPUT_SOURCES.items() if name in self._fields]
+        self._tables = [self._fields[block_table(group)] for group in range(len(manifest.cache_groups))]
+        self._written: list[BlockRows] = [()] * bucket.sequences
+        """What each row of the block tables holds."""
 
-def blank_edit(shapes: LogitEdits, name: str) -> np.ndarray:
-    """One of the edits, changing nothing."""
-    shape = getattr(shapes, name)
-    if name == "counts":
-        return np.zeros(shape.shape, shape.dtype)
-    return np.full(shape.shape, np.iinfo(shape.dtype).max, shape.dtype)
+    def pack(self, step: ScheduledStep) -> Int32[np.ndarray, " size"]:
+        for field, source in self._inputs:
+            values = source.values(step.chunks)
+            field[: len(values)] = values
+            field[len(values) :] = values[-1] if source.padding is None else source.padding
+        self._update_block_tables(step.chunks)
+        self._pack_rows(step.chunks)
+        if self._layout.bursts:
+            self._pack_burst(step)
+        return self._buffer
 
+    def _update_block_tables(self, chunks: list[Chunk]) -> None:
+        """What earlier steps left in unused entries does no harm, since each is a valid page number."""
+        written = self._written
+        for index, chunk in enumerate(chunks):
+            if chunk.block_rows is not written[index]:
+                written[index] = chunk.block_rows
+                for table, row in zip(self._tables, chunk.block_rows, strict=True):
+                    table[index, : len(row)] = row
 
-def pack_edits(step: Step, blank: LogitEdits) -> LogitEdits:
-    """Replace those of the blank edits, which stay on the device, that some row needs."""
-    changed: dict[str, np.ndarray] = {}
+    def _pack_rows(self, chunks: list[Chunk]) -> None:
+        """Tell the sampler which of the packed tokens each row follows, and give it each row's settings."""
+        fields = self._fields
+        rows = np.array([chunk.rows for chunk in chunks])
+        owners = np.repeat(np.arange(len(chunks)), rows)
+        live = len(owners)
+        later_rows = np.cumsum(rows)[owners] - 1 - np.arange(live)  # Those of the same chunk.
+        settings = b"".join([sampler.settings * chunk.rows for chunk in chunks if (sampler := chunk.item.sampler)])
+        fields["live_rows"][0] = live
+        fields["row_tokens"][:live] = fields["offsets"][owners + 1] - 1 - later_rows
+        fields["settings"][:live, :-1] = np.frombuffer(settings, np.int32).reshape(live, len(SETTINGS) - 1)
+        fields["settings"][:live, -1] = fields["lengths"][owners] - later_rows
+        fields["row_tokens"][live:] = fields["settings"][live:] = 0
 
-    def edit(name: str) -> np.ndarray:
-        if name not in changed:
-            changed[name] = blank_edit(blank, name)
-        return changed[name]
-
-    row = 0
-    for chunk in step.chunks:
-        rules, rows = chunk.sequence.rules, slice(row, row + chunk.rows)
-        if rules is None or not chunk.rows:
-            continue
-        if rules.is_masked:
-            rules.write_allowed(chunk.sequence.tokens, chunk.draft, edit("allowed")[rows])
-        if rules.is_penalised:
-            rules.write_counts(chunk.sequence.tokens, chunk.draft, edit("counts")[rows])
-        if rules.sampling.logit_bias:
-            rules.write_biases(edit("biases")[rows])
-        row += chunk.rows
-    return blank._replace(**changed) if changed else blank
-
-
-def unpack_top(row: Int32[np.ndarray, " results"], count: int) -> tuple[tuple[int, float], ...]:
-    """The top tokens and their log-probs, which end each row of results."""
-    if not count:
-        return ()
-    ids, logprobs = row[-2 * MAX_TOP_LOGPROBS :].reshape(2, -1)[:, :count]
-    pairs = zip(ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
-    return tuple((token, logprob) for token, logprob in pairs if logprob > -np.inf)
-
-
-def unpack_tokens(step: Step, results: Int32[np.ndarray, "rows results"]) -> list[list[Token]]:
-    """For each chunk, its burst, or what was sampled up to and including the first that differs from its draft."""
-    live = sum(chunk.rows for chunk in step.chunks) * step.burst
-    ids, logprobs = results[:live, 0].tolist(), results[:live, 1].view(np.float32).tolist()
-    sampled, first = [], 0
-    for chunk in step.chunks:
-        misses = (row for row, guess in enumerate(chunk.draft, first) if ids[row] != guess)
-        rows = range(first, next(misses, first + chunk.rows * step.burst - 1) + 1)
-        top = 0 if chunk.sequence.rules is None else chunk.sequence.rules.top_logprobs
-        sampled.append([Token(ids[row], logprobs[row], unpack_top(results[row], top)) for row in rows])
-        first += chunk.rows
-    return sampled
+    def _pack_burst(self, step: ScheduledStep) -> None:
+        sampler = step.chunks[0].item.sampler
+        stop_ids = list(sampler.stop_ids) if sampler is not None and step.burst > 1 else []
+        self._fields["burst"][0] = step.burst
+        self._fields["stop_ids"][:] = stop_ids + [FAILED] * (MAX_BURST_STOPS - len(stop_ids))

@@ -16,12 +16,12 @@ from tomlm.core.contract.compiled import Adapters, Cache, Weights
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cuda.targets import compiler_options
+from tomlm.core.kernels.cuda import graphs
 from tomlm.runtime.execute.host_memory import free_host_bytes
 from tomlm.runtime.execute.sharding import cut, find_mesh
 
 Progress = Callable[[str, int, int], None]
-"""Told what is being done, how much of it is done, and how much there is."""
+"""A callback that is told what is being done, how much of it is done, and how much there is."""
 
 
 class Placement:
@@ -50,8 +50,7 @@ class Placement:
         """The axis of each cache array that counts pages."""
 
     def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
-        options: dict[str, Any] = {**compiler_options(self.kernels.platform, self.kernels.name), **(extra or {})}
-        return lowered.compile(options or None)
+        return graphs.compile_program(lowered, self.kernels, extra)
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which functions are traced for these devices."""
@@ -73,7 +72,9 @@ class Placement:
         if not self.lockstep:
             return jax.device_put(arrays, self.replicated)
         # `device_put` would first send each array to the other hosts, to compare.
-        return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, self.replicated, a.__getitem__), arrays)
+        return jax.tree.map(
+            lambda array: jax.make_array_from_callback(array.shape, self.replicated, array.__getitem__), arrays
+        )
 
     def abstract_weights(self) -> Weights:
         return {name: self._abstract_weight(info) for name, info in self.manifest.weights.items()}
@@ -118,7 +119,7 @@ class Placement:
         return cache
 
     def free_bytes(self) -> int:
-        """What the fullest device can still allocate."""
+        """How much the fullest device can still allocate."""
         devices = self.replicated.addressable_devices
         free = free_host_bytes() // len(devices) if self.is_cpu else min(map(_free_device_bytes, devices))
         if self.lockstep:  # In MiB, since JAX's integers have 32 bits.
@@ -161,7 +162,7 @@ def _free_device_bytes(device: Any) -> int:
 
 @functools.lru_cache(maxsize=8)
 def _allocator(shapes: tuple[tuple[jax.ShapeDtypeStruct, ...], ...], is_one_cpu: bool) -> Any:
-    """A program whose outputs are never written, so that the system backs only the pages that get used."""
+    """Make a program that never writes its outputs, so that the system backs only the pages that get used."""
     bare = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
 
     def allocate() -> Any:

@@ -1,133 +1,193 @@
-"""Holds one model's arrays and programs, and runs the steps that a scheduler plans."""
+"""Holds one model's arrays on the devices, and runs the steps that a scheduler plans."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import os
+from collections import deque
 from typing import Any
 
 import jax
 import numpy as np
 
-from tomlm.core.contract.compiled import Adapters, CompiledSpec
+from tomlm.core.contract.compiled import Adapters, Arrays, CompiledSpec
 from tomlm.core.contract.manifest import Bucket
+from tomlm.core.kernels.cuda import graphs
 from tomlm.core.kernels.sampling import LogitEdits
-from tomlm.runtime.execute import packing
-from tomlm.runtime.execute import step as programs
+from tomlm.runtime.execute import count_table
+from tomlm.runtime.execute.executables import Executables
+from tomlm.runtime.execute.logit_edits import GrammarMasks, abstract_edits, neutral_edits, with_host_edits
+from tomlm.runtime.execute.packing import StepBuffer
 from tomlm.runtime.execute.placement import Placement, Progress
-from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS
-from tomlm.runtime.request import Adapter, Token
-from tomlm.runtime.schedule.scheduler import Step
+from tomlm.runtime.execute.results import Reading, Sampled, unpack_tokens, unpack_top
+from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
+from tomlm.runtime.request import Adapter
+from tomlm.runtime.schedule.penalty_counts import CountUpdates
+from tomlm.runtime.schedule.step import ScheduledStep
+from tomlm.runtime.schedule.work import WorkItem
+
+MAX_COMPILE_THREADS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """The answer to a `Read`."""
-
-    logprobs: list[float]
-    top: tuple[tuple[int, float], ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Flight:
+class PendingStep:
     """A step that the device has been given, and may not have finished."""
 
-    step: Step
+    step: ScheduledStep
     results: Any
-    hidden: Any
+    outputs: Arrays
+    """The program's outputs, which stay on the device. A decode step leaves out the final hidden states."""
 
 
-class Runner:
-    """Programs are compiled ahead of time, so a call can fail but can never compile again."""
+class ModelRunner:
+    """Steps run in the order of their launch. When one is launched, at most one other may be uncollected."""
 
     def __init__(self, compiled: CompiledSpec, pages: tuple[int, ...], vocab: int, progress: Progress) -> None:
-        self.pages, self.vocab, self._progress = pages, vocab, progress
-        self.compilations = 0
+        self.pages, self._vocab, self._progress = pages, vocab, progress
         self._cache: Any = None
-        self._results: Any = None
+        self._last_tokens: Any = None
+        self._count_table: Any = None
+        self._edits: dict[int, LogitEdits] = {}
+        """By number of rows: masks and biases that change nothing, and the array that takes each step's counts."""
+        self._is_cache_empty = True
+        self._retired_programs = 0
         self._weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
-        self.use_functions(compiled)
+        self._use_functions(compiled)
         self._allocate()
 
-    def use_functions(self, compiled: CompiledSpec) -> None:
-        """Take functions for the same weights and cache. The adapter slots start empty."""
-        self.compiled, self.placement = compiled, Placement(compiled.manifest)
-        self._use_adapters(self.placement.adapters())
-        self._programs: dict[Hashable, jax.stages.Compiled] = {}
-        self._inputs: dict[Bucket, tuple[packing.BufferLayout, LogitEdits]] = {}
-        self._blanks: dict[int, LogitEdits] = {}
+    @property
+    def compilations(self) -> int:
+        return self._retired_programs + len(self._programs)
 
-    def reset(self) -> None:
-        """Drop the cache and the adapters, which a failed step may have lost.
+    def replace_functions(self, compiled: CompiledSpec) -> None:
+        """Take other functions for the same weights and cache. The adapter slots start empty."""
+        self._retired_programs = self.compilations
+        self._use_functions(compiled)
 
-        The next step allocates both, since a failure here, for want of memory, would have no request to go to.
+    def can_retry(self, error: Exception) -> bool:
+        """Whether a step that failed with this error may succeed once its program is compiled in a safer way."""
+        return graphs.drop_loops(self._placement.kernels, error)
+
+    def reset(self, recompile: bool = False) -> None:
+        """Drop all that a failed step may have lost: the cache, the adapters and the penalty counts.
+
+        The next step allocates them, since a failure here, for want of memory, would have no request to go to.
         """
-        self._cache = None
+        self._cache = self._count_table = None
+        self._edits, self._buffers, self._is_cache_empty = {}, {}, True
         self._use_adapters({})
+        if recompile:
+            self._retired_programs = self.compilations
+            self._programs = Executables(self.compiled, self._placement, self.pages, self._vocab, self._progress)
 
     def warm_up(self, reads: bool = True) -> None:
-        manifest = self.compiled.manifest
-        for bucket in manifest.buckets:
-            self._step_program(bucket)
-            self._bucket_inputs(bucket)
-        for group in range(len(manifest.cache_groups)):
-            self._copy_program(group)
-        if manifest.adapter_slots:
-            self._fill_program()
-        if reads:
-            self._read_program()
+        """Compile every program, in parallel if the cache is still empty."""
+        threads = 1
+        if self._is_cache_empty:
+            # XLA tunes products on copies of their operands. Only one thread's copies would fit beside the cache.
+            threads, self._cache = min(os.cpu_count() or 1, MAX_COMPILE_THREADS), None
+        self._programs.compile_all(threads, reads)
+        if self._cache is None:
+            self._allocate()
+        for bucket in self.compiled.manifest.buckets:
+            self._edits_for(bucket.sequences)
 
-    def is_compiled(self, step: Step) -> bool:
+    def is_compiled(self, step: ScheduledStep) -> bool:
         return step.bucket in self._programs
 
-    def pack(self, step: Step) -> tuple[np.ndarray, LogitEdits]:
-        """Call this before the scheduler or the step's sequences change."""
-        layout, blank = self._bucket_inputs(step.bucket)
-        return packing.pack(step, layout), packing.pack_edits(step, blank)
-
-    def launch(self, step: Step, buffer: np.ndarray, edits: LogitEdits) -> Flight:
+    def launch(self, step: ScheduledStep, grammar_masks: GrammarMasks) -> PendingStep:
+        """Hand a step to the device, and return at once."""
         if self._cache is None:
-            self._use_adapters(self.placement.adapters())
             self._allocate()
-        for slot, adapter in step.loads.items():
-            self._fill(slot, adapter)
-        for group, source, target in step.copies:
-            arrays = self._copy_program(group)(self._cache[group], np.int32(source), np.int32(target))
+        self._is_cache_empty = False
+        for slot, adapter in step.adapter_loads.items():
+            self._load_adapter(slot, adapter)
+        for group, source, target in step.page_copies:
+            arrays = self._programs["copy", group](self._cache[group], np.int32(source), np.int32(target))
             self._cache = (*self._cache[:group], arrays, *self._cache[group + 1 :])
-        program = self._step_program(step.bucket)
-        self._results, hidden, self._cache = program(self._leaves, self._cache, buffer, self._results, edits)
-        self._results.copy_to_host_async()
-        return Flight(step, self._results, hidden)
+        if step.count_updates is not None:
+            self._update_counts(step.count_updates, step.bucket.sequences)
+        edits = with_host_edits(self._edits_for(step.bucket.sequences), step, grammar_masks)
+        buffer = self._next_buffer(step.bucket).pack(step)
+        self._cache, self._last_tokens, results, outputs = self._programs[step.bucket](
+            self._leaves, self._cache, self._last_tokens, buffer, edits
+        )
+        results.copy_to_host_async()
+        return PendingStep(step, results, outputs)
 
-    def tokens(self, flight: Flight) -> list[list[Token]]:
-        """Wait for a step, and give what it sampled for each chunk."""
-        return packing.unpack_tokens(flight.step, np.asarray(flight.results))
+    def collect(self, pending: PendingStep) -> Sampled:
+        """Wait for a step, and return what it sampled."""
+        return unpack_tokens(pending.step, np.asarray(pending.results))
 
-    def readings(self, flight: Flight, top: int) -> list[list[Reading]]:
-        """Answer each chunk's reads, with the `top` likeliest tokens."""
-        chunks = flight.step.chunks
+    def read(self, pending: PendingStep, top: int) -> dict[WorkItem, list[Reading]]:
+        """Answer the reads of a step's chunks, each with the `top` likeliest tokens."""
         rows: list[tuple[int, tuple[int, ...]]] = []
         offset = 0
-        for chunk in chunks:
+        for chunk in pending.step.chunks:
             for read in chunk.reads:
-                starts = range(0, max(len(read.candidates), 1), READ_CANDIDATES)
-                rows += [
-                    (offset + read.position - chunk.start, read.candidates[at : at + READ_CANDIDATES]) for at in starts
-                ]
+                rows += [(offset + read.position - chunk.start, part) for part in _in_parts(read.candidates)]
             offset += len(chunk.tokens)
-        results = iter(self._read(np.asarray(flight.hidden), rows, top > 0))
+        results = iter(self._score(np.asarray(pending.outputs["hidden"]), rows, top > 0))
 
-        def answer(candidates: int) -> Reading:
-            parts = [next(results) for _ in range(0, max(candidates, 1), READ_CANDIDATES)]
-            bits = np.concatenate([part[:READ_CANDIDATES] for part in parts])[:candidates]
-            return Reading(bits.view(np.float32).tolist(), packing.unpack_top(parts[0], top))
+        def answer(candidates: tuple[int, ...]) -> Reading:
+            parts = [next(results) for _ in _in_parts(candidates)]
+            bits = np.concatenate([part[:READ_CANDIDATES] for part in parts])[: len(candidates)]
+            return Reading(bits.view(np.float32).tolist(), unpack_top(parts[0], top))
 
-        return [[answer(len(read.candidates)) for read in chunk.reads] for chunk in chunks]
+        readers = [chunk for chunk in pending.step.chunks if chunk.reads]
+        return {chunk.item: [answer(read.candidates) for read in chunk.reads] for chunk in readers}
+
+    def _use_functions(self, compiled: CompiledSpec) -> None:
+        self.compiled, self._placement = compiled, Placement(compiled.manifest)
+        self._programs = Executables(compiled, self._placement, self.pages, self._vocab, self._progress)
+        self._buffers: dict[Bucket, deque[StepBuffer]] = {}
+        self._use_adapters(self._placement.adapters())
+
+    def _use_adapters(self, adapters: Adapters) -> None:
+        self._adapters = adapters
+        self._leaves = jax.tree.leaves((self._weights, adapters))
 
     def _allocate(self) -> None:
-        shape = programs.abstract_results(self.placement)
-        self._results = self.placement.put(np.zeros(shape.shape, shape.dtype))
-        self._cache = self.placement.cache(self.pages)
+        if not self._adapters:
+            self._use_adapters(self._placement.adapters())
+        self._last_tokens = self._zeros(abstract_last_tokens(self._placement))
+        self._cache = self._placement.cache(self.pages)
 
-    def _read(self, hidden: np.ndarray, rows: list[tuple[int, tuple[int, ...]]], wants_top: bool) -> list[np.ndarray]:
+    def _zeros(self, like: jax.ShapeDtypeStruct) -> Any:
+        return self._placement.put(np.zeros(like.shape, like.dtype))
+
+    def _next_buffer(self, bucket: Bucket) -> StepBuffer:
+        """Two buffers take turns, because the device may still be reading the one that the last step was given."""
+        buffers = self._buffers.get(bucket)
+        if buffers is None:
+            buffers = self._buffers[bucket] = deque(StepBuffer(self.compiled.manifest, bucket) for _ in range(2))
+        buffers.rotate()
+        return buffers[0]
+
+    def _edits_for(self, rows: int) -> LogitEdits:
+        if rows not in self._edits:
+            self._edits[rows] = self._placement.put(neutral_edits(abstract_edits(self._placement, rows, self._vocab)))
+        return self._edits[rows]
+
+    def _update_counts(self, updates: CountUpdates, rows: int) -> None:
+        """The counts stay in the edits for later steps, which does no harm to rows that have no penalty."""
+        if self._count_table is None:
+            self._count_table = self._zeros(count_table.abstract_table(self._placement, self._vocab))
+        for load in updates.loads:
+            counts = count_table.loaded_counts(load, self._vocab)
+            self._count_table = self._programs["load counts"](self._count_table, counts, np.int32(load.slot))
+        edits, packed = self._edits_for(rows), count_table.pack_updates(updates, rows)
+        update = self._programs["count", rows]
+        self._count_table, counts = update(self._count_table, edits.counts, packed, self._last_tokens)
+        self._edits[rows] = edits._replace(counts=counts)
+
+    def _load_adapter(self, slot: int, adapter: Adapter) -> None:
+        factors = jax.tree.map(lambda array: np.zeros(array.shape[1:], np.float32), self._adapters)
+        for site, (down, up) in adapter.factors.items():
+            padded_down, padded_up = factors[site]
+            padded_down[: len(down)], padded_up[:, : len(down)] = down, up
+        self._use_adapters(self._programs["load adapter"](self._adapters, factors, np.int32(slot)))
+
+    def _score(self, hidden: np.ndarray, rows: list[tuple[int, tuple[int, ...]]], wants_top: bool) -> list[np.ndarray]:
+        """Run the head on these rows of the hidden states, each with its candidates, a block at a time."""
         results: list[np.ndarray] = []
         for start in range(0, len(rows), READ_ROWS):
             block = rows[start : start + READ_ROWS]
@@ -135,53 +195,11 @@ class Runner:
             candidates = np.zeros((READ_ROWS, READ_CANDIDATES), np.int32)
             for index, (row, ids) in enumerate(block):
                 chosen[index], candidates[index, : len(ids)] = hidden[row], ids
-            scored = self._read_program()(self._leaves, chosen, candidates, np.bool_(wants_top), np.int32(len(block)))
+            scored = self._programs["read"](self._leaves, chosen, candidates, np.bool_(wants_top), np.int32(len(block)))
             results += list(np.asarray(scored)[: len(block)])
         return results
 
-    def _fill(self, slot: int, adapter: Adapter) -> None:
-        factors = jax.tree.map(lambda array: np.zeros(array.shape[1:], np.float32), self._adapters)
-        for site, (down, up) in adapter.factors.items():
-            factors[site][0][: len(down)], factors[site][1][:, : len(down)] = down, up
-        self._use_adapters(self._fill_program()(self._adapters, factors, np.int32(slot)))
 
-    def _use_adapters(self, adapters: Adapters) -> None:
-        self._adapters = adapters
-        self._leaves = jax.tree.leaves((self._weights, adapters))
-
-    def _bucket_inputs(self, bucket: Bucket) -> tuple[packing.BufferLayout, LogitEdits]:
-        if bucket not in self._inputs:
-            rows = bucket.sequences
-            if rows not in self._blanks:
-                shapes = programs.abstract_edits(self.placement, rows, self.vocab)
-                self._blanks[rows] = self.placement.put(
-                    LogitEdits(*(packing.blank_edit(shapes, name) for name in LogitEdits._fields))
-                )
-            self._inputs[bucket] = packing.BufferLayout.of(self.compiled.manifest, bucket), self._blanks[rows]
-        return self._inputs[bucket]
-
-    def _step_program(self, bucket: Bucket) -> jax.stages.Compiled:
-        return self._programs.get(bucket) or self._compile(
-            bucket,
-            f"{bucket.phase} for {bucket.tokens} {'token' if bucket.tokens == 1 else 'tokens'}",
-            lambda: programs.lower_step(self.compiled, bucket, self.pages, self.placement, self.vocab),
-        )
-
-    def _read_program(self) -> jax.stages.Compiled:
-        return self._compile(
-            "read", "log-probs", lambda: programs.lower_read(self.compiled, self.placement, self.vocab)
-        )
-
-    def _copy_program(self, group: int) -> jax.stages.Compiled:
-        return self._compile(group, "page copies", lambda: programs.lower_copy(self.placement, self.pages, group))
-
-    def _fill_program(self) -> jax.stages.Compiled:
-        return self._compile("fill", "adapter loading", lambda: programs.lower_fill(self.placement))
-
-    def _compile(self, key: Hashable, what: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
-        if key not in self._programs:
-            self._progress(f"Compiling {what}", 0, 1)
-            self._programs[key] = self.placement.compile(lower())
-            self._progress(f"Compiling {what}", 1, 1)
-            self.compilations += 1
-        return self._programs[key]
+def _in_parts(candidates: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Split candidates into as many rows as they need. A read with none still takes a row, for its top tokens."""
+    return [candidates[at : at + READ_CANDIDATES] for at in range(0, max(len(candidates), 1), READ_CANDIDATES)]

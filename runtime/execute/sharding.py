@@ -1,4 +1,4 @@
-"""Find the devices for a model, and cut each weight into their shares."""
+"""Finds the devices for a model, and cuts each weight into their shares."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ from tomlm.core.formats.matrix import Matrix
 
 
 def find_mesh(manifest: Manifest) -> Mesh:
-    """Neighbours along `tp` talk the most, and are on one host where they can be."""
+    """Arrange the devices so that neighbours along `tp`, which talk the most, are on one host where they can be."""
     devices, hosts = jax.devices(), jax.process_count()
     if manifest.devices > len(devices) or (hosts > 1 and manifest.devices != len(devices)):
         raise TomlmError(
@@ -24,7 +24,7 @@ def find_mesh(manifest: Manifest) -> Mesh:
 
 
 def cut(weight: Any, info: WeightInfo, manifest: Manifest, device: int) -> Any:
-    """The share of a durable weight that the mesh's `device`-th device holds."""
+    """The share of a canonical weight that the mesh's `device`-th device holds."""
     place = {"ep": (device // manifest.tp, manifest.ep), "tp": (device % manifest.tp, manifest.tp)}
     for split in info.splits:
         ranges = split.ranges(*place[split.over])

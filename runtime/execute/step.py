@@ -1,4 +1,4 @@
-"""The programs that the device runs: a step, a reading of log-probs, a page's copy and an adapter's load."""
+"""The two programs that run the model: a step, and a reading of log-probs. Both are lowered from abstract arguments."""
 
 import dataclasses
 import functools
@@ -9,161 +9,137 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tomlm.core.contract.compiled import Cache, CompiledSpec, Function
-from tomlm.core.contract.manifest import Bucket
-from tomlm.core.kernels.cpu.sampler import sampler_for
+from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec, Weights
+from tomlm.core.contract.manifest import Bucket, Phase
 from tomlm.core.kernels.sampling import SETTINGS, LogitEdits
 from tomlm.core.kernels.xla.sampler import Sampler
+from tomlm.runtime.execute.logit_edits import abstract_edits
 from tomlm.runtime.execute.packing import BufferLayout
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
-from tomlm.runtime.schedule.scheduler import MAX_BURST
+from tomlm.runtime.request import MAX_TOP_LOGPROBS
+from tomlm.runtime.schedule.policy import MAX_BURST
 
 READ_ROWS, READ_CANDIDATES = 64, 256
+"""The size of one reading. Artifacts hold a head that was exported for `READ_ROWS` rows, so that must not change."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Model:
-    """What a program closes over. Weights and adapters come as a flat list, which is quickest to dispatch."""
+class _Closure:
+    """What a program closes over. It takes weights and adapters as a flat list, which is quickest to dispatch."""
 
-    forward: Function
-    head: Function
-    inputs: tuple[str, ...]
+    compiled: CompiledSpec
     tree: Any
     sampler: Sampler
 
-
-def abstract_edits(placement: Placement, rows: int, vocab: int) -> LogitEdits:
-    return LogitEdits(
-        placement.abstract((rows, -(-vocab // 32)), np.uint32),
-        placement.abstract((rows, vocab), np.uint16),
-        placement.abstract((rows, 2, MAX_LOGIT_BIASES), np.int32),
-    )
+    def logits(self, weights: Weights, hidden: Array, live: Array) -> Array:
+        outputs, _ = self.compiled.functions["head"](weights, {}, (), {"hidden": hidden, "live": live})
+        return outputs["logits"]
 
 
-def abstract_results(placement: Placement) -> jax.ShapeDtypeStruct:
-    """The same for every bucket, since a step's results are an input of the next."""
-    rows = max(MAX_BURST, *(bucket.sequences for bucket in placement.manifest.buckets))
-    return placement.abstract((rows, 2 + 2 * MAX_TOP_LOGPROBS), np.int32)
+def abstract_last_tokens(placement: Placement) -> jax.ShapeDtypeStruct:
+    """The token that each row of the last step sampled. Every bucket takes this array and overwrites it."""
+    return placement.abstract((max(MAX_BURST, *(bucket.sequences for bucket in placement.manifest.buckets)),), np.int32)
+
+
+def resolve_in_flight(tokens: Int[Array, "*shape"], last_tokens: Int[Array, " most"]) -> Int[Array, "*shape"]:
+    """Replace each `~row` with the token that this row of the last step sampled."""
+    return jnp.where(tokens < 0, last_tokens[jnp.maximum(~tokens, 0)], tokens)
 
 
 def lower_step(
     compiled: CompiledSpec, bucket: Bucket, pages: tuple[int, ...], placement: Placement, vocab: int | None = None
 ) -> jax.stages.Lowered:
-    """Forward pass, head and sampler for one bucket, from abstract arguments. Compile it with `placement.compile`."""
-    leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
-    decoding, layout = bucket.phase == "decode", BufferLayout.of(compiled.manifest, bucket)
+    """Lower the forward pass, the head and the sampler for one bucket. Compile the result with `placement.compile`."""
     vocab = vocab or compiled.manifest.vocab_size
-    sampler = sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS)
-    model = _Model(
-        compiled.functions[bucket.phase],
-        compiled.functions["head"],
-        tuple(compiled.manifest.programs[bucket.phase].inputs),
-        tree,
-        sampler,
-    )
+    closure, leaves = _close_over(compiled, placement, vocab)
+    layout = BufferLayout.of(compiled.manifest, bucket)
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
     edits = abstract_edits(placement, bucket.sequences, vocab)
     # JAX keeps a function's programs as long as the function lives, so each gets its own, which ends with the model.
-    step = jax.jit(functools.partial(_step, model, layout, decoding), donate_argnames="cache")
-    return placement.lower(step, leaves, cache, buffer, abstract_results(placement), edits)
+    step = jax.jit(functools.partial(_step, closure, bucket.phase, layout), donate_argnames=("cache", "last_tokens"))
+    return placement.lower(step, leaves, cache, abstract_last_tokens(placement), buffer, edits)
 
 
 def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.stages.Lowered:
-    """Log-probs for a block of hidden rows. A whole prompt's logits could take gigabytes."""
-    leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
+    """Lower the head and the log-probs for a block of hidden rows. A whole prompt's logits could take gigabytes."""
+    closure, leaves = _close_over(compiled, placement, vocab)
     hidden = placement.abstract((READ_ROWS, compiled.manifest.hidden_size), np.float32)
     candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
-    flags = placement.abstract((), np.bool_), placement.abstract((), np.int32)
-    model = _Model(
-        compiled.functions["prefill"],
-        compiled.functions["head"],
-        (),
-        tree,
-        sampler_for(placement.kernels, vocab, MAX_TOP_LOGPROBS),
-    )
-    read = jax.jit(functools.partial(_read, model, placement.kernels.activation_dtype))
-    return placement.lower(read, leaves, hidden, candidates, *flags)
+    wants_top, live = placement.abstract((), np.bool_), placement.abstract((), np.int32)
+    return placement.lower(jax.jit(functools.partial(_read, closure)), leaves, hidden, candidates, wants_top, live)
 
 
-def lower_copy(placement: Placement, pages: tuple[int, ...], group: int) -> jax.stages.Lowered:
-    page = placement.abstract((), np.int32)
-    return placement.lower(_copy_page, placement.page_axis, placement.abstract_cache(pages)[group], page, page)
-
-
-def lower_fill(placement: Placement) -> jax.stages.Lowered:
-    slots = placement.abstract_adapters()
-    factors = jax.tree.map(lambda leaf: placement.abstract(leaf.shape[1:], leaf.dtype), slots)
-    return placement.lower(_fill_slot, slots, factors, placement.abstract((), np.int32))
+def _close_over(compiled: CompiledSpec, placement: Placement, vocab: int) -> tuple[_Closure, list[Any]]:
+    leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
+    return _Closure(compiled, tree, placement.kernels.sampler(vocab, MAX_TOP_LOGPROBS)), leaves
 
 
 def _step(
-    model: _Model,
+    closure: _Closure,
+    phase: Phase,
     layout: BufferLayout,
-    decoding: bool,
     leaves: list[Array],
     cache: Cache,
+    last_tokens: Int[Array, " most"],
     buffer: Int[Array, " size"],
-    previous: Int[Array, "most results"],
     edits: LogitEdits,
-) -> tuple[Int[Array, "most results"], Float[Array, "tokens hidden"] | None, Cache]:
-    weights, adapters = jax.tree.unflatten(model.tree, leaves)
+) -> tuple[Cache, Int[Array, " most"], Int[Array, "rows results"], Arrays]:
+    """Return the new cache and last tokens, the sampler's results, and the program's outputs."""
+    weights, adapters = jax.tree.unflatten(closure.tree, leaves)
     fields = layout.views(buffer)
-    given, live = fields["tokens"], fields["live"][0]
-    tokens = jnp.where(given < 0, previous[jnp.maximum(~given, 0), 0], given)
+    live = fields["live_rows"][0]
 
-    def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Array, Cache]:
-        inputs = {name: fields[name] for name in model.inputs} | {"tokens": jnp.maximum(tokens, 0)}
+    def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Arrays, Cache]:
+        """Run the step as it would be after `ahead` more tokens."""
+        inputs = {name: fields[name] for name in closure.compiled.manifest.programs[phase].inputs}
+        inputs["tokens"] = jnp.maximum(tokens, 0)  # A row that failed runs on until the host hears of it.
         inputs |= {name: fields[name] + ahead for name in ("lengths", "total_lengths")}
-        outputs, cache = model.forward(weights, adapters, cache, inputs)
-        hidden = outputs["hidden"]
-        logits = model.head(weights, {}, (), {"hidden": hidden[fields["rows"]], "live": live})[0]["logits"]
+        outputs, cache = closure.compiled.functions[phase](weights, adapters, cache, inputs)
+        logits = closure.logits(weights, outputs["hidden"][fields["row_tokens"]], live)
         settings = fields["settings"] + ahead * np.array([[name == "position" for name in SETTINGS]], np.int32)
-        return model.sampler.sample(logits, settings, edits, live), hidden, cache
+        return closure.sampler.sample(logits, settings, edits, live), outputs, cache
 
-    if not layout.bursts:
-        results, hidden, cache = run(tokens, cache, 0)
-        return jnp.pad(results, ((0, len(previous) - len(results)), (0, 0))), None if decoding else hidden, cache
+    tokens = resolve_in_flight(fields["tokens"], last_tokens)
+    outputs: Arrays = {}
+    if layout.bursts:
+        results, cache = _burst(run, tokens, cache, fields)
+    else:
+        results, outputs, cache = run(tokens, cache, 0)
+    if phase == "decode":  # Only reads need the final hidden states, and a step with reads is a prefill.
+        outputs = {name: array for name, array in outputs.items() if name != "hidden"}
+    return cache, jnp.pad(results[:, 0], (0, len(last_tokens) - len(results))), results, outputs
 
-    # Each result also fills the rows after its own, so the last row always holds the latest token.
+
+def _burst(run: Any, token: Int[Array, " 1"], cache: Cache, fields: Arrays) -> tuple[Int[Array, "rows results"], Cache]:
+    """Decode a lone sequence until the burst is done or a stop id is sampled.
+
+    Each result also fills the rows after its own, so the last row always holds the latest token.
+    """
+
     def goes_on(state: tuple[Array, Array, Cache]) -> Array:
         done, results, _ = state
-        is_sampled = (done > 0) | (given[0] < 0)
-        return jnp.logical_and(done < fields["burst"][0], ~(is_sampled & (results[-1, 0] == fields["stops"]).any()))
+        was_sampled = (done > 0) | (fields["tokens"][0] < 0)  # A stop id in the prompt stops nothing.
+        has_stopped = was_sampled & (results[-1, 0] == fields["stop_ids"]).any()
+        return jnp.logical_and(done < fields["burst"][0], ~has_stopped)
 
     def decode(state: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
         done, results, cache = state
         result, _, cache = run(results[-1:, 0], cache, done)
-        return done + 1, jnp.where(jnp.arange(len(results))[:, None] >= done, result, results), cache
+        return done + 1, jnp.where(jnp.arange(MAX_BURST)[:, None] >= done, result, results), cache
 
-    _, results, cache = jax.lax.while_loop(goes_on, decode, (jnp.int32(0), jnp.full_like(previous, tokens[0]), cache))
-    return results, None, cache
+    start = jnp.full((MAX_BURST, 2 + 2 * MAX_TOP_LOGPROBS), token[0])
+    _, results, cache = jax.lax.while_loop(goes_on, decode, (jnp.int32(0), start, cache))
+    return results, cache
 
 
 def _read(
-    model: _Model,
-    dtype: Any,
+    closure: _Closure,
     leaves: list[Array],
     hidden: Float[Array, "rows hidden"],
     candidates: Int[Array, "rows candidates"],
     wants_top: Bool[Array, ""],
     live: Int[Array, ""],
 ) -> Int[Array, "rows results"]:
-    weights, _ = jax.tree.unflatten(model.tree, leaves)
-    logits = model.head(weights, {}, (), {"hidden": hidden.astype(dtype), "live": live})[0]["logits"]
-    return model.sampler.score(logits, candidates, wants_top, live)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="arrays")
-def _copy_page(
-    axis: int, arrays: tuple[Array, ...], source: Int[Array, ""], target: Int[Array, ""]
-) -> tuple[Array, ...]:
-    pages = (jax.lax.dynamic_index_in_dim(array, source, axis) for array in arrays)
-    return tuple(
-        jax.lax.dynamic_update_index_in_dim(a, page, target, axis) for a, page in zip(arrays, pages, strict=True)
-    )
-
-
-@functools.partial(jax.jit, donate_argnames="slots")
-def _fill_slot(slots: Any, factors: Any, slot: Int[Array, ""]) -> Any:
-    return jax.tree.map(lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, slot, 0), slots, factors)
+    weights, _ = jax.tree.unflatten(closure.tree, leaves)
+    dtype = closure.compiled.manifest.programs["head"].inputs["hidden"].dtype
+    return closure.sampler.score(closure.logits(weights, hidden.astype(dtype), live), candidates, wants_top, live)

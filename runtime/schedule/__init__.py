@@ -1,1 +1,1 @@
-"""Decides which tokens run next, and in which pages. This is plain Python, with no JAX."""
+"""Decides which tokens run next, and in which pages. It uses no JAX, so it can be tested with no model."""

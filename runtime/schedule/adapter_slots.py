@@ -1,4 +1,4 @@
-"""Which adapter is in which slot."""
+"""Keeps track of which adapter is in which of the device's slots."""
 
 from collections import OrderedDict
 
@@ -16,7 +16,7 @@ class AdapterSlots:
         self._loads: dict[int, Adapter] = {}
 
     def acquire(self, adapter: Adapter, in_use: set[int]) -> int | None:
-        """The adapter's slot, or None while all are in use by others."""
+        """Return the adapter's slot, or None while all are in use by others."""
         if adapter.digest not in self._residents:
             slot = len(self._residents)
             if slot == self.count:
@@ -29,10 +29,10 @@ class AdapterSlots:
         return self._residents[adapter.digest][0]
 
     def grow(self, count: int) -> None:
-        """The device has new, empty slots."""
+        """Note that the device has this many slots now, all empty, so each resident is loaded again."""
         self.count, self._loads = count, dict(self._residents.values())
 
     def take_loads(self) -> dict[int, Adapter]:
-        """What the device must put in its slots before the next step."""
+        """Hand over what the device must put in its slots before the next step."""
         loads, self._loads = self._loads, {}
         return loads

@@ -1,101 +1,67 @@
-"""The host's half of sampling: one sample's options and history, turned into the sampler's arrays."""
+"""One sample's options, in the form that the sampler takes them."""
 
 import dataclasses
+import functools
 import hashlib
 
 import numpy as np
-from jaxtyping import Int, Int32, UInt16, UInt32
+from jaxtyping import Int32
 
-from tomlm.core.kernels.sampling import REAL_SETTINGS
-from tomlm.runtime.request import Grammar, Sampling
+from tomlm.core.kernels.sampling import REAL_SETTINGS, SETTINGS
+from tomlm.runtime.request import Request
 
 TINY, HUGE = 1e-30, 1e30
+"""Options are clipped to these sizes, which float32 can hold."""
 
 
-@dataclasses.dataclass(eq=False)
-class Rules:
-    """Each `write` method fills one row for the next token, and one more after each token of the draft."""
-
-    sampling: Sampling
+@dataclasses.dataclass(frozen=True, eq=False)
+class SamplerState:
+    settings: bytes
+    """The sampler's int32 settings, but for the last one, which is the position."""
+    biases: Int32[np.ndarray, "2 biases"] | None
+    """The tokens of `logit_bias` and the bits of their biases, if there are any."""
     prompt_length: int
-    seed: int
-    sample: int = 0
-    top_logprobs: int = 0
-    stop_ids: frozenset[int] = frozenset()
-    grammar: Grammar | None = None
+    stop_ids: frozenset[int]
+    top_logprobs: int
+    no_repeat_ngram_size: int
+    has_penalty: bool
+    has_grammar: bool
 
-    def __post_init__(self) -> None:
-        sampling = self.sampling
-        self.is_penalised = bool(
-            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        )
-        self.is_masked = self.grammar is not None or sampling.no_repeat_ngram_size > 0
-        self.needs_tokens = self.is_penalised or self.is_masked
-        self.error: Exception | None = None
-        """Why nothing was allowed, if the grammar failed."""
+    @classmethod
+    def of(cls, request: Request, seed: int, sample: int) -> "SamplerState":
+        """The state for the request's sample of this number. Each sample draws its own noise from the seed."""
+        sampling = request.sampling
         is_greedy = sampling.temperature == 0 or sampling.top_k == 1
         reals = {name: getattr(sampling, name) for name in REAL_SETTINGS}
         reals["temperature"] = 0 if is_greedy else max(sampling.temperature, TINY)
-        wholes = np.array([0 if is_greedy else min(sampling.top_k, 2**30), self.top_logprobs], np.int32)
-        key = np.frombuffer(hashlib.sha256(f"{self.seed:x} {self.sample}".encode()).digest()[:8], "<i4")
-        self.settings = np.concatenate([_bits(list(reals.values())), wholes, key])
-        """All of the sampler's settings but the last, the position."""
+        top_k = 0 if is_greedy else min(sampling.top_k, 2**30)
+        key = np.frombuffer(hashlib.sha256(f"{seed:x} {sample}".encode()).digest()[:8], "<i4")
+        settings = np.array([*_float_bits(list(reals.values())), top_k, request.top_logprobs, *key], np.int32)
+        biases = sampling.logit_bias
+        return cls(
+            settings=settings.tobytes(),
+            biases=np.array([list(biases), _float_bits(list(biases.values()))], np.int32) if biases else None,
+            prompt_length=len(request.prompt_ids),
+            stop_ids=request.stop_ids,
+            top_logprobs=request.top_logprobs,
+            no_repeat_ngram_size=sampling.no_repeat_ngram_size,
+            has_penalty=(
+                sampling.repetition_penalty != 1 or sampling.presence_penalty != 0 or sampling.frequency_penalty != 0
+            ),
+            has_grammar=request.new_grammar is not None,
+        )
 
-    def write_biases(self, out: Int32[np.ndarray, "rows 2 biases"]) -> None:
-        biases = self.sampling.logit_bias
-        out[:, 0, : len(biases)], out[:, 1, : len(biases)] = list(biases), _bits(list(biases.values()))
+    def for_drafting(self) -> "SamplerState":
+        """The same options and noise, with no grammar and no top log-probs."""
+        settings = np.frombuffer(self.settings, np.int32).copy()
+        settings[SETTINGS.index("top_logprobs")] = 0
+        return dataclasses.replace(self, settings=settings.tobytes(), top_logprobs=0, has_grammar=False)
 
-    def write_counts(self, tokens: list[int], draft: list[int], out: UInt16[np.ndarray, "rows vocab"]) -> None:
-        vocab, history = out.shape[1], np.array(tokens + draft)
-        for drafted, row in enumerate(out):
-            seen = history[: len(tokens) + drafted]
-            row[seen[seen < vocab]] = 1
-            generated = seen[self.prompt_length :]
-            ids, times = np.unique(generated[generated < vocab], return_counts=True)
-            row[ids] = np.minimum(times + 1, 2**16 - 1)
-
-    def write_allowed(self, tokens: list[int], draft: list[int], out: UInt32[np.ndarray, "rows words"]) -> None:
-        if self.grammar is not None:
-            out[:] = 0
-            try:
-                self._walk_grammar(self.grammar, draft, out)
-            except Exception as error:  # The sampler then fails this request, and no other.
-                out[:], self.error = 0, error
-        if size := self.sampling.no_repeat_ngram_size:
-            history = np.array(tokens + draft)
-            for drafted, row in enumerate(out):
-                banned = _completing_a_repeat(history[: len(tokens) + drafted], size)
-                banned = banned[banned < 32 * len(row)]
-                np.bitwise_and.at(row, banned >> 5, ~(1 << (banned & 31)).astype(np.uint32))
-
-    def _walk_grammar(self, grammar: Grammar, draft: list[int], out: UInt32[np.ndarray, "rows words"]) -> None:
-        """Rows after a stop, or after a token that can't be sampled, are never read."""
-        walked = 0
-        for row, token in zip(out, [*draft, None], strict=True):
-            words = grammar.allowed()[: len(row)]
-            row[: len(words)] = words
-            if (
-                token is None
-                or token in self.stop_ids
-                or token >= 32 * len(row)
-                or not row[token >> 5] >> (token & 31) & 1
-            ):
-                break
-            grammar.advance(token)
-            walked += 1
-        if walked:
-            grammar.rewind(walked)
+    @functools.cached_property
+    def is_masked(self) -> bool:
+        """Whether the host works out which tokens are allowed, for which it must know the token before."""
+        return self.has_grammar or self.no_repeat_ngram_size > 0
 
 
-def _completing_a_repeat(history: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " banned"]:
-    """The tokens that would make the last `size` tokens a run that has occurred before."""
-    starts = np.arange(max(len(history) - size + 1, 0))
-    for offset in range(size - 1):
-        if not len(starts):
-            break
-        starts = starts[history[starts + offset] == history[len(history) - size + 1 + offset]]
-    return history[starts + size - 1] if len(starts) else starts
-
-
-def _bits(values: list[float]) -> Int32[np.ndarray, " values"]:
+def _float_bits(values: list[float]) -> Int32[np.ndarray, " values"]:
     return np.clip(np.array(values, np.float64), -HUGE, HUGE).astype(np.float32).view(np.int32)

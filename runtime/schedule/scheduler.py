@@ -1,295 +1,369 @@
-"""Decides what each step runs. Plain Python: it touches no array, reads no clock and draws no random number.
+"""Decides what each step runs. It reads no clock and draws no random number, so a run can be repeated exactly.
 
-Invariants, which `check` asserts:
-- A sequence is running, waiting, or a follower of one that is. Only running ones hold pages or an adapter slot.
-- The references to each page are exactly the running sequences' holdings.
-- No step writes to a page that another sequence holds, or that the prefix cache offers.
+`Scheduler.check` asserts these invariants:
+- A sequence is running, waiting, or yet to be forked from one that is. Only running ones hold pages or an adapter slot.
+- The references to each page are exactly those in the running sequences' block tables.
 
-Sequences are served oldest first and preempted youngest first, and any one of them fits the pool, so all finish.
+No step writes to a page that another sequence holds, or that the prefix cache offers.
 """
 
 import bisect
-import dataclasses
-from collections import OrderedDict
+from collections import OrderedDict, abc
+from typing import NamedTuple
 
-from tomlm.core.contract.manifest import Bucket, Manifest
-from tomlm.runtime.request import Adapter
+from tomlm.core.contract.manifest import Manifest
+from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT, AdapterSlots
 from tomlm.runtime.schedule.cache.groups import Extent
-from tomlm.runtime.schedule.cache.ledger import Ledger
-from tomlm.runtime.schedule.sequence import Read, Sequence
+from tomlm.runtime.schedule.cache.manager import KVCacheManager
+from tomlm.runtime.schedule.penalty_counts import PenaltyCounts
+from tomlm.runtime.schedule.policy import Policy
+from tomlm.runtime.schedule.sequence import Sequence
+from tomlm.runtime.schedule.step import Chunk, ScheduledStep
+from tomlm.runtime.schedule.work import WorkItem
 
-MAX_BURST, MAX_BURST_STOPS = 8, 16
-BURST_BYTES = 2**31
-"""A burst reads at most this much of weights, which keeps it to about a tenth of a second."""
-
-
-def longest_burst(manifest: Manifest) -> int:
-    """How many tokens one step may decode for a lone sequence.
-
-    A CPU's cores are the host's too, so there the cost of a dispatch can't be hidden. It can only be shared.
-    """
-    can_burst = manifest.profile.is_host and Bucket(phase="decode", tokens=1, sequences=1) in manifest.buckets
-    return max(min(BURST_BYTES // manifest.weight_bytes, MAX_BURST), 1) if can_burst else 1
+Drafts = abc.Mapping[WorkItem, abc.Sequence[int]]
+"""Guesses at some sequences' next tokens, for a step to verify."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Chunk:
-    """One sequence's part of a step."""
+class Decoding(NamedTuple):
+    """A sequence that could take a draft."""
 
-    sequence: Sequence
-    start: int
-    tokens: list[int]
-    """A negative one, `~row`, stands for what that row of the step before samples."""
-    horizon: int
-    rows: int
-    """A token is sampled after each of the last `rows` tokens."""
-    reads: list[Read]
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.tokens)
-
-    @property
-    def draft(self) -> list[int]:
-        return self.tokens[len(self.tokens) - self.rows + 1 :]
+    item: WorkItem
+    tokens: abc.Sequence[int]
+    """The tokens that the host knows. This view is valid until the scheduler is next changed."""
+    room: int
+    """The length of the longest draft that it could take."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    bucket: Bucket
-    chunks: list[Chunk]
-    copies: list[tuple[int, int, int]]
-    """Group, source page and destination page, to copy in order before the step runs."""
-    loads: dict[int, Adapter]
-    burst: int = 1
-    """Above 1, the device goes on decoding the one chunk until it has this many tokens, or a stop."""
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether the next step can be planned only when this one's tokens are on the host."""
-        return any(
-            chunk.rows > 1 or (chunk.rows and chunk.sequence.rules is not None and chunk.sequence.rules.needs_tokens)
-            for chunk in self.chunks
-        )
+class Usage(NamedTuple):
+    running: int
+    waiting: int
+    pages: int
+    adapters: int
 
 
 class Scheduler:
-    """At most one step may be outstanding, its tokens not yet passed to `accept`, when `plan` is called."""
+    """Turns work items into steps. When `plan` is called, at most one earlier step may be yet to reach `accept`."""
 
     def __init__(self, manifest: Manifest, pages: tuple[int, ...]) -> None:
-        self.ledger = Ledger(manifest.cache_groups, pages)
-        self.slots = AdapterSlots(manifest.adapter_slots)
-        self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.preemptions = self.reused_tokens = 0
-        self._threshold, self._longest_burst = manifest.prefill_again_past, longest_burst(manifest)
-        self._buckets = sorted(manifest.buckets, key=lambda bucket: bucket.tokens)
-        largest = [bucket for bucket in self._buckets if bucket.phase == "prefill"][-1]
-        self.max_tokens, self.max_rows = largest.tokens, largest.sequences
+        self.policy = Policy(manifest)
+        self.preemptions = self.prefix_hit_tokens = 0
+        self._cache_groups, self._pages = manifest.cache_groups, pages
+        self._prefill_again_past = manifest.prefill_again_past
+        self._cache = KVCacheManager(self._cache_groups, pages)
+        self._adapters = AdapterSlots(manifest.adapter_slots)
+        self._counts = PenaltyCounts(self.policy.max_rows)
+        self._sequences: dict[WorkItem, Sequence] = {}
+        self._running: list[Sequence] = []
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+    def add(self, items: abc.Sequence[WorkItem], shared: int = 0) -> None:
+        """Queue items whose first `shared` tokens are the same. The first runs those, and the others fork from it."""
+        for item in items:
+            allocation = self._cache.new_allocation(item, self._hash_seed(item, len(item.prompt)))
+            self._sequences[item] = Sequence(item, list(item.prompt), len(item.prompt), allocation)
+        first, *forks = (self._sequences[item] for item in items)
+        first.forks, first.fork_at = forks, shared
+        self._waiting[first] = None
 
-    def remove(self, sequence: Sequence) -> None:
-        """Forget a sequence, and any followers that it still has."""
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        elif sequence.lease is not None:
+    def remove(self, item: WorkItem) -> None:
+        """Forget an item, if it is known. Items that have not forked yet may only be removed all together."""
+        sequence = self._sequences.pop(item, None)
+        if sequence is None:
+            return
+        if sequence in self._waiting:
+            del self._waiting[sequence]
+        elif sequence in self._running:
             self._evict(sequence)
-        sequence.lease = None
 
-    def plan(self, may_burst: bool = False) -> Step | None:
-        """The next step, with its pages reserved, or None if nothing can run."""
-        if self._threshold is not None:
-            for sequence in self.running[::-1]:
-                if sequence.wanted and sequence.lease is not None and sequence.lease.salt != self._salt(sequence):
-                    self._requeue(sequence)
-        chunks: list[Chunk] = []
-        tokens = rows = index = 0
-        while tokens < self.max_tokens and rows < self.max_rows and (index < len(self.running) or self._admit(chunks)):
-            sequence = self.running[index]
-            index += 1
-            if not sequence.wanted:
-                continue
-            chunk = self._place(sequence, self.max_tokens - tokens, self.max_rows - rows)
-            if chunk is None:
-                if index > 1:
-                    break
-                index = 0  # It was alone, and starts again in an empty pool.
-                continue
-            chunks.append(chunk)
-            tokens, rows = tokens + len(chunk.tokens), rows + max(chunk.rows, 1)
-        if not chunks:
+    def plan(self, drafts: Drafts | None = None, may_burst: bool = False) -> ScheduledStep | None:
+        """Choose the next step and reserve its pages. Return None if nothing can run."""
+        self._requeue_outdated()
+        placed = self._fill_step(drafts or {})
+        if not placed:
             return None
-        burst = self._burst(chunks[0]) if may_burst and tokens == len(self.running) == 1 and not self.waiting else 1
-        self._advance(chunks, burst)
-        bucket = self._bucket(chunks, tokens, rows)
-        return Step(bucket, chunks, self.ledger.take_copies(), self.slots.take_loads(), burst)
+        return self._commit(placed, self._reserve_burst(*placed[0]) if may_burst else 1)
 
-    def room(self, sequence: Sequence) -> int:
-        """How many tokens after its present ones a sequence may run in the same step."""
-        room = sequence.limit - sequence.length - 1
-        if self._threshold is not None and sequence.length <= self._threshold:
-            return min(room, self._threshold - sequence.length)  # Past it, the cached tokens mean something else.
-        return room
-
-    def accept(self, chunk: Chunk, tokens: list[int]) -> None:
-        """Record the tokens that a chunk gave, and take back what it cached of a rejected draft."""
-        sequence = chunk.sequence
-        sequence.tokens += tokens
-        sequence.unseen -= 1
+    def accept(self, chunk: Chunk, tokens: abc.Sequence[Token]) -> None:
+        """Record that a chunk has run, and the tokens to keep from it. A burst's tokens are given one at a time."""
+        sequence = self._sequences[chunk.item]
+        if chunk.reads:
+            sequence.reads_answered += len(chunk.reads)
+        if chunk.rows:
+            for token in tokens:
+                sequence.tokens.append(token.id)
+            sequence.length += len(tokens) - 1  # One was counted when the chunk was planned.
         if chunk.rows > 1:
-            self.truncate(sequence, len(sequence.tokens) - 1)
+            self._truncate(sequence, len(sequence.tokens) - 1)  # The rest of the draft was rejected.
 
-    def truncate(self, sequence: Sequence, length: int) -> None:
-        if sequence.lease is not None and length < sequence.cached:
-            self.ledger.truncate(sequence.lease, length)
-            sequence.cached = length
+    def rewrite(self, item: WorkItem, tokens: list[int], tentative: int) -> None:
+        """Replace a sequence's tokens, of which a later call may change the last `tentative`. It then samples again."""
+        sequence = self._sequences[item]
+        same = len(sequence.tokens) - sequence.tentative
+        while same < min(len(tokens), len(sequence.tokens)) and tokens[same] == sequence.tokens[same]:
+            same += 1
+        self._truncate(sequence, min(same, len(tokens) - 1))
+        sequence.tokens, sequence.length, sequence.tentative = tokens.copy(), len(tokens), tentative
+
+    def restart(self) -> None:
+        """Start over after the device has lost its state and its pending steps. Each sequence is prefilled again."""
+        for sequence in reversed(self._running.copy()):
+            self._requeue(sequence)
+        for sequence in self._sequences.values():
+            sequence.length, sequence.reads_planned = len(sequence.tokens), sequence.reads_answered
+        self._cache = KVCacheManager(self._cache_groups, self._pages)
+        self._adapters = AdapterSlots(self._adapters.count)
+
+    def grow_adapter_slots(self, count: int) -> None:
+        """Note that the device has this many adapter slots now, all of them empty."""
+        self._adapters.grow(count)
+
+    def decoding(self) -> list[Decoding]:
+        """The sequences whose next step samples from one new token."""
+        return [
+            Decoding(sequence.item, sequence.tokens, self._room(sequence))
+            for sequence in self._running
+            if sequence.item.sampler is not None and sequence.runnable == 1 and not sequence.forks
+        ]
+
+    def is_waiting(self, item: WorkItem) -> bool:
+        return self._sequences[item] in self._waiting
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def usage(self) -> Usage:
+        """What is in use now. Any thread may call this."""
+        running = self._running.copy()
+        adapters = {sequence.adapter_slot for sequence in running} - {NO_SLOT}
+        return Usage(len(running), len(self._waiting), self._cache.pages_held, len(adapters))
 
     def check(self) -> None:
-        assert len(set(self.running)) == len(self.running)
-        assert not self.waiting.keys() & set(self.running)
-        assert all(sequence.cached == 0 and sequence.slot == NO_SLOT for sequence in self.waiting)
-        self.ledger.check([sequence.lease for sequence in (*self.running, *self.waiting) if sequence.lease is not None])
+        queued = [*self._running, *self._waiting]
+        unforked = [fork for sequence in queued for fork in sequence.forks]
+        assert sorted(map(id, queued + unforked)) == sorted(map(id, self._sequences.values()))
+        assert all(sequence.cached == 0 and sequence.adapter_slot == NO_SLOT for sequence in self._waiting)
+        self._cache.check([sequence.allocation for sequence in self._running])
 
-    def _admit(self, chunks: list[Chunk]) -> bool:
-        """Start the sequence that has waited longest, if it has room to reach its present length."""
-        sequence = next(iter(self.waiting), None)
-        if sequence is None or sequence.unseen or not sequence.wanted:
+    def _fill_step(self, drafts: Drafts) -> list[tuple[Sequence, Chunk]]:
+        """Give a chunk to each running sequence in turn, and then start waiting ones, until the step is full."""
+        placed: list[tuple[Sequence, Chunk]] = []
+        running, index = self._running, 0
+        tokens_left, rows_left = self.policy.max_tokens, self.policy.max_rows
+        while tokens_left and rows_left and (index < len(running) or self._admit(placed)):
+            sequence = running[index]
+            index += 1
+            chunk = _steady_decode(sequence)
+            if chunk is None:
+                if not sequence.runnable:
+                    continue
+                chunk = self._place(sequence, drafts.get(sequence.item, ()), tokens_left, rows_left)
+            if chunk is not None:
+                placed.append((sequence, chunk))
+                tokens_left -= len(chunk.tokens)
+                rows_left -= chunk.rows or 1
+            elif running:
+                break
+            else:
+                index = 0  # It was alone and preempted itself, so it starts again in an empty pool.
+        return placed
+
+    def _place(self, sequence: Sequence, draft: abc.Sequence[int], tokens_left: int, rows_left: int) -> Chunk | None:
+        """Reserve pages for a sequence's next chunk, preempting others for them. Return None if it is preempted."""
+        item, start, stop = sequence.item, sequence.cached, self._chunk_stop(sequence, tokens_left)
+        sampler = item.sampler if stop == sequence.length else None
+        draft = draft[: min(start + tokens_left - stop, rows_left - 1)] if sampler else ()
+        settled = min(start, max(sequence.length - sequence.tentative - 1, 0))
+        while not self._cache.reserve(sequence.allocation, Extent(start, stop + len(draft), settled, item.max_length)):
+            if draft:
+                draft = ()
+                continue
+            victim = self.policy.next_to_preempt(self._running)
+            self._requeue(victim)
+            self.preemptions += 1
+            if victim is sequence:
+                return None
+        in_flight = [~sequence.result_row] if stop > len(sequence.tokens) else []
+        first_read = sequence.reads_planned
+        sequence.reads_planned = bisect.bisect_left(item.reads, stop, first_read, key=lambda read: read.position)
+        return Chunk(
+            item=item,
+            start=start,
+            stop=stop + len(draft),
+            tokens=(*sequence.tokens[start:stop], *in_flight, *draft),
+            total_length=sequence.length,
+            rows=1 + len(draft) if sampler else 0,
+            block_rows=sequence.allocation.block_rows,
+            adapter_slot=sequence.adapter_slot,
+            prefix_hit=sequence.prefix_hit or 0,
+            reads=item.reads[first_read : sequence.reads_planned],
+            history=tuple(sequence.tokens) if sampler and sampler.no_repeat_ngram_size else (),
+        )
+
+    def _chunk_stop(self, sequence: Sequence, tokens_left: int) -> int:
+        start = sequence.cached
+        stop = min(sequence.fork_at if sequence.forks else sequence.length, start + tokens_left)
+        return self._cache.prefix.next_snapshot(sequence.allocation, start, stop, stop == start + tokens_left)
+
+    def _reserve_burst(self, sequence: Sequence, chunk: Chunk) -> int:
+        """How many tokens the step that starts with this chunk decodes."""
+        burst = min(self.policy.burst(self._running, len(self._waiting)), self._room(sequence) + 1)
+        if burst <= 1 or not chunk.rows or len(chunk.tokens) > 1:
+            return 1
+        extent = Extent(chunk.start, chunk.start + burst, chunk.start, chunk.item.max_length)
+        return burst if self._cache.reserve(sequence.allocation, extent) else 1
+
+    def _commit(self, placed: list[tuple[Sequence, Chunk]], burst: int) -> ScheduledStep:
+        """Count the step as run. Later steps queue behind it on the device, so they may rely on what it writes."""
+        chunks = [chunk for _, chunk in placed]
+        if burst > 1:  # It may have taken another page.
+            chunks = [chunks[0]._replace(block_rows=placed[0][0].allocation.block_rows)]
+        penalised, sampled_rows, is_masked = [], 0, False
+        for sequence, chunk in placed:
+            if chunk.rows and (sampler := chunk.item.sampler):
+                if sampler.has_penalty:
+                    penalised.append((sequence, sampled_rows, chunk.draft if chunk.rows > 1 else ()))
+                is_masked |= sampler.is_masked
+                sampled_rows += chunk.rows
+        count_updates = self._counts.update(penalised, sampled_rows) if penalised else None
+
+        prefix, row, tokens, sampling = self._cache.prefix, 0, 0, 0
+        for sequence, chunk in placed:
+            tokens += len(chunk.tokens)
+            sequence.cached = chunk.stop + burst - 1
+            if chunk.rows:
+                sequence.length += burst
+                sequence.result_row = row + burst - 1
+                row += chunk.rows
+                sampling += 1
+            if sequence.cached // prefix.block_size > sequence.allocation.published:
+                prefix.publish(sequence.allocation, sequence.tokens, sequence.cached)
+            if sequence.forks:
+                self._fork(sequence)
+
+        can_decode = tokens == len(chunks) and not any(chunk.reads for chunk in chunks)
+        return ScheduledStep(
+            bucket=self.policy.bucket(tokens, sampled_rows + len(chunks) - sampling, can_decode),
+            chunks=chunks,
+            page_copies=self._cache.take_copies(),
+            adapter_loads=self._adapters.take_loads(),
+            count_updates=count_updates,
+            is_masked=is_masked,
+            has_drafts=sampled_rows > sampling,
+            burst=burst,
+        )
+
+    def _admit(self, placed: list[tuple[Sequence, Chunk]]) -> bool:
+        """Start the next waiting sequence, if there is room for all the tokens that it has."""
+        sequence = self.policy.next_to_start(self._waiting)
+        if sequence is None or sequence.in_flight or not sequence.runnable:
             return False
-        if sequence.lease is None or sequence.lease.salt != self._salt(sequence):
-            # Part of a page is worth a copy only to a sequence that is all prefill.
-            sequence.lease = self.ledger.lease(self._salt(sequence), shares_parts=sequence.rules is None)
-        lease = sequence.lease
-        # A ring adopts only what it needs to go on, so it could not go back over adopted tokens.
-        most = sequence.fork_at if sequence.followers else sequence.length - sequence.tentative - 1
-        most = min(most, sequence.reads[0].position) if sequence.reads else most
-        reused = self.ledger.adopt(lease, sequence.tokens, most)
-        fits = self.ledger.has_room(lease, sequence.length, sequence.limit)
-        if not fits and not self.running:  # The pool holds the sequence, but not a copy of its prefix as well.
-            self.ledger.release(lease)
-            fits, reused = True, 0
-        slot = self._slot(sequence) if fits and not self._is_on_its_way(lease.names, reused, most, chunks) else None
+        item, prefix = sequence.item, self._cache.prefix
+        if self._is_outdated(sequence):
+            sequence.allocation = self._cache.new_allocation(item, self._hash_seed(item, sequence.length))
+        allocation, reusable = sequence.allocation, _reusable_tokens(sequence)
+        hit = prefix.adopt(allocation, sequence.tokens, reusable)
+        fits = self._cache.has_room(allocation, sequence.length, item.max_length)
+        if not fits and not self._running:  # The pool holds the sequence, but not a copy of its prefix as well.
+            self._cache.release(allocation)
+            fits, hit = True, 0
+        # If this step caches the sequence's next block for another, then one step's wait saves the work.
+        should_wait = hit + prefix.block_size <= reusable and any(
+            prefix.shares_next_block(allocation, other.allocation)
+            for other, chunk in placed
+            if chunk.start < hit + prefix.block_size <= chunk.stop
+        )
+        slot = self._take_adapter_slot(item) if fits and not should_wait else None
         if slot is None:
-            self.ledger.release(lease)
+            self._cache.release(allocation)
             return False
-        reused += self.ledger.adopt_part(lease, sequence.tokens[reused : min(reused + self.ledger.block - 1, most)])
-        del self.waiting[sequence]
-        self.running.append(sequence)
-        sequence.slot, sequence.cached = slot, reused
-        if sequence.reused is None:
-            sequence.reused = reused
-            self.reused_tokens += reused
+        hit += prefix.adopt_partial_page(allocation, sequence.tokens, reusable)
+        del self._waiting[sequence]
+        self._running.append(sequence)
+        sequence.adapter_slot, sequence.cached = slot, hit
+        if sequence.prefix_hit is None:
+            sequence.prefix_hit = hit
+            self.prefix_hit_tokens += hit
         self._fork(sequence)
         return True
 
-    def _is_on_its_way(self, names: list[bytes], reused: int, most: int, chunks: list[Chunk]) -> bool:
-        """Whether this step caches the sequence's next block for another, so that one step's wait saves the work."""
-        block = reused // self.ledger.block
-        return block < min(most // self.ledger.block, len(names)) and any(
-            chunk.start < reused + self.ledger.block <= chunk.stop
-            and chunk.sequence.lease is not None
-            and chunk.sequence.lease.names[block : block + 1] == [names[block]]
-            for chunk in chunks
-        )
-
-    def _slot(self, sequence: Sequence) -> int | None:
-        if sequence.adapter is None:
+    def _take_adapter_slot(self, item: WorkItem) -> int | None:
+        if item.adapter is None:
             return NO_SLOT
-        return self.slots.acquire(sequence.adapter, {other.slot for other in self.running})
+        return self._adapters.acquire(item.adapter, {sequence.adapter_slot for sequence in self._running})
 
-    def _place(self, sequence: Sequence, tokens: int, rows: int) -> Chunk | None:
-        """Reserve pages for a sequence's next chunk, preempting younger sequences and at last itself."""
-        assert sequence.lease is not None
-        start, stop = sequence.cached, self._chunk_end(sequence, tokens)
-        samples = sequence.rules is not None and stop == sequence.length
-        draft = sequence.draft[: min(start + tokens - stop, rows - 1)] if samples else []
-        sequence.draft = []
-        settled = min(start, max(sequence.length - sequence.tentative - 1, 0))
-        while not self.ledger.reserve(sequence.lease, Extent(start, stop + len(draft), settled, sequence.limit)):
-            if draft:
-                draft = []
-                continue
-            youngest = self.running[-1]
-            self._requeue(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
-                return None
-        ids = sequence.tokens[start:stop] + [~sequence.row] * (stop > len(sequence.tokens)) + draft
-        due = bisect.bisect_left(sequence.reads, stop, key=lambda read: read.position)
-        reads, sequence.reads[:due] = sequence.reads[:due], []
-        return Chunk(sequence, start, ids, sequence.length, samples + len(draft), reads)
-
-    def _chunk_end(self, sequence: Sequence, tokens: int) -> int:
-        assert sequence.lease is not None
-        start, stop = sequence.cached, min(sequence.length, sequence.cached + tokens)
-        if sequence.followers:
-            stop = min(stop, sequence.fork_at)
-        if self.ledger.has_state:
-            aligned = (stop - stop % self.ledger.block,) if stop == start + tokens else ()
-            stop = min([stop, *(pause for pause in sequence.lease.checkpoints + aligned if pause > start)])
-        return stop
-
-    def _burst(self, chunk: Chunk) -> int:
-        sequence, rules = chunk.sequence, chunk.sequence.rules
-        if rules is None or not chunk.rows or rules.needs_tokens or len(rules.stop_ids) > MAX_BURST_STOPS:
-            return 1
-        assert sequence.lease is not None
-        # Bursts start short, so that the first words appear at once.
-        burst = min(
-            self._longest_burst, self.max_tokens, self.room(sequence) + 1, sequence.length - rules.prompt_length
-        )
-        extent = Extent(chunk.start, chunk.start + burst, chunk.start, sequence.limit)
-        return burst if burst > 1 and self.ledger.reserve(sequence.lease, extent) else 1
-
-    def _advance(self, chunks: list[Chunk], burst: int) -> None:
-        """Count the step as run. Later steps queue behind it on the device, so they may rely on what it writes."""
-        row = 0
-        for chunk in chunks:
-            sequence = chunk.sequence
-            assert sequence.lease is not None
-            sequence.cached = chunk.stop + burst - 1
-            if chunk.rows:
-                sequence.unseen, sequence.row = sequence.unseen + burst, row + burst - 1
-                row += chunk.rows
-            self.ledger.publish(sequence.lease, sequence.tokens, sequence.cached)
-            self._fork(sequence)
-
-    def _fork(self, leader: Sequence) -> None:
-        if not leader.followers or leader.cached != leader.fork_at:
+    def _fork(self, parent: Sequence) -> None:
+        """Start the parent's forks if it has cached what they share. They run next after it."""
+        if not parent.forks or parent.cached != parent.fork_at:
             return
-        assert leader.lease is not None
-        followers, leader.followers = leader.followers, []
-        after = self.running.index(leader) + 1
-        self.running[after:after] = followers
-        for follower in followers:
-            follower.lease = self.ledger.fork(leader.lease, leader.cached)
-            follower.cached, follower.slot, follower.reused = leader.cached, leader.slot, leader.reused
-        for follower in followers[::-1]:
-            if self._salt(follower) != leader.lease.salt:
-                self._requeue(follower)
+        forks, parent.forks = parent.forks, []
+        after = self._running.index(parent) + 1
+        self._running[after:after] = forks
+        for fork in forks:
+            fork.allocation = self._cache.fork(parent.allocation, parent.cached)
+            fork.cached, fork.adapter_slot, fork.prefix_hit = parent.cached, parent.adapter_slot, parent.prefix_hit
+        for fork in reversed(forks):
+            if self._is_outdated(fork):
+                self._requeue(fork)
 
-    def _bucket(self, chunks: list[Chunk], tokens: int, rows: int) -> Bucket:
-        decodes = tokens == len(chunks) and not any(chunk.reads for chunk in chunks)
-        fitting = [bucket for bucket in self._buckets if bucket.tokens >= tokens and bucket.sequences >= rows]
-        prefill = next(bucket for bucket in fitting if bucket.phase == "prefill")
-        return next((bucket for bucket in fitting if decodes and bucket.phase == "decode"), prefill)
+    def _room(self, sequence: Sequence) -> int:
+        """How many tokens after its present ones a sequence may run in the same step."""
+        room, threshold = sequence.item.max_length - sequence.length - 1, self._prefill_again_past
+        if threshold is not None and sequence.length <= threshold:
+            return min(room, threshold - sequence.length)  # Past it, the cached tokens mean something else.
+        return room
+
+    def _truncate(self, sequence: Sequence, length: int) -> None:
+        """Take back all that is cached or hashed of the tokens from `length` on."""
+        self._cache.prefix.forget_from(sequence.allocation, length)
+        if length < sequence.cached:
+            self._cache.truncate(sequence.allocation, length)
+            sequence.cached = length
+
+    def _requeue_outdated(self) -> None:
+        if self._prefill_again_past is None:
+            return
+        for sequence in reversed(self._running.copy()):
+            if sequence.runnable and self._is_outdated(sequence):
+                self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
         """Free a sequence's pages. It is first in line to be prefilled again, with all that it has generated."""
         self._evict(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self._waiting[sequence] = None
+        self._waiting.move_to_end(sequence, last=False)
 
     def _evict(self, sequence: Sequence) -> None:
-        assert sequence.lease is not None
-        # A burst that meets a stop doesn't cache it.
-        self.ledger.publish(sequence.lease, sequence.tokens[:-1], sequence.cached)
-        self.ledger.release(sequence.lease)
-        self.running.remove(sequence)
-        sequence.cached, sequence.slot, sequence.draft = 0, NO_SLOT, []
+        # The last token is left out, because a burst that meets a stop id doesn't cache it.
+        self._cache.prefix.publish(sequence.allocation, sequence.tokens[:-1], sequence.cached)
+        self._cache.release(sequence.allocation)
+        self._counts.release(sequence.item)
+        self._running.remove(sequence)
+        sequence.cached, sequence.adapter_slot = 0, NO_SLOT
 
-    def _salt(self, sequence: Sequence) -> bytes:
-        is_long = self._threshold is not None and sequence.length > self._threshold
-        return bytes([is_long]) + (b"" if sequence.adapter is None else sequence.adapter.digest.encode())
+    def _is_outdated(self, sequence: Sequence) -> bool:
+        """Whether the sequence is on the other side of `prefill_again_past` from the one that its allocation is for."""
+        return sequence.allocation.hash_seed != self._hash_seed(sequence.item, sequence.length)
+
+    def _hash_seed(self, item: WorkItem, length: int) -> bytes:
+        is_long = self._prefill_again_past is not None and length > self._prefill_again_past
+        return bytes([is_long]) + (b"" if item.adapter is None else item.adapter.digest.encode())
+
+
+def _steady_decode(sequence: Sequence) -> Chunk | None:
+    """The usual chunk, if that is what comes next: one token that is in flight, for a page that is already reserved."""
+    item, start, length, allocation = sequence.item, sequence.cached, sequence.length, sequence.allocation
+    if not (len(sequence.tokens) < length < item.max_length and start < allocation.reserved_until):
+        return None
+    tokens, slot, hit = (~sequence.result_row,), sequence.adapter_slot, sequence.prefix_hit or 0
+    return Chunk(item, start, length, tokens, length, 1, allocation.block_rows, slot, hit)
+
+
+def _reusable_tokens(sequence: Sequence) -> int:
+    """How many of a sequence's first tokens may come from the prefix cache."""
+    # A ring adopts only what it needs to go on, so it could not go back over adopted tokens to take them back.
+    most = sequence.fork_at if sequence.forks else sequence.length - sequence.tentative - 1
+    unread = sequence.item.reads[sequence.reads_planned :]
+    return min(most, unread[0].position) if unread else most

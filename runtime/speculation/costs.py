@@ -6,12 +6,12 @@ import math
 from tomlm.core.contract.manifest import Manifest
 
 DISPATCH_SHARE = 0.05
-"""The dispatch and the wait for its result, as a share of reading the target's weights."""
+"""The cost of a dispatch and the wait for its result, as a share of reading the target's weights."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StepCost:
-    """In units of the time to read a byte of weights."""
+    """The unit of cost is the time to read one byte of weights."""
 
     fixed: float
     per_row: float

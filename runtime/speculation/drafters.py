@@ -1,18 +1,19 @@
-"""The things that guess: a look-up in the context, or a smaller model."""
+"""Drafters guess the next token, by a look-up in the context or with a smaller model."""
 
 import abc
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.sampling import FAILED
 from tomlm.runtime.execute.placement import Progress
-from tomlm.runtime.execute.runner import Runner
-from tomlm.runtime.schedule.cache.sizing import size_pool
+from tomlm.runtime.execute.runner import ModelRunner
+from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.scheduler import Scheduler
-from tomlm.runtime.schedule.sequence import Sequence
+from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.costs import StepCost
 
 MAX_DRAFT = 15
@@ -26,20 +27,33 @@ class Guess:
     """The drafter's own estimate that the token is accepted."""
 
 
+@dataclasses.dataclass(eq=False)
+class Context:
+    """What a drafter is shown of one sequence, and must not change. A sequence keeps the same object throughout."""
+
+    item: WorkItem
+    tokens: Sequence[int] = ()
+    draft: list[int] = dataclasses.field(default_factory=list)
+    """The guesses so far at what follows the tokens."""
+
+
 class Drafter(abc.ABC):
     cost: StepCost | None = None
-    """Of one call of `guess`. None if it is so cheap that it may be called just to see."""
+    """The cost of one call of `guess`, or None if that is so cheap that it may be called just to see."""
 
     @abc.abstractmethod
-    def guess(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
-        """The token after each sequence's `tokens + draft`, for those where there is any idea."""
+    def guess(self, contexts: list[Context]) -> dict[Context, Guess]:
+        """Guess the token after each context's tokens and draft. A context may be left out."""
 
     @abc.abstractmethod
-    def forget(self, sequence: Sequence) -> None:
-        """The sequence has ended."""
+    def forget(self, context: Context) -> None:
+        """Drop all that is kept for a sequence that has ended."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Compile all that `guess` needs."""
+
+    def reset(self, recompile: bool) -> None:  # noqa: B027
+        """Drop all that is kept on the device, after a failure there."""
 
 
 def check_drafting(target: Manifest, drafter: Manifest | None = None) -> None:
@@ -59,27 +73,27 @@ class NgramDrafter(Drafter):
     """Finds the latest earlier occurrence of the longest ending that has one, and guesses what followed it."""
 
     CONFIDENCE = ((8, 0.95), (5, 0.85), (3, 0.6), (2, 0.35))
-    """By the length of the match."""
+    """Each length of match that is looked for, and the confidence that it gives."""
 
     def __init__(self) -> None:
-        self._texts: dict[Sequence, str] = {}
+        self._texts: dict[Context, str] = {}
 
-    def guess(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
+    def guess(self, contexts: list[Context]) -> dict[Context, Guess]:
         guesses = {}
-        for sequence in sequences:
+        for context in contexts:
             # As text, with a character for each token, the search runs at the speed of C.
-            known = self._texts.get(sequence, "")
-            known = self._texts[sequence] = known + _as_text(sequence.tokens[len(known) :])
-            text = known + _as_text(sequence.draft)
+            known = self._texts.get(context, "")
+            known = self._texts[context] = known + _as_text(context.tokens[len(known) :])
+            text = known + _as_text(context.draft)
             for size, confidence in self.CONFIDENCE:
                 start = text.rfind(text[-size:], 0, -1)
                 if start >= 0:
-                    guesses[sequence] = Guess(ord(text[start + size]), confidence)
+                    guesses[context] = Guess(ord(text[start + size]), confidence)
                     break
         return guesses
 
-    def forget(self, sequence: Sequence) -> None:
-        self._texts.pop(sequence, None)
+    def forget(self, context: Context) -> None:
+        self._texts.pop(context, None)
 
 
 class ModelDrafter(Drafter):
@@ -89,69 +103,58 @@ class ModelDrafter(Drafter):
     often than independent draws would.
     """
 
-    def __init__(self, compiled: CompiledSpec, target: Manifest, budget: int, vocab: int, progress: Progress) -> None:
-        manifest = compiled.manifest
-        self.cost = StepCost.of(manifest, target)
-        self._pool = size_pool(manifest, budget)
-        self._runner = Runner(compiled, self._pool.pages, min(vocab, manifest.vocab_size), progress)
-        self._scheduler = Scheduler(manifest, self._pool.pages)
-        self._shadows: dict[Sequence, Sequence] = {}
+    def __init__(
+        self, compiled: CompiledSpec, target: Manifest, pool: PoolSize, vocab: int, progress: Progress
+    ) -> None:
+        self._manifest, self._pool = compiled.manifest, pool
+        self.cost = StepCost.of(self._manifest, target)
+        self._runner = ModelRunner(compiled, pool.pages, min(vocab, self._manifest.vocab_size), progress)
+        self._scheduler = Scheduler(self._manifest, pool.pages)
+        self._shadows: dict[Context, WorkItem] = {}
+        self._checked: dict[Context, int] = {}
+        """How many of each context's tokens are known to be in the draft model's vocabulary."""
 
-    def guess(self, sequences: list[Sequence]) -> dict[Sequence, Guess]:
-        asked = {shadow: sequence for sequence in sequences if (shadow := self._follow(sequence)) is not None}
-        for sequence, shadow in list(self._shadows.items()):
-            shadow.paused = shadow not in asked
-            if shadow.paused and shadow in self._scheduler.waiting:  # It would block the queue.
-                self.forget(sequence)
-        try:
-            return self._run(asked)
-        except Exception:
-            self._runner.reset()
-            self._scheduler, self._shadows = Scheduler(self._runner.compiled.manifest, self._pool.pages), {}
-            raise
+    def guess(self, contexts: list[Context]) -> dict[Context, Guess]:
+        asked = {shadow: context for context in contexts if (shadow := self._follow(context)) is not None}
+        for context, shadow in list(self._shadows.items()):
+            if shadow not in asked and self._scheduler.is_waiting(shadow):  # It would hold up the queue.
+                self.forget(context)
+        guesses = {}
+        while (step := self._scheduler.plan()) is not None:
+            for chunk, tokens in self._runner.collect(self._runner.launch(step, {})):
+                self._scheduler.accept(chunk, ())  # With no new token to run, the shadow rests until it is asked again.
+                if tokens and tokens[0].id != FAILED and chunk.item in asked:
+                    guesses[asked[chunk.item]] = Guess(tokens[0].id, math.exp(tokens[0].logprob))
+        return guesses
 
-    def forget(self, sequence: Sequence) -> None:
-        if sequence in self._shadows:
-            self._scheduler.remove(self._shadows.pop(sequence))
+    def forget(self, context: Context) -> None:
+        if context in self._shadows:
+            self._scheduler.remove(self._shadows.pop(context))
+            del self._checked[context]
 
     def warm_up(self) -> None:
         self._runner.warm_up(reads=False)
 
-    def _run(self, asked: dict[Sequence, Sequence]) -> dict[Sequence, Guess]:
-        guesses = {}
-        while (step := self._scheduler.plan()) is not None:
-            sampled = self._runner.tokens(self._runner.launch(step, *self._runner.pack(step)))
-            for chunk, tokens in zip(step.chunks, sampled, strict=True):
-                if not tokens:
-                    continue
-                shadow, token = chunk.sequence, tokens[0]
-                self._scheduler.accept(chunk, [token.id])
-                shadow.paused, shadow.tentative = True, shadow.tentative + 1
-                if token.id != FAILED:
-                    guesses[asked[shadow]] = Guess(token.id, math.exp(token.logprob))
-        return guesses
+    def reset(self, recompile: bool) -> None:
+        self._runner.reset(recompile)
+        self._scheduler, self._shadows, self._checked = Scheduler(self._manifest, self._pool.pages), {}, {}
 
-    def _follow(self, sequence: Sequence) -> Sequence | None:
-        """The sequence's shadow, with the same tokens and draft, or None if the draft model can't take them."""
-        assert sequence.rules is not None
-        tokens, shadow = sequence.tokens + sequence.draft, self._shadows.get(sequence)
-        same = 0 if shadow is None else len(shadow.tokens) - shadow.tentative
-        if (
-            len(tokens) >= self._pool.max_context
-            or max(tokens[same:], default=0) >= self._runner.compiled.manifest.vocab_size
-        ):
-            self.forget(sequence)
+    def _follow(self, context: Context) -> WorkItem | None:
+        """Give the context's shadow the same tokens and draft. Return None if the draft model can't take them."""
+        item, tokens = context.item, [*context.tokens, *context.draft]
+        largest = max(tokens[self._checked.get(context, 0) :], default=0)
+        if len(tokens) >= self._pool.max_context or largest >= self._manifest.vocab_size:
+            self.forget(context)
             return None
-        if shadow is None:
-            rules = dataclasses.replace(sequence.rules, top_logprobs=0, grammar=None)
-            shadow = self._shadows[sequence] = Sequence([], min(sequence.limit, self._pool.max_context), rules)
-            self._scheduler.add(shadow)
-        while same < min(len(tokens), len(shadow.tokens)) and tokens[same] == shadow.tokens[same]:
-            same += 1
-        self._scheduler.truncate(shadow, min(same, len(tokens) - 1))
-        shadow.tokens, shadow.tentative = tokens, len(sequence.draft)
-        return shadow
+        self._checked[context] = len(context.tokens)
+        if context not in self._shadows:
+            assert item.sampler is not None
+            sampler = item.sampler.for_drafting()
+            self._shadows[context] = WorkItem(item.prompt, min(item.max_length, self._pool.max_context), sampler)
+            self._scheduler.add([self._shadows[context]])
+        self._scheduler.rewrite(self._shadows[context], tokens, tentative=len(context.draft))
+        return self._shadows[context]
 
 
-def _as_text(tokens: list[int]) -> str:
+def _as_text(tokens: Sequence[int]) -> str:
     return "".join(map(chr, tokens))

@@ -3,16 +3,21 @@
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 from tomlm.core.contract.manifest import Manifest
 from tomlm.runtime.request import Token
-from tomlm.runtime.schedule.scheduler import Scheduler
-from tomlm.runtime.schedule.sequence import Sequence
+from tomlm.runtime.schedule.policy import Policy
+from tomlm.runtime.schedule.scheduler import Decoding, Drafts
+from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.costs import StepCost
-from tomlm.runtime.speculation.drafters import MAX_DRAFT, Drafter
+from tomlm.runtime.speculation.drafters import MAX_DRAFT, Context, Drafter
 
 CERTAIN = 0.97
+"""No guess is given a better chance than this."""
 PRIOR_GUESSES = 3
+"""What is assumed about a new sequence weighs as much as this many guesses."""
+SURENESS_RATE = 0.15
 MEMORY = 0.96
 """How much of a record is left after each step. With no guesses it fades, until drafting is tried again."""
 
@@ -24,10 +29,11 @@ class TrackRecord:
     tried: float = 0.0
     accepted: float = 0.0
     promised: float = 0.0
+    """How many guesses the drafter's confidences said would be accepted."""
     sureness: float = 0.7
     """The target's own recent probability for its tokens. Text that surprises it will surprise a drafter too."""
     confidences: list[float] = dataclasses.field(default_factory=list)
-    """Of the draft that is being verified."""
+    """The drafter's confidence in each token of the draft that is being verified."""
 
     @property
     def rate(self) -> float:
@@ -58,62 +64,73 @@ class Speculator:
     def __init__(self, drafter: Drafter, manifest: Manifest) -> None:
         self.drafter = drafter
         self.drafted = self.accepted = 0
-        self._cost = StepCost.of(manifest)
-        self._records: defaultdict[Sequence, TrackRecord] = defaultdict(TrackRecord)
+        self._cost, self._max_rows = StepCost.of(manifest), Policy(manifest).max_rows
+        self._records: defaultdict[WorkItem, TrackRecord] = defaultdict(TrackRecord)
+        self._contexts: dict[WorkItem, Context] = {}
 
-    def is_worthwhile(self, scheduler: Scheduler) -> bool:
+    def is_worthwhile(self, decoding: list[Decoding], running: int) -> bool:
         """Whether a draft is likely to pay, by the tokens known so far. If not, the loop need not wait for more."""
-        load = len(scheduler.running)
-        to_guess, to_verify = self._break_even(load)
-        if load >= scheduler.max_rows or to_guess >= CERTAIN:
+        to_guess, to_verify = self._break_even(running)
+        if running >= self._max_rows or to_guess >= CERTAIN:
             return False
-        decoding = _decoding(scheduler)
         if self.drafter.cost is not None:
-            return any(self._records[sequence].rate > to_guess for sequence in decoding)
-        guesses = self.drafter.guess(decoding).items()
-        return any(self._records[sequence].chance(guess.confidence) > to_verify for sequence, guess in guesses)
+            return any(self._records[each.item].rate > to_guess for each in decoding)
+        guesses = self.drafter.guess([self._context(each) for each in decoding])
+        return any(self._records[each.item].chance(guess.confidence) > to_verify for each, guess in guesses.items())
 
-    def draft(self, scheduler: Scheduler) -> None:
-        """Give a draft, which may be empty, to each sequence that is about to decode."""
-        to_guess, to_verify = self._break_even(len(scheduler.running))
-        rows = scheduler.max_rows - len(scheduler.running)
-        chances = dict.fromkeys(_decoding(scheduler), 1.0)
-        for sequence in chances:
-            sequence.draft, self._records[sequence].confidences = [], []
-        while hopeful := [
-            sequence
-            for sequence, chance in chances.items()
-            if len(sequence.draft) < min(scheduler.room(sequence), MAX_DRAFT)
-            and (self.drafter.cost is None or chance * self._records[sequence].rate > to_guess)
-        ][:rows]:
+    def propose(self, decoding: list[Decoding], running: int) -> Drafts:
+        """Make a draft, which may be empty, for each sequence that is about to decode."""
+        to_guess, to_verify = self._break_even(running)
+        is_free, rows_left = self.drafter.cost is None, self._max_rows - running
+        rooms = {self._context(each): min(each.room, MAX_DRAFT) for each in decoding}
+        for context in rooms:
+            self._records[context.item].confidences = []
+        # For each draft that is still growing, this holds the chance that all of it is accepted.
+        chances = dict.fromkeys(rooms, 1.0)
+        while chances and rows_left > 0:
+            hopeful = [
+                context
+                for context, chance in chances.items()
+                if len(context.draft) < rooms[context]
+                and (is_free or chance * self._records[context.item].rate > to_guess)
+            ]
+            guesses = self.drafter.guess(hopeful[:rows_left]) if hopeful else {}
             earlier, chances = chances, {}
-            for sequence, guess in self.drafter.guess(hopeful).items():
-                record = self._records[sequence]
-                chance = earlier[sequence] * record.chance(guess.confidence)
+            for context, guess in guesses.items():
+                record = self._records[context.item]
+                chance = earlier[context] * record.chance(guess.confidence)
                 # A first guess that took time is always verified, or a modest drafter could never prove itself.
-                if chance > to_verify or (self.drafter.cost is not None and not sequence.draft):
-                    sequence.draft.append(guess.token)
+                if chance > to_verify or not (is_free or context.draft):
+                    context.draft.append(guess.token)
                     record.confidences.append(guess.confidence)
-                    chances[sequence], rows = chance, rows - 1
+                    chances[context] = chance
+                    rows_left -= 1
+        return {context.item: context.draft for context in rooms}
 
-    def observe(self, sequence: Sequence, drafted: int, tokens: list[Token]) -> None:
+    def observe(self, item: WorkItem, drafted: int, tokens: Sequence[Token]) -> None:
         """Learn from what a step gave a sequence: the accepted part of its draft, and one more token."""
-        record, accepted, tried = self._records[sequence], len(tokens) - 1, min(len(tokens), drafted)
-        self.drafted, self.accepted = self.drafted + drafted, self.accepted + accepted
+        record, accepted, tried = self._records[item], len(tokens) - 1, min(len(tokens), drafted)
+        self.drafted += drafted
+        self.accepted += accepted
         record.note(tried, accepted, sum(record.confidences[:tried]))
         for token in tokens:
-            record.sureness += 0.15 * (math.exp(token.logprob) - record.sureness)
+            record.sureness += SURENESS_RATE * (math.exp(token.logprob) - record.sureness)
 
-    def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
-        self.drafter.forget(sequence)
+    def forget(self, item: WorkItem) -> None:
+        self._records.pop(item, None)
+        if item in self._contexts:
+            self.drafter.forget(self._contexts.pop(item))
 
-    def _break_even(self, load: int) -> tuple[float, float]:
+    def _context(self, decoding: Decoding) -> Context:
+        """The sequence's context, with its present tokens and an empty draft."""
+        if decoding.item not in self._contexts:
+            self._contexts[decoding.item] = Context(decoding.item)
+        context = self._contexts[decoding.item]
+        context.tokens, context.draft = decoding.tokens, []
+        return context
+
+    def _break_even(self, running: int) -> tuple[float, float]:
         """The chances at which a token is worth guessing and verifying, and worth verifying once it is guessed."""
-        verifying = load * self._cost.per_row
-        guessing = 0.0 if self.drafter.cost is None else self.drafter.cost.for_rows(load)
-        return (guessing + verifying) / self._cost.for_rows(load), verifying / self._cost.for_rows(load)
-
-
-def _decoding(scheduler: Scheduler) -> list[Sequence]:
-    return [each for each in scheduler.running if each.rules is not None and each.wanted == 1 and not each.followers]
+        verifying = running * self._cost.per_row
+        guessing = 0.0 if self.drafter.cost is None else self.drafter.cost.for_rows(running)
+        return (guessing + verifying) / self._cost.for_rows(running), verifying / self._cost.for_rows(running)

@@ -14,8 +14,8 @@ from tests.runtime.toy import CONTEXT, PAGE, VOCAB, Toy, ask, generate, prompt_o
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.execute.runner import Runner
-from tomlm.runtime.request import Adapter, Branch, Probe, Sampling
+from tomlm.runtime.execute.runner import ModelRunner
+from tomlm.runtime.request import Adapter, Continuation, Probe, Sampling
 
 HYBRID = ("paged", "ring", "state")
 PAGE_BYTES = 4 * PAGE
@@ -183,7 +183,7 @@ def test_500_requests_and_probes_finish_in_a_pool_that_holds_8(layouts):
     engine = Engine(toy.compiled, kv_memory=16 * PAGE_BYTES if len(layouts) == 1 else 38 * PAGE_BYTES)
     assert engine.capacity(32) == 8
     prompts = [prompt_of(10 + seed % 16, seed) for seed in range(500)]
-    branches = tuple(Branch((token, 2), ((1, (5,)),)) for token in range(3))
+    branches = tuple(Continuation((token, 2), ((1, (5,)),)) for token in range(3))
     futures = [engine.score(Probe(tuple(prompt), branches)) for prompt in prompts[:100]]
     samples = run(engine, *(ask(prompt, 7) for prompt in prompts))
     assert [sample.ids for sample in samples] == [toy.greedy(prompt, 7) for prompt in prompts]
@@ -196,7 +196,11 @@ def test_500_requests_and_probes_finish_in_a_pool_that_holds_8(layouts):
 def test_a_probe_runs_its_context_once_and_its_branches_in_one_pass():
     toy, context = Toy(), prompt_of(21)
     engine, many = Engine(toy.compiled), tuple(range(VOCAB)) * 5
-    branches = (Branch((1, 2, 3), ((2, (4, 5)), (0, many))), Branch((6,), ()), Branch((7, 8), ((1, (9,)), (1, ()))))
+    branches = (
+        Continuation((1, 2, 3), ((2, (4, 5)), (0, many))),
+        Continuation((6,), ()),
+        Continuation((7, 8), ((1, (9,)), (1, ()))),
+    )
     result = engine.score(Probe(tuple(context), branches)).result()
     assert engine.stats().steps == 2
     for branch, reads in zip(branches, result.logprobs, strict=True):
@@ -212,7 +216,7 @@ def test_a_probe_runs_its_context_once_and_its_branches_in_one_pass():
 def test_a_probe_reuses_the_start_of_a_page_and_leaves_the_page_as_it_was(layouts, reused):
     toy = Toy(layouts)
     engine, first = Engine(toy.compiled), prompt_of(40)
-    branches = tuple(Branch((token,), ((0, (5,)),)) for token in range(2))
+    branches = tuple(Continuation((token,), ((0, (5,)),)) for token in range(2))
     for context, cached in [(first, 0), (first[:27] + prompt_of(9, 1), reused), (first[:27], reused), (first, 32)]:
         result = engine.score(Probe(tuple(context), branches)).result()
         assert result.cached_tokens == cached
@@ -234,7 +238,7 @@ def test_a_cancel_that_overtakes_its_request_leaks_nothing():
 def test_a_cancelled_probe_runs_nothing():
     engine = Engine(Toy().compiled)
     with engine.together():
-        engine.score(Probe((1, 2), (Branch((3,), ((0, (4,)),)),))).cancel()
+        engine.score(Probe((1, 2), (Continuation((3,), ((0, (4,)),)),))).cancel()
     assert settle(engine).steps == 0
 
 
@@ -314,7 +318,7 @@ def test_the_engine_outlives_a_spell_with_no_memory(monkeypatch):
     toy, prompt = Toy(slots=2), prompt_of(5)
     engine = Engine(toy.compiled)
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "tokens", exhausted)
+        patch.setattr(ModelRunner, "collect", exhausted)
         patch.setattr(Placement, "adapters", exhausted)
         for _ in range(2):
             (sample,) = run(engine, ask(prompt, 3, adapter=toy_adapter(1)), may_fail=True)

@@ -9,15 +9,16 @@ import pytest
 
 from tests.runtime.toy import CONTEXT, PAGE, ROWS, Toy, generate, toy_manifest
 from tests.support import golden, tiny_compiled
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
 from tomlm.core.contract.manifest import PageArray
 from tomlm.core.errors import TomlmError
+from tomlm.core.options import CompileOptions
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.host_memory import cgroup_headroom, free_host_bytes
+from tomlm.runtime.execute.memory import scratch_bytes, size_pools
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.schedule.cache.sizing import PoolSize, capacity, default_budget, scratch_bytes, size_pool
+from tomlm.runtime.schedule.cache.sizing import PoolSize, capacity, size_pool
 
 PAGE_BYTES = 4 * PAGE
 
@@ -91,14 +92,14 @@ def test_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
     placement.replicated = types.SimpleNamespace(addressable_devices=[device])
     assert placement.free_bytes() == 8000 * MIB
     on_gpu = manifest.model_copy(update={"kernels": dataclasses.replace(manifest.kernels, platform="cuda")})
-    left = 8000 * MIB - size_pool(on_gpu, default_budget(on_gpu, 8000 * MIB)).bytes
+    left = 8000 * MIB - on_gpu.weight_bytes - size_pools([on_gpu], free=8000 * MIB)[0].bytes
     assert scratch_bytes(on_gpu) <= left <= scratch_bytes(on_gpu) + 64 * MIB
 
 
 def test_a_gpu_keeps_room_to_unpack_its_largest_matrix():
     config = golden("llama").config | {"vocab_size": 2**16}
     options = CompileOptions(random_weights=True, target="a100", dtype="bfloat16", quantize="int4", max_sequences=1)
-    manifest = compile_model(Source(config), dataclasses.replace(options, max_step_tokens=1)).manifest
+    manifest = compile_model(Source(config), options.replace(max_step_tokens=1)).manifest
     assert scratch_bytes(manifest) > 2 * 2**16 * config["hidden_size"]
 
 
@@ -111,7 +112,8 @@ def test_a_device_that_reports_no_memory_is_refused():
 
 
 def test_a_cpus_pool_is_the_same_when_free_memory_moves_a_little():
-    assert default_budget(toy_manifest(), 5000 * MIB) == default_budget(toy_manifest(), 7000 * MIB) == 2048 * MIB
+    manifest = with_pages_of((2**18,), "float32", context=2**20)
+    assert [size_pools([manifest], free=free * MIB)[0].bytes for free in (5000, 7000)] == [2048 * MIB] * 2
 
 
 def test_no_array_reaches_two_to_the_31_elements():

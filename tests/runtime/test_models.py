@@ -9,12 +9,12 @@ import pytest
 
 from tests.runtime.toy import ask, generate, prompt_of, run
 from tests.support import golden, tiny_checkpoint, tiny_compiled
-from tomlm.compiler.options import CompileOptions
 from tomlm.compiler.pipeline import compile_model
+from tomlm.core.options import CompileOptions
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
-from tomlm.runtime.request import Branch, Probe, Sampling
+from tomlm.runtime.request import Continuation, Probe, Sampling
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.speculation.costs import StepCost
 
@@ -36,9 +36,7 @@ def tight_engine(name, **options):
     groups = manifest.cache_groups
     pages = tuple(4 * group.table_width if group.is_bounded else 256 // group.page_size for group in groups)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "tomlm.runtime.execute.memory.size_pool", lambda *_: PoolSize(pages, 0, manifest.max_context)
-        )
+        patch.setattr("tomlm.runtime.execute.memory.size_pool", lambda *_: PoolSize(pages, 0, manifest.max_context))
         return Engine(compiled, **options)
 
 
@@ -89,8 +87,8 @@ def test_padding_alters_no_live_page():
 @every_cache
 def test_a_probe_gives_the_log_probs_of_the_whole_text(name):
     recipe = golden(name)
-    ids, others = tuple(recipe.prompt_ids), tuple(Branch((token, 1), ((1, (2,)),)) for token in range(5))
-    branch = Branch(ids[37:44], tuple((index, (ids[38 + index],)) for index in range(7)))
+    ids, others = tuple(recipe.prompt_ids), tuple(Continuation((token, 1), ((1, (2,)),)) for token in range(5))
+    branch = Continuation(ids[37:44], tuple((index, (ids[38 + index],)) for index in range(7)))
     result = tight_engine(name).score(Probe(ids[:37], (*others, branch))).result()
     np.testing.assert_allclose(np.ravel(result.logprobs[-1]), recipe.prompt_logprobs[37:44], atol=1e-3)
 

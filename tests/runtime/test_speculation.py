@@ -13,6 +13,7 @@ from tests.support_text import tiny_text_checkpoint
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Sampling
+from tomlm.runtime.schedule.cache.sizing import size_pool
 from tomlm.runtime.speculation.costs import StepCost
 from tomlm.runtime.speculation.drafters import Drafter, Guess, ModelDrafter
 
@@ -24,15 +25,16 @@ class Script(Drafter):
     def __init__(self, guess_after):
         self.guess_after = guess_after
 
-    def guess(self, sequences):
-        return {sequence: Guess(self.guess_after(sequence.tokens + sequence.draft), 0.99) for sequence in sequences}
+    def guess(self, contexts):
+        return {context: Guess(self.guess_after([*context.tokens, *context.draft]), 0.99) for context in contexts}
 
-    def forget(self, sequence):
+    def forget(self, context):
         pass
 
 
 def model_drafter(toy, target, budget=2**20):
-    drafter = ModelDrafter(toy.compiled, target.compiled.manifest, budget, VOCAB, lambda *progress: None)
+    pool = size_pool(toy.compiled.manifest, budget)
+    drafter = ModelDrafter(toy.compiled, target.compiled.manifest, pool, VOCAB, lambda *progress: None)
     drafter.cost = StepCost(0, 0)
     return drafter
 

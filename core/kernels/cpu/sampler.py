@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from tomlm.core.kernels.cpu import CpuKernels, library
-from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.sampling import LogitEdits
 from tomlm.core.kernels.xla.sampler import Sampler
 
@@ -38,8 +37,3 @@ class CpuSampler(Sampler):
         shape = jax.ShapeDtypeStruct((len(logits), candidates.shape[1] + 2 * self.top), jnp.int32)
         call = jax.ffi.ffi_call(library.target("score", self.build), shape)
         return call(logits, candidates, wants_top, live, vocab=np.int64(self.vocab), top=np.int64(self.top))
-
-
-def sampler_for(kernels: Kernels, vocab: int, top: int) -> Sampler:
-    """The sampler that goes with a set of kernels."""
-    return CpuSampler(vocab, top, kernels.build) if isinstance(kernels, CpuKernels) else Sampler(vocab, top)

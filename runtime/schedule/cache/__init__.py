@@ -1,1 +1,1 @@
-"""Who holds which page of the cache. This is bookkeeping in plain Python: the arrays themselves are the runner's."""
+"""Keeps track of who holds which page of the KV cache. The arrays themselves belong to the model runner."""

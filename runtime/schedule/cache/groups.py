@@ -1,17 +1,10 @@
-"""The four layouts, as ways to hold pages of a pool. Each can fork a sequence, and all but state can truncate one."""
+"""Each KV layout is one way to hold the pages of a pool. All can fork a sequence, and all but state can truncate."""
 
 import dataclasses
 
 from tomlm.core.contract.manifest import CacheGroup
+from tomlm.runtime.schedule.cache.allocation import BlockTable
 from tomlm.runtime.schedule.cache.pool import PagePool
-
-
-@dataclasses.dataclass
-class Holding:
-    """One sequence's pages in one group. `pages[0]` is page number `first` of the sequence."""
-
-    first: int = 0
-    pages: list[int] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +15,12 @@ class Extent:
     stop: int
     settled: int
     """The sequence will never be truncated below this."""
-    limit: int
-    """Nor will it grow past this."""
+    max_length: int
+    """The sequence will never grow past this."""
 
 
 class Paged:
-    """Any pages. A fork shares them all, and whoever then writes to a shared page copies it first."""
+    """A sequence holds any pages. A fork shares them, and whoever writes to a shared page copies it first."""
 
     def __init__(self, layout: CacheGroup, pages: int) -> None:
         self.layout = layout
@@ -35,47 +28,48 @@ class Paged:
         self.copies: list[tuple[int, int]] = []
         """Source and destination pages that the device must copy, in order, before the next step."""
 
-    def fork(self, holding: Holding) -> Holding:
-        self.pool.hold(holding.pages)
-        return Holding(holding.first, holding.pages.copy())
+    def fork(self, table: BlockTable) -> BlockTable:
+        self.pool.hold(table.pages)
+        return BlockTable(table.first, table.pages.copy())
 
-    def truncate(self, holding: Holding, length: int) -> None:
-        kept = -(-length // self.layout.page_size) - holding.first
-        self.pool.release(holding.pages[kept:])
-        del holding.pages[kept:]
+    def truncate(self, table: BlockTable, length: int) -> None:
+        kept = -(-length // self.layout.page_size) - table.first
+        self.pool.release(table.pages[kept:])
+        del table.pages[kept:]
 
-    def has_room(self, holding: Holding, length: int, limit: int) -> bool:
+    def has_room(self, table: BlockTable, length: int, max_length: int) -> bool:
         """Whether the sequence could reach `length` with the pages that nobody holds now."""
-        return self.layout.pages_for(length) - len(holding.pages) <= self.pool.available
+        return self.layout.pages_for(length) - len(table.pages) <= self.pool.available
 
-    def reserve(self, holding: Holding, extent: Extent) -> bool:
+    def reserve(self, table: BlockTable, extent: Extent) -> bool:
         """Make the extent writable, or return False."""
-        size = self.layout.page_size
-        return self._own(holding, extent.start // size - holding.first, (extent.stop - 1) // size - holding.first + 1)
+        first, last = extent.start // self.layout.page_size, (extent.stop - 1) // self.layout.page_size
+        return self._make_writable(table, first - table.first, last + 1 - table.first)
 
     def first_needed(self, blocks: int) -> int:
         """To go on from the end of this many blocks, a sequence needs the pages of this block and those after it."""
         return 0
 
-    def adopt(self, names: list[bytes]) -> Holding:
-        """Hold the named pages that a sequence needs to go on from the end of these blocks."""
-        first = self.first_needed(len(names))
-        return self.fork(Holding(first, [self.pool.named[name] for name in names[first:]]))
+    def adopt(self, hashes: list[bytes]) -> BlockTable:
+        """Hold the cached pages that a sequence needs to go on from the end of these blocks."""
+        first = self.first_needed(len(hashes))
+        return self.fork(BlockTable(first, [self.pool.by_hash[each] for each in hashes[first:]]))
 
-    def publish(self, holding: Holding, names: list[bytes], start: int) -> None:
-        """Name the pages of the full blocks from `start` on."""
-        for block in range(max(start, holding.first), len(names)):
-            self.pool.name(holding.pages[block - holding.first], names[block])
+    def publish(self, table: BlockTable, hashes: list[bytes], start: int) -> None:
+        """Give their hashes to the pages of the full blocks from `start` on."""
+        for block in range(max(start, table.first), len(hashes)):
+            self.pool.set_hash(table.pages[block - table.first], hashes[block])
 
-    def _own(self, holding: Holding, start: int, stop: int) -> bool:
-        pages, pool = holding.pages, self.pool
+    def _make_writable(self, table: BlockTable, start: int, stop: int) -> bool:
+        """Make these entries of the table pages that only this sequence holds, and that have no hash."""
+        pages, pool = table.pages, self.pool
         for index in range(start, stop):
             if index < len(pages) and pool.is_writable(pages[index]):
                 continue
             if not pool.available:
                 if index == len(pages) or pool.is_shared(pages[index]):
                     return False
-                pool.unname(pages[index])
+                pool.clear_hash(pages[index])  # With no page for a copy, the prefix cache loses this one.
             elif index == len(pages):
                 pages.append(pool.allocate())
             else:
@@ -86,15 +80,15 @@ class Paged:
 
 
 class Ring(Paged):
-    """Gives up the pages that fall behind its window. They keep their names, so a prefix can still be found."""
+    """A sequence gives up the pages behind its window. They keep their hashes, so a prefix can still be found."""
 
-    def reserve(self, holding: Holding, extent: Extent) -> bool:
-        behind = self._first_visible(extent.settled) - holding.first
+    def reserve(self, table: BlockTable, extent: Extent) -> bool:
+        behind = self._first_visible(extent.settled) - table.first
         if behind > 0:
-            self.pool.release(holding.pages[:behind])
-            del holding.pages[:behind]
-            holding.first += behind
-        return super().reserve(holding, extent)
+            self.pool.release(table.pages[:behind])
+            del table.pages[:behind]
+            table.first += behind
+        return super().reserve(table, extent)
 
     def first_needed(self, blocks: int) -> int:
         return self._first_visible(blocks * self.layout.page_size)
@@ -105,54 +99,51 @@ class Ring(Paged):
 
 
 class Contiguous(Paged):
-    """One run, long enough for the sequence's limit. Shared pages are copied into a new run at the first write."""
+    """A sequence holds one run, enough for its greatest length. Its first write copies shared pages to a new run."""
 
-    def truncate(self, holding: Holding, length: int) -> None:
+    def truncate(self, table: BlockTable, length: int) -> None:
         """The run stays whole."""
 
-    def has_room(self, holding: Holding, length: int, limit: int) -> bool:
-        return self.pool.find_run(self.layout.pages_for(limit)) is not None
+    def has_room(self, table: BlockTable, length: int, max_length: int) -> bool:
+        return self.pool.find_run(self.layout.pages_for(max_length)) is not None
 
-    def reserve(self, holding: Holding, extent: Extent) -> bool:
-        size, pool, pages = self.layout.page_size, self.pool, holding.pages
-        count = self.layout.pages_for(extent.limit)
+    def reserve(self, table: BlockTable, extent: Extent) -> bool:
+        size, pool, pages = self.layout.page_size, self.pool, table.pages
+        count = self.layout.pages_for(extent.max_length)
         written = pages[extent.start // size : self.layout.pages_for(extent.stop)]
         if len(pages) >= count and not any(map(pool.is_shared, written)):
             for page in written:
-                pool.unname(page)
+                pool.clear_hash(page)
             return True
         start = pool.find_run(count)
         if start is None:
             return False
-        holding.pages = pool.allocate_run(start, count)
-        self.copies += zip(pages[: self.layout.pages_for(extent.start)], holding.pages, strict=False)
+        table.pages = pool.allocate_run(start, count)
+        self.copies += zip(pages[: self.layout.pages_for(extent.start)], table.pages, strict=False)
         pool.release(pages)
         return True
 
 
 class State(Paged):
-    """One page that each token overwrites. A snapshot is that page under the name of the last block it has seen."""
+    """A sequence holds one page, which each token overwrites. A snapshot is that page under its last block's hash."""
 
-    def truncate(self, holding: Holding, length: int) -> None:
+    def truncate(self, table: BlockTable, length: int) -> None:
         raise NotImplementedError("Recurrent state goes back only to a snapshot, through the prefix cache.")
 
-    def has_room(self, holding: Holding, length: int, limit: int) -> bool:
+    def has_room(self, table: BlockTable, length: int, max_length: int) -> bool:
         return self.pool.available > 0
 
-    def reserve(self, holding: Holding, extent: Extent) -> bool:
-        return self._own(holding, 0, 1)
+    def reserve(self, table: BlockTable, extent: Extent) -> bool:
+        return self._make_writable(table, 0, 1)
 
     def first_needed(self, blocks: int) -> int:
         return max(blocks - 1, 0)
 
-    def adopt(self, names: list[bytes]) -> Holding:
-        return Holding(0, super().adopt(names).pages)
+    def adopt(self, hashes: list[bytes]) -> BlockTable:
+        return BlockTable(0, super().adopt(hashes).pages)
 
-    def publish(self, holding: Holding, names: list[bytes], start: int) -> None:
-        """Only `snapshot` names a state."""
-
-    def snapshot(self, holding: Holding, name: bytes) -> None:
-        self.pool.name(holding.pages[0], name)
+    def snapshot(self, table: BlockTable, block_hash: bytes) -> None:
+        self.pool.set_hash(table.pages[0], block_hash)
 
 
 LAYOUTS = {"paged": Paged, "ring": Ring, "contiguous": Contiguous, "state": State}

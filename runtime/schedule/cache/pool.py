@@ -1,4 +1,4 @@
-"""The pages of one cache group: counted references, and names under which idle pages can be found again."""
+"""The pages of one cache group, with their reference counts and the block hashes by which they can be found."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -8,18 +8,19 @@ _IDLE_AS_FREE = bytes.maketrans(bytes([IDLE]), bytes([FREE]))
 
 
 class PagePool:
-    """A page is held (someone refers to it), idle (nobody does, but it has a name) or free.
+    """A page is held (someone refers to it), idle (nobody does, but it has a hash) or free.
 
-    A name says what a page contains, so a named page is never written. The lowest free page goes out first, which
-    leaves memory that a run doesn't need untouched. When none is free, the longest idle page loses its name.
+    A hash says what a page contains, so a page with one is never written. The lowest free page goes out first, which
+    leaves memory that a run doesn't need untouched. When none is free, the longest idle page loses its hash.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.named: dict[bytes, int] = {}
+        self.by_hash: dict[bytes, int] = {}
         self._states = bytearray(size)
+        """FREE, IDLE or HELD for each page. As bytes, they can be searched at the speed of C."""
         self._references: dict[int, int] = {}
-        self._names: dict[int, bytes] = {}
+        self._hashes: dict[int, bytes] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
@@ -35,7 +36,7 @@ class PagePool:
         return self._take(page if page >= 0 else next(iter(self._idle)))
 
     def find_run(self, count: int) -> int | None:
-        """The first of `count` neighbouring pages that nobody holds."""
+        """Find the first of `count` neighbouring pages that nobody holds."""
         start = self._states.find(bytes(count))
         if start < 0:
             start = self._states.translate(_IDLE_AS_FREE).find(bytes(count))
@@ -57,35 +58,35 @@ class PagePool:
             self._references[page] -= 1
             if self._references[page] == 0:
                 del self._references[page]
-                self._states[page] = IDLE if page in self._names else FREE
-                if page in self._names:
+                self._states[page] = IDLE if page in self._hashes else FREE
+                if page in self._hashes:
                     self._idle[page] = None
 
     def is_shared(self, page: int) -> bool:
         return self._references[page] > 1
 
     def is_writable(self, page: int) -> bool:
-        return self._references[page] == 1 and page not in self._names
+        return self._references[page] == 1 and page not in self._hashes
 
-    def name(self, page: int, name: bytes) -> None:
-        if name not in self.named and page not in self._names:
-            self.named[name], self._names[page] = page, name
+    def set_hash(self, page: int, block_hash: bytes) -> None:
+        if block_hash not in self.by_hash and page not in self._hashes:
+            self.by_hash[block_hash], self._hashes[page] = page, block_hash
 
-    def unname(self, page: int) -> None:
-        if page in self._names:
-            del self.named[self._names.pop(page)]
+    def clear_hash(self, page: int) -> None:
+        if page in self._hashes:
+            del self.by_hash[self._hashes.pop(page)]
 
     def check(self, held: Iterable[int]) -> None:
         """Assert that these are all the references there are, and that the books agree with each other."""
         assert Counter(held) == self._references, "a page is leaked or booked twice"
-        assert {page: name for name, page in self.named.items()} == self._names
-        assert self._idle.keys() == self._names.keys() - self._references.keys()
+        assert {page: block_hash for block_hash, page in self.by_hash.items()} == self._hashes
+        assert self._idle.keys() == self._hashes.keys() - self._references.keys()
         states = (
             HELD if page in self._references else IDLE if page in self._idle else FREE for page in range(self.size)
         )
         assert self._states == bytes(states)
 
     def _take(self, page: int) -> int:
-        self.unname(page)
+        self.clear_hash(page)
         self.hold([page])
         return page

@@ -1,12 +1,9 @@
-"""How many pages each cache group gets. Pure arithmetic on the manifest."""
+"""Works out how many pages each cache group gets, by arithmetic on the manifest alone."""
 
 import bisect
 import dataclasses
 import math
 from collections.abc import Callable
-
-import jax
-import jax.numpy as jnp
 
 from tomlm.core.contract.manifest import CacheGroup, Manifest
 from tomlm.core.errors import TomlmError
@@ -17,9 +14,9 @@ MAX_ELEMENTS = 2**31 - 1  # Kernels may address an array with 32 bits.
 @dataclasses.dataclass(frozen=True)
 class PoolSize:
     pages: tuple[int, ...]
-    """For each cache group."""
+    """The number of pages in each cache group."""
     bytes: int
-    """On each device."""
+    """The size of the cache on each device."""
     max_context: int
     """The longest sequence that fits, which is at most the manifest's."""
     max_step_tokens: int | None = None
@@ -75,58 +72,15 @@ def capacity(manifest: Manifest, pool: PoolSize, tokens: int, forks: int = 0) ->
         return 0
     tokens = max(tokens, 1)
 
-    def held_by(group: CacheGroup, pages: int) -> int:
+    def sequences_in(group: CacheGroup, pages: int) -> int:
         copied = forks * (group.pages_for(tokens) if group.layout == "contiguous" else 1)
         return 1 + (pages - group.pages_for(tokens) - copied) // (_steady_pages(group, tokens) + copied)
 
-    return min(map(held_by, manifest.cache_groups, pool.pages))
-
-
-def cache_budgets(models: list[Manifest], free: int, kv_memory: int | None) -> list[int]:
-    """Each model's budget for its cache, out of a device's `free` bytes, such that all hold about as many tokens."""
-    weights = sum(model.weight_bytes_per_device for model in models)
-    if weights > free:
-        raise TomlmError(
-            f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."
-        )
-    if kv_memory is not None and weights + kv_memory > free:
-        raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {free - weights:,}. Lower it.")
-    budget = default_budget(models[0], free - weights) if kv_memory is None else kv_memory
-    needs = [model.cache_bytes_for(models[0].max_context) for model in models]
-    return [budget * need // sum(needs) for need in needs]
-
-
-def default_budget(manifest: Manifest, free: int) -> int:
-    """What the pool may take of a device's memory, of which `free` bytes are left after the weights."""
-    return manifest.profile.cache_budget(free - scratch_bytes(manifest))
-
-
-def scratch_bytes(manifest: Manifest) -> int:
-    """A generous estimate of the largest step's temporaries, and of the adapter slots."""
-    tokens = max(bucket.tokens for bucket in manifest.buckets)
-    rows = max(bucket.sequences for bucket in manifest.buckets)
-    # A token's activations in a stack of experts are counted for eight of them.
-    widths = [
-        max(info.shape[-2:]) * (8 if len(info.shape) > 2 else 1)
-        for info in manifest.weights.values()
-        if info.encoding is not None and manifest.vocab_size not in info.shape
-    ]
-    factors = sum(site.inputs + site.outputs for site in manifest.adapter_sites.values())
-    adapters = manifest.adapter_slots * manifest.adapter_rank * factors
-    floats = 4 * tokens * max(widths, default=manifest.hidden_size) + 8 * rows * manifest.vocab_size + adapters
-    return 4 * floats + (0 if manifest.profile.is_host else _weight_copy_bytes(manifest))
-
-
-def _weight_copy_bytes(manifest: Manifest) -> int:
-    """XLA may unpack a whole matrix. It also tunes products on copies of their operands, beside a full pool."""
-    shares = [info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()]
-    unpacked = [math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize for share in shares]
-    stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
-    return max(unpacked + stored, default=0)
+    return min(map(sequences_in, manifest.cache_groups, pool.pages))
 
 
 def _steady_pages(group: CacheGroup, tokens: int) -> int:
-    """What a sequence holds while it decodes."""
+    """The pages that a sequence holds while it decodes."""
     if group.window is None or group.layout != "ring":
         return group.pages_for(tokens)
     return min(group.pages_for(tokens), group.pages_for(group.window) + 1)

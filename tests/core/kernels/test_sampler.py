@@ -6,8 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tomlm.core.kernels.cpu import available_kernels, library
-from tomlm.core.kernels.cpu.sampler import sampler_for
+from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.sampling import FAILED, REAL_SETTINGS, SETTINGS, LogitEdits
 
@@ -17,10 +16,10 @@ NEUTRAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
 
 @functools.cache
 def sampler(name):
-    if name != "xla" and not (available_kernels("float32") and name in library.runnable_builds()):
+    kernels = Kernels("cpu", "float32") if name == "xla" else Kernels("cpu", "float32", cpu_build=name, only=None)
+    if name != "xla" and not (kernels.backends and name in library.runnable_builds()):
         pytest.skip(f"the {name} kernels don't run here")
-    kernels = Kernels("cpu", "float32") if name == "xla" else available_kernels("float32", name)
-    chosen = sampler_for(kernels, VOCAB, TOP)
+    chosen = kernels.sampler(VOCAB, TOP)
     return jax.jit(chosen.sample), jax.jit(chosen.score)
 
 

@@ -13,30 +13,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
-from tomlm.runtime import checks
+from tomlm.runtime.engine import checks
+from tomlm.runtime.engine.loop import Loop
+from tomlm.runtime.engine.tasks import ProbeTask, RequestTask, Task
 from tomlm.runtime.execute.memory import size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
-from tomlm.runtime.execute.runner import Runner
-from tomlm.runtime.loop import Loop
+from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.runtime.speculation.drafters import Drafter, ModelDrafter, NgramDrafter, check_drafting
 from tomlm.runtime.speculation.speculator import Speculator
-from tomlm.runtime.tasks import Generation, Scoring, Task
 
 logger = logging.getLogger(__name__)
-Errand = Callable[[], None]
+Command = Callable[[], None]
+"""Something that another thread asks the loop's thread to do between steps."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """The first six are levels. The rest count from the engine's start."""
+    """The fields up to `adapters_in_use` describe the present. The others count from the engine's start."""
 
     running: int
     waiting: int
     pages_used: int
-    """Held by sequences. Pages kept only for reuse count as unused."""
+    """The pages that sequences hold. Those that only the prefix cache keeps count as unused."""
     pages_total: int
     cache_bytes: int
     adapters_in_use: int
@@ -61,8 +63,8 @@ class Handle:
 class Engine:
     """Runs requests and probes on one compiled model.
 
-    `kv_memory` is the cache's budget in bytes on each device, a drafter's included. Only the first `sampled_vocab`
-    tokens can be generated.
+    `pools` is what `size_pools` gave for the model and its draft model. Without it they are sized here, within
+    `kv_memory` bytes on each device. Only the first `sampled_vocab` tokens can be generated.
     """
 
     def __init__(
@@ -75,31 +77,30 @@ class Engine:
         drafter: Literal["ngram"] | CompiledSpec | Drafter | None = None,
         progress: Progress | None = None,
     ) -> None:
-        manifest = self.manifest = compiled.manifest
-        models = [manifest, drafter.manifest] if isinstance(drafter, CompiledSpec) else [manifest]
+        models = [compiled.manifest, drafter.manifest] if isinstance(drafter, CompiledSpec) else [compiled.manifest]
         if drafter is not None:
             check_drafting(*models)
-        placement, progress = Placement(manifest), progress or (lambda stage, done, total: None)
         pools = pools or size_pools(models, kv_memory)
         self._pool = pools[0]
+        _log_limits(self._pool, compiled.manifest)
+        compiled = _within(self._pool, compiled)
+        manifest = self.manifest = compiled.manifest
         self.max_context = self._pool.max_context
-        """The longest sequence that the pool holds."""
-        if self.max_context < manifest.max_context:
-            message = "The cache has %s bytes, so the context is %s tokens and not %s. --kv-memory changes this."
-            logger.info(message, f"{self._pool.bytes:,}", f"{self.max_context:,}", f"{manifest.max_context:,}")
+        """The length of the longest sequence that the pool holds."""
 
+        progress = progress or (lambda stage, done, total: None)
         vocab = min(sampled_vocab or manifest.vocab_size, manifest.vocab_size)
-        runner = Runner(compiled, self._pool.pages, vocab, progress)
+        runner = ModelRunner(compiled, self._pool.pages, vocab, progress)
         if isinstance(drafter, CompiledSpec):
-            drafter = ModelDrafter(drafter, manifest, pools[1].bytes, vocab, progress)
+            drafter = ModelDrafter(_within(pools[1], drafter), manifest, pools[1], vocab, progress)
         elif isinstance(drafter, str):
             drafter = NgramDrafter()
         self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest))
 
-        self._lockstep = placement.lockstep
+        self._lockstep = Placement(manifest).lockstep
         self._seeds = random.Random(0 if self._lockstep else None)
         self._lock = threading.Lock()
-        self._inbox: deque[list[Errand]] = deque()
+        self._inbox: deque[list[Command]] = deque()
         self._local = threading.local()
         self._thread: threading.Thread | None = None
         self._is_closed = False
@@ -108,14 +109,14 @@ class Engine:
     def submit(self, request: Request, listener: Listener) -> Handle:
         checks.check_request(request, self.manifest, self.max_context)
         seed = request.sampling.seed
-        task = Generation(request, listener, self._seeds.getrandbits(64) if seed is None else seed)
+        task = RequestTask(request, listener, self._seeds.getrandbits(64) if seed is None else seed)
         self._start(task)
         return Handle(lambda: self._cancel(task))
 
     def score(self, probe: Probe) -> concurrent.futures.Future[ProbeResult]:
         """Cancelling the future cancels the work."""
         checks.check_probe(probe, self.manifest, self.max_context)
-        task = Scoring(probe)
+        task = ProbeTask(probe)
         self._start(task)
         task.future.add_done_callback(lambda future: self._cancel(task) if future.cancelled() else None)
         return task.future
@@ -145,6 +146,7 @@ class Engine:
 
     def replace_functions(self, compiled: CompiledSpec) -> None:
         """Switch to the same model compiled with more or larger adapter slots. Weights, cache and requests stay."""
+        compiled = _within(self._pool, compiled)
         old, new = self.manifest, compiled.manifest
         if any(getattr(old, name) != getattr(new, name) for name in ("weights", "cache_groups", "buckets", "kernels")):
             raise ValueError("The new functions must take the same weights, cache and buckets.")
@@ -152,8 +154,8 @@ class Engine:
             raise ValueError("Adapter slots can only grow.")
 
         def replace() -> None:
-            self._loop.runner.use_functions(compiled)
-            self._loop.scheduler.slots.grow(new.adapter_slots)
+            self._loop.runner.replace_functions(compiled)
+            self._loop.scheduler.grow_adapter_slots(new.adapter_slots)
             self.manifest = new
 
         self._call(replace)
@@ -165,16 +167,17 @@ class Engine:
     def stats(self) -> Stats:
         loop = self._loop
         scheduler, speculator = loop.scheduler, loop.speculator
+        usage = scheduler.usage()
         return Stats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            pages_used=sum(group.pool.held for group in scheduler.ledger.groups),
+            running=usage.running,
+            waiting=usage.waiting,
+            pages_used=usage.pages,
             pages_total=sum(self._pool.pages),
             cache_bytes=self._pool.bytes,
-            adapters_in_use=len({sequence.slot for sequence in scheduler.running.copy() if sequence.adapter}),
+            adapters_in_use=usage.adapters,
             steps=loop.steps,
             prompt_tokens=loop.prompt_tokens,
-            reused_tokens=scheduler.reused_tokens,
+            reused_tokens=scheduler.prefix_hit_tokens,
             generated_tokens=loop.generated_tokens,
             preemptions=scheduler.preemptions,
             drafted_tokens=speculator.drafted if speculator else 0,
@@ -184,7 +187,7 @@ class Engine:
         )
 
     def wait_until_idle(self) -> None:
-        """A step that was planned ahead may be launched after the last request has ended."""
+        """Wait for the loop to end. A step that was planned ahead may still run after the last request has ended."""
         if thread := self._thread:
             thread.join()
 
@@ -204,15 +207,15 @@ class Engine:
         if task.live:
             self._send(lambda: self._loop.abort(task))
 
-    def _call(self, errand: Errand) -> None:
-        """Run an errand between steps, and wait for it."""
+    def _call(self, command: Command) -> None:
+        """Run a command between steps, and wait for it."""
         if threading.current_thread() is self._thread:
             raise RuntimeError("A listener cannot wait for the engine that calls it.")
         done: concurrent.futures.Future[None] = concurrent.futures.Future()
 
         def run() -> None:
             try:
-                errand()
+                command()
                 done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
@@ -220,19 +223,28 @@ class Engine:
         self._post([run])
         done.result()
 
-    def _send(self, errand: Errand) -> None:
+    def _send(self, command: Command) -> None:
         held = getattr(self._local, "held", None)
         if held is None:
-            self._post([errand])
+            self._post([command])
         else:
-            held.append(errand)
+            held.append(command)
 
-    def _post(self, errands: list[Errand]) -> None:
+    def _post(self, commands: list[Command]) -> None:
         with self._lock:
-            self._inbox.append(errands)
+            self._inbox.append(commands)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="tomlm-engine", daemon=True)
+                _threads.add(self._thread)
                 self._thread.start()
+
+    def _take_commands(self) -> list[Command]:
+        if self._lockstep:
+            # Processes agree on the order of submissions but not on their timing, so each waits for the last to end.
+            return self._inbox.popleft() if self._loop.is_idle else []
+        commands = [command for posted in self._inbox for command in posted]
+        self._inbox.clear()
+        return commands
 
     def _serve(self) -> None:
         loop = self._loop
@@ -241,25 +253,47 @@ class Engine:
                 if loop.is_idle and not self._inbox:
                     self._thread = None
                     return
-                # Processes in lockstep agree on the order of submissions, but not on their timing.
-                count = int(loop.is_idle) if self._lockstep else len(self._inbox)
-                errands = [errand for _ in range(count) for errand in self._inbox.popleft()]
+                commands = self._take_commands()
             try:
-                for errand in errands:
-                    errand()
+                for command in commands:
+                    command()
                 if self._is_closed:
                     loop.abort_all()
                 loop.turn()
             except Exception as error:
-                logger.debug("A step failed, and every request with it.", exc_info=True)
                 loop.recover(error)
 
 
+def _within(pool: sizing.PoolSize, compiled: CompiledSpec) -> CompiledSpec:
+    """The same model, less the prefill buckets for whose scratch the pool leaves no room."""
+    manifest, most = compiled.manifest, pool.max_step_tokens
+    if most is None:
+        return compiled
+    buckets = tuple(bucket for bucket in manifest.buckets if bucket.phase == "decode" or bucket.tokens <= most)
+    return dataclasses.replace(compiled, manifest=manifest.model_copy(update={"buckets": buckets}))
+
+
+def _log_limits(pool: sizing.PoolSize, manifest: Manifest) -> None:
+    if pool.max_context < manifest.max_context:
+        message = "The cache has %s bytes, so the context is %s tokens and not %s. --kv-memory changes this."
+        logger.info(message, f"{pool.bytes:,}", f"{pool.max_context:,}", f"{manifest.max_context:,}")
+    if pool.max_step_tokens is not None:
+        message = (
+            "A step holds up to %s tokens and not %s, since a larger one would take too much memory from the cache."
+        )
+        logger.info(message, f"{pool.max_step_tokens:,}", f"{max(bucket.tokens for bucket in manifest.buckets):,}")
+
+
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
-    # The interpreter must not stop under a thread that is inside XLA.
+    """The interpreter must not stop under a thread that is inside XLA."""
     for engine in list(_engines):
         engine.close()
+    # A thread that held the last reference to its engine may still be freeing the model.
+    for thread in list(_threads):
+        if thread.is_alive():
+            thread.join()

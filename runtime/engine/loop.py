@@ -1,0 +1,146 @@
+"""The engine's one loop: plan a step, hand it to the device, and collect the step before it meanwhile."""
+
+import logging
+import math
+import time
+
+from tomlm.core.errors import TomlmError
+from tomlm.runtime.engine.tasks import Task
+from tomlm.runtime.execute.logit_edits import GrammarMasks
+from tomlm.runtime.execute.results import Reading
+from tomlm.runtime.execute.runner import ModelRunner, PendingStep
+from tomlm.runtime.schedule.scheduler import Scheduler
+from tomlm.runtime.schedule.step import ScheduledStep
+from tomlm.runtime.schedule.work import WorkItem
+from tomlm.runtime.speculation.speculator import Speculator
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    """Passes messages between the tasks, the speculator, the scheduler and the runner, which never call each other.
+
+    It belongs to one thread at a time. Others only read its counters.
+    """
+
+    def __init__(self, runner: ModelRunner, speculator: Speculator | None) -> None:
+        self.runner, self.speculator = runner, speculator
+        self.scheduler = Scheduler(runner.compiled.manifest, runner.pages)
+        self.steps = self.prompt_tokens = self.generated_tokens = 0
+        self.host_seconds = 0.0
+        self._tasks: dict[WorkItem, Task] = {}
+        self._pending: PendingStep | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks and self._pending is None
+
+    def add(self, task: Task) -> None:
+        if not task.live:  # Another thread's cancel overtook it.
+            return
+        self._tasks |= dict.fromkeys(task.live, task)
+        self.prompt_tokens += task.prompt_tokens
+        self.scheduler.add(list(task.live), task.shared_tokens)
+
+    def abort(self, task: Task, error: Exception | None = None) -> None:
+        """End what is left of a task, with an error or else as cancelled."""
+        updates = task.last_updates(error)
+        for item in list(task.live):
+            self._end(task, item)
+        for update in updates:
+            task.deliver(update)
+
+    def abort_all(self, error: Exception | None = None) -> None:
+        for task in dict.fromkeys(self._tasks.values()):
+            self.abort(task, error)
+
+    def turn(self) -> None:
+        """Launch the next step, and collect the one before it."""
+        start = time.thread_time()
+        scheduler, speculator, drafts = self.scheduler, self.speculator, None
+        if self._pending is not None and self._pending.step.needs_host:
+            self._collect()
+        if speculator is not None and speculator.is_worthwhile(scheduler.decoding(), scheduler.running):
+            self._collect()
+            drafts = speculator.propose(scheduler.decoding(), scheduler.running)
+        step = scheduler.plan(drafts, may_burst=speculator is None)
+        launched = None
+        if step is not None:
+            masks = self._grammar_masks(step)
+            if not self.runner.is_compiled(step):  # A token that is ready should not wait for the compiler.
+                self._collect()
+            launched = self.runner.launch(step, masks)
+            self.steps += 1
+        elif self._pending is None and self._tasks:
+            raise RuntimeError("The scheduler has work and can run none of it.")
+        self._collect()
+        self._pending = launched
+        self.host_seconds += time.thread_time() - start
+
+    def recover(self, error: Exception) -> None:
+        """Start again with an empty cache after a turn has failed. Requests fail too, unless a retry may succeed."""
+        self._pending = None
+        can_retry = self.runner.can_retry(error)
+        self.runner.reset(recompile=can_retry)
+        if self.speculator is not None:
+            self.speculator.drafter.reset(recompile=can_retry)
+        if can_retry:
+            self.scheduler.restart()
+        else:
+            logger.debug("A step failed, and every request with it.", exc_info=error)
+            # The fault may be the scheduler's own, so it is replaced before anything more is asked of it.
+            failed, self.scheduler = self.scheduler, Scheduler(self.runner.compiled.manifest, self.runner.pages)
+            self.scheduler.preemptions, self.scheduler.prefix_hit_tokens = failed.preemptions, failed.prefix_hit_tokens
+            self.abort_all(error)
+
+    def _grammar_masks(self, step: ScheduledStep) -> GrammarMasks:
+        if not step.is_masked:
+            return {}
+        return {chunk.item: self._tasks[chunk.item].grammar_masks(chunk) for chunk in step.chunks if chunk.rows}
+
+    def _collect(self) -> None:
+        """Wait for the pending step. Each task says what its chunks' results mean, and that is applied here."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return
+        sampled = self.runner.collect(pending)
+        readings = self._readings(pending)
+        tasks, scheduler, speculator = self._tasks, self.scheduler, self.speculator
+        for chunk, tokens in sampled:
+            item = chunk.item
+            task = tasks.get(item)
+            if task is None:  # It ended after this step was planned.
+                continue
+            if speculator is not None and tokens:
+                speculator.observe(item, chunk.rows - 1, tokens)
+            update = task.receive(chunk, tokens, readings[item] if chunk.reads else ())
+            if update is None:
+                scheduler.accept(chunk, ())
+                continue
+            scheduler.accept(chunk, update.tokens)
+            self.generated_tokens += len(update.tokens)
+            if update.finish_reason is not None:
+                self._end(task, item)
+                task.deliver(update)
+            elif not task.deliver(update):
+                self._end(task, item)
+
+    def _readings(self, pending: PendingStep) -> dict[WorkItem, list[Reading]]:
+        """Answer the step's reads, and abort each task that gets a NaN."""
+        if pending.step.bucket.phase == "decode":
+            return {}
+        readers = [chunk.item for chunk in pending.step.chunks if chunk.reads and chunk.item in self._tasks]
+        if not readers:
+            return {}
+        readings = self.runner.read(pending, max(self._tasks[item].top_logprobs for item in readers))
+        for item in readers:
+            if item in self._tasks and any(math.isnan(value) for each in readings[item] for value in each.logprobs):
+                self.abort(self._tasks[item], TomlmError("The model gave NaN or infinite logits. Check its weights."))
+        return readings
+
+    def _end(self, task: Task, item: WorkItem) -> None:
+        task.end(item)
+        self._tasks.pop(item, None)
+        self.scheduler.remove(item)
+        if self.speculator is not None:
+            self.speculator.forget(item)

@@ -1,0 +1,92 @@
+"""Compiles each of a model's programs once: when it is first needed, or ahead of time."""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+
+import jax
+
+from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.runtime.execute import count_table, in_place, step
+from tomlm.runtime.execute.placement import Placement, Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    description: str
+    lower: Callable[[], jax.stages.Lowered]
+
+
+class Executables:
+    """Holds the compiled programs by key. They take fixed shapes, so a call can fail but can never compile again.
+
+    | Key                  | Program                                 |
+    |----------------------|-----------------------------------------|
+    | A `Bucket`           | A step                                  |
+    | `"read"`             | Log-probs from hidden states            |
+    | `("copy", group)`    | Copies a page of a cache group          |
+    | `"load adapter"`     | Fills an adapter slot                   |
+    | `"load counts"`      | Fills a slot of the penalty counts      |
+    | `("count", rows)`    | Updates the penalty counts for a step   |
+    """
+
+    def __init__(
+        self, compiled: CompiledSpec, placement: Placement, pages: tuple[int, ...], vocab: int, progress: Progress
+    ) -> None:
+        self._placement, self._progress = placement, progress
+        self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+        self._recipes: dict[Hashable, _Recipe] = {}
+
+        def add(key: Hashable, description: str, lower: Callable[..., jax.stages.Lowered], *arguments: object) -> None:
+            self._recipes[key] = _Recipe(description, functools.partial(lower, *arguments))
+
+        manifest = compiled.manifest
+        add(
+            "load counts",
+            "penalties",
+            in_place.lower_slot_fill,
+            placement,
+            count_table.abstract_table(placement, vocab),
+        )
+        for bucket in manifest.buckets:
+            description = f"{bucket.phase} for {bucket.tokens} {'token' if bucket.tokens == 1 else 'tokens'}"
+            add(bucket, description, step.lower_step, compiled, bucket, pages, placement, vocab)
+            add(("count", bucket.sequences), "penalties", count_table.lower_update, placement, bucket.sequences, vocab)
+        add("read", "log-probs", step.lower_read, compiled, placement, vocab)
+        for group in range(len(manifest.cache_groups)):
+            add(("copy", group), "page copies", in_place.lower_page_copy, placement, pages, group)
+        if manifest.adapter_slots:
+            add("load adapter", "adapter loading", in_place.lower_slot_fill, placement, placement.abstract_adapters())
+
+    def __len__(self) -> int:
+        return len(self._compiled)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._compiled
+
+    def __getitem__(self, key: Hashable) -> jax.stages.Compiled:
+        program = self._compiled.get(key)
+        if program is None:
+            program = self._finish(key, lambda: self._placement.compile(self._recipes[key].lower()))
+        return program
+
+    def compile_all(self, threads: int, reads: bool) -> None:
+        """Tracing holds the interpreter's lock and compiling does not, so one thread traces while others compile."""
+        self["load counts"]  # The first compilation on a GPU checks its graphs, so a small one goes first and alone.
+        keys = [key for key in self._recipes if key not in self._compiled and (reads or key != "read")]
+        with concurrent.futures.ThreadPoolExecutor(threads, "tomlm-compile") as pool:
+            futures = {}
+            for index, key in enumerate(keys):
+                self._progress("Tracing programs", index, len(keys))
+                futures[key] = pool.submit(self._placement.compile, self._recipes[key].lower())
+            self._progress("Tracing programs", len(keys), len(keys))
+            for key, future in futures.items():
+                self._finish(key, future.result)
+
+    def _finish(self, key: Hashable, wait: Callable[[], jax.stages.Compiled]) -> jax.stages.Compiled:
+        stage = f"Compiling {self._recipes[key].description}"
+        self._progress(stage, 0, 1)
+        program = self._compiled[key] = wait()
+        self._progress(stage, 1, 1)
+        return program

@@ -1,0 +1,38 @@
+"""Small programs that change the device's arrays in place between steps."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from tomlm.runtime.execute.placement import Placement
+
+
+def lower_page_copy(placement: Placement, pages: tuple[int, ...], group: int) -> jax.stages.Lowered:
+    """The program takes a cache group's arrays, a source page and a target page."""
+    page = placement.abstract((), np.int32)
+    return placement.lower(_copy_page, placement.page_axis, placement.abstract_cache(pages)[group], page, page)
+
+
+def lower_slot_fill(placement: Placement, slots: Any) -> jax.stages.Lowered:
+    """The program takes a tree of arrays whose first axis counts slots, a tree of one slot's values, and the slot."""
+    values = jax.tree.map(lambda leaf: placement.abstract(leaf.shape[1:], leaf.dtype), slots)
+    return placement.lower(_fill_slot, slots, values, placement.abstract((), np.int32))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="arrays")
+def _copy_page(
+    axis: int, arrays: tuple[Array, ...], source: Int[Array, ""], target: Int[Array, ""]
+) -> tuple[Array, ...]:
+    def copy(array: Array) -> Array:
+        page = jax.lax.dynamic_index_in_dim(array, source, axis)
+        return jax.lax.dynamic_update_index_in_dim(array, page, target, axis)
+
+    return tuple(map(copy, arrays))
+
+
+@functools.partial(jax.jit, donate_argnames="slots")
+def _fill_slot(slots: Any, values: Any, slot: Int[Array, ""]) -> Any:
+    return jax.tree.map(lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, slot, 0), slots, values)

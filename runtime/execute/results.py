@@ -1,0 +1,48 @@
+"""Turns the sampler's int32 results into tokens and log-probs."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int32
+
+from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
+from tomlm.runtime.schedule.step import Chunk, ScheduledStep
+
+Sampled = list[tuple[Chunk, tuple[Token, ...]]]
+"""Each chunk of a step, with the tokens that it gave. The chunk of a burst is listed once for each token."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The answer to a `Read`."""
+
+    logprobs: list[float]
+    top: tuple[tuple[int, float], ...]
+
+
+def unpack_tokens(step: ScheduledStep, results: Int32[np.ndarray, "rows results"]) -> Sampled:
+    """A chunk with a draft gives what was sampled up to and including the first token that differs from the draft."""
+    ids, logprobs = results[:, 0].tolist(), results[:, 1].view(np.float32).tolist()
+    sampled: Sampled = []
+    first = 0
+    for chunk in step.chunks * step.burst:
+        top = chunk.item.sampler.top_logprobs if chunk.item.sampler else 0
+        if chunk.rows == 1 and not top:  # The usual case is worth a shorter path.
+            sampled.append((chunk, (Token(ids[first], logprobs[first]),)))
+        else:
+            rejected = (row for row, guess in enumerate(chunk.draft, first) if ids[row] != guess)
+            rows = range(first, next(rejected, first + chunk.rows - 1) + 1)
+            sampled.append(
+                (chunk, tuple(Token(ids[row], logprobs[row], unpack_top(results[row], top)) for row in rows))
+            )
+        first += chunk.rows
+    return sampled
+
+
+def unpack_top(row: Int32[np.ndarray, " results"], count: int) -> tuple[tuple[int, float], ...]:
+    """Read the `count` likeliest tokens and their log-probs from the end of a row of results."""
+    if not count:
+        return ()
+    ids, logprobs = row[-2 * MAX_TOP_LOGPROBS :].reshape(2, -1)[:, :count]
+    pairs = zip(ids.tolist(), logprobs.view(np.float32).tolist(), strict=True)
+    return tuple((token, logprob) for token, logprob in pairs if logprob > -np.inf)

@@ -1,0 +1,47 @@
+"""One sequence's share of the KV cache."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int32
+
+BlockRows = tuple[Int32[np.ndarray, " _pages"], ...]
+"""For each cache group, a sequence's row of the device's block table. A row is replaced, never changed."""
+
+
+@dataclasses.dataclass
+class BlockTable:
+    """One sequence's pages in one cache group. `pages[0]` holds block number `first` of the sequence."""
+
+    first: int = 0
+    pages: list[int] = dataclasses.field(default_factory=list)
+
+    def as_row(self, width: int) -> Int32[np.ndarray, " pages"]:
+        """The start of the sequence's row on the device, in which block `b` is entry `b % width`."""
+        if self.first == 0:
+            return np.array(self.pages, np.int32)
+        row = np.zeros(width, np.int32)
+        row[np.arange(self.first, self.first + len(self.pages)) % width] = self.pages
+        return row
+
+
+@dataclasses.dataclass(slots=True)
+class Allocation:
+    hash_seed: bytes
+    """All that decides the cached values, other than the tokens."""
+    block_tables: list[BlockTable]
+    """There is one for each cache group."""
+    block_rows: BlockRows = ()
+    """The block tables as they were after the last reservation."""
+    reserved_until: int = 0
+    """The sequence may go on decoding up to this position with no new reservation."""
+
+    # The rest is the prefix cache's.
+    block_hashes: list[bytes] = dataclasses.field(default_factory=list)
+    """For each full block of tokens, a digest of the seed and of every token up to the block's end."""
+    published: int = 0
+    """How many blocks have been offered for reuse."""
+    snapshot_positions: tuple[int, ...] = ()
+    """Prefill pauses at these, so that recurrent state can be kept for later prompts."""
+    shares_partial_pages: bool = False
+    """Whether it takes, and offers, pages of which only the start matches."""

@@ -1,0 +1,74 @@
+"""Gives sequences their pages, in all cache groups at once."""
+
+from tomlm.core.contract.manifest import CacheGroup
+from tomlm.runtime.schedule.cache.allocation import Allocation, BlockTable
+from tomlm.runtime.schedule.cache.groups import LAYOUTS, Extent
+from tomlm.runtime.schedule.cache.prefix import PrefixCache
+from tomlm.runtime.schedule.work import WorkItem
+
+
+class KVCacheManager:
+    def __init__(self, layouts: tuple[CacheGroup, ...], pages: tuple[int, ...]) -> None:
+        self._groups = [LAYOUTS[layout.layout](layout, count) for layout, count in zip(layouts, pages, strict=True)]
+        self.prefix = PrefixCache(self._groups)
+
+    @property
+    def pages_held(self) -> int:
+        return sum(group.pool.held for group in self._groups)
+
+    def new_allocation(self, item: WorkItem, hash_seed: bytes) -> Allocation:
+        """Make an allocation that holds no page yet."""
+        # Part of a page is worth a copy only to a sequence that is all prefill.
+        shares_partial_pages = self.prefix.has_partial_pages and item.sampler is None
+        return Allocation(hash_seed, [BlockTable() for _ in self._groups], shares_partial_pages=shares_partial_pages)
+
+    def has_room(self, allocation: Allocation, length: int, max_length: int) -> bool:
+        """Whether the sequence could reach `length` with the pages that nobody holds now."""
+        pairs = zip(self._groups, allocation.block_tables, strict=True)
+        return all(group.has_room(table, length, max_length) for group, table in pairs)
+
+    def reserve(self, allocation: Allocation, extent: Extent) -> bool:
+        """Make the extent writable, or return False. A failed attempt may keep some of the pages that it took."""
+        pairs = list(zip(self._groups, allocation.block_tables, strict=True))
+        allocation.reserved_until = 0
+        if not all(group.reserve(table, extent) for group, table in pairs):
+            return False
+        allocation.block_rows = tuple(table.as_row(group.layout.table_width) for group, table in pairs)
+        # After a longer chunk the sequence must come back, so that a ring gives up the pages behind its window.
+        if extent.stop - extent.settled == 1:
+            block_size = self.prefix.block_size
+            allocation.reserved_until = (extent.start // block_size + 1) * block_size
+        return True
+
+    def fork(self, allocation: Allocation, length: int) -> Allocation:
+        """Make a second allocation that shares the `length` tokens which this one has cached."""
+        allocation.reserved_until = 0
+        tables = [group.fork(table) for group, table in zip(self._groups, allocation.block_tables, strict=True)]
+        hashes = allocation.block_hashes[: length // self.prefix.block_size]
+        return Allocation(allocation.hash_seed, tables, block_hashes=hashes, published=allocation.published)
+
+    def truncate(self, allocation: Allocation, length: int) -> None:
+        allocation.reserved_until = 0
+        for group, table in zip(self._groups, allocation.block_tables, strict=True):
+            group.truncate(table, length)
+
+    def release(self, allocation: Allocation) -> None:
+        """Give up every page. The allocation keeps its block hashes, and can be used again."""
+        for group, table in zip(self._groups, allocation.block_tables, strict=True):
+            group.pool.release(table.pages)
+        allocation.block_tables = [BlockTable() for _ in self._groups]
+        allocation.published = allocation.reserved_until = 0
+
+    def take_copies(self) -> list[tuple[int, int, int]]:
+        """Hand over the group, source page and destination page of each copy that the device must make."""
+        copies = [(index, *copy) for index, group in enumerate(self._groups) for copy in group.copies]
+        for group in self._groups:
+            group.copies.clear()
+        return copies
+
+    def check(self, allocations: list[Allocation]) -> None:
+        """Assert that these allocations hold all the pages that are held."""
+        for index, group in enumerate(self._groups):
+            tables = [allocation.block_tables[index] for allocation in allocations]
+            group.pool.check(page for table in tables for page in table.pages)
+            assert all(len(table.pages) <= group.layout.table_width for table in tables)

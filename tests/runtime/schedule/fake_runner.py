@@ -1,0 +1,135 @@
+"""A runner in plain Python, which knows only what each step tells it, and checks all that it reads."""
+
+import collections
+import types
+
+from tests.runtime.toy import PAGE, WINDOW
+from tomlm.runtime.execute.results import Reading
+from tomlm.runtime.execute.runner import PendingStep
+from tomlm.runtime.request import Token
+from tomlm.runtime.schedule.penalty_counts import MAX_NEW_TOKENS
+
+
+class RetryableError(Exception):
+    pass
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class FakeRunner:
+    """Each slot of the cache holds the whole text up to it, and all else that its value depends on."""
+
+    def __init__(self, manifest, pages):
+        self.compiled, self.pages = types.SimpleNamespace(manifest=manifest), pages
+        self.steps, self.fail_in = [], None
+        self.reset()
+
+    def reset(self, recompile=False):
+        self.memory = [[{} for _ in range(count)] for count in self.pages]
+        self.adapters, self.counts, self.last_tokens, self.uncollected = {-1: None}, {}, [], 0
+
+    def can_retry(self, error):
+        return isinstance(error, RetryableError)
+
+    def is_compiled(self, step):
+        return True
+
+    def launch(self, step, grammar_masks):
+        self.fail_if("launch")
+        assert self.uncollected <= 1
+        assert sum(len(chunk.tokens) for chunk in step.chunks) <= step.bucket.tokens
+        assert sum(max(chunk.rows, 1) for chunk in step.chunks) <= step.bucket.sequences
+        self.steps.append(step)
+        self.uncollected += 1
+        self.adapters |= {slot: adapter.digest for slot, adapter in step.adapter_loads.items()}
+        for group, source, target in step.page_copies:
+            self.memory[group][target] = dict(self.memory[group][source])
+
+        texts = [self.run(chunk, chunk.start, self.resolve(chunk.tokens)) for chunk in step.chunks]
+        rows = [
+            (chunk.item, text[: len(text) - later])
+            for chunk, text in zip(step.chunks, texts, strict=True)
+            for later in reversed(range(chunk.rows))
+        ]
+        self.check_counts(step, rows)
+        self.last_tokens = [next_token(text) for _, text in rows]
+        for ahead in range(1, step.burst):
+            (chunk,) = step.chunks
+            chunk = chunk._replace(total_length=chunk.total_length + ahead)
+            self.last_tokens.append(next_token(self.run(chunk, chunk.start + ahead, self.last_tokens[-1:])))
+        return PendingStep(step, self.last_tokens, {"texts": texts})
+
+    def collect(self, pending):
+        self.fail_if("collect")
+        self.uncollected -= 1
+        ids, sampled = iter(pending.results), []
+        for chunk in pending.step.chunks * pending.step.burst:
+            tokens = [next(ids) for _ in range(chunk.rows)]
+            kept = next((row for row, guess in enumerate(chunk.draft) if guess != tokens[row]), len(tokens)) + 1
+            sampled.append((chunk, tuple(Token(token, 0.0) for token in tokens[:kept])))
+        return sampled
+
+    def read(self, pending, top):
+        """A read is answered with the token that would follow."""
+        return {
+            chunk.item: [Reading([next_token(text[: read.position + 1])], ()) for read in chunk.reads]
+            for chunk, text in zip(pending.step.chunks, pending.outputs["texts"], strict=True)
+        }
+
+    def fail_if(self, call):
+        if self.fail_in == call:
+            self.fail_in = None
+            raise RetryableError
+
+    def resolve(self, tokens):
+        return [self.last_tokens[~token] if token < 0 else token for token in tokens]
+
+    def run(self, chunk, start, tokens):
+        """Cache the tokens after what the pages hold, and return the whole text."""
+        manifest, adapter = self.compiled.manifest, self.adapters[chunk.adapter_slot]
+        assert adapter == (chunk.item.adapter and chunk.item.adapter.digest)
+        meaning = adapter, chunk.total_length > (manifest.prefill_again_past or manifest.max_context)
+        texts = set()
+        for group, memory, row in zip(manifest.cache_groups, self.memory, chunk.block_rows, strict=True):
+
+            def place(position, group=group, memory=memory, row=row):
+                if group.layout == "state":
+                    return memory[row[0]], 0
+                return memory[row[position // PAGE % group.table_width]], position % PAGE
+
+            page, slot = place(max(start - 1, 0))
+            text = (*(page[slot][1] if start else ()), *tokens)
+            assert len(text) == start + len(tokens)
+            first_seen = {"ring": start - WINDOW + 1, "state": start - 1}.get(group.layout, 0)
+            for position in range(max(first_seen, 0), len(text)):
+                page, slot = place(position)
+                if position >= start:
+                    page[slot] = meaning, text[: position + 1]
+                assert page[slot] == (meaning, text[: position + 1])
+            if group.layout == "contiguous":
+                assert list(row) == list(range(row[0], row[-1] + 1))
+            texts.add(text)
+        (text,) = texts
+        assert text[: len(chunk.item.prompt)] == chunk.item.prompt[: len(text)]
+        return text
+
+    def check_counts(self, step, rows):
+        """Apply the step's updates, and compare each penalised row's counts with those of its text."""
+        updates = step.count_updates
+        if updates is not None:
+            for load in updates.loads:
+                assert 0 <= load.slot < max(bucket.sequences for bucket in self.compiled.manifest.buckets)
+                self.counts[load.slot] = load.prompt, collections.Counter(load.generated)
+            assert max(map(len, updates.settled + updates.tentative)) <= MAX_NEW_TOKENS
+            for slot, tokens in zip(updates.slots, updates.settled, strict=True):
+                if tokens:
+                    self.counts[slot][1].update(self.resolve(tokens))
+        for row, (item, text) in enumerate(rows):
+            if item.sampler.has_penalty:
+                prompt, generated = self.counts[updates.slots[row]]
+                assert prompt == item.prompt
+                assert generated + collections.Counter(updates.tentative[row]) == collections.Counter(
+                    text[len(prompt) :]
+                )
