@@ -16,7 +16,7 @@ from jax.sharding import Mesh, PartitionSpec
 import tomlm
 from tests.loading.test_lora import write_adapter
 from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
-from tests.support_text import tiny_text_checkpoint
+from tests.support_text import open_frontend, tiny_text_checkpoint
 from tomlm.authoring.compare import check_golden
 from tomlm.compiler.layers.branches.moe import Experts, Moe
 from tomlm.compiler.layers.network import Blueprint
@@ -49,15 +49,28 @@ def test_goldens(name, tp, ep):
 def test_drafting_on_two_devices_changes_no_token(drafter):
     options = {"dtype": "float32", "kv_memory": "2MiB", "max_step_tokens": 32, "max_sequences": 8}
     request = {"max_new_tokens": 40, "temperature": 0, "ignore_eos": True, "logit_bias": {5: 6, 7: 6}}
+    request |= {"frequency_penalty": 0.1}
     model, prompts = tiny_text_checkpoint(), [[5, 7, 9] * 4]
     with tomlm.load(model, **options) as plain:
         (expected,) = plain.generate(prompts, **request)
-    with tomlm.load(model, tp=2, draft="ngram" if drafter == "ngram" else model, **options) as drafting:
+    with open_frontend(model, tp=2, draft="ngram" if drafter == "ngram" else model, **options) as drafting:
         if drafter == "model":  # It is the model itself, which would never pay.
             drafting.engine._loop.speculator.drafter.cost = StepCost(0, 0)
-        (drafted,) = drafting.generate(prompts, **request)
+        (drafted,) = tomlm.Model(drafting).generate(prompts, **request)
     assert drafted.token_ids == expected.token_ids
     assert drafted.timings.accepted_tokens > 0
+
+
+def test_penalties_on_two_devices_give_the_tokens_of_one():
+    options = {"dtype": "float32", "kv_memory": "2MiB", "max_step_tokens": 8, "max_sequences": 1}
+    request = {"max_new_tokens": 20, "temperature": 0, "ignore_eos": True, "logit_bias": {5: 20, 7: 20}, "n": 2}
+
+    def generate(model, **penalties):
+        return [each.token_ids for each in model.generate([[5, 7, 9]], **request, **penalties)]
+
+    with tomlm.load(tiny_checkpoint(), **options) as one, tomlm.load(tiny_checkpoint(), tp=2, **options) as two:
+        assert generate(two, frequency_penalty=2) == generate(one, frequency_penalty=2)
+        assert set(generate(two, frequency_penalty=2)[0]) > {5, 7} >= set(generate(two)[0])
 
 
 def test_each_device_holds_only_its_share():

@@ -11,7 +11,7 @@ from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.machine import Card, Machine
 from tomlm.core.kernels.machine import Dtype as Dtype
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
-from tomlm.core.kernels.xla.sampler import Sampler
+from tomlm.core.kernels.sampling import Sampler
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
+from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.xla import recurrence
-from tomlm.core.kernels.xla.sampler import Sampler
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tomlm.core.contract.compiled import Adapters, Cache, Weights
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cuda import graphs
+from tomlm.core.kernels import graphs
 from tomlm.runtime.execute.host_memory import free_host_bytes
 from tomlm.runtime.execute.sharding import cut, find_mesh
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tomlm.core.contract.compiled import Adapters, Arrays, CompiledSpec
 from tomlm.core.contract.manifest import Bucket
-from tomlm.core.kernels.cuda import graphs
+from tomlm.core.kernels import graphs
 from tomlm.core.kernels.sampling import LogitEdits
 from tomlm.runtime.execute import count_table
 from tomlm.runtime.execute.executables import Executables

@@ -11,8 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import Bucket, Phase
-from tomlm.core.kernels.sampling import SETTINGS, LogitEdits
-from tomlm.core.kernels.xla.sampler import Sampler
+from tomlm.core.kernels.sampling import SETTINGS, LogitEdits, Sampler
 from tomlm.runtime.execute.logit_edits import abstract_edits
 from tomlm.runtime.execute.packing import BufferLayout
 from tomlm.runtime.execute.placement import Placement

@@ -13,7 +13,7 @@ from tomlm.core.kernels.cpu import library, tiling
 from tomlm.core.kernels.cpu.sampler import CpuSampler
 from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
-from tomlm.core.kernels.xla.sampler import Sampler
+from tomlm.core.kernels.sampling import Sampler
 
 
 class CpuMatmul(MatmulKernel):

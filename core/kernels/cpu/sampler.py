@@ -1,4 +1,4 @@
-"""The C++ twin of the XLA sampler, which on a CPU takes a second to compile and up to a millisecond a row."""
+"""Calls the C++ sampler. On a CPU its XLA twin takes a second to compile, and up to a millisecond a row."""
 
 import dataclasses
 
@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from tomlm.core.kernels.cpu import library
-from tomlm.core.kernels.sampling import LogitEdits
-from tomlm.core.kernels.xla.sampler import Sampler
+from tomlm.core.kernels.sampling import LogitEdits, Sampler
 
 
 @dataclasses.dataclass(frozen=True)

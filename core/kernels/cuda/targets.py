@@ -172,19 +172,3 @@ TARGETS = {
         nvlinks=18,
     ),
 }
-
-
-def compiler_options(platform: str, kernels: str) -> dict[str, str | int | bool]:
-    """For `jax.jit` of a whole step, so that a GPU runs it as one CUDA graph, loops and all."""
-    if platform != "cuda":
-        return {}
-    commands = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-    return {
-        "xla_gpu_enable_command_buffer": commands,
-        "xla_gpu_graph_min_graph_size": 1,
-        # The pool fills the card on purpose. XLA would take that for pressure, and recompute things in each layer.
-        "xla_disable_hlo_passes": "rematerialization",
-        # The plain kernels need these to unpack and to pick an expert with no copy. cuBLAS saves a launch over Triton.
-        "xla_gpu_enable_triton_gemm": kernels == "xla",
-        "xla_gpu_enable_dynamic_slice_fusion": kernels == "xla",
-    }

@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel, SamplingKernel
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.xla import attention, linear, recurrence
-from tomlm.core.kernels.xla.sampler import Sampler
+from tomlm.core.kernels.xla.sampler import XlaSampler
 
 
 class XlaAttention(AttentionKernel):
@@ -79,4 +80,4 @@ class XlaRecurrence(RecurrenceKernel):
 
 class XlaSampling(SamplingKernel):
     def sampler(self, vocab: int, top: int) -> Sampler:
-        return Sampler(vocab, top)
+        return XlaSampler(vocab, top)

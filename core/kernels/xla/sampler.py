@@ -1,27 +1,16 @@
 """Sampling and scoring in plain XLA. Every option is data, and nothing is sorted."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt16, UInt32
 
-from tomlm.core.kernels.sampling import FAILED, REAL_SETTINGS, SETTINGS, LogitEdits
+from tomlm.core.kernels.sampling import FAILED, REAL_SETTINGS, SETTINGS, LogitEdits, Sampler
 
 ONE_BITS = 0x3F800000
+"""The bits of 1.0 in float32. Positive floats are ordered as their bits are."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Sampler:
-    """Only the first `vocab` tokens can be chosen. Log-probs are over all, and are taken before any edit.
-
-    Each row of results ends with the `top` likeliest tokens and then their log-probs, if it asked for them. Results
-    for rows from `live` on mean nothing.
-    """
-
-    vocab: int
-    top: int
-
+class XlaSampler(Sampler):
     def sample(
         self,
         logits: Float[Array, "rows padded"],
@@ -29,7 +18,6 @@ class Sampler:
         edits: LogitEdits,
         live: Int[Array, ""],
     ) -> Int[Array, "rows results"]:
-        """Each row's results start with its token and that token's log-prob."""
         named = {
             name: settings[:, index : index + 1].view(jnp.float32 if name in REAL_SETTINGS else jnp.int32)
             for index, name in enumerate(SETTINGS)
@@ -52,7 +40,6 @@ class Sampler:
         wants_top: Bool[Array, ""],
         live: Int[Array, ""],
     ) -> Int[Array, "rows results"]:
-        """Each row's results start with its candidates' log-probs."""
         normaliser = _normaliser(logits)
         chosen = jnp.take_along_axis(logits, candidates, axis=1, mode="promise_in_bounds") - normaliser
         top = _top(logits[:, : self.vocab], normaliser, self.top, wants_top)
@@ -66,7 +53,7 @@ def _edit(
     counts: UInt16[Array, "rows vocab"],
     biases: Int[Array, "rows 2 biases"],
 ) -> Float[Array, "rows vocab"]:
-    """Bias, the repetition penalty, the presence and frequency penalties, then bans."""
+    """Apply the biases, the repetition penalty, the presence and frequency penalties, and then the bans."""
     rows, vocab = logits.shape
     scores = logits.at[jnp.arange(rows)[:, None], biases[:, 0]].add(biases[:, 1].view(jnp.float32), mode="drop")
     penalty, generated = settings["repetition_penalty"], counts.astype(jnp.float32) - 1
@@ -77,34 +64,34 @@ def _edit(
 
 
 def _draw(gaps: Float[Array, "rows vocab"], settings: dict[str, Array]) -> Int[Array, "rows 1"]:
-    """Temperature, top-k, top-p and min-p, given each score less the best.
+    """Sample under temperature, top-k, top-p and min-p, given each score less the best.
 
-    The winner of a race, in which each token's time is an exponential draw over its weight, is a fair sample. If it
-    is outside the top-p set then so is every lighter token, and the race is read again without them.
+    This is the Gumbel-max trick without its logarithms: the token whose weight over an exponential draw is greatest is
+    a fair sample. If it is outside the top-p set then so is every lighter token, and the maximum is taken without them.
     """
     temperature, top_p = settings["temperature"], settings["top_p"]
     weights = jnp.exp(gaps / jnp.where(temperature > 0, temperature, 1))
     floor = _kth_largest(weights, settings["top_k"])
     # Rounding must not let in a token that is exactly at the edge.
     nucleus = top_p * (1 - 1e-6) * jnp.where(weights >= floor, weights, 0).sum(1, keepdims=True)
-    speeds = weights / _exponential(settings, gaps.shape[1])
-    speeds = jnp.where(weights >= jnp.maximum(floor, settings["min_p"]), speeds, -1)
+    noisy = weights / _exponential(settings, gaps.shape[1])
+    noisy = jnp.where(weights >= jnp.maximum(floor, settings["min_p"]), noisy, -1)
 
-    def race(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def pick_winner(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, rejected, _ = state
-        winner = _argmax(jnp.where(weights > rejected, speeds, -1))
+        winner = _argmax(jnp.where(weights > rejected, noisy, -1))
         weight = _pick(weights, winner)
         heavier = jnp.where(weights > weight, weights, 0).sum(1, keepdims=True)
         outside = (heavier >= nucleus) & (heavier > 0) & (top_p < 1)
         return winner, jnp.where(outside, weight, rejected), outside.any()
 
     start = (jnp.zeros_like(settings["top_k"]), jnp.zeros_like(top_p), jnp.array(True))
-    winner: Array = jax.lax.while_loop(lambda state: state[2], race, start)[0]
+    winner: Array = jax.lax.while_loop(lambda state: state[2], pick_winner, start)[0]
     return winner
 
 
 def _kth_largest(weights: Float[Array, "rows vocab"], k: Int[Array, "rows 1"]) -> Float[Array, "rows 1"]:
-    """A floor that just the `k` largest weights reach (and their ties), by bisection on its bits. 0 if `k` is."""
+    """Bisect for a floor that only the `k` largest weights and their ties reach. A `k` of 0 gives a floor of 0."""
 
     def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
@@ -118,7 +105,7 @@ def _kth_largest(weights: Float[Array, "rows vocab"], k: Int[Array, "rows 1"]) -
 
 
 def _exponential(settings: dict[str, Array], vocab: int) -> Float[Array, "rows vocab"]:
-    """Noise that depends on the seed, the position and the token, and so not on the batch."""
+    """Draw noise that depends on the seed, the position and the token, and so not on the batch."""
     low, high, position = (settings[name].view(jnp.uint32) for name in ("seed_low", "seed_high", "position"))
     inner = _mix(low + _mix(position))
     bits = _mix(_mix(jnp.arange(vocab, dtype=jnp.uint32)[None, :] ^ inner) + _mix(high + inner))
@@ -127,7 +114,7 @@ def _exponential(settings: dict[str, Array], vocab: int) -> Float[Array, "rows v
 
 
 def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """MurmurHash3's finaliser. It is a few instructions, here and in the C++ twin."""
+    """This is MurmurHash3's finaliser, which takes a few instructions, here and in the C++ twin."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return jnp.bitwise_xor(bits, bits >> 16)
@@ -136,13 +123,20 @@ def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 def _top(
     logits: Float[Array, "rows vocab"], normaliser: Float[Array, "rows 1"], count: int, wanted: Bool[Array, ""]
 ) -> Int[Array, "rows top"]:
-    def find() -> Array:
-        padded = jnp.pad(logits, ((0, 0), (0, max(count - logits.shape[1], 0))), constant_values=-jnp.inf)
-        values, tokens = jax.lax.top_k(padded, count)
-        return jnp.concatenate([tokens, (values - normaliser).view(jnp.int32)], axis=1)
+    """Find the likeliest tokens and their log-probs in one pass each. `lax.top_k` would sort every row on a GPU."""
+    ids = jnp.arange(logits.shape[1])[None, :]
 
-    top: Array = jax.lax.cond(wanted, find, lambda: jnp.zeros((len(logits), 2 * count), jnp.int32))
-    return top
+    def find_next(rank: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        top, last_token, last_logit = state
+        left = jnp.where((logits < last_logit) | ((logits == last_logit) & (ids > last_token)), logits, -jnp.inf)
+        token, logit = _argmax(left), left.max(1, keepdims=True)
+        found = jnp.stack([token, (logit - normaliser).view(jnp.int32)], axis=1)
+        return jax.lax.dynamic_update_slice_in_dim(top, found, rank, axis=2), token, logit
+
+    rows = len(logits)
+    start = jnp.zeros((rows, 2, count), jnp.int32), jnp.zeros((rows, 1), jnp.int32), jnp.full_like(normaliser, jnp.inf)
+    top: Array = jax.lax.fori_loop(0, jnp.where(wanted, count, 0), find_next, start)[0]
+    return top.reshape(rows, 2 * count)
 
 
 def _normaliser(logits: Float[Array, "rows padded"]) -> Float[Array, "rows 1"]:
