@@ -204,7 +204,7 @@ def matmul(
             left = tl.load(weights + inputs[None, :], (inputs < INPUTS)[None, :], other=0)
             total = tl.dot(left, _load_rows(x, inputs, is_live, INPUTS, DEPTH), total)
         else:
-            words = tl.load(weights + step.to(tl.int64) * (OUTPUTS * STEP_WORDS))
+            words = tl.load(weights + tl.cast(step, tl.int64) * (OUTPUTS * STEP_WORDS))
             # One product for each piece also makes Triton divide the warps by outputs alone, so no two unpack alike.
             for piece in tl.static_range(DEPTH // PIECE):
                 first, second = UNPACK(words, piece, _load_scales(scales, step, piece, OUTPUTS, DEPTH, GROUP, SPAN))
