@@ -66,9 +66,6 @@ class Model:
     def __repr__(self) -> str:
         return f"<tomlm.Model {self._frontend.name}>"
 
-    def __getattr__(self, name: str) -> Any:  # SHIM
-        return getattr(self._frontend, name)
-
 
 def load(model: str | os.PathLike[str] | Mapping[str, Any] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> Model:
     """Load a hub id, a checkpoint folder, an artifact or a spec file; or, given `config`, an Orbax folder or a pytree.
