@@ -30,15 +30,16 @@ def main() -> int:
     if min(options.batches) < 1:
         parser.error("a batch has at least one sequence")
 
-    # With the platform named, JAX fails if it can't use the GPU, and does not run on the CPU in its place.
-    platforms = "cpu" if options.toy else "cuda,cpu"
-    runner = StageRunner(options.out, {"JAX_PLATFORMS": platforms, "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"})
+    variables = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    if options.toy:
+        variables["JAX_PLATFORMS"] = "cpu"
+    runner = StageRunner(options.out, variables)
     runner.deadline = time.monotonic() + 60 * options.minutes
     if options.toy:
         runner.run(Stage("a hang", "benchmarks.card.stages:hang", seconds=3, is_required=False))
     found = runner.run(plans.DEVICE)
-    if not found:
-        sys.exit(f"JAX cannot use the GPU. {options.out / 'log.txt'} says why.")
+    if not found or (found[0]["platform"] != "cuda" and not options.toy):
+        sys.exit(f"JAX cannot use a GPU here. See {options.out / 'log.txt'}, or rehearse with --toy.")
     if options.part != "speed":
         plans.check(runner, found[0]["backends"], options.toy)
         runner.deadline = time.monotonic() + 60 * options.minutes

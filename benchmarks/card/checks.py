@@ -25,6 +25,7 @@ def device() -> Iterator[Result]:
     yield {
         "text": f"{kind}, jax {jax.__version__}, {kernels.name} kernels",
         "failed": float(jnp.ones(8).sum()) != 8,
+        "platform": kernels.platform,
         "backends": [backend.name for backend in kernels.backends],
     }
 

@@ -138,6 +138,7 @@ def _child(fields: dict[str, Any], seconds: float, files: list[str], terminal: i
     stage, fallbacks = Stage(**fields), _Fallbacks()
     faulthandler.enable()
     faulthandler.dump_traceback_later(0.9 * seconds)  # Shortly before the parent gives up.
+    signal.alarm(int(seconds) + 30)  # In case the parent is gone by then.
     driver.configure_jax()
     for result in pkgutil.resolve_name(stage.function)(**stage.arguments):
         labelled = {"stage": stage.name, **result, "fallbacks": list(fallbacks.messages)}

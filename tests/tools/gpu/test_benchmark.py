@@ -62,9 +62,9 @@ def test_transformers_is_timed_in_the_same_way(tmp_path):
 
 @pytest.mark.cuda
 def test_with_no_gpu_the_real_command_stops_and_does_not_time_the_cpu(tmp_path):
-    done = command(tmp_path, CUDA_VISIBLE_DEVICES="")
+    done = command(tmp_path, "--minutes", "2", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1
-    assert "JAX cannot use the GPU" in done.stderr
+    assert "JAX cannot use a GPU here" in done.stderr
     assert [result["stage"] for result in saved(tmp_path)] == ["device"]
 
 
