@@ -4,7 +4,6 @@ Each case prints one JSON object. Rivals take turns within one process.
 """
 
 import argparse
-import functools
 import json
 import random
 import statistics
@@ -12,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tomlm
+from tomlm.frontend import Frontend
+from tomlm.options import LoadOptions
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 CODE = '''def summarise_orders(orders, tax_rate):
@@ -44,6 +45,11 @@ COUNTS = ("drafted_tokens", "accepted_tokens", "steps", "programs")
 Figures = dict[str, float]
 
 
+def load(model: str, **options: Any) -> Frontend:
+    """Load the model behind `tomlm.Model`, whose engine has the counters."""
+    return Frontend.open(model, LoadOptions.parse(**options))
+
+
 def random_ids(count: int) -> list[int]:
     return [random.randrange(1000, 40_000) for _ in range(count)]
 
@@ -54,18 +60,19 @@ def medians(measure: Callable[[], Figures], repeats: int) -> Figures:
     return {name: round(statistics.median(run[name] for run in runs), 4) for name in runs[0]} if runs else {}
 
 
-def decode(model: tomlm.Model, batch: int, **options: Any) -> Figures:
+def decode(model: Frontend, batch: int, **options: Any) -> Figures:
     """Decoded tokens a second over all sequences, and the loop thread's CPU time as a share of the wall time."""
     prompts = [random_ids(8) for _ in range(batch)]
     before = model.engine.stats().host_seconds
-    timings = [each.timings for each in model.generate(prompts, max_new_tokens=64, ignore_eos=True, **options)]
+    completions = tomlm.Model(model).generate(prompts, max_new_tokens=64, ignore_eos=True, **options)
+    timings = [each.timings for each in completions]
     host = model.engine.stats().host_seconds - before
     first, last = min(each.first_token_seconds for each in timings), max(each.total_seconds for each in timings)
     return {"tokens_per_second": batch * 63 / (last - first), "host_share": host / last}
 
 
 def batching(arguments: argparse.Namespace) -> dict[str, Figures]:
-    with tomlm.load(SMALL, quantize=arguments.quantize) as model:
+    with load(SMALL, quantize=arguments.quantize) as model:
         return {
             "1": medians(lambda: decode(model, 1, **GREEDY), arguments.repeats),
             "1, top-p": medians(lambda: decode(model, 1, temperature=0.8, top_p=0.9), arguments.repeats),
@@ -74,7 +81,7 @@ def batching(arguments: argparse.Namespace) -> dict[str, Figures]:
 
 
 def pool(arguments: argparse.Namespace) -> Figures:
-    with tomlm.load(SMALL, kv_memory="16MiB") as small, tomlm.load(SMALL, kv_memory="4GiB") as large:
+    with load(SMALL, kv_memory="16MiB") as small, load(SMALL, kv_memory="4GiB") as large:
         models = {"16MiB": small, "4GiB": large}
         return medians(
             lambda: {name: decode(model, 1, **GREEDY)["tokens_per_second"] for name, model in models.items()},
@@ -99,8 +106,8 @@ def prefix(arguments: argparse.Namespace) -> Figures:
 def drafting(arguments: argparse.Namespace) -> dict[str, Figures]:
     """Tokens a second after the first. Each prompt runs once, so a draft model's own prefill counts against it."""
 
-    def answer(model: tomlm.Model, text: str, tokens: int, options: dict[str, Any]) -> tuple[int, float]:
-        completion = model.chat([{"role": "user", "content": text}], max_new_tokens=tokens, **options)
+    def answer(model: Frontend, text: str, tokens: int, options: dict[str, Any]) -> tuple[int, float]:
+        completion = tomlm.Model(model).chat([{"role": "user", "content": text}], max_new_tokens=tokens, **options)
         return len(completion.token_ids) - 1, completion.timings.total_seconds - completion.timings.first_token_seconds
 
     def measure(task: str) -> Figures:
@@ -115,14 +122,17 @@ def drafting(arguments: argparse.Namespace) -> dict[str, Figures]:
         return {"plain": without, "drafted": with_drafts, "ratio": with_drafts / without, **counts}
 
     is_ngram = arguments.case == "ngram"
-    load = functools.partial(tomlm.load, LARGE, quantize=arguments.quantize)
-    with load() as plain, load(draft="ngram") if is_ngram else load(draft=SMALL, draft_quantize="int4") as drafted:
+    drafter = {"draft": "ngram"} if is_ngram else {"draft": SMALL, "draft_quantize": "int4"}
+    with (
+        load(LARGE, quantize=arguments.quantize) as plain,
+        load(LARGE, quantize=arguments.quantize, **drafter) as drafted,
+    ):
         # These compile each shape that the tasks need: "programs" in the figures should be 0.
         for model in (plain, drafted):
             answer(model, "Write the numbers from 1 to 20, with commas between them.", 12, GREEDY)
         answer(drafted, "Say anything.", 16, NOISE)
         if is_ngram:
-            drafted.generate([random_ids(200)], max_new_tokens=1)
+            tomlm.Model(drafted).generate([random_ids(200)], max_new_tokens=1)
         answer(drafted, "Repeat this line: one, two, three, four, five, six, seven, eight.", 24, GREEDY)
         return {task: measure(task) for task in arguments.task or ["edit" if is_ngram else "chat", "noise"]}
 
