@@ -8,6 +8,7 @@ from typing import ClassVar
 import jax
 from packaging.version import Version
 
+from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.machine import Machine
 
 logger = logging.getLogger(__name__)
@@ -43,8 +44,6 @@ class Cpp(Backend):
         return None if _load_cpp(machine.cpu_build) else "the C++ kernels were not built"
 
     def custom_calls(self) -> tuple[str, ...]:
-        from tomlm.core.kernels.cpu import library
-
         return tuple(library.target(handler) for handler in library.HANDLERS)
 
 
@@ -109,8 +108,6 @@ def _gpu_obstacle(machine: Machine) -> str | None:
 
 @functools.cache
 def _load_cpp(build: str) -> bool:
-    from tomlm.core.kernels.cpu import library
-
     try:
         library.register(build)
     except (OSError, AttributeError) as error:  # A library built from older sources lacks some handler.

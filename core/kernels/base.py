@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.machine import Card, Machine
-from tomlm.core.kernels.machine import Dtype as Dtype
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.sampling import Sampler
 

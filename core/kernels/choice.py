@@ -11,7 +11,6 @@ from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.backends import FAST_BACKENDS, XLA
 from tomlm.core.kernels.checks import first_use
 from tomlm.core.kernels.checks.trials import AttentionTrial, MatrixTrial, Trial
-from tomlm.core.kernels.cpu import CpuKernels
 from tomlm.core.kernels.cuda import targets
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.core.kernels.interface import Kernels
@@ -46,9 +45,8 @@ class KernelChoice:
 
     def restore(self) -> Kernels | None:
         """The same kernels, ready to trace with, or None if this installation lacks them. No device is needed."""
-        only = None if "+" in self.name else self.name
-        kind = CpuKernels if self.name == "cpu" else Kernels
-        kernels = kind(self.platform, self.dtype, self.card, only=only, disabled=self.disabled)
+        only = None if "+" in self.name else self.name  # A name such as "mosaic+triton" lists several backends.
+        kernels = Kernels(self.platform, self.dtype, self.card, only=only, disabled=self.disabled)
         return kernels if KernelChoice.of(kernels) == self else None
 
     def obstacle(self) -> str | None:
@@ -70,6 +68,8 @@ class KernelChoice:
 
 @dataclasses.dataclass(frozen=True)
 class _CheckedKernels(Kernels):
+    """Kernels with the trials of the model that they were checked for, on their way into its manifest."""
+
     trials: tuple[Trial, ...] = ()
 
 
@@ -77,8 +77,6 @@ def choose_kernels(dtype: Dtype, target: str | None = None) -> Kernels:
     """The fastest kernels for the named GPU, or else for JAX's default device."""
     card = targets.local_card() if target is None else TARGETS[target].card
     kernels = Kernels("cuda" if card else _local_platform(), dtype, card, only=_only())
-    if kernels.name == "cpu":
-        return CpuKernels("cpu", dtype, only=_only())
     if not any(backend.is_meant_for(kernels) for backend in FAST_BACKENDS):
         logger.info("Using the plain XLA kernels: there are no others for %s.", kernels.platform)
     return kernels
@@ -141,6 +139,7 @@ def _local_platform() -> str:
 
 
 def _only() -> str | None:
+    """The one backend that the user allows, if they have named one."""
     wanted = os.environ.get("TOMLM_KERNELS", "")
     names = [backend.name for backend in (*FAST_BACKENDS, XLA)]
     if wanted and wanted not in names:

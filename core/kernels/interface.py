@@ -12,6 +12,7 @@ from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import registry
 from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
+from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 from tomlm.core.kernels.profile import profile_of
@@ -152,8 +153,6 @@ class Kernels(Machine):
         """A verdict as users are shown it. The C++ kernels also name the build that this CPU runs."""
         if verdict.backend != CPP.name:
             return str(verdict)
-        from tomlm.core.kernels.cpu import library
-
         return f"{verdict} ({library.register(self.cpu_build)})"
 
     def explain_linear(self, matrix: Matrix) -> str:

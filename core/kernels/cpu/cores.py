@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 
 
 def thread_count(root: Path = Path("/")) -> int:
-    """TOMLM_THREADS, or else one for each physical core that this process may use, within its container's quota."""
+    """The count is TOMLM_THREADS, or else the physical cores that this process may use, within its CPU quota."""
     asked = os.environ.get("TOMLM_THREADS", "")
     if asked.isdecimal() and 1 <= int(asked) <= 1024:
         return int(asked)
@@ -20,7 +20,9 @@ def thread_count(root: Path = Path("/")) -> int:
 def _physical_cores(root: Path) -> int:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in allowed})
+    # The hardware threads of one core have the same list of siblings.
+    cores = {_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in allowed}
+    return len(cores)
 
 
 def _quotas(root: Path) -> list[int]:
@@ -34,7 +36,9 @@ def _quotas(root: Path) -> list[int]:
                 limits.append(_read(mount / level / "cpu.max").split())
             elif "cpu" in controllers.split(","):  # Version 1 of control groups.
                 limits.append([_read(mount / "cpu" / level / f"cpu.cfs_{key}_us") for key in ("quota", "period")])
-    return [int(limit[0]) // int(limit[1]) for limit in limits if limit and limit[0].isdecimal()]
+    # A group with no limit has no such file, or a quota of "max" or -1.
+    quotas_and_periods = [limit for limit in limits if limit and limit[0].isdecimal()]
+    return [int(quota) // int(period) for quota, period in quotas_and_periods]
 
 
 def _read(path: Path) -> str:

@@ -16,7 +16,7 @@ BEST = "best"
 
 
 def runnable_builds() -> tuple[str, ...]:
-    """From the slowest to the fastest. Raises OSError if the libraries are absent."""
+    """The builds that this CPU can run, from the slowest to the fastest. Raises OSError if the libraries are absent."""
     return BUILDS[: _load("portable").tomlm_runnable_builds()]
 
 
@@ -33,6 +33,7 @@ def register(build: str) -> str:
 
 
 def target(handler: str, build: str = BEST) -> str:
+    """The name by which programs call a handler."""
     return f"tomlm_{handler}" if build == BEST else f"tomlm_{build}_{handler}"
 
 

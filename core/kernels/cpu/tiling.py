@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 
 from tomlm.core.formats.matrix import Matrix
 
-PANEL, WORD, LINE = 16, 4, 64
+PANEL = 16
+"""The rows that a kernel multiplies at once."""
+WORD, LINE = 4, 64
+"""Sizes in bytes. One word from each row of a panel fills a cache line."""
 BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
-"""Bits a weight, in the order of `Encoding` in src/kernels.h."""
+"""The bits in one weight of each format, in the order of `Encoding` in src/kernels.h."""
 
 
 def format_of(matrix: Matrix) -> str:
@@ -20,7 +23,7 @@ def format_of(matrix: Matrix) -> str:
 
 
 def group_of(matrix: Matrix) -> int:
-    """Inputs in a block. A plain row is one block, and a scale that outreaches a row is not padded to."""
+    """How many inputs form a block. A plain row is one block. A group that is longer than its row is cut short."""
     inputs = matrix.shape[-1]
     return inputs if matrix.encoding == "plain" else min(matrix.group, max(inputs, 32))
 

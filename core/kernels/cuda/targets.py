@@ -1,6 +1,7 @@
 """Cards that can be compiled for without being there, and the card that is."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -43,20 +44,21 @@ class Datasheet(Card):
         return Card(self.device_kind, self.capability, self.cores, self.shared_bytes_per_core)
 
     def abstract_mesh(self, ep: int = 1, tp: int = 1) -> AbstractMesh:
-        """Enough to trace and export for this card, with no CUDA installed."""
+        """A mesh that is enough to trace and export for this card, with no CUDA installed."""
         device = AbstractDevice(self.device_kind, self.cores, "gpu")
         return AbstractMesh((ep, tp), AXES, (AxisType.Auto, AxisType.Auto), abstract_device=device)
 
     def mesh(self, ep: int = 1, tp: int = 1) -> Mesh:
-        """Devices that compile and cannot run, eight to a host. Needs the CUDA build of JAX, but no driver."""
+        """Devices that compile and cannot run, eight to a host. They need the CUDA build of JAX, but no driver."""
         count = ep * tp
-        hosts, per_host = -(-count // GPUS_PER_HOST), min(count, GPUS_PER_HOST)
+        hosts, per_host = math.ceil(count / GPUS_PER_HOST), min(count, GPUS_PER_HOST)
         topology = topologies.get_topology_desc(
             self.device_kind, "cuda", target_config=self._description(), topology=f"1x{hosts}x{per_host}"
         )
         return Mesh(np.array(topology.devices[:count]).reshape(ep, tp), AXES)
 
     def _description(self) -> str:
+        """The card as XLA's GpuTargetConfigProto, in text."""
         # Without the versions XLA leaves custom calls out of CUDA graphs. The links decide its all-reduce.
         major, minor = self.capability
         features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
