@@ -1,4 +1,4 @@
-from tomlm.authoring.shrink import shrink
+from tomlm.authoring.shrink import lower_thresholds, shrink
 
 REAL = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 12, "vocab_size": 128_000}
 
@@ -50,6 +50,31 @@ def test_rope_factors_follow_the_head_size():
     assert tiny["long_factor"] == list(range(0, 64, 8))
     assert tiny["original_max_position_embeddings"] == 16
     assert len(rope["long_factor"]) == 64
+
+
+def test_thresholds_shrink_under_any_of_their_names():
+    tiny = shrunk({"keep_window_size": 2048}, indexer_budget=2048, local_attention_window_len=512)
+    assert (tiny["keep_window_size"], tiny["indexer_budget"], tiny["local_attention_window_len"]) == (8, 12, 8)
+
+
+def test_a_real_config_has_only_the_thresholds_lowered_that_are_out_of_reach():
+    decoder = REAL | {"sliding_window": 20, "attention_chunk_size": None, "use_sliding_window": True}
+    lowered, changes = lower_thresholds({"text_config": decoder}, {"text_config": decoder | {"index_topk": 2048}}, 90)
+    assert changes == {"index_topk": 12}
+    assert lowered == {"text_config": decoder | changes}
+
+
+def test_ropes_original_length_is_a_threshold_only_where_the_frequencies_change_at_it():
+    yarn = {"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 4096}}
+    long = {"rope_scaling": {"long_factor": [2.0], "original_max_position_embeddings": 4096}}
+    assert lower_thresholds(yarn, yarn, 90) == (yarn, {})
+    assert lower_thresholds(long, long, 90)[0]["rope_scaling"]["original_max_position_embeddings"] == 16
+
+
+def test_a_state_spaces_width_stays_the_product_of_its_heads():
+    config = REAL | {"mamba_d_ssm": 4096, "mamba_n_heads": 32, "mamba_d_head": "auto"}
+    tiny = shrink(config, config | {"mamba_d_head": 128})
+    assert (tiny["mamba_d_ssm"], tiny["mamba_n_heads"], tiny["mamba_d_head"]) == (128, 8, 16)
 
 
 def test_a_wrapper_shrinks_its_decoder_and_its_tower():

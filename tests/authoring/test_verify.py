@@ -56,6 +56,7 @@ def test_without_torch_the_cache_is_still_compared(spec_command, no_torch):
         ("llama", IN_LAYER.format(1) + 'ffn.activation = "gelu"', "layers.1.ffn", 0),
         ("llama", "model.logit_scale = 1.1", "head", None),
         ("gpt_oss", IN_LAYER.format(2) + "attention.window = 9", "layers.2.attention", 8),
+        ("llama", 'attention.query_scale = "where(position >= 13, 0, 1)"', "layers.0.attention", 13),
         ("gpt_neox", 'position.pairing = "neighbours"', "layers.0.attention+ffn", 1),
     ],
 )
@@ -66,6 +67,18 @@ def test_verify_names_the_first_sublayer_that_diverges(spec_command, name, mista
     assert "The limit is 0.001. For scale, rounding alone" in ended.out
     assert ended.out.partition("First divergence: ")[2].split()[0] == stage
     assert position is None or f"from position {position} on" in ended.out
+
+
+@reference
+def test_a_window_that_the_prompt_cannot_reach_is_lowered_on_both_sides(spec_command):
+    checkpoint = tiny_checkpoint("mistral", sliding_window=4096)
+    assert spec_command("verify", checkpoint).status == 0
+    Path("wrong.toml").write_text('extends = "mistral"\n[[layers]]\nwhen = true\nattention.window = "=null"\n')
+    ended = spec_command("verify", checkpoint, "--spec", "wrong.toml")
+    as_published, _, lowered = ended.out.partition("again with sliding_window = 8")
+    assert "Both agree" in as_published
+    assert "from position 8 on" in lowered
+    assert ended.status == 1
 
 
 @reference

@@ -24,11 +24,13 @@ Stream = Float[np.ndarray, "tokens _width"]
 
 @dataclasses.dataclass(frozen=True)
 class Divergence:
+    """The first stage at which our hidden state is not the reference's."""
+
     stage: str
     after: str | None
     """The last stage that agrees."""
     error: float | None = None
-    """Relative to the nearest tensor of the reference, for the worst token."""
+    """The worst token's error, relative to the nearest tensor of the reference."""
     position: int | None = None
     """The first token that differs."""
 
@@ -42,7 +44,7 @@ class Divergence:
 
 
 def run_beside(model: Any, ids: list[int], stages: Mapping[str, Stream]) -> tuple[Any, Divergence]:
-    """The reference's logits, and where to look if they differ from ours."""
+    """Run the reference. Return its logits, and where to look if they differ from ours."""
     shapes, seen = {stream.shape for stream in stages.values()}, []
 
     class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -58,19 +60,33 @@ def run_beside(model: Any, ids: list[int], stages: Mapping[str, Stream]) -> tupl
 
 
 def locate(stages: Mapping[str, Stream], seen: Float[np.ndarray, "tensors tokens sketch"]) -> Divergence:
-    errors = {}
-    for label, stream in stages.items():
-        ours = _sketch(stream)
-        by_token = np.linalg.norm(seen - ours, axis=-1) / np.maximum(np.linalg.norm(ours, axis=-1), 1e-30)
-        by_token = np.nan_to_num(by_token, nan=np.inf)
-        errors[label] = by_token[by_token.mean(-1).argmin()]
-    labels = list(errors)
-    right = max((place + 1 for place, label in enumerate(labels) if errors[label].max() <= MAX_ERROR), default=0)
-    after = labels[right - 1] if right else None
-    if right == len(labels):
+    labels = list(stages)
+    errors = [_errors_against_nearest(stream, seen) for stream in stages.values()]
+    agreeing = [index for index, error in enumerate(errors) if error.max() <= MAX_ERROR]
+    culprit = agreeing[-1] + 1 if agreeing else 0
+    after = labels[culprit - 1] if agreeing else None
+    if culprit == len(labels):
         return Divergence("head", after)
-    wrong = errors[labels[right]]
-    return Divergence(labels[right], after, float(wrong.max()), int((wrong > MAX_ERROR).argmax()))
+    # The reference may never compute the culprit's value. A token that is right in a later stage was right in it too.
+    position = max(_tokens_right(error) for error in errors[culprit:])
+    return Divergence(labels[culprit], after, float(errors[culprit].max()), position)
+
+
+def _errors_against_nearest(
+    stream: Stream, seen: Float[np.ndarray, "tensors tokens sketch"]
+) -> Float[np.ndarray, " tokens"]:
+    """Each token's relative error, against the tensor that agrees for longest. A tie goes to the smaller error."""
+    ours = _sketch(stream)
+    errors = np.linalg.norm(seen - ours, axis=-1) / np.maximum(np.linalg.norm(ours, axis=-1), 1e-30)
+    errors = np.where(np.isnan(errors), np.inf, errors)
+    nearest: np.ndarray = min(errors, key=lambda error: (-_tokens_right(error), error.mean()))
+    return nearest
+
+
+def _tokens_right(errors: Float[np.ndarray, " tokens"]) -> int:
+    """How many tokens come before the first wrong one."""
+    wrong = np.flatnonzero(errors > MAX_ERROR)
+    return int(wrong[0]) if wrong.size else len(errors)
 
 
 def _sketch(stream: Stream) -> Float[np.ndarray, "tokens sketch"]:

@@ -1,6 +1,7 @@
 """Turn a real config into a tiny one with the same switches, going by the names of its keys alone."""
 
 import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ _CEILINGS = {
     for ceiling, keys in [
         (256, "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions n_ctx max_seq_len"),
         (96, "intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim ffn_hidden_size n_inner dff"),
-        (96, "block_ff_dim decoder_ffn_dim"),
+        (96, "block_ff_dim decoder_ffn_dim mamba_d_ssm"),
         (HIDDEN, " ".join([*_HIDDEN_KEYS, "word_embed_proj_dim block_dim conv_dim"])),
         (48, "shared_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size"),
         (48, "global_head_dim"),
@@ -27,9 +28,6 @@ _CEILINGS = {
         (24, "v_head_dim qk_head_dim linear_value_head_dim query_pre_attn_scalar"),
         (16, "qk_nope_head_dim linear_key_head_dim linear_head_dim mamba_d_head mamba_head_dim index_head_dim"),
         (16, "hidden_size_per_layer_input chunk_size mamba_chunk_size block_multiple_of index_n_heads"),
-        (16, "original_max_position_embeddings"),
-        (12, "index_topk"),
-        (8, "sliding_window sliding_window_size window_size attention_chunk_size floor_scale"),
         (8, "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim"),
         (8, "state_size ssm_state_size mamba_d_state mamba_n_heads mamba_num_heads time_step_rank mamba_dt_rank"),
         (HEADS, " ".join([*_HEAD_KEYS, "n_group num_expert_group"])),
@@ -47,6 +45,14 @@ _CEILINGS = {
     ]
     for key in keys.split()
 }
+# These keys are lengths past which a model acts otherwise. They size no tensor, so real weights run with them lowered.
+_THRESHOLDS = {
+    r"original_max_position_embeddings": 16,
+    r"index_topk|indexer_budget": 12,
+    r"(\w+_)?window(_size|_len)?|attention_chunk_size|local_attention|floor_scale|\w+_n_floor": 8,
+    r"index_block_size|index_num_local_tokens": 4,
+    r"index_topk_blocks": 2,
+}
 _FLOORS = {"logit_scale": 0.7, "residual_multiplier": 0.7, "attention_multiplier": 0.2}
 _TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _DROPPED = ("quantization_config", "auto_map", "transformers_version", "dtype", "torch_dtype")
@@ -62,7 +68,7 @@ _TOWER = {
 
 
 def shrink(config: Mapping[str, Any], resolved: Mapping[str, Any]) -> Config:
-    """`resolved` is the same config with every default spelled out. Omitted switches stay omitted."""
+    """Make a tiny config, in which omitted switches stay omitted. `resolved` has every default spelled out."""
     if not isinstance(resolved.get("text_config"), dict):
         return _shrink_decoder(config, resolved)
     outer = _shrink_values({key: value for key, value in config.items() if not key.endswith("_config")})
@@ -74,27 +80,61 @@ def shrink(config: Mapping[str, Any], resolved: Mapping[str, Any]) -> Config:
     return outer
 
 
+def lower_thresholds(config: Mapping[str, Any], resolved: Mapping[str, Any], tokens: int) -> tuple[Config, Config]:
+    """Lower each threshold that a sequence of this length barely passes, or never does.
+
+    Returns the new config, and the keys that were changed.
+    """
+    if isinstance(resolved.get("text_config"), dict):
+        decoder, changes = lower_thresholds(config.get("text_config") or {}, resolved["text_config"], tokens)
+        return {**config, "text_config": decoder}, changes
+    changes = {}
+    for key, value in resolved.items():
+        ceiling = _threshold_ceiling(key)
+        if ceiling and type(value) is int and value > max(tokens // 2, ceiling):
+            changes[key] = ceiling
+    lowered = {**config, **changes}
+    for key in ("rope_parameters", "rope_scaling"):
+        rope = config.get(key) or {}
+        if "long_factor" in rope:  # Only this kind of RoPE changes its frequencies at a length.
+            lowered[key], rope_changes = lower_thresholds(rope, rope, tokens)
+            changes |= rope_changes
+    return lowered, changes
+
+
+def _threshold_ceiling(key: str) -> int | None:
+    return next((ceiling for pattern, ceiling in _THRESHOLDS.items() if re.fullmatch(pattern, key)), None)
+
+
+def _ceiling(key: str) -> float | None:
+    return _CEILINGS.get(key) or _threshold_ceiling(key)
+
+
 def _shrink_decoder(config: Mapping[str, Any], resolved: Mapping[str, Any]) -> Config:
-    depth = _first(resolved, _DEPTH_KEYS) or len(resolved.get("layers_block_type", ()))
-    sized = {*_CEILINGS, *_FLOORS, *_TOKEN_IDS, *_DEPTH_KEYS}
+    depth = _value(resolved, _DEPTH_KEYS) or len(resolved.get("layers_block_type", ()))
+    sized = {*filter(_ceiling, resolved), *_FLOORS, *_TOKEN_IDS, *_DEPTH_KEYS}
     real = {key: value for key, value in resolved.items() if key in sized and value is not None} | dict(config)
     if not _by_layer(config, depth):
         real |= {key: resolved[key] for key in _by_layer(resolved, depth)}
     tiny = _shrink_values(real) | _choose_layers(real, depth)
 
-    hidden, heads = _first(real, _HIDDEN_KEYS), _first(real, _HEAD_KEYS)
+    hidden, heads = _value(real, _HIDDEN_KEYS), _value(real, _HEAD_KEYS)
     tiny |= {key: tiny[_name(real, _HEAD_KEYS)] for key in _KV_HEAD_KEYS if heads and real.get(key) == heads}
     if head_dim := real.get("head_dim"):  # Whatever the head size was tied to, it stays tied to.
         if head_dim == real.get("qk_rope_head_dim"):
             tiny["head_dim"] = tiny["qk_rope_head_dim"]
         elif hidden and heads and head_dim * heads % hidden == 0:
             tiny["head_dim"] = head_dim * heads // hidden * HIDDEN // min(heads, HEADS)
+    if real.get("mamba_d_ssm"):  # The mixer's width must stay the product of its heads and their size.
+        tiny["mamba_d_head"] = min(resolved["mamba_d_head"], _CEILINGS["mamba_d_head"])
+        tiny["mamba_d_ssm"] = tiny["mamba_n_heads"] * tiny["mamba_d_head"]
     if real.get("rotary_dim") and (share := resolved.get("partial_rotary_factor")):
         tiny["rotary_dim"] = int(share * tiny.get("head_dim", HIDDEN // HEADS))
     for rope in (tiny.get("rope_parameters") or {}, tiny.get("rope_scaling") or {}):
         for key in {"short_factor", "long_factor"} & rope.keys():  # One for each rotated pair.
             pairs = len(rope[key]) * tiny.get("head_dim", HIDDEN // HEADS) // (head_dim or hidden // heads)
-            rope[key] = rope[key][:: len(rope[key]) // pairs][:pairs]
+            stride = len(rope[key]) // pairs
+            rope[key] = rope[key][::stride][:pairs]
     return tiny
 
 
@@ -110,8 +150,10 @@ def _shrink_values(config: Mapping[str, Any]) -> Config:
             tiny[key] = _TOKEN_IDS[key]
         elif key in _FLOORS and is_number:
             tiny[key] = max(value, _FLOORS[key])
+        elif is_number and (ceiling := _ceiling(key)):
+            tiny[key] = min(value, ceiling)
         else:
-            tiny[key] = min(value, _CEILINGS[key]) if key in _CEILINGS and is_number else value
+            tiny[key] = value
     return tiny
 
 
@@ -145,12 +187,13 @@ def _by_layer(config: Mapping[str, Any], depth: int) -> dict[str, list[Any]]:
     """Each setting that varies by layer, however it is spelled, as one value for each layer."""
     settings: dict[str, list[Any]] = {}
     for key, value in config.items():
+        is_listing = isinstance(value, list) or (isinstance(value, str) and "pattern" in key)
         if key == "per_layer_config" and isinstance(value, dict):
             overrides = {int(layer): override for layer, override in value.items()}
             settings[key] = [overrides.get(layer) for layer in range(depth)]
         elif _is_index_list(key, value, depth):
             settings[key] = [layer in value for layer in range(depth)]
-        elif (isinstance(value, list) or (isinstance(value, str) and "pattern" in key)) and len(value) == depth > 2:
+        elif is_listing and depth > 2 and len(value) == depth:
             settings[key] = list(value)
     return settings
 
@@ -162,8 +205,9 @@ def _is_index_list(key: str, value: Any, depth: int) -> bool:
 
 
 def _name(config: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+    """Which of these spellings of one setting the config uses."""
     return next((key for key in keys if config.get(key)), keys[0])
 
 
-def _first(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
+def _value(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
     return int(config.get(_name(config, keys)) or 0)

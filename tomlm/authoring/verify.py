@@ -13,8 +13,10 @@ from jaxtyping import Float
 from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, check_golden
 from tomlm.authoring.golden import Golden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
+from tomlm.authoring.shrink import lower_thresholds
 from tomlm.compiler.lower.trace import trace
 from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.source import Source
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions
 from tomlm.frontend.frontend import Frontend
@@ -35,15 +37,34 @@ Say = Callable[[str], None]
 def verify_checkpoint(
     folder: Path, options: CompileOptions, say: Say, prompt: str | None = None, tolerance: float = TOLERANCE
 ) -> bool:
-    """Report each comparison as it is made, and return whether both pass."""
-    run = CheckpointRun(folder, options, prompt)
+    """Report each comparison as it is made, and return whether all pass.
+
+    A model that passes is run once more if it has thresholds, such as a window, that the prompt is too short to test.
+    """
+    source = Source.of(folder)
+    run = CheckpointRun(source, options, prompt)
+    if not _compare(run, folder, source.config, say, tolerance):
+        return False
+
+    from tomlm.authoring import reference
+
+    lowered, changes = lower_thresholds(source.config, reference.resolve(source.config), len(run.ids))
+    if not changes:
+        return True
+    listed = ", ".join(f"{key} = {value}" for key, value in changes.items())
+    say(f"The prompt is too short to test every threshold, so both sides run again with {listed}.")
+    run = CheckpointRun(dataclasses.replace(source, config=lowered), options, prompt)
+    return _compare(run, folder, lowered, say, tolerance)
+
+
+def _compare(run: "CheckpointRun", folder: Path, config: dict[str, Any], say: Say, tolerance: float) -> bool:
     cached = run.against_cache()
     say(f"Cached decoding against one full pass: {cached}.")
 
     from tomlm.authoring import reference  # First, since it explains a missing torch.
     from tomlm.authoring.divergence import run_beside
 
-    model = reference.load(folder)
+    model = reference.load(folder, config)
     logits, culprit = run_beside(model, run.ids, run.stages)
     outside = run.against(logits)
     say(f"The full pass against {reference.NAME}: {outside}.")
@@ -102,9 +123,9 @@ class Agreement:
 class CheckpointRun:
     """Greedy decoding through the engine, and then one uncached pass of the plain XLA kernels over the same tokens."""
 
-    def __init__(self, folder: Path, options: CompileOptions, prompt: str | None) -> None:
+    def __init__(self, source: Source, options: CompileOptions, prompt: str | None) -> None:
         options = CompileOptions.parse(**SMALL_PROGRAMS | options.given())
-        with Frontend.open(folder, LoadOptions.parse(**options.given())) as frontend:
+        with Frontend.open(source.folder, LoadOptions.parse(config=source.config, **options.given())) as frontend:
             prompt_ids = _prompt_ids(frontend, prompt)
             greedy = RequestOptions.parse(
                 max_new_tokens=min(NEW_TOKENS, frontend.manifest.max_context - len(prompt_ids)),
@@ -117,7 +138,7 @@ class CheckpointRun:
             (self._completion,) = frontend.complete([frontend.prepare(prompt_ids, greedy)])
         *self.ids, last = prompt_ids + self._completion.token_ids
         self._following = np.arange(len(self.ids)), [*self.ids[1:], last]
-        self.stages = trace(compile_model(folder, options), self.ids)
+        self.stages = trace(compile_model(source, options), self.ids)
         self._logprobs = log_softmax(self.stages.pop("logits"))
 
     def against_cache(self) -> Agreement:
