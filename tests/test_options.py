@@ -101,7 +101,7 @@ def test_a_new_option_gets_its_flag_and_its_http_field_from_its_declaration():
 
 def test_the_keywords_types_and_the_manuals_tables_are_up_to_date():
     for path, text in runpy.run_path(str(ROOT / "docs/generate_options.py"))["generated_files"]().items():
-        assert path.read_text("utf-8") == text, f"Run `make docs` to rewrite {path.name}."
+        assert path.read_text("utf-8") == text, f"Run `python docs/generate_options.py` to rewrite {path.name}."
 
 
 RIGHT_CALLS = """\

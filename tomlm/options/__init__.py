@@ -1,7 +1,7 @@
 """Every option that a user can give, each declared once.
 
-After changing one, run `make docs`. It rewrites `keywords.py` and the manual's tables, and the flags and HTTP fields
-follow by themselves.
+The flags and HTTP fields follow from the declarations. So do `keywords.py` and the manual's tables: after changing an
+option, run `python docs/generate_options.py`.
 """
 
 from tomlm.options.decide import DecideOptions
