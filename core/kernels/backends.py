@@ -80,7 +80,7 @@ class Triton(Backend):
             if installed is None or Version(installed) < Version(oldest):
                 found = "it is not installed" if installed is None else f"{installed} is installed"
                 return f"the Triton kernels need {package} {oldest} or later, and {found} (install tomlm[cuda])"
-        return None
+        return _import_obstacle("jax_triton")
 
     def custom_calls(self) -> tuple[str, ...]:
         return ("triton_kernel_call_ffi",)
@@ -103,6 +103,15 @@ def _gpu_obstacle(machine: Machine) -> str | None:
         return "the GPU kernels work in bfloat16"
     if jax.__version_info__ < (0, 11, 2):
         return f"the GPU kernels need jax 0.11.2 on Python 3.12, not jax {jax.__version__}"
+    return None
+
+
+@functools.cache
+def _import_obstacle(module: str) -> str | None:
+    try:
+        importlib.import_module(module)
+    except (ImportError, AttributeError) as error:  # Packages whose versions don't go together raise either.
+        return f"{module} can't be imported ({error})"
     return None
 
 

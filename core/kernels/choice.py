@@ -21,7 +21,7 @@ from tomlm.core.kernels.registry import Verdict
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-"""Rises when a change to a kernel or to its tiling makes exported functions unusable."""
+"""This rises when a change to a kernel or to its tiling makes exported functions unusable."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,11 +34,12 @@ def compile_program(
     lowered: jax.stages.Lowered, kernels: Kernels, extra: Mapping[str, Any] | None = None
 ) -> jax.stages.Compiled:
     """Compile a program for the kernels' platform. `extra` holds more options for XLA."""
-    options = {**compiler_options(kernels, graph_mode(kernels)), **(extra or {})}
+    mode = graph_mode(kernels)
+    options = {**compiler_options(kernels, mode), **(extra or {})}
     try:
         return lowered.compile(options or None)
     except jax.errors.JaxRuntimeError as error:
-        if drop_loops(kernels, error):
+        if drop_loops(kernels, error) or graph_mode(kernels) != mode:  # Another thread may have dropped them.
             return compile_program(lowered, kernels, extra)
         raise
 

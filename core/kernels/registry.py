@@ -1,6 +1,7 @@
 """Every implementation of every operation, the fastest first. The first that can serve a case gets it.
 
-To add a kernel, subclass its operation's class from `base.py` in a file of your own, and add a line here.
+To add a kernel, subclass its operation's class from `base.py` in a file of your own, and add a line here. If it
+takes over weights that another kernel used to tile, raise `choice.VERSION` too.
 """
 
 import dataclasses
@@ -68,7 +69,7 @@ class Verdict:
     """Which backend serves one case of an operation, and why each faster one for this machine does not."""
 
     operation: str
-    """Such as "decode attention" or "int4 grouped matmul"."""
+    """A name such as "decode attention" or "int4 grouped matmul"."""
     backend: str
     refusals: tuple[Refusal, ...] = ()
 

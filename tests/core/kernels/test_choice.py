@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import sys
 
 import jax.numpy as jnp
 import pytest
@@ -83,6 +84,13 @@ def test_a_missing_or_old_triton_says_so(monkeypatch, caplog, installed, reason)
     assert check_kernels(choose_kernels("bfloat16", "l4"), [SHAPE], [MATRIX]).name == "xla"
     assert f"need triton 3.9 or later, and {reason}" in caplog.text
     assert choose_kernels("bfloat16", "h100").name == "mosaic"
+
+
+@pytest.mark.cuda
+def test_a_triton_that_cannot_be_imported_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    monkeypatch.setattr(backends, "_import_obstacle", backends._import_obstacle.__wrapped__)
+    assert choose_kernels("bfloat16", "l4").explain_linear(MATRIX).startswith("xla: jax_triton can't be imported")
 
 
 @pytest.mark.cuda

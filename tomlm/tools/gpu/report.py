@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from tomlm.compiler.layers.network import Network
+from tomlm.compiler.stored_plan import read_plan
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
@@ -14,6 +16,9 @@ from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.execute import memory
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
+
+LOOKUP_TABLES = ("embedding.", "positions", "side.table.")
+"""How the names begin of the weights of which a step reads only a few rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,22 +106,17 @@ def pool_on(target: str, manifest: Manifest, kv_memory: int | None = None) -> si
 
 def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
     """What one device reads in a decode step, if each token picks its experts at random."""
-    from tomlm.compiler.layers.network import Network
-    from tomlm.compiler.stored_plan import read_plan
-
     manifest, plan = compiled.manifest, read_plan(compiled.plan)
-    shares = {"side.table.": 0.0, "positions": 0.0, "embedding.": float(plan.model.tied_head)}
+    weights = 0.0
     for request in Network.plain(plan).weight_requests():
+        on_device = manifest.weights[request.name].share(manifest.tp, manifest.ep)
+        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(on_device))
+        is_head = request.name.startswith("embedding.") and plan.model.tied_head
         if request.slot.experts:
-            shares[request.name] = 1 - (1 - request.slot.active_experts / request.slot.experts) ** batch
-    weights = sum(
-        next((share for prefix, share in shares.items() if name.startswith(prefix)), 1.0)
-        * sum(
-            math.prod(leaf.shape) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(info.share(manifest.tp, manifest.ep))
-        )
-        for name, info in manifest.weights.items()
-    )
+            unchosen = (1 - request.slot.active_experts / request.slot.experts) ** batch
+            weights += size * (1 - unchosen)
+        elif is_head or not request.name.startswith(LOOKUP_TABLES):
+            weights += size
     seen = tuple(batch * group.pages_for(min(context, group.window or context)) for group in manifest.cache_groups)
     return round(weights) + cache_bytes(manifest, seen)
 
