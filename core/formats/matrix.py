@@ -10,8 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from tomlm.core.formats.encodings import CODECS, AnyArray
-from tomlm.core.formats.encodings import Encoding as Encoding
+from tomlm.core.formats.encodings import CODECS, AnyArray, Encoding
 
 
 @jax.tree_util.register_dataclass
