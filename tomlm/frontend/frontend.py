@@ -10,7 +10,7 @@ from typing import Any, Self
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
-from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, is_chat
+from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, has_image, is_chat
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
 from tomlm.options import LoadOptions, RequestOptions
@@ -51,6 +51,8 @@ class Frontend:
     def prepare_chat(
         self, messages: Sequence[Message], options: RequestOptions, tools: Tools | None = None
     ) -> PreparedRequest:
+        if is_chat(messages) and any(map(has_image, messages)):
+            self.require_image_tower()
         if options.system is not None and is_chat(messages):
             if messages[0].get("role") == "system":
                 raise TomlmError("The chat already starts with a system message. Leave out the system option.")
@@ -122,6 +124,10 @@ class Frontend:
                 "Give it token ids (--prompt-ids), or name a tokenizer (--tokenizer)."
             )
         return self._text.tokenizer
+
+    def require_image_tower(self) -> None:
+        """Every image is refused here, whatever brought it, since no spec describes a tower."""
+        raise TomlmError(f"{self.name} has no image tower, so it reads only text. Remove the image.")
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -15,11 +15,42 @@ logger = logging.getLogger(__name__)
 RAW_NEW_TOKENS = 256
 """The default for a raw prompt. Unlike a chat, it seldom ends by itself."""
 
+IMAGE_PARTS = ("image", "image_url", "input_image")
+"""The `type` of an image among a message's content parts: ours and transformers', and then OpenAI's two."""
+
 Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class ContextLengthError(TomlmError):
+    """A prompt and its reply that don't fit the context. With the numbers, a caller can word the repair its own way."""
+
+    def __init__(self, prompt_tokens: int, new_tokens: int, limit: int) -> None:
+        super().__init__(prompt_tokens, new_tokens, limit)
+        self.prompt_tokens, self.new_tokens, self.limit = prompt_tokens, new_tokens, limit
+
+    @property
+    def cause(self) -> str:
+        return (
+            f"The prompt's {self.prompt_tokens:,} tokens and {self.new_tokens:,} new ones "
+            f"exceed the context of {self.limit:,} tokens."
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} Shorten the prompt, lower max_new_tokens, "
+            "or drop the prompt's start with crop_prompt (--crop-prompt)."
+        )
 
 
 def is_chat(prompt: object) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def has_image(message: object) -> bool:
+    parts = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(parts, list | tuple):
+        return False
+    return any(isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS for part in parts)
 
 
 def each_prompt(prompts: Any) -> list[Any]:
@@ -52,10 +83,7 @@ def fit_to_context(
     if len(ids) + needed > limit:
         room = limit - kept_by_cropping
         if not options.crop_prompt or room <= 0:
-            raise TomlmError(
-                f"The prompt's {len(ids):,} tokens and {needed:,} new ones exceed the context of {limit:,} tokens. "
-                "Shorten the prompt, lower max_new_tokens, or drop the prompt's start with crop_prompt (--crop-prompt)."
-            )
+            raise ContextLengthError(len(ids), needed, limit)
         logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) - room, len(ids))
         ids = ids[-room:]
     new_tokens = min(default_new_tokens, limit - len(ids)) if asked is None else asked

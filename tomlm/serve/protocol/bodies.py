@@ -183,9 +183,23 @@ class ToolCall(BodyPart):
     index: int | None = None
 
 
+def _content_part(part: Any) -> dict[str, str]:
+    """One of OpenAI's content parts, in the form that the frontend takes."""
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return {"type": "image", "url": url}  # Not under "image", which may hold a path.
+    raise ValueError(
+        'a content part is {"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}, '
+        "since only text and images are supported"
+    )
+
+
 class Message(BodyPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: str | Many[dict[str, str]] | None = None
+    """Parts are joined into text, unless one of them is an image."""
     name: str | None = None
     tool_calls: Many[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
@@ -198,9 +212,9 @@ class Message(BodyPart):
     def _join_parts(cls, fields: Any) -> Any:
         if not isinstance(fields, dict) or not isinstance(parts := fields.get("content"), list):
             return fields
-        for part in parts:
-            if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise ValueError('this model reads only text, so each content part is {"type": "text", "text": "..."}')
+        parts = [_content_part(part) for part in parts]
+        if any(part["type"] == "image" for part in parts):
+            return fields | {"content": parts}
         return fields | {"content": "\n".join(part["text"] for part in parts)}
 
     @model_validator(mode="after")
