@@ -50,8 +50,8 @@ def _run_diverged(operations: list[Operation], threads: Threads, paths: dict[int
     """Advance `paths`, which holds the lanes that stand at each place, until all are at one. Returns that place."""
     while len(paths) > 1:
         running = [counter for counter in paths if counter < len(operations)]
-        # The path that is furthest behind goes first, but one that needs its whole warp waits for the others.
-        counter = min(running, key=lambda each: (operations[each].is_collective, each))
+        # The path that is furthest behind goes first, but one that needs its whole warp or block waits for the others.
+        counter = min(running, key=lambda each: (operations[each].scope, each))
         operation, lanes = operations[counter], paths.pop(counter)
         chosen = lanes & operation.guard(threads.registers) if operation.guard else lanes
         if operation.step is None:

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -50,7 +51,7 @@ class Device:
             raise
 
     def _run(self, launch: Launch, memory: GlobalMemory) -> None:
-        launch = launch.with_ptx(self._mutate(launch.ptx))
+        launch = dataclasses.replace(launch, ptx=self._mutate(launch.ptx))
         kernel = program.load(launch.ptx).kernel
         name = kernel.name.removesuffix("_mosaic_gpu_kernel")
         self.ptx[name] = launch.ptx

@@ -28,9 +28,6 @@ class Launch:
     tensor_maps: dict = dataclasses.field(default_factory=dict)
     """The tensor maps, by their addresses."""
 
-    def with_ptx(self, ptx: str) -> "Launch":
-        return dataclasses.replace(self, ptx=ptx)
-
     def run(self, memory: GlobalMemory) -> None:
         if self.threads > MAX_THREADS or not all(
             0 < size <= most for size, most in zip(self.grid, MAX_GRID, strict=True)

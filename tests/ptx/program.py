@@ -9,7 +9,11 @@ from tests.ptx.parser import Address, Instruction, Kernel, parse, registers_in
 from tests.ptx.registers import Reader, reader
 from tests.ptx.threads import Step
 
-COLLECTIVE = {"bar", "barrier", "elect", "ldmatrix", "mma", "movmatrix", "redux", "shfl", "stmatrix", "vote", "wgmma"}
+THREAD, WARP, BLOCK = range(3)
+SCOPES = {
+    **dict.fromkeys(["elect", "ldmatrix", "mma", "movmatrix", "redux", "shfl", "stmatrix", "tcgen05", "vote"], WARP),
+    **dict.fromkeys(["bar", "barrier", "wgmma"], BLOCK),
+}
 JUMPS = {"bra", "exit", "ret"}
 
 
@@ -21,7 +25,8 @@ class Operation:
     """None for a jump."""
     destination: int | None
     """Where a jump leads. Leaving the kernel is a jump past its last operation."""
-    is_collective: bool
+    scope: int
+    """Who must arrive before it can run: one thread, its warp or its block."""
     targets: list[str]
     mentions: frozenset[str]
     dead: list[str] = dataclasses.field(default_factory=list)
@@ -40,7 +45,7 @@ def load(ptx: str) -> Program:
     kernel = parse(ptx)
     operations = [_decode(instruction, len(kernel.instructions)) for instruction in kernel.instructions]
     _mark_dead_registers(operations)
-    uses_async_proxy = any(each.opcode == "wgmma" or each.has("bulk") for each in kernel.instructions)
+    uses_async_proxy = any(each.opcode in ("wgmma", "tcgen05") or each.has("bulk") for each in kernel.instructions)
     return Program(kernel, operations, uses_async_proxy)
 
 
@@ -60,7 +65,7 @@ def _decode(instruction: Instruction, end: int) -> Operation:
         guard=instruction.guard and reader(instruction.guard, "pred"),
         step=step,
         destination=destination,
-        is_collective=opcode in COLLECTIVE,
+        scope=WARP if instruction.has("warp") else SCOPES.get(opcode, THREAD),
         targets=[register.name for register in registers_in(operands[0])] if has_target else [],
         mentions=frozenset(register.name for register in registers_in((instruction.guard, *operands))),
     )

@@ -48,6 +48,24 @@ def test_a_shuffle_waits_for_a_path_that_lies_after_it():
     assert run(body)[:, 0].tolist() == [2] * 32
 
 
+def test_a_barrier_waits_for_a_warp_that_is_busy_with_a_shuffle():
+    body = """
+        bra START;
+    JOIN:
+        bar.sync 0;
+        ld.shared.b32 %r1, [smem];
+        st.global.b32 [%out], %r1;
+        ret;
+    START:
+        setp.ge.u32 %p0, %thread, 32;
+        @%p0 bra JOIN;
+        shfl.sync.idx.b32 %r1, %thread, 5, 31, -1;
+        st.shared.b32 [smem], %r1;
+        bra JOIN;
+    """
+    assert run(body, threads=64)[:, 0].tolist() == [5] * 64
+
+
 def test_each_block_has_its_own_shared_memory_and_starts_with_nan():
     body = """
         st.shared.b32 [%shared], %block;

@@ -48,7 +48,12 @@ MOSAIC_FAULTS = {
     "values that are not transposed": (r"p, 1, 1, 1;", "p, 1, 1, 0;", "shared access out of bounds"),
     "a mask that is off by one": (r"setp\.lt\.s32", "setp.le.s32", WRONG_RESULT),
 }
-FAULTS = {"l4": TRITON_FAULTS, "h100": MOSAIC_FAULTS}
+BLACKWELL_FAULTS = {
+    "no wait for products": (r"(?s)waitLoop:.*?waitLoop;", "", "in flight still"),
+    "products that are never committed": (r"@%p\d+ tcgen05\.commit[^;]*;", "", "deadlock"),
+    "too little tensor memory": (r"(tcgen05\.alloc[^;]*), \d+;", r"\1, 32;", "tensor memory out of bounds"),
+}
+FAULTS = {"l4": TRITON_FAULTS, "h100": MOSAIC_FAULTS, "b200": BLACKWELL_FAULTS}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from tests.ptx.memory import GlobalMemory, SharedMemory
 from tests.ptx.proxies import ProxyHazards
 from tests.ptx.races import Access, Races
 from tests.ptx.registers import Registers
+from tests.ptx.tensor_memory import TensorMemory
 
 WARP = 32
 
@@ -68,6 +69,7 @@ class Threads:
         self.shared = SharedMemory(count, shared_bytes)
         self.proxy = ProxyHazards(count, self.shared) if has_proxy else None
         self.races = Races(count * self.shared.stride)
+        self.tensor_memory = TensorMemory(count)
         self.mbarriers = {}
         self.tensor_maps = {}
         self.loads, self.stores, self.wgmma_reads = Queue(), Queue(), Queue()

@@ -1,6 +1,7 @@
 """Barriers, fences, and the `mbarrier`s in shared memory that count arrivals and bytes."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class MBarrier:
     expected_bytes: int = 0
     parity: int = 0
     copies: list[Pending] = dataclasses.field(default_factory=list)
+    on_wait: Callable[[], None] = lambda: None
+    """Finishes the `tcgen05` products that were last committed to it."""
 
     def arrive(self, count: int) -> None:
         self.arrivals += count
@@ -28,6 +31,7 @@ class MBarrier:
         self._end_phase_if_complete()
 
     def wait(self, parity: int, shared) -> None:
+        self.on_wait()
         if parity != self.parity:
             return
         for copy in self.copies:

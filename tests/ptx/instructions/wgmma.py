@@ -9,26 +9,23 @@ import re
 import numpy as np
 
 from tests.ptx.fault import Fault
-from tests.ptx.instructions.mma import as_floats, by_register, fragment_reader
-from tests.ptx.memory import CHUNK, swizzle
+from tests.ptx.instructions.descriptors import read_operand
+from tests.ptx.instructions.mma import by_register, fragment_reader
 from tests.ptx.parser import registers_in
 from tests.ptx.registers import reader
 from tests.ptx.threads import WARP, Pending
 
 WARPGROUP = 4 * WARP
 ROWS = 64
-SWIZZLE_WIDTHS = (CHUNK, 128, 64, 32)
 
 
 def wgmma(instruction):
     action = instruction.modifiers[0]
     if action == "mma_async":
         return _multiply(instruction)
-    return {
-        "fence": _fence,
-        "commit_group": _commit,
-        "wait_group": lambda threads: _wait(threads, *instruction.operands),
-    }[action]
+    if action == "wait_group":
+        return functools.partial(_wait, *instruction.operands)
+    return {"fence": _fence, "commit_group": _commit}[action]
 
 
 def check_ownership(threads, instruction, mentions) -> None:
@@ -54,7 +51,7 @@ def _commit(threads):
     threads.wgmma_registers.commit()
 
 
-def _wait(threads, left_in_flight):
+def _wait(left_in_flight, threads):
     for read in threads.wgmma_reads.wait(left_in_flight):
         threads.proxy.end_async_read(read.offsets)
     threads.wgmma_registers.wait(left_in_flight)
@@ -100,33 +97,11 @@ def _shared_reader(descriptor, kind, rows, transposed):
 
     def read(threads):
         descriptors = read_descriptor(threads.registers)[::WARPGROUP].tolist()
-        addresses = np.array([_chunk_addresses(each, rows, transposed) for each in descriptors])
-        offsets = threads.shared.locate(threads.block[::WARPGROUP, None, None], addresses, CHUNK)
-        threads.proxy.begin_async_read(offsets)
-        threads.races.check_async_read(offsets)
+        matrices, offsets = read_operand(threads, threads.block[::WARPGROUP], descriptors, kind, rows, transposed)
         threads.wgmma_reads.add(Pending(offsets))
-        matrix = as_floats(threads.shared.load(offsets, CHUNK), kind)
-        return matrix.mT if transposed else matrix
+        return matrices
 
     return read
-
-
-@functools.lru_cache(maxsize=4096)
-def _chunk_addresses(descriptor: int, rows: int, transposed: bool) -> np.ndarray:
-    """Where an operand lies: [rows, 2] chunks, or if it is transposed, [16, rows / 8] chunks of 16-bit elements."""
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK for shift in (0, 16, 32))
-    width = SWIZZLE_WIDTHS[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise Fault("a descriptor's base offset is not modelled")
-    if transposed:
-        line, chunk = np.ogrid[:16, : rows // 8]
-        if width == CHUNK:
-            leading, stride = stride, leading
-    else:
-        line, chunk = np.ogrid[:rows, :2]
-    # Eight lines of `width` bytes lie together. `stride` leads to the next eight, and `leading` to the next bytes.
-    along = chunk * CHUNK
-    return swizzle(start + line // 8 * stride + line % 8 * width + along // width * leading + along % width, width)
 
 
 DECODERS = {"wgmma": wgmma}
