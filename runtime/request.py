@@ -62,7 +62,7 @@ class Request:
     new_grammar: Callable[[], Grammar] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # A frozen class is slower to make, and each step makes one for every row.
 class Token:
     """Log-probs are the model's own, before penalties and temperature."""
 
@@ -71,7 +71,7 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()
 
 
-@dataclasses.dataclass(slots=True)  # One is made for each token, and a frozen class takes five times as long to make.
+@dataclasses.dataclass(slots=True)
 class Update:
     """What is new for one sample. Its last update, and only that one, has a `finish_reason`."""
 

@@ -1,4 +1,4 @@
-"""Refuses, with the numbers, what the engine could never serve. The device would clamp a bad index and say nothing."""
+"""Refuses what the engine could never serve, and says why. The device would clamp a bad index and say nothing."""
 
 import math
 from collections.abc import Collection

@@ -3,8 +3,6 @@
 A small program of its own updates them just before the step, so a step with no penalty pays nothing for them.
 """
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +10,14 @@ from jaxtyping import Array, Int, Int32, UInt16
 
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import abstract_last_tokens, resolve_in_flight
-from tomlm.runtime.schedule.adapter_slots import NO_SLOT
-from tomlm.runtime.schedule.penalty_counts import MAX_NEW_TOKENS, CountLoad, CountUpdates
+from tomlm.runtime.schedule.penalty_counts import MAX_NEW_TOKENS
+from tomlm.runtime.schedule.step import NO_TOKEN, CountLoad, CountUpdates
 
 MAX_COUNT = np.iinfo(np.uint16).max
-NO_TOKEN = np.iinfo(np.int32).max
-# The columns of a row's packed updates.
-SLOT, SETTLED, TENTATIVE = 0, slice(1, 1 + MAX_NEW_TOKENS), slice(1 + MAX_NEW_TOKENS, 1 + 2 * MAX_NEW_TOKENS)
+# These are the columns of a row's packed updates.
+SLOT, IN_FLIGHT = 0, 1
+SETTLED = slice(2, 2 + MAX_NEW_TOKENS)
+TENTATIVE = slice(SETTLED.stop, SETTLED.stop + MAX_NEW_TOKENS)
 
 
 def abstract_table(placement: Placement, vocab: int) -> jax.ShapeDtypeStruct:
@@ -38,12 +37,10 @@ def loaded_counts(load: CountLoad, vocab: int) -> UInt16[np.ndarray, " vocab"]:
 def pack_updates(updates: CountUpdates, rows: int) -> Int32[np.ndarray, "rows columns"]:
     packed = np.full((rows, TENTATIVE.stop), NO_TOKEN, np.int32)
     live = len(updates.slots)
-    packed[:live, SLOT], packed[live:, SLOT] = updates.slots, NO_SLOT
-    for columns, tokens in ((SETTLED, updates.settled), (TENTATIVE, updates.tentative)):
-        if any(tokens):
-            lengths = np.fromiter(map(len, tokens), np.int32, live)
-            is_filled = np.arange(MAX_NEW_TOKENS)[None, :] < lengths[:, None]
-            packed[:live, columns][is_filled] = np.fromiter(itertools.chain.from_iterable(tokens), np.int32)
+    packed[:live, SLOT], packed[:live, IN_FLIGHT] = updates.slots, updates.in_flight
+    for columns, by_row in ((SETTLED, updates.settled), (TENTATIVE, updates.tentative)):
+        for row, tokens in by_row.items():
+            packed[row, columns.start : columns.start + len(tokens)] = tokens
     return packed
 
 
@@ -62,8 +59,8 @@ def _update(
     last_tokens: Int[Array, " most"],
 ) -> tuple[UInt16[Array, "slots vocab"], UInt16[Array, "rows vocab"]]:
     # A row with no slot adds no token, and has no penalty, so it may read any slot.
-    slots = jnp.maximum(packed[:, SLOT], 0)
-    table = _add(table, slots, resolve_in_flight(packed[:, SETTLED], last_tokens))
+    slots = jnp.clip(packed[:, SLOT], 0, len(table) - 1)
+    table = _add(table, slots, resolve_in_flight(packed[:, IN_FLIGHT : SETTLED.stop], last_tokens))
     return table, _add(table[slots], jnp.arange(len(counts)), packed[:, TENTATIVE])
 
 

@@ -30,12 +30,11 @@ def neutral_edits(shapes: LogitEdits) -> LogitEdits:
 
 def with_host_edits(edits: LogitEdits, step: ScheduledStep, grammar_masks: GrammarMasks) -> LogitEdits:
     """Replace the neutral masks or biases, which stay on the device, only if some row of the step needs its own."""
-    has_biases = any(sampler.biases is not None for chunk in step.chunks if (sampler := chunk.item.sampler))
-    if not (step.is_masked or has_biases):
+    if not (step.is_masked or step.has_biases):
         return edits
     if step.is_masked:
         edits = edits._replace(allowed=_all_allowed(edits))
-    if has_biases:
+    if step.has_biases:
         edits = edits._replace(biases=_no_biases(edits))
     first_row = 0
     for chunk in step.chunks:

@@ -94,7 +94,7 @@ class StepBuffer:
             field[: len(values)] = values
             field[len(values) :] = values[-1] if source.padding is None else source.padding
         self._update_block_tables(step.chunks)
-        self._pack_rows(step.chunks)
+        self._pack_rows(step)
         if self._layout.bursts:
             self._pack_burst(step)
         return self._buffer
@@ -108,18 +108,20 @@ class StepBuffer:
                 for table, row in zip(self._tables, chunk.block_rows, strict=True):
                     table[index, : len(row)] = row
 
-    def _pack_rows(self, chunks: list[Chunk]) -> None:
+    def _pack_rows(self, step: ScheduledStep) -> None:
         """Tell the sampler which of the packed tokens each row follows, and give it each row's settings."""
-        fields = self._fields
-        rows = np.array([chunk.rows for chunk in chunks])
-        owners = np.repeat(np.arange(len(chunks)), rows)
-        live = len(owners)
-        later_rows = np.cumsum(rows)[owners] - 1 - np.arange(live)  # Those of the same chunk.
-        settings = b"".join([sampler.settings * chunk.rows for chunk in chunks if (sampler := chunk.item.sampler)])
+        fields, chunks = self._fields, step.chunks
+        joined = b"".join([sampler.settings * chunk.rows for chunk in chunks if (sampler := chunk.item.sampler)])
+        settings = np.frombuffer(joined, np.int32).reshape(-1, len(SETTINGS) - 1)
+        live = len(settings)
+        ends, lengths = fields["offsets"][1 : len(chunks) + 1], fields["lengths"][: len(chunks)]
+        if step.has_drafts or live != len(chunks):  # Some chunk has no row, or several.
+            rows = np.array([chunk.rows for chunk in chunks])
+            later_rows = np.repeat(np.cumsum(rows), rows) - 1 - np.arange(live)  # Those of the same chunk.
+            ends, lengths = np.repeat(ends, rows) - later_rows, np.repeat(lengths, rows) - later_rows
         fields["live_rows"][0] = live
-        fields["row_tokens"][:live] = fields["offsets"][owners + 1] - 1 - later_rows
-        fields["settings"][:live, :-1] = np.frombuffer(settings, np.int32).reshape(live, len(SETTINGS) - 1)
-        fields["settings"][:live, -1] = fields["lengths"][owners] - later_rows
+        fields["row_tokens"][:live] = ends - 1
+        fields["settings"][:live, :-1], fields["settings"][:live, -1] = settings, lengths
         fields["row_tokens"][live:] = fields["settings"][live:] = 0
 
     def _pack_burst(self, step: ScheduledStep) -> None:

@@ -20,8 +20,7 @@ from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.results import Reading, Sampled, unpack_tokens, unpack_top
 from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
 from tomlm.runtime.request import Adapter
-from tomlm.runtime.schedule.penalty_counts import CountUpdates
-from tomlm.runtime.schedule.step import ScheduledStep
+from tomlm.runtime.schedule.step import CountUpdates, ScheduledStep
 from tomlm.runtime.schedule.work import WorkItem
 
 MAX_COMPILE_THREADS = 8
@@ -177,7 +176,7 @@ class ModelRunner:
         edits, packed = self._edits_for(rows), count_table.pack_updates(updates, rows)
         update = self._programs["count", rows]
         self._count_table, counts = update(self._count_table, edits.counts, packed, self._last_tokens)
-        self._edits[rows] = edits._replace(counts=counts)
+        self._edits[rows] = LogitEdits(edits.allowed, counts, edits.biases)
 
     def _load_adapter(self, slot: int, adapter: Adapter) -> None:
         factors = jax.tree.map(lambda array: np.zeros(array.shape[1:], np.float32), self._adapters)

@@ -6,42 +6,21 @@ be taken back, such as a draft's, are added to the step's copy of the slot and n
 """
 
 import dataclasses
-from collections.abc import Iterable
 
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT
 from tomlm.runtime.schedule.sequence import Sequence
+from tomlm.runtime.schedule.step import NO_TOKEN, Chunk, CountLoad, CountUpdates
 from tomlm.runtime.schedule.work import WorkItem
 
 MAX_NEW_TOKENS = 16
-"""How many tokens one row can add in a step: a whole draft, and the token after it."""
-
-
-@dataclasses.dataclass(frozen=True)
-class CountLoad:
-    """Sets a slot to the counts of these tokens."""
-
-    slot: int
-    prompt: tuple[int, ...]
-    generated: tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class CountUpdates:
-    """One step's changes to the counts. The loads come first, and the other lists have an entry for each row."""
-
-    loads: list[CountLoad]
-    slots: list[int]
-    settled: list[tuple[int, ...]]
-    """Tokens to add to the row's slot. A negative token is in flight, as in a chunk."""
-    tentative: list[tuple[int, ...]]
-    """Tokens that count for this row of this step alone."""
+"""How many known tokens one row can add in a step: a whole draft, and the token after it."""
 
 
 @dataclasses.dataclass(slots=True)
 class _CountSlot:
     number: int
-    counted: int
-    """How many of the sequence's tokens the slot has counted."""
+    counted: int | None = None
+    """How many of the sequence's tokens the slot has counted, or None until it is loaded."""
 
 
 class PenaltyCounts:
@@ -49,44 +28,42 @@ class PenaltyCounts:
         self._free = list(reversed(range(slots)))
         self._held: dict[WorkItem, _CountSlot] = {}
 
-    def update(self, sampling: list[tuple[Sequence, int, tuple[int, ...]]], rows: int) -> CountUpdates:
-        """Plan the updates for a step of `rows` rows, given each penalised sequence with its first row and draft."""
-        updates = CountUpdates([], [NO_SLOT] * rows, [()] * rows, [()] * rows)
-        slots, new_tokens = updates.slots, updates.settled
-        for sequence, row, draft in sampling:
-            tokens, settled = sequence.tokens, sequence.length - sequence.tentative
-            slot = self._held.get(sequence.item)
-            if slot is None or settled - slot.counted > MAX_NEW_TOKENS:
-                slot = slot or self._take_slot(sequence.item, (each.item for each, _, _ in sampling))
-                updates.loads.append(_load(slot, sequence))
-            slots[row] = slot.number
-            if settled > len(tokens):
-                new_tokens[row] = (*tokens[slot.counted :], ~sequence.result_row)
-            else:
-                new_tokens[row] = tuple(tokens[slot.counted : settled])
-                for drafted in range(len(draft) + 1):
-                    slots[row + drafted] = slot.number
-                    updates.tentative[row + drafted] = (*tokens[settled:], *draft[:drafted])
-            slot.counted = settled
+    def update(self, penalised: list[tuple[Sequence, Chunk, int]], rows: int) -> CountUpdates:
+        """Plan the updates for a step of `rows` rows, given each penalised sequence with its chunk and first row."""
+        updates = CountUpdates([], [NO_SLOT] * rows, [NO_TOKEN] * rows, {}, {})
+        for sequence, chunk, row in penalised:
+            slot = self._held.get(chunk.item) or self._take_slot(chunk.item, penalised)
+            updates.slots[row] = slot.number
+            if chunk.tokens[-1] < 0:
+                updates.in_flight[row] = chunk.tokens[-1]
+                if slot.counted == chunk.start:  # Usually the token in flight is all that is new.
+                    slot.counted = chunk.stop
+                    continue
+            _catch_up(updates, slot, sequence, chunk, row)
         return updates
 
     def release(self, item: WorkItem) -> None:
         if item in self._held:
             self._free.append(self._held.pop(item).number)
 
-    def _take_slot(self, item: WorkItem, in_step: Iterable[WorkItem]) -> _CountSlot:
+    def _take_slot(self, item: WorkItem, penalised: list[tuple[Sequence, Chunk, int]]) -> _CountSlot:
         """Give the item a free slot, or else that of a sequence which sits this step out."""
         if not self._free:
-            needed = set(in_step)
-            self.release(next(holder for holder in self._held if holder not in needed))
-        slot = self._held[item] = _CountSlot(self._free.pop(), counted=0)
+            in_step = {chunk.item for _, chunk, _ in penalised}
+            self.release(next(holder for holder in self._held if holder not in in_step))
+        slot = self._held[item] = _CountSlot(self._free.pop())
         return slot
 
 
-def _load(slot: _CountSlot, sequence: Sequence) -> CountLoad:
-    """Start the slot again from all the settled tokens that the host knows."""
-    assert sequence.item.sampler is not None
-    prompt_length = sequence.item.sampler.prompt_length
-    known = sequence.tokens[: sequence.length - sequence.tentative]
-    slot.counted = len(known)
-    return CountLoad(slot.number, tuple(known[:prompt_length]), tuple(known[prompt_length:]))
+def _catch_up(updates: CountUpdates, slot: _CountSlot, sequence: Sequence, chunk: Chunk, first_row: int) -> None:
+    """Add the updates for a chunk whose slot is new or behind, or that has tokens which may be taken back."""
+    tokens, settled = sequence.tokens, chunk.total_length - sequence.tentative
+    if slot.counted is None or settled - slot.counted > MAX_NEW_TOKENS:
+        known, prompt_length = tuple(tokens[:settled]), len(chunk.item.prompt)
+        updates.loads.append(CountLoad(slot.number, known[:prompt_length], known[prompt_length:]))
+        slot.counted = len(known)
+    updates.settled[first_row] = tuple(tokens[slot.counted : settled])
+    slot.counted = settled
+    for drafted in range(chunk.rows):
+        updates.slots[first_row + drafted] = slot.number
+        updates.tentative[first_row + drafted] = (*tokens[settled:], *chunk.draft[:drafted])

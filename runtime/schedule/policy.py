@@ -52,7 +52,7 @@ class Policy:
         sampler = running[0].item.sampler
         if sampler is None or sampler.has_penalty or sampler.is_masked or len(sampler.stop_ids) > MAX_BURST_STOPS:
             return 1
-        generated = running[0].length - sampler.prompt_length
+        generated = running[0].length - len(running[0].item.prompt)
         # Bursts start short, so that the first words appear at once.
         return max(min(self._longest_burst, self.max_tokens, generated), 1)
 

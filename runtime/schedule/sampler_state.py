@@ -1,7 +1,6 @@
 """One sample's options, in the form that the sampler takes them."""
 
 import dataclasses
-import functools
 import hashlib
 
 import numpy as np
@@ -20,12 +19,13 @@ class SamplerState:
     """The sampler's int32 settings, but for the last one, which is the position."""
     biases: Int32[np.ndarray, "2 biases"] | None
     """The tokens of `logit_bias` and the bits of their biases, if there are any."""
-    prompt_length: int
     stop_ids: frozenset[int]
     top_logprobs: int
     no_repeat_ngram_size: int
     has_penalty: bool
     has_grammar: bool
+    is_masked: bool
+    """Whether the host works out which tokens are allowed, for which it must know the token before."""
 
     @classmethod
     def of(cls, request: Request, seed: int, sample: int) -> "SamplerState":
@@ -41,7 +41,6 @@ class SamplerState:
         return cls(
             settings=settings.tobytes(),
             biases=np.array([list(biases), _float_bits(list(biases.values()))], np.int32) if biases else None,
-            prompt_length=len(request.prompt_ids),
             stop_ids=request.stop_ids,
             top_logprobs=request.top_logprobs,
             no_repeat_ngram_size=sampling.no_repeat_ngram_size,
@@ -49,18 +48,17 @@ class SamplerState:
                 sampling.repetition_penalty != 1 or sampling.presence_penalty != 0 or sampling.frequency_penalty != 0
             ),
             has_grammar=request.new_grammar is not None,
+            is_masked=request.new_grammar is not None or sampling.no_repeat_ngram_size > 0,
         )
 
     def for_drafting(self) -> "SamplerState":
         """The same options and noise, with no grammar and no top log-probs."""
         settings = np.frombuffer(self.settings, np.int32).copy()
         settings[SETTINGS.index("top_logprobs")] = 0
-        return dataclasses.replace(self, settings=settings.tobytes(), top_logprobs=0, has_grammar=False)
-
-    @functools.cached_property
-    def is_masked(self) -> bool:
-        """Whether the host works out which tokens are allowed, for which it must know the token before."""
-        return self.has_grammar or self.no_repeat_ngram_size > 0
+        is_masked = self.no_repeat_ngram_size > 0
+        return dataclasses.replace(
+            self, settings=settings.tobytes(), top_logprobs=0, has_grammar=False, is_masked=is_masked
+        )
 
 
 def _float_bits(values: list[float]) -> Int32[np.ndarray, " values"]:

@@ -8,6 +8,7 @@ No step writes to a page that another sequence holds, or that the prefix cache o
 """
 
 import bisect
+import dataclasses
 from collections import OrderedDict, abc
 from typing import NamedTuple
 
@@ -88,8 +89,7 @@ class Scheduler:
     def accept(self, chunk: Chunk, tokens: abc.Sequence[Token]) -> None:
         """Record that a chunk has run, and the tokens to keep from it. A burst's tokens are given one at a time."""
         sequence = self._sequences[chunk.item]
-        if chunk.reads:
-            sequence.reads_answered += len(chunk.reads)
+        sequence.reads_answered += len(chunk.reads)
         if chunk.rows:
             for token in tokens:
                 sequence.tokens.append(token.id)
@@ -217,41 +217,44 @@ class Scheduler:
 
     def _commit(self, placed: list[tuple[Sequence, Chunk]], burst: int) -> ScheduledStep:
         """Count the step as run. Later steps queue behind it on the device, so they may rely on what it writes."""
-        chunks = [chunk for _, chunk in placed]
-        if burst > 1:  # It may have taken another page.
-            chunks = [chunks[0]._replace(block_rows=placed[0][0].allocation.block_rows)]
-        penalised, sampled_rows, is_masked = [], 0, False
+        prefix = self._cache.prefix
+        chunks, penalised = [chunk for _, chunk in placed], []
+        tokens = rows = sampling_chunks = 0
+        is_masked = has_biases = has_reads = False
         for sequence, chunk in placed:
+            tokens += chunk.stop - chunk.start
+            sequence.cached = chunk.stop + burst - 1
             if chunk.rows and (sampler := chunk.item.sampler):
                 if sampler.has_penalty:
-                    penalised.append((sequence, sampled_rows, chunk.draft if chunk.rows > 1 else ()))
-                is_masked |= sampler.is_masked
-                sampled_rows += chunk.rows
-        count_updates = self._counts.update(penalised, sampled_rows) if penalised else None
-
-        prefix, row, tokens, sampling = self._cache.prefix, 0, 0, 0
-        for sequence, chunk in placed:
-            tokens += len(chunk.tokens)
-            sequence.cached = chunk.stop + burst - 1
-            if chunk.rows:
+                    penalised.append((sequence, chunk, rows))
+                is_masked = is_masked or sampler.is_masked
+                has_biases = has_biases or sampler.biases is not None
                 sequence.length += burst
-                sequence.result_row = row + burst - 1
-                row += chunk.rows
-                sampling += 1
+                sequence.result_row = rows + burst - 1
+                rows += chunk.rows
+                sampling_chunks += 1
+            if chunk.reads:
+                has_reads = True
             if sequence.cached // prefix.block_size > sequence.allocation.published:
                 prefix.publish(sequence.allocation, sequence.tokens, sequence.cached)
             if sequence.forks:
                 self._fork(sequence)
-
-        can_decode = tokens == len(chunks) and not any(chunk.reads for chunk in chunks)
+        if burst > 1:  # It may have taken another page.
+            chunks = [
+                dataclasses.replace(chunk, block_rows=sequence.allocation.block_rows) for sequence, chunk in placed
+            ]
+        drafted = rows - sampling_chunks
         return ScheduledStep(
-            bucket=self.policy.bucket(tokens, sampled_rows + len(chunks) - sampling, can_decode),
+            bucket=self.policy.bucket(
+                tokens, len(chunks) + drafted, can_decode=tokens == len(chunks) and not has_reads
+            ),
             chunks=chunks,
             page_copies=self._cache.take_copies(),
             adapter_loads=self._adapters.take_loads(),
-            count_updates=count_updates,
+            count_updates=self._counts.update(penalised, rows) if penalised else None,
             is_masked=is_masked,
-            has_drafts=sampled_rows > sampling,
+            has_biases=has_biases,
+            has_drafts=drafted > 0,
             burst=burst,
         )
 

@@ -1,16 +1,18 @@
 """What the scheduler decides for one step. A step holds copies of all it needs, so the scheduler may move on."""
 
 import dataclasses
-from typing import NamedTuple
 
 from tomlm.core.contract.manifest import Bucket
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.cache.allocation import BlockRows
-from tomlm.runtime.schedule.penalty_counts import CountUpdates
 from tomlm.runtime.schedule.work import Read, WorkItem
 
+NO_TOKEN = 2**31 - 1
+"""This id is past any vocabulary."""
 
-class Chunk(NamedTuple):
+
+@dataclasses.dataclass(slots=True)  # It is never changed, but a frozen class is slower to make.
+class Chunk:
     """One sequence's part of a step: its tokens from `start` up to `stop`."""
 
     item: WorkItem
@@ -36,6 +38,30 @@ class Chunk(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class CountLoad:
+    """Sets a slot of the penalty counts to the counts of these tokens."""
+
+    slot: int
+    prompt: tuple[int, ...]
+    generated: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class CountUpdates:
+    """One step's changes to the penalty counts. The loads come first."""
+
+    loads: list[CountLoad]
+    slots: list[int]
+    """Each row's slot, if it has a penalty."""
+    in_flight: list[int]
+    """For each row, a token in flight to add to its slot, written as in a chunk, or else `NO_TOKEN`."""
+    settled: dict[int, tuple[int, ...]]
+    """For some rows, known tokens to add to the slot."""
+    tentative: dict[int, tuple[int, ...]]
+    """For some rows, tokens that count in this step alone."""
+
+
+@dataclasses.dataclass(frozen=True)
 class ScheduledStep:
     bucket: Bucket
     chunks: list[Chunk]
@@ -47,6 +73,7 @@ class ScheduledStep:
     """How to bring the device's penalty counts up to date, if some row has a penalty."""
     is_masked: bool
     """Whether some row has a grammar or bans repeated n-grams."""
+    has_biases: bool
     has_drafts: bool
     burst: int = 1
     """Above 1, the device goes on decoding the one chunk until it has this many tokens, or a stop id."""

@@ -2,16 +2,20 @@ import concurrent.futures
 import dataclasses
 import gc
 import queue
+import subprocess
+import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from tests.runtime.toy import CONTEXT, PAGE, VOCAB, Toy, ask, generate, prompt_of, run, toy_adapter
+from tests.runtime.toy import CONTEXT, PAGE, ROWS, VOCAB, Toy, ask, generate, prompt_of, run, toy_adapter
 from tomlm.core.errors import TomlmError
+from tomlm.core.kernels import graphs
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.runner import ModelRunner
@@ -112,6 +116,23 @@ def test_preemption_changes_neither_tokens_nor_penalties_nor_usage():
     stats = settle(tight)
     assert stats.preemptions > 0
     assert (stats.prompt_tokens, stats.generated_tokens) == (9, 60)
+
+
+@pytest.mark.parametrize("pages", [6, 200], ids=["preempted", "roomy"])
+def test_penalties_are_right_after_forks_prefix_hits_and_steps_sat_out(pages):
+    toy, prompt = Toy(), prompt_of(35)
+    engine = Engine(toy.compiled, kv_memory=pages * PAGE_BYTES)
+    requests = [
+        ask(prompt, 30, Sampling(temperature=0, repetition_penalty=1.5, frequency_penalty=0.3), n=ROWS + 2),
+        ask(prompt, 30),
+        ask([*prompt, 1], 30, Sampling(temperature=0, presence_penalty=-1.1, frequency_penalty=0.4)),
+    ]
+    expected = [toy.greedy(each.prompt_ids, 30, sampling=each.sampling) for each in requests for _ in range(each.n)]
+    assert expected[0] != toy.greedy(prompt, 30)
+    samples = run(engine, *requests)
+    assert [sample.ids for sample in samples] == expected
+    assert samples[-1].last.cached_tokens == 32
+    assert (engine.stats().preemptions > 0) == (pages == 6)
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3, 6], ids=["queued", "prefill", "forked", "decode"])
@@ -261,6 +282,54 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on():
     with pytest.raises(OSError, match="no room"):
         generate(engine, prompt, 5)
     assert generate(engine, prompt, 5) == toy.greedy(prompt, 5)
+
+
+def test_a_step_that_fails_for_its_graphs_loops_is_compiled_again_and_fails_no_request(monkeypatch):
+    toy, prompt, collect, verdicts = Toy(slots=2), prompt_of(20), ModelRunner.collect, [True]
+    sampling, stages = Sampling(temperature=0, frequency_penalty=1), []
+    engine = Engine(toy.compiled, progress=lambda stage, done, total: done and stages.append(stage))
+
+    def collect_or_fail(runner, pending):
+        if verdicts and engine.stats().steps == 5:
+            raise RuntimeError("CUDA graph")
+        return collect(runner, pending)
+
+    monkeypatch.setattr(ModelRunner, "collect", collect_or_fail)
+    monkeypatch.setattr(graphs, "drop_loops", lambda kernels, error: verdicts.pop())
+    assert generate(engine, prompt, 9, sampling, adapter=toy_adapter(1)) == toy.greedy(prompt, 9, 1, sampling)
+    assert not verdicts
+    assert stages.count("Compiling decode for 1 token") == 2
+
+
+EXIT_WHILE_FREEING = """
+import threading, time
+from tests.runtime.toy import Toy, ask
+from tomlm.runtime.engine import Engine
+
+dropped, freeing = threading.Event(), threading.Event()
+
+class SlowToFree:
+    def __call__(self, *progress):
+        dropped.wait()
+
+    def __del__(self):
+        freeing.set()
+        time.sleep(0.5)
+        print("freed on", threading.current_thread().name)
+
+dropped.set()
+engine = Engine(Toy().compiled, progress=SlowToFree())
+dropped.clear()
+engine.submit(ask([1], 1), lambda update: True)
+del engine
+dropped.set()
+freeing.wait(200)
+"""
+
+
+def test_the_interpreter_waits_for_a_thread_that_is_freeing_a_dropped_engine():
+    command, root = [sys.executable, "-c", EXIT_WHILE_FREEING], Path(__file__).parents[2]
+    assert subprocess.check_output(command, cwd=root, text=True) == "freed on tomlm-engine\n"
 
 
 def test_closing_cancels_and_an_unclosed_engine_is_collected():

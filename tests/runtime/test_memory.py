@@ -7,11 +7,11 @@ import jax
 import psutil
 import pytest
 
-from tests.runtime.toy import CONTEXT, PAGE, ROWS, Toy, generate, toy_manifest
+from tests.runtime.toy import CONTEXT, PAGE, ROWS, Toy, generate, prompt_of, toy_manifest
 from tests.support import golden, tiny_compiled
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
-from tomlm.core.contract.manifest import PageArray
+from tomlm.core.contract.manifest import Bucket, PageArray
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions
 from tomlm.runtime.engine import Engine
@@ -101,6 +101,27 @@ def test_a_gpu_keeps_room_to_unpack_its_largest_matrix():
     options = CompileOptions(random_weights=True, target="a100", dtype="bfloat16", quantize="int4", max_sequences=1)
     manifest = compile_model(Source(config), options.replace(max_step_tokens=1)).manifest
     assert scratch_bytes(manifest) > 2 * 2**16 * config["hidden_size"]
+
+
+def test_a_small_card_leaves_out_the_buckets_whose_scratch_would_crowd_its_cache():
+    config = golden("llama").config | {"intermediate_size": 2**14, "max_position_embeddings": 2**20}
+    manifest = compile_model(Source(config), CompileOptions(random_weights=True, target="a100")).manifest
+    pools = [size_pools([manifest], free=gib * 2**30)[0] for gib in (1, 6, 80)]
+    assert [pool.max_step_tokens for pool in pools] == [512, 1024, None]
+    assert pools[1].bytes > 5 * 2**30 > 6 * 2**30 - scratch_bytes(manifest)
+    assert size_pools([manifest], kv_memory=79 * 2**30, free=80 * 2**30)[0].max_step_tokens == 1024
+
+
+def test_an_engine_keeps_to_the_buckets_that_its_pool_has_room_for(caplog):
+    toy, prompt = Toy(), prompt_of(30)
+    buckets = (Bucket(phase="prefill", tokens=ROWS, sequences=ROWS), *toy.compiled.manifest.buckets)
+    compiled = dataclasses.replace(toy.compiled, manifest=toy.compiled.manifest.model_copy(update={"buckets": buckets}))
+    with caplog.at_level(logging.INFO, "tomlm"):
+        engine = Engine(compiled, pools=[PoolSize((8,), 8 * PAGE_BYTES, CONTEXT, max_step_tokens=ROWS)])
+    assert "up to 8 tokens and not 32" in caplog.text
+    engine.replace_functions(compiled)
+    assert generate(engine, prompt, 1) == toy.greedy(prompt, 1)
+    assert engine.stats().steps == 4
 
 
 def test_a_device_that_reports_no_memory_is_refused():

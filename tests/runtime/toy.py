@@ -95,10 +95,17 @@ class Toy:
         logits = self.logits(tokens, **options)
         return logits - np.logaddexp.reduce(logits)
 
-    def greedy(self, prompt, count, shift=0):
+    def greedy(self, prompt, count, shift=0, sampling=GREEDY):
         tokens = list(prompt)
         for _ in range(count):
-            tokens.append(int(self.logits(tokens, shift).argmax()))
+            scores, times = (
+                self.logits(tokens, shift),
+                np.bincount(np.array(tokens[len(prompt) :], int), minlength=VOCAB),
+            )
+            for token in set(tokens):
+                scores[token] *= sampling.repetition_penalty ** (-1 if scores[token] > 0 else 1)
+            scores -= sampling.presence_penalty * (times > 0) + sampling.frequency_penalty * times
+            tokens.append(int(scores.argmax()))
         return tokens[len(prompt) :]
 
 

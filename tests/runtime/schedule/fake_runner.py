@@ -1,6 +1,7 @@
 """A runner in plain Python, which knows only what each step tells it, and checks all that it reads."""
 
 import collections
+import dataclasses
 import types
 
 from tests.runtime.toy import PAGE, WINDOW
@@ -8,6 +9,7 @@ from tomlm.runtime.execute.results import Reading
 from tomlm.runtime.execute.runner import PendingStep
 from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.penalty_counts import MAX_NEW_TOKENS
+from tomlm.runtime.schedule.step import NO_TOKEN
 
 
 class RetryableError(Exception):
@@ -57,7 +59,7 @@ class FakeRunner:
         self.last_tokens = [next_token(text) for _, text in rows]
         for ahead in range(1, step.burst):
             (chunk,) = step.chunks
-            chunk = chunk._replace(total_length=chunk.total_length + ahead)
+            chunk = dataclasses.replace(chunk, total_length=chunk.total_length + ahead)
             self.last_tokens.append(next_token(self.run(chunk, chunk.start + ahead, self.last_tokens[-1:])))
         return PendingStep(step, self.last_tokens, {"texts": texts})
 
@@ -122,14 +124,15 @@ class FakeRunner:
             for load in updates.loads:
                 assert 0 <= load.slot < max(bucket.sequences for bucket in self.compiled.manifest.buckets)
                 self.counts[load.slot] = load.prompt, collections.Counter(load.generated)
-            assert max(map(len, updates.settled + updates.tentative)) <= MAX_NEW_TOKENS
-            for slot, tokens in zip(updates.slots, updates.settled, strict=True):
-                if tokens:
-                    self.counts[slot][1].update(self.resolve(tokens))
+            assert max(map(len, [*updates.settled.values(), *updates.tentative.values()]), default=0) <= MAX_NEW_TOKENS
+            for row, (slot, token) in enumerate(zip(updates.slots, updates.in_flight, strict=True)):
+                for each in self.resolve([*updates.settled.get(row, ()), token]):
+                    if each != NO_TOKEN:
+                        self.counts[slot][1][each] += 1
         for row, (item, text) in enumerate(rows):
             if item.sampler.has_penalty:
                 prompt, generated = self.counts[updates.slots[row]]
                 assert prompt == item.prompt
-                assert generated + collections.Counter(updates.tentative[row]) == collections.Counter(
+                assert generated + collections.Counter(updates.tentative.get(row)) == collections.Counter(
                     text[len(prompt) :]
                 )

@@ -121,22 +121,23 @@ INLINE Bits Mix(Bits bits) {
   return bits ^ (bits >> 16);
 }
 
-// The fastest token of those whose weight is at least `floor` and more than `rejected`.
-int32_t Race(const float* weights, int64_t vocab, const Settings& settings, float floor, float rejected) {
+// Finds the token whose weight over an exponential draw is greatest, among the weights that are at least `floor` and
+// more than `rejected`.
+int32_t GumbelMax(const float* weights, int64_t vocab, const Settings& settings, float floor, float rejected) {
   const uint32_t inner = Mix(settings.seed_low + Mix(settings.position)), outer = Mix(settings.seed_high + inner);
-  float fastest = -1;
+  float greatest = -1;
   int32_t winner = 0;
   ForEach(weights, vocab, [&](int64_t at, Floats values) {
-    const Ints running = (values >= floor) & (values > rejected);
-    if (!Any(running)) return;
+    const Ints eligible = (values >= floor) & (values > rejected);
+    if (!Any(eligible)) return;
     const Words bits = Mix(Mix(Words(LaneNumbers() + int32_t(at)) ^ inner) + outer);
     const Floats uniform = (ToFloats(Ints(bits >> 1)) + 0.5f) * 0x1p-31f;
-    // A token's time is at least its uniform draw, so very few need a logarithm.
-    const Ints hopeful = running & (values >= fastest * uniform);
+    // An exponential draw is at least the uniform one that it comes from, so very few tokens need a logarithm.
+    const Ints hopeful = eligible & (values >= greatest * uniform);
     if (!Any(hopeful)) return;
     for (int lane = 0; lane < kLanes; ++lane) {
-      const float speed = hopeful[lane] ? values[lane] / -std::log1p(-uniform[lane]) : -1;
-      if (speed > fastest) fastest = speed, winner = at + lane;
+      const float noisy = hopeful[lane] ? values[lane] / -std::log1p(-uniform[lane]) : -1;
+      if (noisy > greatest) greatest = noisy, winner = at + lane;
     }
   });
   return winner;
@@ -147,14 +148,14 @@ int32_t Draw(float* weights, int64_t vocab, float best, const Settings& settings
   const float coldness = 1 / settings.temperature;
   ForEach(weights, vocab, [&](int64_t at, Floats scores) { Write(weights + at, Exp((scores - best) * coldness)); });
   const float floor = KthLargest(weights, vocab, settings.top_k), least = std::max(floor, settings.min_p);
-  int32_t winner = Race(weights, vocab, settings, least, 0);
+  int32_t winner = GumbelMax(weights, vocab, settings, least, 0);
   if (settings.top_p >= 1) return winner;
   const float total = Sum(weights, vocab, [&](Floats values) { return Select(values >= floor, values, Floats{}); });
   while (true) {
     const float weight = weights[winner];
     const float heavier = Sum(weights, vocab, [&](Floats values) { return Select(values > weight, values, Floats{}); });
     if (!(heavier >= settings.top_p * (1 - 1e-6f) * total && heavier > 0)) return winner;
-    winner = Race(weights, vocab, settings, least, weight);
+    winner = GumbelMax(weights, vocab, settings, least, weight);
   }
 }
 
