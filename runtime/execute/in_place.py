@@ -26,7 +26,7 @@ def lower_slot_fill(placement: Placement, slots: Any) -> jax.stages.Lowered:
 def _copy_page(
     axis: int, arrays: tuple[Array, ...], source: Int[Array, ""], target: Int[Array, ""]
 ) -> tuple[Array, ...]:
-    def copy(array: Array) -> Array:
+    def copy(array: Array) -> Any:
         page = jax.lax.dynamic_index_in_dim(array, source, axis)
         return jax.lax.dynamic_update_index_in_dim(array, page, target, axis)
 

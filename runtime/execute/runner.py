@@ -46,6 +46,7 @@ class ModelRunner:
         self._count_table: Any = None
         self._edits: dict[int, LogitEdits] = {}
         """By number of rows: masks and biases that change nothing, and the array that takes each step's counts."""
+        self._buffers: dict[Bucket, deque[StepBuffer]] = {}
         self._is_cache_empty = True
         self._retired_programs = 0
         self._weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
@@ -137,7 +138,7 @@ class ModelRunner:
     def _use_functions(self, compiled: CompiledSpec) -> None:
         self.compiled, self._placement = compiled, Placement(compiled.manifest)
         self._programs = Executables(compiled, self._placement, self.pages, self._vocab, self._progress)
-        self._buffers: dict[Bucket, deque[StepBuffer]] = {}
+        self._buffers = {}
         self._use_adapters(self._placement.adapters())
 
     def _use_adapters(self, adapters: Adapters) -> None:
