@@ -5,6 +5,7 @@ import dataclasses
 from tomlm.core.kernels.machine import Card
 from tomlm.core.kernels.operands import AttentionShape
 
+BFLOAT16_BYTES = 2
 SMALLEST = 16
 """No side of a matrix that tensor cores multiply is shorter."""
 
@@ -22,10 +23,12 @@ class AttentionBlocks:
     fewest_rows: int
     """A tile with few tokens is computed in this many rows."""
     keys: int
+    """A step of the loop takes this many keys, all from one page."""
     front: int
     back: int
     """A head is multiplied in two parts, so that 576 is 512 + 64 and not 1,024. With one part, `back` is zero."""
     values: int
+    """The columns of a block of values."""
     warps: int
     stages: int
 
@@ -42,15 +45,26 @@ class AttentionBlocks:
         front, back = _cut_head(shape)
         rows, warps = (SMALLEST, 4) if decoding else _prefill_rows_and_warps(card, front + back, values)
 
-        # Widening 8-bit codes takes registers, of which a full tile has none to spare.
-        entry_bytes = 2 * (front + back + (0 if shape.latent else values))
+        # A block is at most a page. Widening 8-bit codes takes registers, of which a full tile has none to spare.
+        entry_bytes = BFLOAT16_BYTES * (front + back + (0 if shape.latent else values))
         keys = 32 if entry_bytes > 512 or (shape.cache_dtype == "int8" and rows > SMALLEST) else 64
 
         # Shared memory holds the queries, the softmax weights of a short tile on their way between warps, and a buffer
         # of keys and values for each stage of the pipeline but the last. Codes and their widened copy take no more.
-        room = card.shared_bytes_per_block - 2 * rows * (front + back) - 2 * (rows if rows <= 32 else SMALLEST) * keys
-        stages = 3 if 2 * keys * entry_bytes <= room else 2
-        return cls(-(-group // folds), folds, rows, SMALLEST, keys, front, back, values, warps, stages)
+        short_rows = rows if rows <= 32 else SMALLEST
+        room = card.shared_bytes_per_block - BFLOAT16_BYTES * (rows * (front + back) + short_rows * keys)
+        return cls(
+            fold=-(-group // folds),
+            folds=folds,
+            rows=rows,
+            fewest_rows=SMALLEST,
+            keys=keys,
+            front=front,
+            back=back,
+            values=values,
+            warps=warps,
+            stages=3 if 2 * keys * entry_bytes <= room else 2,
+        )
 
 
 def block_side(size: int) -> int:
@@ -70,7 +84,10 @@ def _prefill_rows_and_warps(card: Card, key_columns: int, value_columns: int) ->
 
 
 def _cut_head(shape: AttentionShape) -> tuple[int, int]:
-    """A latent head is cut where its values end, so that the front of a key serves as its value too."""
+    """Returns the sides of a head's front and back. It has a back where that saves padding.
+
+    A latent head is cut where its values end, so that the front of a key serves as its value too.
+    """
     whole = block_side(shape.key_dim)
     if shape.latent:
         front = block_side(shape.value_dim)
@@ -78,4 +95,5 @@ def _cut_head(shape: AttentionShape) -> tuple[int, int]:
         front = whole // 2
     else:
         front = whole
-    return front, block_side(shape.key_dim - front) if shape.key_dim > front else 0
+    back = block_side(shape.key_dim - front) if shape.key_dim > front else 0
+    return front, back

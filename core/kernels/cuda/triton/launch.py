@@ -1,5 +1,6 @@
 """The one way in which a Triton kernel is launched."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from jaxtyping import Array
 
 from tomlm.core.kernels.machine import Card
 
-CUSTOM_CALL = "triton_kernel_call_ffi"
-"""What a launch becomes in a program. `jax.export` must be told to allow it, since it is tied to one jaxlib."""
+# Line numbers would put this machine's paths into exported programs. Triton reads the switch from the environment.
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")
 
 PTX_VERSION = 88
 """That of CUDA 12.9. Triton would ask its own assembler, which may be newer than the one that JAX gives the PTX to."""

@@ -5,6 +5,7 @@ import itertools
 import mmap
 import re
 import subprocess
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -234,7 +235,7 @@ MODELS = {
 }
 
 
-def abstract_step(shape, phase, sharding=None):
+def abstract_step(shape, phase, sharding=None, pages=1000):
     """The shapes of a step's queries, pool, table, offsets, lengths and values for each head."""
     tokens, sequences = (8, 8) if phase == "decode" else (2048, 64)
 
@@ -243,7 +244,7 @@ def abstract_step(shape, phase, sharding=None):
 
     return (
         array(jnp.bfloat16, tokens, shape.heads, shape.key_dim),
-        tuple(array(page.dtype, 1000, *page.shape) for page in twin.page_shapes(shape, PAGE, "cuda")),
+        tuple(array(page.dtype, pages, *page.shape) for page in twin.page_shapes(shape, PAGE, "cuda")),
         array(jnp.int32, sequences, 512),
         array(jnp.int32, sequences + 1),
         array(jnp.int32, sequences),
@@ -251,13 +252,17 @@ def abstract_step(shape, phase, sharding=None):
     )
 
 
-def compile_kernel(shape, card, phase):
-    """What Triton makes of the first kernel."""
-
+def reader(shape, card, phase):
+    @jax.jit
     def read(queries, pool, table, offsets, lengths, per_head):
         batch = Batch.of(offsets, lengths, queries.shape[0], phase == "decode")
         return attention.read(shape, card, queries, pool, table, batch, per_head if shape.sinks else None, None)
 
+    return read
+
+
+def compile_kernel(shape, card, phase):
+    """What Triton makes of the first kernel."""
     results, compile_ttir = {}, triton_lib.compile_ttir_inplace
 
     def record(*arguments):
@@ -269,7 +274,7 @@ def compile_kernel(shape, card, phase):
         mock.patch.object(triton_lib, "compile_ttir_inplace", record),
         mock.patch.object(attention.paged_attention, "_jT_kernel_cache", {}, create=True),
     ):
-        jax.jit(read).trace(*abstract_step(shape, phase)).lower(lowering_platforms=("cuda",))
+        reader(shape, card, phase).trace(*abstract_step(shape, phase)).lower(lowering_platforms=("cuda",))
     return results["paged_attention"]
 
 
@@ -327,3 +332,14 @@ def test_one_more_layer_takes_three_more_launches_in_the_same_graph(model, phase
 
     two, three = launches(2), launches(3)
     assert (three.total - two.total, three.graphs, three.outside_graphs) == (3, 1, 0)
+
+
+def test_an_export_serves_any_pool_and_holds_no_path():
+    shape, (pages,) = FEATURES["tiny"], jax.export.symbolic_shape("pages")
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(triton_lib.CUSTOM_CALL_TARGET_NAME)]
+    export = jax.export.export(reader(shape, CARDS["sm_80"], "decode"), platforms=["cuda"], disabled_checks=allowed)
+    with mock.patch.object(triton_lib, "zlib", wraps=zlib) as compressor:  # It is given each launch's PTX and source.
+        exported = export(*abstract_step(shape, "decode", pages=pages))
+    assert str(exported.in_avals[1].shape[0]) == "pages"
+    launches = [call.args[0] for call in compressor.compress.call_args_list]
+    assert [(b".entry" in launch, b"attention_kernels.py" in launch) for launch in launches] == [(True, False)] * 2
