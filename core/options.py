@@ -35,6 +35,8 @@ class Presentation:
     """What the manual adds to the help, in Markdown."""
     flag: str | None = None
     """The flag, if it is not the option's name with hyphens."""
+    other_names: tuple[str, ...] = ()
+    """What other engines call it. Each of these serves as a keyword, a flag and an HTTP field, as its own name does."""
     metavar: str | None = None
     python_only: bool = False
     over_http: bool = False
@@ -60,6 +62,7 @@ class Options(BaseModel):
     @classmethod
     def parse(cls, /, **options: Any) -> Self:
         """Check a user's options. One that is given as None counts as left out."""
+        options = cls.under_own_names(options)
         for name in options:
             if name not in cls.model_fields:
                 hint = did_you_mean(name, cls.model_fields) or cls.UNKNOWN_HINT
@@ -70,6 +73,25 @@ class Options(BaseModel):
             fault = error.errors()[0]
             place = ".".join(str(part)[:64] for part in fault["loc"])
             raise TomlmError(f"Bad value for {place}: {fault['input']!r:.80}. {fault['msg']}.") from None
+
+    @classmethod
+    def under_own_names(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The same options, with those that are given by one of their other names renamed."""
+        own_names = cls._own_names()
+        renamed = {name: value for name, value in options.items() if name not in own_names}
+        given_as: dict[str, str] = {}
+        for other, own in own_names.items():
+            if (value := options.get(other)) is None:
+                continue
+            if renamed.get(own) not in (None, value):
+                raise TomlmError(f"{given_as.get(own, own)} and {other} name one option, and they differ. Give one.")
+            renamed[own], given_as[own] = value, other
+        return renamed
+
+    @classmethod
+    @functools.cache
+    def _own_names(cls) -> dict[str, str]:
+        return {other: name for name, shown in cls.presentations().items() for other in shown.other_names}
 
     @classmethod
     def presentations(cls) -> dict[str, Presentation]:
@@ -153,7 +175,9 @@ class CompileOptions(Options):
     kv_dtype: Literal["float32", "bfloat16", "int8"] | None = option(
         "The dtype of cached keys and values.", manual="By default, the model's dtype."
     )
-    max_context: FromOne | None = option("The most tokens in a sequence.", manual="By default, the config's.")
+    max_context: FromOne | None = option(
+        "The most tokens in a sequence.", manual="By default, the config's.", other_names=("max_model_len",)
+    )
     max_sequences: FromOne | None = option("The most sequences in one step.", manual="The default is the platform's.")
     max_step_tokens: FromOne | None = option("The most tokens in one step.", manual="The default is the platform's.")
     tp: FromOne = option("Devices that share each layer.", 1, manual="By default, 1. See [Devices](devices.md).")

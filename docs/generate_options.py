@@ -78,7 +78,10 @@ def keywords_module() -> str:
     for class_name, options in KEYWORD_CLASSES.items():
         lines.append(f"class {class_name}(TypedDict, total=False):")
         for name, shown in options.presentations().items():
-            lines += [f"    {name}: {keyword_type(options, name)} | None", f'    """{shown.help}"""']
+            accepted = f"{keyword_type(options, name)} | None"
+            lines += [f"    {name}: {accepted}", f'    """{shown.help}"""']
+            for other in shown.other_names:
+                lines += [f"    {other}: {accepted}", f'    """Another name for {name}."""']
     formatter = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(KEYWORDS)]
     return subprocess.check_output(formatter, input="\n".join(lines), text=True, cwd=ROOT)
 

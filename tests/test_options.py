@@ -27,7 +27,10 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_tokens": 3}, "Did you mean 'max_new_tokens'"),
+        ({"max_new_token": 3}, "Did you mean 'max_new_tokens'"),
+        ({"max_new_tokens": 3, "max_tokens": 4}, "max_new_tokens and max_tokens name one option"),
+        ({"skip_special_tokens": True, "keep_special_tokens": True}, "contradict"),
+        ({"skip_special_tokens": "no"}, "skip_special_tokens"),
         ({"temperature": -1}, "temperature: -1"),
         ({"temperature": math.nan}, "finite"),
         ({"top_p": 1.5}, "top_p: 1.5"),
@@ -52,6 +55,12 @@ def test_convenient_spellings():
     options = RequestOptions.parse(stop="END", n=None, logit_bias={"7": -1}, json_schema=Answer)
     assert (options.stop, options.n, options.logit_bias) == (("END",), 1, {7: -1.0})
     assert options.constraint == {"json_schema": Answer.model_json_schema()}
+
+
+def test_other_engines_names_mean_what_ours_do():
+    theirs = RequestOptions.parse(max_tokens=3, skip_special_tokens=False, structured_outputs={"choice": ["a"]})
+    assert theirs.given() == {"max_new_tokens": 3, "keep_special_tokens": True, "choices": ("a",)}
+    assert LoadOptions.parse(max_model_len=64).for_compiler().given() == {"max_context": 64}
 
 
 @pytest.mark.parametrize(
@@ -110,14 +119,14 @@ import pydantic
 import tomlm
 class Answer(pydantic.BaseModel): ...
 model = tomlm.load(Path("a"), quantize="int8", kv_memory="4GiB", tp=None, config={"a": 1})
-model.generate(["a", [1]], stop="END", temperature=1, logit_bias={7: -1}, adapter="folder")
+model.generate(["a", [1]], stop="END", max_tokens=3, temperature=1, logit_bias={7: -1}, adapter="folder")
 model.chat([{"role": "user"}], json_schema=Answer, stop=["a", "b"], tools=[{}])
 model.decide(Answer, "a", constraints=[tomlm.AtMost(count=1, of={"a": True}), {"type": "implies"}])
 """
 WRONG_CALLS = """\
 tomlm.load(quantise="int8")
 tomlm.load(quantize="int3")
-model.generate("a", max_tokens=3)
+model.generate("a", max_length=3)
 model.chat([], temprature=1)
 model.stream("a", top_k="many")
 model.decide(Answer, "a", instruction="b")

@@ -31,6 +31,7 @@ class Flag:
     """The type that Typer parses."""
     read: Callable[[Any], Any] = lambda parsed: parsed
     """Turns what Typer parsed into the option's value."""
+    hidden: bool = False
 
     @property
     def default(self) -> bool | None:
@@ -38,7 +39,14 @@ class Flag:
         return False if self.type is bool else None
 
     def parameter(self, panel: str) -> inspect.Parameter:
-        shown = typer.Option(self.name, help=self.help, metavar=self.metavar, rich_help_panel=panel, show_default=False)
+        shown = typer.Option(
+            self.name,
+            help=self.help,
+            metavar=self.metavar,
+            rich_help_panel=panel,
+            show_default=False,
+            hidden=self.hidden,
+        )
         parsed = bool if self.type is bool else self.type | None
         return inspect.Parameter(
             self.option, inspect.Parameter.KEYWORD_ONLY, default=self.default, annotation=Annotated[parsed, shown]
@@ -51,9 +59,10 @@ def flags_of(options: type[Options]) -> list[Flag]:
     for option, shown in options.presentations().items():
         if shown.python_only:
             continue
-        name = shown.flag or "--" + option.replace("_", "-")
-        single = functools.partial(Flag, option, name, shown.help, shown.metavar)
-        repeating = functools.partial(Flag, option, name, f"{shown.help} Repeats.", shown.metavar, list[str])
+        name = shown.flag or _flag_name(option)
+        also = f" Also {', '.join(map(_flag_name, shown.other_names))}." if shown.other_names else ""
+        single = functools.partial(Flag, option, name, f"{shown.help}{also}", shown.metavar)
+        repeating = functools.partial(Flag, option, name, f"{shown.help} Repeats.{also}", shown.metavar, list[str])
         kind = _main_type(hints[option])
         if option in _SPELT_OTHERWISE:
             flags.append(single(*_SPELT_OTHERWISE[option]))
@@ -68,7 +77,13 @@ def flags_of(options: type[Options]) -> list[Flag]:
 
 def with_flags(options: type[Options], parameter: str, panel: str) -> Callable[[Command], Command]:
     """Give a command a flag for each of these options. It gets them checked, as one object, in `parameter`."""
-    flags = flags_of(options)
+    flags, shown = flags_of(options), options.presentations()
+    # The help names these beside their option. In its column of flags they would leave no room for the text.
+    flags += [
+        dataclasses.replace(flag, option=other, name=_flag_name(other), hidden=True)
+        for flag in flags
+        for other in shown[flag.option].other_names
+    ]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -101,6 +116,10 @@ def parse_pairs(flag: str, pairs: list[str]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             parsed[key] = text
     return parsed
+
+
+def _flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 def _main_type(hint: Any) -> Any:

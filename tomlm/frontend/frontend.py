@@ -1,5 +1,6 @@
 """A request is first prepared (templated, tokenised and checked), and then submitted to the engine."""
 
+import dataclasses
 import functools
 import os
 import queue
@@ -10,12 +11,12 @@ from typing import Any, Self
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
-from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, has_image, is_chat
+from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, has_image, is_chat, render_unfinished
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
 from tomlm.options import LoadOptions, RequestOptions
 from tomlm.runtime.execute.placement import Progress
-from tomlm.runtime.request import Adapter, Request
+from tomlm.runtime.request import Adapter, Request, Sampling
 from tomlm.text.grammar import Grammars
 from tomlm.text.template import ChatTemplate, Message
 from tomlm.text.tokenizer import Tokenizer
@@ -39,14 +40,18 @@ class Frontend:
         """Load whatever `tomlm.load` takes."""
         return cls(load_model(model, options, progress))
 
-    def prepare(self, prompt: Prompt, options: RequestOptions) -> PreparedRequest:
-        """Do all of a request's slow work on the caller's thread."""
+    def prepare(self, prompt: Prompt, options: RequestOptions, raw_new_tokens: int = RAW_NEW_TOKENS) -> PreparedRequest:
+        """Do all of a request's slow work on the caller's thread. `raw_new_tokens` is a raw prompt's default limit."""
         if is_chat(prompt):
             return self.prepare_chat(prompt, options)
         if options.system is not None or options.chat_template_kwargs:
             raise TomlmError("A system message and template arguments need a chat. Leave them out of a raw prompt.")
+        if options.continue_final_message or options.add_generation_prompt:
+            raise TomlmError(
+                "A raw prompt has no messages. Leave out continue_final_message and add_generation_prompt."
+            )
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
-        return self._prepare_ids(ids, options, RAW_NEW_TOKENS)
+        return self._prepare_ids(ids, options, raw_new_tokens)
 
     def prepare_chat(
         self, messages: Sequence[Message], options: RequestOptions, tools: Tools | None = None
@@ -57,7 +62,12 @@ class Frontend:
             if messages[0].get("role") == "system":
                 raise TomlmError("The chat already starts with a system message. Leave out the system option.")
             messages = [{"role": "system", "content": options.system}, *messages]
-        text = self.chat_template.render(messages, tools, **options.chat_template_kwargs)
+        opens_reply = not options.continue_final_message and options.add_generation_prompt is not False
+        render = functools.partial(
+            self.chat_template.render, tools=tools, add_generation_prompt=opens_reply, **options.chat_template_kwargs
+        )
+        is_unfinished = options.continue_final_message and is_chat(messages)
+        text = render_unfinished(render, messages) if is_unfinished else render(messages)
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         return self._prepare_ids(ids, options, self.engine.max_context)
 
@@ -158,12 +168,23 @@ class Frontend:
         request = Request(
             prompt_ids=tuple(ids),
             max_new_tokens=new_tokens,
-            sampling=defaults.sampling(options),
+            sampling=self._sampling(options),
             n=options.n,
-            stop_ids=frozenset() if options.ignore_eos else self._stop_ids,
+            stop_ids=self._stop_ids_for(options),
             top_logprobs=options.top_logprobs,
             prompt_logprobs=options.logprobs,
             adapter=self.adapter(options.adapter) if options.adapter else None,
             new_grammar=self.grammars.compile(**options.constraint) if options.constraint else None,
         )
         return PreparedRequest(request, options)
+
+    def _sampling(self, options: RequestOptions) -> Sampling:
+        if options.top_k == -1:  # Clients send this unasked, so unlike other filters it shows no wish to sample.
+            return dataclasses.replace(self._text.defaults.sampling(options.replace(top_k=None)), top_k=0)
+        return self._text.defaults.sampling(options)
+
+    def _stop_ids_for(self, options: RequestOptions) -> frozenset[int]:
+        asked, size = frozenset(options.stop_token_ids), self.manifest.vocab_size
+        if asked and max(asked) >= size:
+            raise TomlmError(f"stop_token_ids holds the token id {max(asked)}. Use ids from 0 to {size - 1}.")
+        return asked if options.ignore_eos else asked | self._stop_ids

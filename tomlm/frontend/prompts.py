@@ -3,7 +3,7 @@
 import logging
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeGuard
 
 from tomlm.core.errors import TomlmError
@@ -18,15 +18,18 @@ RAW_NEW_TOKENS = 256
 IMAGE_PARTS = ("image", "image_url", "input_image")
 """The `type` of an image among a message's content parts: ours and transformers', and then OpenAI's two."""
 
+_END_MARK = "TOMLM_END_OF_MESSAGE"
+
 Prompt = str | Sequence[int] | Sequence[Message]
 
 
 class ContextLengthError(TomlmError):
     """A prompt and its reply that don't fit the context. With the numbers, a caller can word the repair its own way."""
 
-    def __init__(self, prompt_tokens: int, new_tokens: int, limit: int) -> None:
-        super().__init__(prompt_tokens, new_tokens, limit)
-        self.prompt_tokens, self.new_tokens, self.limit = prompt_tokens, new_tokens, limit
+    def __init__(self, prompt_ids: Sequence[int], new_tokens: int, limit: int) -> None:
+        super().__init__(prompt_ids, new_tokens, limit)
+        self.prompt_ids, self.prompt_tokens = prompt_ids, len(prompt_ids)
+        self.new_tokens, self.limit = new_tokens, limit
 
     @property
     def cause(self) -> str:
@@ -51,6 +54,28 @@ def has_image(message: object) -> bool:
     if not isinstance(parts, list | tuple):
         return False
     return any(isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS for part in parts)
+
+
+def render_unfinished(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
+    """A chat's text up to the end of its last message's content, without whatever the template closes that with."""
+    marked = _with_mark(messages[-1].get("content")) if isinstance(messages[-1], Mapping) else None
+    if marked is None:
+        raise TomlmError("continue_final_message needs a last message with text in it. Give one, or leave it out.")
+    before, mark, after = render([*messages[:-1], {**messages[-1], "content": marked}]).rpartition(_END_MARK)
+    if not mark:
+        raise TomlmError("The chat template does not show the last message. Leave out continue_final_message.")
+    # A template that trims the blank after the mark would have trimmed the message's own.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _with_mark(content: Any) -> Any:
+    """A message's content with a mark and a blank after its text, or None if it does not end in text."""
+    match content:
+        case str():
+            return f"{content}{_END_MARK} "
+        case [*earlier, {"text": str(text)} as last]:
+            return [*earlier, {**last, "text": _with_mark(text)}]
+    return None
 
 
 def each_prompt(prompts: Any) -> list[Any]:
@@ -83,7 +108,7 @@ def fit_to_context(
     if len(ids) + needed > limit:
         room = limit - kept_by_cropping
         if not options.crop_prompt or room <= 0:
-            raise ContextLengthError(len(ids), needed, limit)
+            raise ContextLengthError(ids, needed, limit)
         logger.warning("Dropped the first %d of the prompt's %d tokens.", len(ids) - room, len(ids))
         ids = ids[-room:]
     new_tokens = min(default_new_tokens, limit - len(ids)) if asked is None else asked

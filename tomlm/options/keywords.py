@@ -25,6 +25,8 @@ class LoadKeywords(TypedDict, total=False):
     """The dtype of cached keys and values."""
     max_context: int | None
     """The most tokens in a sequence."""
+    max_model_len: int | None
+    """Another name for max_context."""
     max_sequences: int | None
     """The most sequences in one step."""
     max_step_tokens: int | None
@@ -58,6 +60,10 @@ class LoadKeywords(TypedDict, total=False):
 class RequestKeywords(TypedDict, total=False):
     max_new_tokens: int | None
     """By default, until a chat ends; 256 for a raw prompt."""
+    max_tokens: int | None
+    """Another name for max_new_tokens."""
+    n_predict: int | None
+    """Another name for max_new_tokens."""
     n: int | None
     """Samples for each prompt."""
     temperature: float | None
@@ -70,6 +76,8 @@ class RequestKeywords(TypedDict, total=False):
     """Keep tokens at least P times as likely as the best."""
     repetition_penalty: float | None
     """Divides the logits of tokens seen so far."""
+    repeat_penalty: float | None
+    """Another name for repetition_penalty."""
     presence_penalty: float | None
     """Subtracted from each token generated so far."""
     frequency_penalty: float | None
@@ -82,6 +90,8 @@ class RequestKeywords(TypedDict, total=False):
     """Make sampling repeatable."""
     stop: str | Sequence[str] | None
     """End before this text."""
+    stop_token_ids: Sequence[int] | None
+    """End at this token too."""
     ignore_eos: bool | None
     """Go on past end-of-sequence tokens."""
     logprobs: bool | None
@@ -90,18 +100,32 @@ class RequestKeywords(TypedDict, total=False):
     """Report this many of the likeliest tokens in the place of each output token."""
     keep_special_tokens: bool | None
     """Leave special tokens in the text, but for the one that stops it."""
+    skip_special_tokens: bool | None
+    """vLLM's name for the opposite of keep_special_tokens."""
     crop_prompt: bool | None
     """Drop the start of an overlong prompt."""
     adapter: str | PathLike[str] | None
     """A PEFT LoRA folder."""
-    json_schema: Mapping[str, Any] | type[BaseModel] | None
+    json_schema: Mapping[str, Any] | type[BaseModel] | str | None
     """Hold the output to a schema: a file, or the JSON itself."""
+    guided_json: Mapping[str, Any] | type[BaseModel] | str | None
+    """Another name for json_schema."""
     regex: str | None
     """Hold the output to a regular expression."""
+    guided_regex: str | None
+    """Another name for regex."""
     choices: Sequence[str] | None
     """Hold the output to one of these."""
+    guided_choice: Sequence[str] | None
+    """Another name for choices."""
+    structured_outputs: Mapping[str, Any] | None
+    """vLLM's form of json_schema, regex and choices."""
     system: str | None
     """The system message."""
+    continue_final_message: bool | None
+    """Go on with the last message, instead of starting a new one."""
+    add_generation_prompt: bool | None
+    """Whether the template opens the assistant's message."""
     chat_template_kwargs: Mapping[str, Any] | None
     """For the chat template."""
 

@@ -1,9 +1,11 @@
 """The options of a request. The CLI, the Python API, batch files and the server all check theirs here."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, model_validator
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import Options, option
@@ -12,6 +14,9 @@ from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 256
+_STRUCTURED_OUTPUTS = {"json": "json_schema", "json_object": "json_schema", "regex": "regex", "choice": "choices"}
+"""The keys of vLLM's `structured_outputs`, and the option that each stands for."""
 _RESERVED_TEMPLATE_ARGUMENTS = ("messages", "tools", "add_generation_prompt", "self")
 
 
@@ -19,8 +24,34 @@ def _one_or_many(stop: Any) -> Any:
     return (stop,) if isinstance(stop, str) else stop
 
 
-def _schema_of_class(schema: Any) -> Any:
-    return schema.model_json_schema() if isinstance(schema, type) and issubclass(schema, BaseModel) else schema
+def parse_schema(schema: Any) -> Any:
+    """The JSON Schema that a Pydantic class or a JSON text stands for. Anything else is returned as it is."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        return schema.model_json_schema()
+    if not isinstance(schema, str):
+        return schema
+    try:
+        return json.loads(schema)
+    except (ValueError, RecursionError) as error:
+        raise TomlmError(f"json_schema is text that is not valid JSON: {error}. Correct it.") from None
+
+
+def read_structured_outputs(options: dict[str, Any]) -> dict[str, Any]:
+    """The same options, with `structured_outputs` replaced by the option that it stands for."""
+    options = dict(options)
+    forms = options.pop("structured_outputs", {})
+    if not isinstance(forms, Mapping):
+        raise TomlmError(f'structured_outputs is an object such as {{"choice": ["yes", "no"]}}, not {forms!r:.80}.')
+    for key, value in forms.items():
+        if value is None or value is False:
+            continue
+        if key not in _STRUCTURED_OUTPUTS:
+            raise TomlmError(f"structured_outputs takes one of {', '.join(_STRUCTURED_OUTPUTS)}, not {key!r:.80}.")
+        name = _STRUCTURED_OUTPUTS[key]
+        if name in options:
+            raise TomlmError(f"structured_outputs.{key} and {name} each fix the form of the output. Give only one.")
+        options[name] = {"type": "object"} if key == "json_object" else value
+    return options
 
 
 def _none_reserved(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +72,7 @@ StopStrings = Annotated[
     BeforeValidator(_one_or_many, json_schema_input_type=str | tuple[str, ...]),
 ]
 JsonSchema = Annotated[
-    dict[str, Any], BeforeValidator(_schema_of_class, json_schema_input_type=dict[str, Any] | type[BaseModel])
+    dict[str, Any], BeforeValidator(parse_schema, json_schema_input_type=dict[str, Any] | type[BaseModel] | str)
 ]
 TemplateArguments = Annotated[dict[str, Any], AfterValidator(_none_reserved)]
 
@@ -52,18 +83,27 @@ class RequestOptions(Options):
     KIND = "request"
 
     max_new_tokens: Count | None = option(
-        "By default, until a chat ends; 256 for a raw prompt.", manual="A default of the checkpoint's comes first."
+        "By default, until a chat ends; 256 for a raw prompt.",
+        manual="A default of the checkpoint's comes first.",
+        other_names=("max_tokens", "n_predict"),
     )
     n: Samples = option("Samples for each prompt.", 1, manual=f"Up to {MAX_SAMPLES}.", over_http=True)
 
     temperature: Annotated[float, Field(ge=0)] | None = option(
         "0 is greedy. Sampling defaults are the checkpoint's.", over_http=True
     )
-    top_k: Count | None = option("Keep the likeliest K tokens; 0 keeps all.", over_http=True)
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = option(
+        "Keep the likeliest K tokens; 0 keeps all.",
+        manual="So does -1, which also leaves a greedy checkpoint greedy.",
+        over_http=True,
+    )
     top_p: Share | None = option("Keep the likeliest tokens that add up to P.", over_http=True)
     min_p: Share | None = option("Keep tokens at least P times as likely as the best.", over_http=True)
     repetition_penalty: Annotated[float, Field(gt=0)] | None = option(
-        "Divides the logits of tokens seen so far.", manual="It covers prompt and output.", over_http=True
+        "Divides the logits of tokens seen so far.",
+        manual="It covers prompt and output.",
+        other_names=("repeat_penalty",),
+        over_http=True,
     )
     presence_penalty: float | None = option("Subtracted from each token generated so far.", over_http=True)
     frequency_penalty: float | None = option("Subtracted for each time a token was generated.", over_http=True)
@@ -76,6 +116,13 @@ class RequestOptions(Options):
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = option("Make sampling repeatable.", over_http=True)
 
     stop: StopStrings = option("End before this text.", (), manual=f"Up to {MAX_STOP_STRINGS}.", over_http=True)
+    stop_token_ids: Annotated[tuple[Count, ...], Field(max_length=MAX_STOP_TOKEN_IDS)] = option(
+        "End at this token too.",
+        (),
+        manual="Like any stop token, it is in the ids and not in the text. `--ignore-eos` does not affect it.",
+        metavar="ID",
+        over_http=True,
+    )
     ignore_eos: bool = option(
         "Go on past end-of-sequence tokens.",
         False,
@@ -89,8 +136,9 @@ class RequestOptions(Options):
         manual=f"Up to {MAX_TOP_LOGPROBS}. `Completion.top_logprobs` holds them as `{{id: log-prob}}`.",
         python_only=True,
     )
-    keep_special_tokens: bool = option(
-        "Leave special tokens in the text, but for the one that stops it.", False, python_only=True
+    keep_special_tokens: bool = option("Leave special tokens in the text, but for the one that stops it.", False)
+    skip_special_tokens: StrictBool | None = option(
+        "vLLM's name for the opposite of keep_special_tokens.", python_only=True
     )
     crop_prompt: bool = option(
         "Drop the start of an overlong prompt.", False, manual="It then warns, instead of refusing.", over_http=True
@@ -100,13 +148,33 @@ class RequestOptions(Options):
     json_schema: JsonSchema | None = option(
         "Hold the output to a schema: a file, or the JSON itself.",
         manual="See [Structured output](structured-output.md).",
+        other_names=("guided_json",),
     )
-    regex: str | None = option("Hold the output to a regular expression.", over_http=True)
+    regex: str | None = option(
+        "Hold the output to a regular expression.", other_names=("guided_regex",), over_http=True
+    )
     choices: Annotated[tuple[str, ...], Field(min_length=1)] | None = option(
-        "Hold the output to one of these.", flag="--choice", over_http=True
+        "Hold the output to one of these.", flag="--choice", other_names=("guided_choice",), over_http=True
+    )
+    structured_outputs: dict[str, Any] | None = option(
+        "vLLM's form of json_schema, regex and choices.",
+        manual="It holds one of `json`, `regex`, `choice` and `json_object`.",
+        python_only=True,
     )
 
     system: str | None = option("The system message.")
+    continue_final_message: bool = option(
+        "Go on with the last message, instead of starting a new one.",
+        False,
+        manual="The output holds only what is added to it.",
+        over_http=True,
+    )
+    add_generation_prompt: bool | None = option(
+        "Whether the template opens the assistant's message.",
+        manual="By default it does, unless the last message is continued.",
+        python_only=True,
+        over_http=True,
+    )
     chat_template_kwargs: TemplateArguments = option(
         "For the chat template.",
         {},
@@ -115,6 +183,23 @@ class RequestOptions(Options):
         flag="--template-arg",
         metavar="KEY=VALUE",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_vllms_forms(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Turn two options into those that they stand for, so that nothing else has to know of them."""
+        options = read_structured_outputs(options)
+        if isinstance(skip := options.get("skip_special_tokens"), bool):
+            if options.setdefault("keep_special_tokens", not skip) == skip:
+                raise TomlmError("skip_special_tokens and keep_special_tokens contradict each other. Give one.")
+            del options["skip_special_tokens"]
+        return options
+
+    @model_validator(mode="after")
+    def _one_way_to_end_the_prompt(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise TomlmError("add_generation_prompt starts a message, and continue_final_message doesn't. Give one.")
+        return self
 
     @model_validator(mode="after")
     def _one_constraint(self) -> Self:

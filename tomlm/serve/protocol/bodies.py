@@ -1,4 +1,4 @@
-"""The request bodies. A field that is not listed here is refused, and one that is null counts as left out."""
+"""The request bodies. A field that is neither here nor in `dialects` is refused. A null one counts as left out."""
 
 import json
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from tomlm.core.errors import describe_fault
 from tomlm.core.options import Options
 from tomlm.options import DecideOptions, RequestOptions
 from tomlm.options.request import MAX_SAMPLES, Count, Samples, TopLogprobs
+from tomlm.serve.protocol.dialects import in_our_dialect
 from tomlm.serve.protocol.errors import RequestError
 
 MAX_TOOLS = 128
@@ -93,7 +94,9 @@ def with_fields_of(options: type[Options]) -> Callable[[type[AnyBody]], type[Any
 
 class StreamOptions(BodyPart):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False
+    """It asks for padding, which says nothing."""
+    continuous_usage_stats: Literal[False] = False
 
 
 class NamedSchema(BodyPart):
@@ -129,14 +132,22 @@ class GenerationBody(Body):
     frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     stop: str | Many[str] | None = None
+    stop_token_ids: Many[Count] | None = None
     regex: Annotated[str, AfterValidator(_bounded)] | None = None
     choices: Many[str] | None = None
 
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream: bool = False
     stream_options: StreamOptions | None = None
-    user: str | None = None
-    """Like the other labels that a client attaches for its own records, this asks nothing of us."""
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    n_predict: Literal[-1] | None = None
+    """It lifts the default limit. Any other value has become `max_tokens`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_dialect(cls, fields: Any) -> Any:
+        return in_our_dialect(fields, cls.model_fields) if isinstance(fields, dict) else fields
 
     @model_validator(mode="after")
     def _options_of_a_stream(self) -> Self:
@@ -151,6 +162,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
+    add_special_tokens: Literal[True] = True
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -206,6 +218,17 @@ class Message(BodyPart):
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     parsed: Any = None
     annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+    refusal: Literal[""] = ""
+    cache_control: Any = None
+    provider_specific_fields: Any = None
+    """LiteLLM adds this and `cache_control`. No template reads them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_copy_of_reasoning(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("reasoning") == fields.get("reasoning_content"):
+            return {name: value for name, value in fields.items() if name != "reasoning"}
+        return fields
 
     @model_validator(mode="before")
     @classmethod
@@ -265,12 +288,8 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    store: Literal[False] = False
+    add_special_tokens: Literal[False] = False
     modalities: Many[Literal["text"]] | None = None
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, str] | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

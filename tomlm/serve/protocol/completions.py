@@ -14,15 +14,17 @@ from tomlm.serve.protocol.exchange import Exchange, Json
 
 
 def open_completion(frontend: Frontend, name: str, adapter: Path | None, body: CompletionBody) -> Exchange:
+    has_limit = body.n_predict is None or "max_tokens" in body.model_fields_set
     options = RequestOptions.parse(
         **body.fields_for(RequestOptions),
-        max_new_tokens=body.max_tokens,
+        max_new_tokens=body.max_tokens if has_limit else None,
+        skip_special_tokens=body.skip_special_tokens,
         logprobs=body.echo and body.logprobs is not None,
         top_logprobs=body.logprobs,
         json_schema=body.response_format.output_schema,
         adapter=adapter,
     )
-    prompts = [frontend.prepare(prompt, options) for prompt in body.prompts]
+    prompts = [frontend.prepare(prompt, options, raw_new_tokens=frontend.engine.max_context) for prompt in body.prompts]
     choices = [
         TextChoice(frontend, body, prompt, prepared.request.prompt_ids)
         for prompt, prepared in zip(body.prompts, prompts, strict=True)
@@ -39,14 +41,11 @@ class TextChoice:
     CHUNK_OBJECT: ClassVar[str] = "text_completion"
 
     def __init__(self, frontend: Frontend, body: CompletionBody, prompt: str | list[int], ids: Sequence[int]) -> None:
-        self._frontend, self._echo, self._logprobs, self._prompt_ids = (
-            frontend,
-            body.echo,
-            body.logprobs is not None,
-            ids,
-        )
+        self._frontend, self._body, self._prompt_ids = frontend, body, ids
+        self._logprobs = body.logprobs is not None
+        self._is_first = True
         if not isinstance(prompt, str):
-            needed = frontend.has_tokenizer and (self._echo or self._logprobs)
+            needed = frontend.has_tokenizer and (body.echo or self._logprobs)
             prompt = frontend.tokenizer.decode(prompt, keep_special_tokens=True) if needed else ""
         self._prompt, self._offset = prompt, len(prompt)
 
@@ -54,14 +53,17 @@ class TextChoice:
         return [self.whole(delta)]
 
     def whole(self, delta: CompletionDelta) -> Json:
-        echo = self._echo
-        self._echo = False  # A stream echoes only in its first chunk.
+        is_first, self._is_first = self._is_first, False
+        echo = self._body.echo and is_first  # Only a stream's first chunk holds the prompt.
         entry: Json = {
             "text": self._prompt + delta.text if echo else delta.text,
             "logprobs": self._write_logprobs(delta, echo) if self._logprobs else None,
             "finish_reason": delta.completion and delta.completion.finish_reason,
         }
-        if not self._frontend.has_tokenizer:
+        if self._body.return_token_ids:
+            entry["token_ids"] = [token.id for token in delta.tokens]
+            entry["prompt_token_ids"] = list(self._prompt_ids) if is_first else None
+        elif not self._frontend.has_tokenizer:
             entry["token_ids"] = [*(self._prompt_ids if echo else ()), *(token.id for token in delta.tokens)]
         return entry
 
@@ -71,9 +73,14 @@ class TextChoice:
         for token in delta.tokens:
             tokens.append(token)
             offsets.append(self._offset)
-            if self._frontend.has_tokenizer and token.id not in self._frontend.tokenizer.special_ids:
+            if self._is_in_text(token.id):
                 self._offset += _characters(logprobs.token_bytes(self._frontend, token.id))
         return logprobs.for_completion(self._frontend, tokens, offsets)
+
+    def _is_in_text(self, token: int) -> bool:
+        if not self._frontend.has_tokenizer:
+            return False
+        return not self._body.skip_special_tokens or token not in self._frontend.tokenizer.special_ids
 
     def _prompt_offsets(self) -> list[int]:
         """Where each token starts in the prompt. What the tokenizer added, such as a BOS, has no width."""
