@@ -8,7 +8,8 @@ from typing import Any
 
 from benchmarks.card.stages import ROOT, Result, Stage, StageRunner
 
-GRAPH_MODES = ("off", "no-loops", "all")
+GRAPH_MODES = ("off", "all", "no-loops")
+"""The reference comes first, and then the default, in case time runs out."""
 GOLDENS = ("llama", "gpt2", "gpt_neox", "deepseek_v3", "gpt_oss", "qwen3_next")
 MEAN_GAP = 2**-4
 """How far log-probs may differ on average. Logits of about 4 come from bfloat16, whose step there is 2**-5."""
@@ -38,7 +39,7 @@ def check(runner: StageRunner, backends: Sequence[str], toy: bool) -> None:
     if toy:
         models, modes = {"toy": (_config("llama-3.2-1b", **TOY), None)}, GRAPH_MODES[:1]
     else:
-        models, modes = _cut_models(), GRAPH_MODES
+        models, modes = cut_models(), GRAPH_MODES
     goldens = Stage("float32", "benchmarks.card.checks:float32", {"goldens": GOLDENS[: 1 if toy else None]}, 240)
     references = _check_models(runner, models, ["xla"], modes, {}, also=[goldens])
     if not toy:
@@ -113,7 +114,7 @@ def _check_models(
     return references
 
 
-def _cut_models() -> dict[str, tuple[dict[str, Any], str | None]]:
+def cut_models() -> dict[str, tuple[dict[str, Any], str | None]]:
     """Two layers at real widths: dense in bfloat16, experts with packed weights, and recurrent."""
     cut = {"num_hidden_layers": 2, "vocab_size": 32768}
     return {

@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 import re
-import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -115,7 +114,7 @@ class LoopTrial:
 def _chosen_mode() -> GraphMode | None:
     wanted = os.environ.get("TOMLM_CUDA_GRAPHS", "")
     if wanted in COMMANDS:
-        return typing.cast(GraphMode, wanted)
+        return wanted
     if wanted:
         _warn_once(f"TOMLM_CUDA_GRAPHS={wanted} is ignored: set it to one of {', '.join(COMMANDS)}, or unset it.")
     return None

@@ -1,7 +1,9 @@
 """The command for a GPU machine, rehearsed at toy size on the CPU."""
 
+import inspect
 import json
 import os
+import pkgutil
 import resource
 import subprocess
 import sys
@@ -9,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.card import plans
+from benchmarks.card import checks, plans
 from benchmarks.card.stages import Stage, StageRunner
+from tests.ptx import emulated
+from tomlm.core.kernels.cuda import targets
 
 SCRIPT = Path(__file__).parents[3] / "benchmarks/gpu.py"
 
@@ -66,6 +70,44 @@ def test_with_no_gpu_the_real_command_stops_and_does_not_time_the_cpu(tmp_path):
     assert done.returncode == 1
     assert "JAX cannot use a GPU here" in done.stderr
     assert [result["stage"] for result in saved(tmp_path)] == ["device"]
+
+
+def test_every_stage_of_the_real_plans_fits_its_function(tmp_path):
+    stages = []
+
+    class DryRun(StageRunner):
+        def run(self, stage):
+            inspect.signature(pkgutil.resolve_name(stage.function)).bind(**json.loads(json.dumps(stage.arguments)))
+            stages.append(stage)
+            logprobs = dict.fromkeys(("prompt", "decoded", "prefilled"), (-1,))
+            return [{"stage": stage.name, "bytes_per_second": 1, "fallbacks": [], **logprobs}]
+
+    plans.check(DryRun(tmp_path, {}), ["mosaic", "triton"], toy=False)
+    plans.speed(DryRun(tmp_path, {}), ["tomlm"], [1, 128], toy=False)
+    assert len(saved(tmp_path)) == 3 * 3 * 3, "each model is compared for each backend in each graph mode"
+    assert [stage.arguments["quantize"] for stage in stages[-2:]] == [None, "int4"]
+
+
+@pytest.mark.cuda
+def test_the_kernel_stages_judge_what_is_served_and_name_what_is_not(monkeypatch):
+    card = targets.TARGETS["l4"].card
+    monkeypatch.setattr(targets, "local_card", lambda: card)
+    monkeypatch.setenv("TOMLM_KERNELS", "triton")
+    with emulated(card):
+        (served,) = checks.matmul([32, 128], "int4", 32)
+    assert "int4 matmul is off by" in served["text"]
+    assert not served["failed"]
+    shape = {"heads": 1, "kv_heads": 1, "key_dim": 64, "value_dim": 64, "scale": 1, "cache_dtype": "float32"}
+    assert next(checks.attention(shape))["text"].startswith("decode attention is not served, and goes to xla: ")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", plans.cut_models())
+def test_each_cut_model_decodes_as_it_prefills_at_toy_widths(name):
+    config, quantize = plans.cut_models()[name]
+    (result,) = checks.whole_model(config | plans.TOY | {"num_hidden_layers": 2}, quantize)
+    result |= {"stage": name, "fallbacks": []}
+    assert not plans.compare(result, result)["failed"]
 
 
 def aborts():
