@@ -44,12 +44,18 @@ class TextAssets:
     """What was read, by name."""
 
     @classmethod
-    def read(cls, folder: Path, checkpoint: Path | None = None) -> Self:
-        """Read a folder. If the weights are in another, `checkpoint`, that one's generation defaults come first."""
+    def read(cls, folder: Path, checkpoint: Path | None = None, chat_template: Path | None = None) -> Self:
+        """Read a folder. If the weights are in another, `checkpoint`, that one's generation defaults come first.
+
+        `chat_template` is a Jinja file that takes the place of the folder's templates.
+        """
         names = TEXT_FILES if (folder / "tokenizer.json").exists() else TEXT_FILES + VOCABULARY_FILES
         files = {name: member(folder, name) for name in names if (folder / name).exists()}
         if checkpoint and (checkpoint / GENERATION_CONFIG).exists():
             files[GENERATION_CONFIG] = member(checkpoint, GENERATION_CONFIG)
+        if chat_template:
+            files.pop(TOOL_TEMPLATE, None)
+            files["chat_template.jinja"] = chat_template
         config = _read_config(files)
         special_tokens = _named_tokens(config)
         generation = files.get(GENERATION_CONFIG)
