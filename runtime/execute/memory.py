@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.backends import XLA
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.schedule.cache.sizing import PoolSize, size_pool
 
@@ -76,8 +78,13 @@ def _activation_bytes_per_token(manifest: Manifest) -> int:
 
 
 def _weight_copy_bytes(manifest: Manifest) -> int:
-    """XLA may unpack a whole matrix. It also tunes products on copies of their operands, beside a full pool."""
+    """XLA may unpack a whole matrix that it multiplies by. It also tunes products on copies of their operands."""
+    kernels = manifest.kernels.restore()
     shares = [info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()]
-    unpacked = [math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize for share in shares]
+    unpacked = [
+        math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize
+        for share in shares
+        if isinstance(share, Matrix) and (kernels is None or kernels.linear_verdict(share).backend == XLA.name)
+    ]
     stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
     return max(unpacked + stored, default=0)

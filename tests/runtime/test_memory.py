@@ -13,6 +13,7 @@ from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
 from tomlm.core.contract.manifest import Bucket, PageArray
 from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.interface import Kernels
 from tomlm.core.options import CompileOptions
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.host_memory import cgroup_headroom, free_host_bytes
@@ -96,11 +97,15 @@ def test_a_gpus_pool_is_the_allocators_limit_less_weights_and_scratch():
     assert scratch_bytes(on_gpu) <= left <= scratch_bytes(on_gpu) + 64 * MIB
 
 
-def test_a_gpu_keeps_room_to_unpack_its_largest_matrix():
+def test_a_gpu_keeps_room_to_unpack_its_largest_matrix_only_if_xla_multiplies_by_it(monkeypatch):
+    monkeypatch.setenv("TOMLM_KERNELS", "xla")
     config = golden("llama").config | {"vocab_size": 2**16}
     options = CompileOptions(random_weights=True, target="a100", dtype="bfloat16", quantize="int4", max_sequences=1)
     manifest = compile_model(Source(config), options.replace(max_step_tokens=1)).manifest
-    assert scratch_bytes(manifest) > 2 * 2**16 * config["hidden_size"]
+    unpacked = 2 * 2**16 * config["hidden_size"]
+    assert scratch_bytes(manifest) > unpacked
+    monkeypatch.setattr(Kernels, "linear_verdict", lambda *_: types.SimpleNamespace(backend="triton"))
+    assert scratch_bytes(manifest) < unpacked
 
 
 def test_a_small_card_leaves_out_the_buckets_whose_scratch_would_crowd_its_cache():
