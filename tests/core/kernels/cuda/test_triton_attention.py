@@ -32,7 +32,7 @@ TOLERANCE = 2 * 2.0**-7
 """Two steps of bfloat16: the twin rounds its weights at another scale, and the kernel rounds each split's result."""
 
 CARDS = {target.sm: target.card for target in TARGETS.values()}
-EMULATED = ("sm_86", "sm_89", "sm_90", "sm_120")
+EMULATED = ("sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 PHASES = ("decode", "prefill")
 
 
