@@ -17,7 +17,10 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="TOMLM_API_KEY", help="Require this bearer token everywhere but /health.")
+        str | None, typer.Option(envvar="TOMLM_API_KEY", help="Require this key everywhere but /health.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let web pages from here use the server. Repeatable.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What requests call the model. By default, MODEL.")] = None,
     adapter: Annotated[
@@ -27,19 +30,23 @@ def serve(
     max_requests: Annotated[int, typer.Option(min=1, help="Open requests beyond this many get a 429.")] = 512,
     load_options: LoadOptions,
 ) -> None:
-    """Serve OpenAI's API over HTTP."""
+    """Serve OpenAI's and Anthropic's APIs over HTTP."""
     from tomlm.chat.chat_format import read_format
+    from tomlm.serve.http.origins import parse_origin
     from tomlm.serve.http.process import claim, run
     from tomlm.serve.protocol import Service
 
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise TomlmError("The API key is empty, or has white space at an end, so no client could send it. Set another.")
     adapters = _parse_adapters(adapter or [])
+    origins = [parse_origin(origin) for origin in allow_origin or []]
     if chat_format is not None:
         read_format(chat_format)  # Find a mistake before the model loads.
     with claim(host, port) as socket, open_frontend(model, load_options) as frontend:
-        service = Service(frontend, name=name or model, adapters=adapters, chat_format=chat_format)
-        run(service, socket, api_key=api_key, max_requests=max_requests)
+        service = Service(
+            frontend, name=name or model, adapters=adapters, chat_format=chat_format, keeps_responses=True
+        )
+        run(service, socket, api_key=api_key, max_requests=max_requests, origins=origins)
 
 
 def _parse_adapters(pairs: list[str]) -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,7 @@ def adapter(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(checkpoint, adapter):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SIZES.items()]
+    flags.append("--allow-origin=HTTP://localhost:3000/")
     server = Server(checkpoint, *flags, f"--adapter=tuned={adapter}", f"--max-requests={MAX_REQUESTS}")
     with contextlib.closing(server):
         yield server
@@ -185,6 +187,26 @@ def test_a_tool_loop_of_two_turns(server, model):
     assert likeliest.logprob == pytest.approx(expected.token_logprobs[0], abs=1e-5)
 
 
+def test_the_three_chat_apis_say_the_same_and_go_on_from_the_cache(server):
+    text = "Tell me of rivers. " * 8
+    messages = [{"role": "user", "content": text}]
+    chat = server.client.chat.completions.create(**GREEDY, messages=messages, max_tokens=6)
+    response = server.client.responses.create(**GREEDY, input=text, max_output_tokens=6)
+    message = server.http.post("/v1/messages", json=GREEDY | {"messages": messages, "max_tokens": 6}).json()
+    assert chat.choices[0].message.content == response.output_text == message["content"][0]["text"]
+    assert message["usage"]["cache_read_input_tokens"] == response.usage.input_tokens_details.cached_tokens > 0
+    assert message["usage"]["input_tokens"] + message["usage"]["cache_read_input_tokens"] == chat.usage.prompt_tokens
+    assert server.client.responses.retrieve(response.id) == response
+
+
+def test_the_command_allows_its_origins_and_logs_each_request(server):
+    def post(origin):
+        return server.http.post("/tokenize", json={"prompt": "a"}, headers={"Origin": origin}).status_code
+
+    assert (post("http://localhost:3000"), post("http://localhost:3001")) == (200, 403)
+    wait_for(lambda: re.search(r"POST /tokenize 403 \S+ origin=http://localhost:3001\n", server.log))
+
+
 def test_decide(server, model):
     body = {"model": "tiny", "schema": Trip.model_json_schema(), "context": "To Rome.", "instructions": "Plan."}
     reply = server.client.post("/decide", body=body, cast_to=object)
@@ -221,7 +243,7 @@ def test_bad_requests_and_limits_are_refused_in_openais_shape(server):
     assert "JSON object" in post(400, content="null")
     for content in ("{", "[" * 10_000, '{"prompt": "\\ud800"}', '{"prompt": "a", "top_p": NaN}', b"\xff"):
         assert "not valid JSON" in post(400, content=content)
-    assert refusal(server.http.get("/v1/completions"), 405)
+    assert "POST /v1/completions" in refusal(server.http.get("/v1/completions"), 405)
     assert refusal(server.http.post("/v1/embeddings"), 404)
 
 

@@ -1,41 +1,58 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Callable, Collection
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
+from tomlm.serve.http.access_log import AccessLog
 from tomlm.serve.http.delivery import ClientWatch, Delivery, Doorbell
 from tomlm.serve.http.gate import Gate, read_body
 from tomlm.serve.http.metrics import Metrics
 from tomlm.serve.http.responses import error_response, json_response
 from tomlm.serve.protocol.errors import RequestError
-from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, Service
+from tomlm.serve.protocol.exchange import Json
+from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, MESSAGES, RESPONSES, Service
 
 
-def create_app(service: Service, *, api_key: str | None, max_requests: int) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    metrics, doorbell = Metrics(service.frontend), Doorbell()
-    app.add_middleware(Gate, api_key=api_key, max_requests=max_requests, metrics=metrics)
+def create_app(service: Service, *, api_key: str | None, max_requests: int, origins: Collection[str] = ()) -> FastAPI:
+    app, metrics = FastAPI(openapi_url=None), Metrics(service.frontend)
+    _add_generating_routes(app, service, metrics)
+    _add_other_routes(app, service, metrics)
+    routes = [route for route in app.routes if isinstance(route, APIRoute)]
+    listed = ", ".join(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
 
-    @app.get("/health")
-    async def health() -> Response:
-        return json_response({"status": "ok"})
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"]
+        message = f"There is no route {request.method} {path:.80}. The routes are: {listed}."
+        return error_response(RequestError(message, status=error.status_code), path)
 
-    @app.get("/metrics")
-    def prometheus() -> Response:
-        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    # The last is outermost. A preflight has no key, and a page must be able to read the gate's refusals.
+    app.add_middleware(Gate, api_key=api_key, origins=origins, max_requests=max_requests, metrics=metrics)
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        allow_private_network=True,
+        expose_headers=("Retry-After",),
+    )
+    app.add_middleware(AccessLog, metrics=metrics, routes={route.path for route in routes})
+    return app
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response(service.models())
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        return json_response(service.describe(name))
+def _add_generating_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
+    doorbell = Doorbell()
 
+    @app.post(MESSAGES)
+    @app.post(RESPONSES)
     @app.post(COMPLETIONS)
     @app.post(CHAT)
     async def generate(request: Request) -> Response:
@@ -54,9 +71,47 @@ def create_app(service: Service, *, api_key: str | None, max_requests: int) -> F
         finally:
             decision.cancel()
 
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"There is no route {request.method} {request.scope['path']:.80}. The API is under /v1."
-        return error_response(RequestError(message, status=error.status_code))
 
-    return app
+def _add_other_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
+    @app.get(RESPONSES + "/{id}")
+    def retrieve_response(id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise RequestError("A stored response cannot be streamed again. Remove stream.", param="stream")
+        return json_response(service.responses.retrieve(id))
+
+    @app.delete(RESPONSES + "/{id}")
+    def delete_response(id: str) -> Response:
+        return json_response(service.responses.delete(id))
+
+    @app.post(MESSAGES + "/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        return await _answer(service.count_tokens, request)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await _answer(service.tokenize, request)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await _answer(service.detokenize, request)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    def prometheus() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response(service.models())
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(service.describe(name))
+
+
+async def _answer(work: Callable[[Any], Json], request: Request) -> Response:
+    body = await read_body(request)
+    return await run_in_threadpool(lambda: json_response(work(body)))

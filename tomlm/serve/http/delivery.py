@@ -9,9 +9,11 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from tomlm.serve.http.access_log import note_usage
 from tomlm.serve.http.metrics import Metrics
-from tomlm.serve.http.responses import error_event, event, json_response
+from tomlm.serve.http.responses import event, json_response, logged_refusal
 from tomlm.serve.protocol.exchange import Exchange
+from tomlm.serve.protocol.service import AnyExchange
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -72,7 +74,7 @@ class ClientWatch:
 class Delivery(Response):
     """Runs the exchange while it responds, so that one `finally` covers every way for the request to end."""
 
-    def __init__(self, exchange: Exchange, doorbell: Doorbell, metrics: Metrics) -> None:
+    def __init__(self, exchange: AnyExchange, doorbell: Doorbell, metrics: Metrics) -> None:
         super().__init__()
         self._exchange, self._doorbell, self._metrics = exchange, doorbell, metrics
 
@@ -90,6 +92,7 @@ class Delivery(Response):
         finally:
             exchange.cancel()
             self._metrics.observe(exchange.completions.values())
+            note_usage(scope, exchange.usage() if exchange.finished else None)
 
     async def _stream(self, watch: ClientWatch, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -98,10 +101,12 @@ class Delivery(Response):
             try:
                 events = b"".join(map(event, self._exchange.chunks()))
             except Exception as error:
-                events = error_event(error)
+                events = b"".join(map(event, self._exchange.failure(logged_refusal(error))))
                 break
             if self._exchange.finished:
                 break
             if events:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-        await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+        if isinstance(self._exchange, Exchange):  # The other APIs end with an event of their own.
+            events += b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": events})

@@ -1,9 +1,9 @@
-"""What every request passes first: the API key, the length of the queue, and the size of its body."""
+"""What every request passes first: its origin, the API key, the length of the queue, and the size of its body."""
 
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import pydantic_core
@@ -13,53 +13,53 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tomlm.serve.http.metrics import Metrics
+from tomlm.serve.http.origins import check_origin
 from tomlm.serve.http.responses import error_response
 from tomlm.serve.protocol.errors import RequestError
-from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE
 
 MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
-_CLIENT_LEFT = 499  # As nginx logs it. No response is sent.
-_ROUTES = (COMPLETIONS, CHAT, DECIDE, "/v1/models", "/health", "/metrics")
 
 
 class Gate:
     """Admits or refuses each request. It is ASGI middleware, so that a stream keeps its place to its last byte."""
 
-    def __init__(self, app: ASGIApp, *, api_key: str | None, max_requests: int, metrics: Metrics) -> None:
-        self._app, self._api_key, self._max_requests, self._metrics = app, api_key, max_requests, metrics
+    def __init__(
+        self, app: ASGIApp, *, api_key: str | None, origins: Collection[str], max_requests: int, metrics: Metrics
+    ) -> None:
+        self._app, self._api_key, self._origins, self._max_requests = app, api_key, origins, max_requests
         self._open = 0
         metrics.open_requests.set_function(lambda: self._open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = _CLIENT_LEFT
+        has_replied = False
 
-        async def noting_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+        async def noting_reply(message: Message) -> None:
+            nonlocal has_replied
+            has_replied = True
             await send(message)
 
         try:
+            headers = Headers(scope=scope)
+            check_origin(headers, self._origins)
             if scope["path"] != "/health":
-                self._check_key(Headers(scope=scope))
+                self._check_key(headers)
             with self._place() if scope["method"] == "POST" else contextlib.nullcontext():
-                await self._app(scope, receive, noting_status)
+                await self._app(scope, receive, noting_reply)
         except ClientDisconnect:
             pass
         except Exception as error:
-            if status != _CLIENT_LEFT:  # The response has begun, so uvicorn can only drop the connection.
+            if has_replied:  # uvicorn can only drop the connection.
                 raise
-            await error_response(error)(scope, receive, noting_status)
-        finally:
-            route = scope["path"] if scope["path"] in _ROUTES else "other"
-            self._metrics.responses.labels(route, status).inc()
+            await error_response(error, scope["path"])(scope, receive, send)
 
     def _check_key(self, headers: Headers) -> None:
         if self._api_key is None:
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
-            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()) for key in offered):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             raise RequestError(message, status=401, code="invalid_api_key")
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+from collections.abc import Collection
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp
 from tomlm.core.errors import TomlmError
 from tomlm.serve.http.app import create_app
 from tomlm.serve.http.deadlines import HEADER_SECONDS, ListeningSocket, with_deadlines
+from tomlm.serve.http.origins import ANY_ORIGIN
 from tomlm.serve.protocol.service import Service
 
 logger = logging.getLogger(__name__)
@@ -37,15 +39,19 @@ def claim(host: str, port: int) -> ListeningSocket:
     return server
 
 
-def run(service: Service, server: ListeningSocket, *, api_key: str | None, max_requests: int) -> None:
+def run(
+    service: Service, server: ListeningSocket, *, api_key: str | None, max_requests: int, origins: Collection[str]
+) -> None:
     host, port = server.getsockname()[:2]
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
+    if api_key is None and ANY_ORIGIN in origins:
+        logger.warning("Any page that you visit can use this server. Name its origin, or guard it with --api-key.")
     if service.frontend.has_chat_template:
         logger.info("Chat format: %s", service.chat_format or "none fits the template, so tools are refused")
     service.frontend.engine.warm_up()
 
-    config = configure(create_app(service, api_key=api_key, max_requests=max_requests), server)
+    config = configure(create_app(service, api_key=api_key, max_requests=max_requests, origins=origins), server)
     config.load()
     _freeze_heap()
     web = uvicorn.Server(config)

@@ -13,7 +13,12 @@ from tomlm.core.files import read_json
 
 FORMAT = 1
 _MAX_NOTE_BYTES = 2**20
-_KEYS_IN_WORDS = {"dtypes": "dtype or quantisation", "options": "set of options", "chat_format": "--chat-format"}
+_KEYS_IN_WORDS = {
+    "dtypes": "dtype or quantisation",
+    "options": "set of options",
+    "chat_format": "--chat-format",
+    "chat_template": "--chat-template",
+}
 
 
 class Journal:
@@ -52,8 +57,8 @@ class Journal:
         noted = read_json(self._note, _MAX_NOTE_BYTES)
         if noted.get("format") != FORMAT:
             raise TomlmError(f"{self._note} is in format {noted.get('format')}, and this is format {FORMAT}. {repair}")
-        for name, value in identity.items():
-            if noted.get(name) != value:
+        for name in {**identity, **noted}:  # A flag that was dropped is only in the note.
+            if name != "format" and noted.get(name) != identity.get(name):
                 changed = _KEYS_IN_WORDS.get(name, name)
                 raise TomlmError(f"Cannot resume {self.path}: it was begun with a different {changed}. {repair}")
 

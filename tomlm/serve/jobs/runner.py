@@ -12,6 +12,7 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.serve.jobs.journal import Journal
 from tomlm.serve.jobs.reader import InputFile, Line
+from tomlm.serve.protocol.errors import RequestError
 
 Record = dict[str, Any]
 """An output line. Its `line` is the input line's number, and its `error` is None unless that line failed."""
@@ -75,7 +76,8 @@ def open_job(input_path: Path, output_path: Path) -> Iterator[Job]:
 
 
 def error_of(error: TomlmError) -> dict[str, str]:
-    return {"code": "invalid_request", "message": str(error)}
+    code = error.code if isinstance(error, RequestError) else None
+    return {"code": code or "invalid_request", "message": str(error)}
 
 
 def model_identity(manifest: Manifest) -> dict[str, Any]:

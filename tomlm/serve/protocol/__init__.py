@@ -1,4 +1,4 @@
-"""OpenAI's request bodies in, its responses and chunks out. There is no HTTP here: `serve` and `batch` share it."""
+"""Request bodies in, responses and their events out. There is no HTTP here: `serve` and `batch` share it."""
 
 from tomlm.serve.protocol.errors import RequestError, error_body
 from tomlm.serve.protocol.service import Service

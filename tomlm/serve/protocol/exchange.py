@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Protocol
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.frontend import Frontend
 from tomlm.frontend.request import PreparedRequest, RunningRequest
-from tomlm.serve.protocol.bodies import GenerationBody
-from tomlm.serve.protocol.errors import RequestError
+from tomlm.serve.protocol.bodies import ChatBody, GenerationBody
+from tomlm.serve.protocol.errors import RequestError, error_body
 
 Json = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Exchange:
         prompts: Sequence[PreparedRequest],
         choices: Sequence[Choice],
     ) -> None:
-        self.stream = body.stream
+        self.stream, self.model = body.stream, name
         self.completions: dict[int, Completion] = {}
         """The samples that have been read to their end, by index."""
         self._frontend, self._prompts, self._choices, self._n = frontend, prompts, choices, body.n
@@ -54,6 +54,10 @@ class Exchange:
             "created": int(time.time()),
             "model": name,
         }
+        self._said_once: Json = {}
+        """What only the response, or a stream's first chunk, holds."""
+        if isinstance(body, ChatBody) and body.return_token_ids:
+            self._said_once["prompt_token_ids"] = list(self.prompt_ids)
 
     def start(self, wake: Callable[[], None]) -> None:
         """Submit the prompts. The engine's thread calls `wake` when a stream has chunks, or the response is ready."""
@@ -76,6 +80,11 @@ class Exchange:
     def finished(self) -> bool:
         return len(self.completions) == len(self._choices)
 
+    @property
+    def prompt_ids(self) -> Sequence[int]:
+        """The first prompt's tokens. A chat has only one."""
+        return self._prompts[0].request.prompt_ids
+
     def chunks(self) -> list[Json]:
         """Write all that has arrived since the last call, or raise the error of a sample that failed."""
         head = self._head | {"usage": None} if self._include_usage else self._head
@@ -84,6 +93,9 @@ class Exchange:
             for index, delta in self._read().items()
             for entry in self._choices[index].chunks(delta)
         ]
+        if chunks and self._said_once:
+            chunks[0] |= self._said_once
+            self._said_once = {}
         if self.finished and self._include_usage:
             chunks.append(head | {"choices": [], "usage": self.usage()})
         return chunks
@@ -92,7 +104,11 @@ class Exchange:
         choices = [
             {"index": index} | self._choices[index].whole(delta) for index, delta in sorted(self._read().items())
         ]
-        return self._head | {"choices": choices, "usage": self.usage()}
+        return self._head | self._said_once | {"choices": choices, "usage": self.usage()}
+
+    def failure(self, error: RequestError) -> list[Json]:
+        """The chunks that end a stream that cannot go on."""
+        return [error_body(error)]
 
     def usage(self) -> Json:
         firsts = [completion for index, completion in self.completions.items() if index % self._n == 0]

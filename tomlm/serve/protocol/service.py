@@ -1,6 +1,7 @@
-"""A model behind OpenAI's request and response bodies."""
+"""A model behind the request and response bodies of OpenAI's and Anthropic's APIs."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -10,23 +11,36 @@ from typing import Any
 from tomlm.chat.chat_format import detect_format, read_format
 from tomlm.core.errors import TomlmError
 from tomlm.decide import Decider
-from tomlm.frontend import Frontend
+from tomlm.frontend import ContextLengthError, Frontend
 from tomlm.options import DecideOptions
 from tomlm.runtime.request import Probe, ProbeResult
+from tomlm.serve.protocol import tokens
 from tomlm.serve.protocol.bodies import Body, ChatBody, CompletionBody, DecideBody
 from tomlm.serve.protocol.chat import open_chat
 from tomlm.serve.protocol.completions import open_completion
-from tomlm.serve.protocol.errors import RequestError
+from tomlm.serve.protocol.errors import RequestError, past_the_context
 from tomlm.serve.protocol.exchange import Exchange, Json
+from tomlm.serve.protocol.messages.body import CountTokensBody, MessagesBody
+from tomlm.serve.protocol.messages.request import count_tokens, open_message
+from tomlm.serve.protocol.responses.body import ResponsesBody
+from tomlm.serve.protocol.responses.request import open_response
+from tomlm.serve.protocol.responses.store import ResponseStore
+from tomlm.serve.protocol.translation import ThinkingSwitch, TranslatedExchange
 
 COMPLETIONS, CHAT, DECIDE = "/v1/completions", "/v1/chat/completions", "/v1/decide"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _DECIDE_THREADS = 16
+
+AnyExchange = Exchange | TranslatedExchange
 
 
 class Service:
     """Answers request bodies, for the server and for batch files.
 
     A body's `model` is `name` or a key of `adapters`. With no `name`, any other value means the base model.
+    With `keeps_responses`, a request to `/v1/responses` can go on from an earlier one.
     """
 
     def __init__(
@@ -36,6 +50,7 @@ class Service:
         name: str | None = None,
         adapters: Mapping[str, Path] | None = None,
         chat_format: str | None = None,
+        keeps_responses: bool = False,
     ) -> None:
         self.frontend, self.name, self._any_name = frontend, name or frontend.name, name is None
         self._adapters = dict(adapters or {})
@@ -47,6 +62,7 @@ class Service:
             chat_format = detect_format(frontend.chat_template.tool_source)
         self.chat_format = chat_format
         self._form = None if chat_format is None else read_format(chat_format)
+        self.responses = ResponseStore() if keeps_responses else ResponseStore(max_bytes=0)
         self._created = int(time.time())
         self._deciders = ThreadPoolExecutor(_DECIDE_THREADS, thread_name_prefix="tomlm-decide")
 
@@ -63,15 +79,37 @@ class Service:
             "max_model_len": self.frontend.engine.max_context,
         }
 
-    def open(self, url: str, body: Any) -> Exchange:
-        """Check and tokenise a completion or a chat, which can take a moment. Nothing runs until it is started."""
-        if url == COMPLETIONS:
-            completion = CompletionBody.parse(body)
-            return open_completion(self.frontend, *self._target(completion), completion)
-        if url == CHAT:
-            chat = ChatBody.parse(body)
-            return open_chat(self.frontend, *self._target(chat), chat, body.get("tools"), self._form)
-        raise RequestError(f"There is no route {url!r:.80}. Use {COMPLETIONS}, {CHAT} or {DECIDE}.", status=404)
+    def open(self, url: str, body: Any) -> AnyExchange:
+        """Check and tokenise a request to generate, which can take a moment. Nothing runs until it is started."""
+        if url == RESPONSES:
+            response = ResponsesBody.parse(body)
+            return open_response(self.frontend, response, self._open_chat, self._thinking, self.responses)
+        if url == MESSAGES:
+            return open_message(self.frontend, MessagesBody.parse(body), self._open_chat, self._thinking)
+        try:
+            if url == COMPLETIONS:
+                completion = CompletionBody.parse(body)
+                return open_completion(self.frontend, *self._target(completion), completion)
+            if url == CHAT:
+                return self._open_chat(body)
+        except ContextLengthError as error:
+            prompt_field, note = "messages" if url == CHAT else "prompt", " crop_prompt would drop the prompt's start."
+            raise past_the_context(error, prompt_field, _limit_field(url, body), note) from None
+        known = ", ".join((*GENERATING, DECIDE))
+        raise RequestError(f"There is no route {url!r:.80}. Use one of: {known}.", status=404)
+
+    def tokenize(self, body: Any) -> Json:
+        request = tokens.TokenizeBody.parse(body)
+        self._target(request)
+        return tokens.tokenize(self.frontend, request, self._open_chat)
+
+    def detokenize(self, body: Any) -> Json:
+        request = tokens.DetokenizeBody.parse(body)
+        self._target(request)
+        return tokens.detokenize(self.frontend, request)
+
+    def count_tokens(self, body: Any) -> Json:
+        return count_tokens(self.frontend, CountTokensBody.parse(body), self._open_chat, self._thinking)
 
     def answer(self, url: str, body: Any) -> Future[Json]:
         """Start a request, and promise its whole response. Cancelling the future frees the request."""
@@ -84,6 +122,14 @@ class Service:
         exchange.start(lambda: _settle(response, exchange.response))
         response.add_done_callback(lambda _: exchange.cancel())
         return response
+
+    def _open_chat(self, body: Any) -> Exchange:
+        chat = ChatBody.parse(body)
+        return open_chat(self.frontend, *self._target(chat), chat, body.get("tools"), self._form)
+
+    @functools.cached_property
+    def _thinking(self) -> ThinkingSwitch:
+        return ThinkingSwitch.of(self.frontend, self._form)
 
     def _decide(self, body: DecideBody) -> Future[Json]:
         name, adapter = self._target(body)
@@ -118,6 +164,14 @@ class Service:
         served = ", ".join(map(repr, (self.name, *self._adapters)))
         message = f"There is no model {name!r:.80} here. Use one of: {served}."
         raise RequestError(message, param="model", status=404, code="model_not_found")
+
+
+def _limit_field(url: str, body: Json) -> str | None:
+    """The field that bounds a reply's length, as the client spelt it. A completion has one even when left out."""
+    given = [name for name in _LIMIT_FIELDS if body.get(name) not in (None, -1)]
+    if given:
+        return given[0]
+    return "max_tokens" if url == COMPLETIONS else None
 
 
 def _settle(response: Future[Json], result: Callable[[], Json]) -> None:
