@@ -61,11 +61,12 @@ class Datasheet(Card):
         """The card as XLA's GpuTargetConfigProto, in text."""
         # Without the versions XLA leaves custom calls out of CUDA graphs. The links decide its all-reduce.
         major, minor = self.capability
+        memory_bytes = self.memory_bytes * 5 // 4  # XLA prints an error if the arguments take over 80% of this.
         features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
         return f"""
         gpu_device_info {{
           core_count: {self.cores} fpus_per_core: {self.lanes_per_core} clock_rate_ghz: {self.clock_ghz}
-          device_memory_size: {self.memory_bytes} memory_bandwidth: {self.bytes_per_second}
+          device_memory_size: {memory_bytes} memory_bandwidth: {self.bytes_per_second}
           l2_cache_size: {self.l2_bytes}
           threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {self.threads_per_core}
           shared_memory_per_block: {48 * KIB} shared_memory_per_block_optin: {self.shared_bytes_per_block}
