@@ -30,16 +30,15 @@ class PenaltyCounts:
 
     def update(self, penalised: list[tuple[Sequence, Chunk, int]], rows: int) -> CountUpdates:
         """Plan the updates for a step of `rows` rows, given each penalised sequence with its chunk and first row."""
-        updates = CountUpdates([], [NO_SLOT] * rows, [NO_TOKEN] * rows, {}, {})
+        held, slots, in_flight = self._held, [NO_SLOT] * rows, [NO_TOKEN] * rows
+        updates = CountUpdates([], slots, in_flight, {}, {})
         for sequence, chunk, row in penalised:
-            slot = self._held.get(chunk.item) or self._take_slot(chunk.item, penalised)
-            updates.slots[row] = slot.number
-            if chunk.tokens[-1] < 0:
-                updates.in_flight[row] = chunk.tokens[-1]
-                if slot.counted == chunk.start:  # Usually the token in flight is all that is new.
-                    slot.counted = chunk.stop
-                    continue
-            _catch_up(updates, slot, sequence, chunk, row)
+            token = chunk.tokens[0]
+            if token < 0:  # The sequence sampled in the step before, so its slot lacks only this token.
+                slot = held[chunk.item]
+                slots[row], in_flight[row], slot.counted = slot.number, token, chunk.stop
+            else:
+                _catch_up(updates, held.get(chunk.item) or self._take_slot(chunk.item, penalised), sequence, chunk, row)
         return updates
 
     def release(self, item: WorkItem) -> None:
@@ -56,7 +55,7 @@ class PenaltyCounts:
 
 
 def _catch_up(updates: CountUpdates, slot: _CountSlot, sequence: Sequence, chunk: Chunk, first_row: int) -> None:
-    """Add the updates for a chunk whose slot is new or behind, or that has tokens which may be taken back."""
+    """Add the updates for a chunk whose tokens the host knows. Its slot may be new, or some way behind."""
     tokens, settled = sequence.tokens, chunk.total_length - sequence.tentative
     if slot.counted is None or settled - slot.counted > MAX_NEW_TOKENS:
         known, prompt_length = tuple(tokens[:settled]), len(chunk.item.prompt)
