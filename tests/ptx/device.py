@@ -26,8 +26,6 @@ class Device:
         self.card, self._mutate = card, mutate
         self.launches: collections.Counter[str] = collections.Counter()
         """How many times each kernel has run, by its name."""
-        self.ptx: dict[str, str] = {}
-        """The PTX that each kernel last ran."""
         self._errors: list[Exception] = []
         self._worker = concurrent.futures.ThreadPoolExecutor(max_workers=1)
 
@@ -54,7 +52,6 @@ class Device:
         launch = dataclasses.replace(launch, ptx=self._mutate(launch.ptx))
         kernel = program.load(launch.ptx).kernel
         name = kernel.name.removesuffix("_mosaic_gpu_kernel")
-        self.ptx[name] = launch.ptx
         if kernel.target.rstrip("af") != self.card.sm:
             raise Fault(f"{name} was compiled for {kernel.target}, and the card is {self.card.sm}")
         if launch.shared_bytes > self.card.shared_bytes_per_block:

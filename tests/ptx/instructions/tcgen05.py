@@ -67,8 +67,8 @@ def _locator(instruction, address: Address, second_half: int | None, registers: 
 
 
 def _load(instruction):
-    targets, address, second_half, *_ = *instruction.operands, None
-    locate = _locator(instruction, address, second_half, len(vector(targets)))
+    targets, address, *second_half = instruction.operands
+    locate = _locator(instruction, address, second_half[0] if second_half else None, len(vector(targets)))
 
     def step(threads):
         for target, words in zip(vector(targets), threads.tensor_memory.words[locate(threads)], strict=True):

@@ -31,8 +31,7 @@ def wgmma(instruction):
 def check_ownership(threads, instruction, mentions) -> None:
     if instruction.opcode == "wgmma" or threads.in_wgmma.isdisjoint(mentions):
         return
-    target, source, *_ = (*instruction.operands, None)
-    if instruction.opcode != "mov" or isinstance(target, tuple) or isinstance(source, tuple):
+    if instruction.opcode != "mov" or any(isinstance(operand, tuple) for operand in instruction.operands):
         raise Fault("a register is touched while a wgmma owns it")
     # A plain move only renames the register, and ptxas removes it.
     for group in threads.wgmma_registers.groups:
