@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+import tomllib
 import types
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -14,7 +16,8 @@ from typer.testing import CliRunner
 import tomlm
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import BOS, open_frontend, tiny_text_checkpoint
-from tomlm.cli import app, console
+from tomlm.cli import app, console, stdin
+from tomlm.options import RequestOptions
 from tomlm.serve.protocol import Service
 
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}|{% endfor %}{{ 'think' if thinking }}"
@@ -97,6 +100,57 @@ def test_standard_input_is_one_prompt_however_it_was_saved(run, data):
     assert objects(run("--json", input=data))[0]["prompt_ids"] == [BOS, *"é\nb|".encode()]
 
 
+def test_piped_text_beside_a_prompt_gets_a_notice_or_is_joined_to_it(run):
+    ignored, joined = (run("--prompt=a", "--json", *flags, input="b\n") for flags in ([], ["--stdin"]))
+    assert [objects(each)[0]["prompt_ids"] for each in (ignored, joined)] == [[BOS, *b"a|"], [BOS, *b"a\n\nb|"]]
+    assert "--stdin" in ignored.stderr
+    assert "--stdin" not in joined.stderr + run("--prompt=a").stderr
+
+
+def test_an_inherited_pipe_is_neither_waited_for_nor_drained(monkeypatch):
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as piped:
+        monkeypatch.setattr(sys, "stdin", piped)
+        assert stdin.may_hold_text()  # A slow writer may yet send some.
+        os.write(writer, b"the script's next line")
+        os.close(writer)
+        assert stdin.may_hold_text()
+        assert piped.read() == "the script's next line"
+        assert not stdin.may_hold_text()
+
+
+def test_version():
+    result = CliRunner().invoke(app, ["--version"])
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert (result.exit_code, result.stdout) == (0, f"tomlm {project['version']}\n")
+
+
+def test_flags_take_other_engines_names(run, loaded, monkeypatch):
+    opened_with = []
+    monkeypatch.setattr("tomlm.frontend.Frontend.open", lambda _, options, __: opened_with.append(options) or loaded)
+    flags = ["--max-tokens=3", "--max-model-len=64", "--logit-bias=55=100"]
+    assert CliRunner().invoke(app, ["run", "--prompt=a", *flags]).stdout == "777\n"
+    assert opened_with[0].max_context == 64
+
+
+def test_a_stop_token_id_ends_the_output(run):
+    [line] = objects(run("--prompt=a", "--logit-bias=55=100", "--stop-token-ids=55", "--json"))
+    assert (line["token_ids"], line["text"], line["finish_reason"]) == ([55], "", "stop")
+
+
+def test_a_chat_template_file_replaces_the_models(checkpoint, tmp_path):
+    template = tmp_path / "mine.jinja"
+    template.write_text("[{{ messages[0].content }}]")
+    with open_frontend(checkpoint, kv_memory="16MiB", chat_template=template) as frontend:
+        assert frontend.prepare(HELLO, RequestOptions()).request.prompt_ids == tuple(b"[Hello]")
+    for model, path, message in [
+        (checkpoint, "{{ a }}", "no file"),
+        (tiny_checkpoint(), template, "needs a tokenizer"),
+    ]:
+        with pytest.raises(tomlm.TomlmError, match=message):
+            open_frontend(model, chat_template=path)
+
+
 @pytest.mark.parametrize(("value", "ending"), [("true", b"think"), ("false", b""), ("False", b""), ("no", b"think")])
 def test_system_and_template_arguments(run, value, ending):
     [line] = objects(run("--prompt=b", "--system=a", "--template-arg", f"thinking={value}", "--json"))
@@ -121,6 +175,9 @@ def test_flags_that_shape_the_output(run, tmp_path):
     [
         ([], b"\n", "There is no prompt"),
         ([], b"caf\xe9 noir", "not UTF-8"),
+        (["--prompt=a", "--stdin"], b"", "Standard input is empty"),
+        (["--prompt-ids=1", "--stdin"], b"a", "can't be joined"),
+        (["--max-tokens=9"], b"a", "they differ"),
         (["--prompt-ids=1,x"], b"", "such as 1,2,3"),
         (["--prompt-ids=999"], b"", "999"),
         (["--top-p=2"], b"a", "top_p"),

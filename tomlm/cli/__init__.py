@@ -2,13 +2,14 @@
 
 import contextlib
 import gc
+import importlib.metadata
 import io
 import logging
 import os
 import signal
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
@@ -57,6 +58,21 @@ app = typer.Typer(
 for command in (run.run, compile.compile, serve.serve, batch.batch, decide.decide, bench.bench):
     app.command()(command)
 app.add_typer(spec.app, name="spec")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tomlm {importlib.metadata.version('tomlm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Typer takes the flags that come before a command from this signature."""
 
 
 def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:

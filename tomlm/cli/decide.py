@@ -36,7 +36,7 @@ def decide(
     from tomlm.serve.jobs.runner import model_identity, open_job
 
     json_schema = read_json(schema, MAX_SCHEMA_BYTES)
-    read_fields(json_schema)  # A mistake shows now, and not after the model has frontend.
+    read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.
     chosen = DecideOptions.parse(**(read_json(options, MAX_SCHEMA_BYTES) if options else {}))
     with open_job(input_path, output_path) as job, open_frontend(model, load_options) as frontend:
         decider = Decider(frontend, json_schema, chosen)

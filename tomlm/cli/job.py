@@ -8,8 +8,10 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from tomlm.cli.console import stderr
+from tomlm.options import LoadOptions
 
 if TYPE_CHECKING:
+    from tomlm.frontend import Frontend
     from tomlm.serve.jobs.runner import Job, Tally, Work
 
 InputOption = Annotated[Path, typer.Option("--input", "-i", help="A JSONL file.", show_default=False)]
@@ -18,6 +20,19 @@ OutputOption = Annotated[
 ]
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def template_identity(frontend: "Frontend", options: LoadOptions) -> dict[str, Any]:
+    """The part of a job's identity that its chat template makes.
+
+    The first release's notes have no "chat_template", so it is compared only if it was noted. The second key is always
+    compared, since no such job can have begun with `--chat-template`.
+    """
+    template = frontend.chat_template if frontend.has_chat_template else None
+    identity: dict[str, Any] = {"chat_template": template and [template.source, template.tool_source]}
+    if options.chat_template:
+        identity["chat_template_flag"] = True
+    return identity
 
 
 def run_with_progress(job: "Job", identity: dict[str, Any], work: "Work") -> None:

@@ -5,18 +5,18 @@ import itertools
 import json
 import logging
 import re
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tomlm.cli.console import Progress, stderr
+from tomlm.cli import stdin
+from tomlm.cli.console import Progress
 from tomlm.cli.hosts import HostOptions, host_flags
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend, request_flags
+from tomlm.cli.summary import summarize
 from tomlm.completion import Completion
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import MAX_TEXT_BYTES, decode_text
 from tomlm.options import DEFAULT_MODEL, LoadOptions, RequestOptions
 from tomlm.runtime.request import Sampling
 
@@ -36,6 +36,7 @@ def run(
     *,
     prompt: Annotated[list[str] | None, typer.Option(help="Repeats. By default, standard input.")] = None,
     prompt_ids: Annotated[list[str] | None, typer.Option(metavar="1,2,3", help="A prompt of ids. Repeats.")] = None,
+    join_stdin: Annotated[bool, typer.Option("--stdin", help="Add standard input after each --prompt.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
     load_options: LoadOptions,
@@ -45,8 +46,8 @@ def run(
     """Compile a model, and generate from it."""
     id_lists = [_parse_ids(ids) for ids in prompt_ids or []]
     texts = prompt or []
-    if not texts and not id_lists and not host_options.is_follower:
-        texts = [_read_standard_input()]
+    if not host_options.is_follower:
+        texts = _with_standard_input(texts, bool(id_lists), join_stdin)
     if host_options.is_one_of_several:
         from tomlm.loading.hosts import from_first_host
 
@@ -67,7 +68,7 @@ def run(
             progress.mute()
             print(_as_json(completions) if as_json else _as_text(completions), flush=True)
         if not as_json:
-            logger.info("%s", _summary(completions))
+            logger.info("%s", summarize(completions))
 
 
 def _as_chats(texts: Sequence[str], frontend: "Frontend", options: RequestOptions) -> Sequence["Prompt"]:
@@ -86,17 +87,20 @@ def _parse_ids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
-def _read_standard_input() -> str:
-    if sys.stdin and sys.stdin.isatty():
-        stderr.print("Type a prompt. Then press Enter and Ctrl-D.")
-    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
-    if len(data) > MAX_TEXT_BYTES:
-        raise TomlmError(f"Standard input is longer than the limit of {MAX_TEXT_BYTES:,} bytes. Shorten the prompt.")
-    lines = decode_text(data, "Standard input").split("\n")
-    written = [index for index, line in enumerate(lines) if line.strip()]
-    if not written:
+def _with_standard_input(texts: list[str], has_ids: bool, join: bool) -> list[str]:
+    """The text prompts. Standard input is read only if asked, or if there is no other, since it may never end."""
+    if join and has_ids:
+        raise TomlmError("--stdin adds text, which can't be joined to --prompt-ids. Give one.")
+    if (texts or has_ids) and not join:
+        if stdin.may_hold_text():
+            logger.warning("Standard input is not read, since there is a prompt. --stdin adds it after --prompt.")
+        return texts
+    piped = stdin.read_all()
+    if not piped and texts:
+        raise TomlmError("Standard input is empty. Pipe text to it, or leave out --stdin.")
+    if not piped:
         raise TomlmError("There is no prompt. Give --prompt or --prompt-ids, or pipe text to standard input.")
-    return "\n".join(lines[written[0] : written[-1] + 1])
+    return [f"{text}\n\n{piped}" for text in texts] or [piped]
 
 
 def _stream(frontend: "Frontend", request: "PreparedRequest", progress: Progress) -> Completion:
@@ -126,13 +130,3 @@ def _describe(sampling: Sampling) -> str:
     values.pop("temperature", None)
     first = f"temperature {sampling.temperature:g}" if sampling.temperature else "greedy"
     return ", ".join([first, *(f"{name} {value}" for name, value in values.items())])
-
-
-def _summary(completions: Sequence[Completion]) -> str:
-    tokens = sum(len(completion.token_ids) for completion in completions)
-    parts = [f"{tokens} tokens in {max(completion.timings.total_seconds for completion in completions):.1f} s"]
-    if len(completions) == 1 and (rate := completions[0].timings.decode_tokens_per_second):
-        parts.append(f"decoding {rate:.1f} a second")
-    if any(completion.finish_reason == "length" for completion in completions):
-        parts.append("cut off by --max-new-tokens or the context")
-    return ", ".join(parts)

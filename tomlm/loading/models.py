@@ -75,12 +75,19 @@ def save_artifact(model: Any, destination: Path, options: LoadOptions, progress:
 
 
 def _open_with_text(model: Any, options: LoadOptions) -> tuple[OpenedModel, TextAssets]:
+    template = options.chat_template
+    if template and not os.path.isfile(template):  # noqa: PTH113 - Path.is_file raises for an overlong name.
+        raise TomlmError(
+            f"There is no file {str(template)!r:.200}. chat_template names a file that holds a Jinja template."
+        )
     tokenizer = None if options.tokenizer is None else locate_tokenizer(options.tokenizer)
     opened = open_model(model, options.for_compiler(), options.config, tokenizer, options.relower)
     folder = tokenizer or opened.folder
-    text = TextAssets.read(folder, opened.folder) if folder else TextAssets()
+    text = TextAssets.read(folder, opened.folder, template) if folder else TextAssets()
     if tokenizer and text.tokenizer is None:
         raise TomlmError(f"{tokenizer} has no tokenizer.json. Name a folder or a hub id that has one.")
+    if template and text.tokenizer is None:
+        raise TomlmError("A chat template needs a tokenizer, and this model has none. Name one with tokenizer.")
     return opened, text
 
 

@@ -53,6 +53,8 @@ class LoadKeywords(TypedDict, total=False):
     """The config.json for an Orbax folder."""
     tokenizer: str | PathLike[str] | None
     """A folder or hub id to take the tokenizer from."""
+    chat_template: str | PathLike[str] | None
+    """A Jinja file to use in place of the model's chat template."""
     relower: bool | None
     """Open an artifact without reading its programs."""
 

@@ -59,6 +59,11 @@ class LoadOptions(CompileOptions):
         "A folder or hub id to take the tokenizer from.",
         manual="It need hold no model. The checkpoint's own `generation_config.json` still comes first.",
     )
+    chat_template: Path | None = option(
+        "A Jinja file to use in place of the model's chat template.",
+        manual="`tomlm compile` stores it in the artifact.",
+        metavar="FILE",
+    )
     relower: bool = option(
         "Open an artifact without reading its programs.", False, manual="See [Trust](artifacts.md#trust)."
     )
