@@ -27,8 +27,8 @@ from tomlm.core.kernels.xla import linear as twin
 pytestmark = pytest.mark.cuda
 
 CARDS = {name: datasheet.card for name, datasheet in TARGETS.items()}
-EXECUTED = ("rtx3090", "rtx4090", "h100", "rtx5090")
-COMPILED = ("a100", *EXECUTED, "b200")
+EXECUTED = ("rtx3090", "rtx4090", "h100", "b200", "rtx5090")
+COMPILED = ("a100", *EXECUTED)
 WHOLE_ROW = 1 << 20
 QUANTIZED = [("int4", 32), ("fp4", 32), ("int8", 32), ("fp8", 128), ("fp8", WHOLE_ROW)]
 ODD_GROUPS = [("fp8", 2), ("fp8", 16), ("fp8", 32), ("fp8", 48), ("fp8", 96)]
