@@ -143,18 +143,22 @@ def _multiply(tiles: Array, stack: Matrix, experts: Array, filled: Array, dtype:
         grid=(splits, strips, count),
         grid_names=("split", "strip", "tile"),
         kernel_name=f"matmul_{stack.encoding}",
-    )(_in_unpacking_order(blocking, tiles.astype(jnp.bfloat16)), stack.values, stack.scales, experts, filled)
+    )(_in_unpacking_order(blocking, tiles.astype(jnp.bfloat16), outputs), stack.values, stack.scales, experts, filled)
     return [part.reshape(count * size, -1)[:, :outputs] for part in products]
 
 
-def _in_unpacking_order(blocking: _Blocking, tiles: Array) -> Array:
+def _in_unpacking_order(blocking: _Blocking, tiles: Array, outputs: int) -> Array:
     """Reorders the inputs as unpacking yields the weights: the first of every word of a step, then the second."""
     per_word = blocking.depth // blocking.columns
     if per_word == 1:
         return tiles
-    step, place = jnp.divmod(jnp.arange(tiles.shape[-1]), blocking.depth)
+    # To save a launch, this should fuse into what made the rows. XLA fuses only a transpose into a norm, and only a
+    # gather into an activation. A map that narrows its rows usually follows an activation.
+    count, size, inputs = tiles.shape
+    if inputs <= outputs:
+        return tiles.reshape(count, size, -1, blocking.columns, per_word).mT.reshape(tiles.shape)
+    step, place = jnp.divmod(jnp.arange(inputs), blocking.depth)
     element, word = jnp.divmod(place, blocking.columns)
-    # XLA fuses this gather into whatever made the rows, where a transpose would take a launch of its own.
     return tiles.at[:, :, step * blocking.depth + word * per_word + element].get(mode="promise_in_bounds")
 
 

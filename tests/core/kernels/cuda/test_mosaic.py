@@ -41,7 +41,7 @@ SHAPES = {
     "narrow-values": heads(2, 2, 192, 128),
     "many-heads": heads(128, 1, 64),
 }
-QUICK = {("grouped", True), ("window-sinks", False), ("cap-alibi", False), ("latent", True)}
+QUICK = {("grouped", True), ("window-sinks", False)}
 
 
 @pytest.mark.parametrize("cores", [4, full(None)])
@@ -81,9 +81,10 @@ def test_a_row_sees_up_to_its_last_visible_slot_and_measures_from_its_own():
     ("shape", "encoding", "group"),
     [
         ((80, 2048), "int4", 32),
-        ((80, 512), "fp8", 512),
-        ((4, 64, 512), "plain", 0),
-        ((4, 80, 576), "fp4", 32),
+        ((4, 144, 128), "fp4", 32),
+        full((272, 256), "int4", 32),
+        full((80, 512), "fp8", 512),
+        full((4, 64, 512), "plain", 0),
         full((80, 2048), "int8", 32),
         full((80, 512), "int4", 128),
         full((80, 512), "fp8", 128),
@@ -91,7 +92,6 @@ def test_a_row_sees_up_to_its_last_visible_slot_and_measures_from_its_own():
         full((4, 64, 512), "int8", 32),
         full((4, 64, 512), "int4", 32),
         full((4, 64, 512), "fp8", 128),
-        full((4, 64, 512), "fp8", 512),
     ],
 )
 def test_matmul_matches_its_twin(shape, encoding, group, cores):
@@ -101,6 +101,7 @@ def test_matmul_matches_its_twin(shape, encoding, group, cores):
     assert gpu.launches == {f"matmul_{encoding}": 2}
 
 
+@pytest.mark.full
 def test_the_trial_notices_a_window_that_is_off_by_one():
     class OffByOne(type(hopper())):
         def attend(self, shape, *operands):
