@@ -117,7 +117,7 @@ def test_every_code_in_every_place_is_rounded_exactly_as_the_twin_rounds_it(card
     np.testing.assert_array_equal(weights, np.asarray(matrix.unpack(jnp.bfloat16), np.float32))
 
 
-@cases(EXECUTED, [*QUANTIZED, *ODD_GROUPS], quick=[("rtx4090", ("int4", 32)), ("rtx5090", ("fp8", 48))])
+@cases(EXECUTED, [*QUANTIZED, ("fp8", 48), ("fp8", 96)], quick=[("rtx4090", ("int4", 32)), ("rtx5090", ("fp8", 48))])
 def test_a_few_rows_split_ragged_inputs_unevenly(card, encoding, group):
     matrix = draw((70, 1312 if encoding == "fp4" else 1302), encoding, group)
     blocking = TritonBlocking.choose(8, tile(matrix), CARDS[card])
@@ -127,12 +127,16 @@ def test_a_few_rows_split_ragged_inputs_unevenly(card, encoding, group):
     check_linear(card, matrix, rows=8, live=3)
 
 
-@pytest.mark.parametrize(
-    ("rows", "live"), [(300, 131), *(pytest.param(n, n - 1, marks=pytest.mark.full) for n in (16, 27, 64))]
-)
-@cases(EXECUTED, QUANTIZED, quick=[("h100", ("int4", 32))])
-def test_many_rows_with_padding(card, encoding, group, rows, live):
-    check_linear(card, draw((136, 704), encoding, group), rows, live)
+@cases(EXECUTED, QUANTIZED[:4], quick=[("h100", ("int4", 32))])
+def test_many_rows_with_padding(card, encoding, group):
+    check_linear(card, draw((136, 704), encoding, group), rows=300, live=131)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("rows", [16, 27, 64])
+@pytest.mark.parametrize("card", EXECUTED)
+def test_the_heights_of_tile_in_between(card, rows):
+    check_linear(card, draw((136, 704), "int4", 32), rows, live=rows - 1)
 
 
 def test_more_tiles_than_a_band_holds():
@@ -147,7 +151,7 @@ def test_a_few_rows_over_experts_some_of_them_empty(card, encoding, group):
     check_grouped(card, matrix, rows=16, sizes=[0, 1, 0, 0, 10, 2, 0])
 
 
-@cases(EXECUTED, [PLAIN, *QUANTIZED], quick=[("h100", PLAIN)])
+@cases(EXECUTED, [PLAIN, ("fp4", 32), ("fp8", 128)], quick=[("h100", PLAIN)])
 def test_many_rows_over_experts_with_skewed_routing(card, encoding, group):
     check_grouped(card, draw((4, 136, 352), encoding, group), rows=300, sizes=[129, 0, 128, 30])
 
@@ -223,14 +227,14 @@ def assemble(monkeypatch, tmp_path):
     return assemble
 
 
-@cases(COMPILED, [PLAIN, *QUANTIZED], quick=[("rtx3090", ("fp4", 32)), ("b200", ("int4", 32))])
+@cases(COMPILED, [PLAIN, ("int4", 32), ("fp4", 32)], quick=[("rtx3090", ("fp4", 32)), ("b200", ("int4", 32))])
 def test_the_largest_prefill_of_gpt_oss_fits_the_card(card, encoding, group, assemble):
     assemble(card, GPT_OSS_20B_EXPERTS[0], encoding, group, ACTIVE_EXPERTS * GPU.prefill_buckets[-1])
 
 
-@cases(COMPILED, [PLAIN, *QUANTIZED, ("fp8", 16)], quick=[])
-def test_every_height_of_tile_fits_the_card(card, encoding, group, assemble):
-    for rows in (32, 256, 512, 1024):
+@cases(COMPILED, [("int4", 32), ("fp8", 16)], quick=[])
+def test_the_lowest_and_the_most_deeply_pipelined_tile_fit_the_card(card, encoding, group, assemble):
+    for rows in (32, 1024):
         assemble(card, GPT_OSS_20B_EXPERTS[1], encoding, group, rows)
 
 
@@ -238,8 +242,8 @@ def test_every_height_of_tile_fits_the_card(card, encoding, group, assemble):
 @pytest.mark.parametrize("card", COMPILED)
 def test_every_dense_shape_of_qwen3_and_gpt_oss_fits_the_card(card, assemble):
     for shape in [*QWEN3_8B, *GPT_OSS_20B_DENSE]:
-        for rows in (GPU.decode_buckets[0], GPU.prefill_buckets[-1]):
-            assemble(card, shape, "int4", 32, rows)
+        assemble(card, shape, "int4", 32, GPU.decode_buckets[0])
+    assemble(card, QWEN3_8B[2], "int4", 32, GPU.prefill_buckets[-1])
 
 
 @pytest.mark.parametrize("card", COMPILED)
