@@ -37,6 +37,7 @@ def rehearse(folder, *arguments, **variables):
 
 
 @pytest.mark.cuda
+@pytest.mark.full
 def test_the_checks_carry_on_after_a_hang(tmp_path):
     printed, results = rehearse(tmp_path, "check")
     assert "skipped a hang: stopped after 3 s" in printed
@@ -50,6 +51,7 @@ def test_the_checks_carry_on_after_a_hang(tmp_path):
 @pytest.mark.cuda
 def test_speeds_are_above_zero_and_a_fallback_is_labelled(tmp_path):
     printed, results = rehearse(tmp_path, "speed", "--engines", "tomlm", TOMLM_KERNELS="xla")
+    assert "skipped a hang: stopped after 3 s" in printed
     for weights in ("bfloat16", "int4"):
         decode, prefill = [result for result in results if result["stage"] == f"toy tomlm {weights}"]
         assert decode["tokens_per_second"] == pytest.approx(2 / decode["step_seconds"])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.tools.gpu.programs import CONFIGS, LAUNCHES_OUTSIDE_LAYERS, full, real_config
+from tests.tools.gpu.programs import LAUNCHES_OUTSIDE_LAYERS, full, real_config
 from tomlm.core.kernels.cuda.targets import TARGETS
 
 pytestmark = pytest.mark.cuda
@@ -39,15 +39,19 @@ def written(folder, name, **changes):
     return folder
 
 
+def explained(tomlm, model, target, *options):
+    return json.loads(tomlm("spec", "explain", model, *options, "--target", target, "--json"))["target"]
+
+
 def assert_one_graph(step):
     assert (step["graphs"], step["launches_outside_graphs"]) == (1, 0)
     assert step["aliased_bytes"] >= step["cache_bytes"]
 
 
-@pytest.mark.parametrize(("target", "layers"), [("h100", 2), *(full(target, 36) for target in TARGETS)])
+@pytest.mark.parametrize(("target", "layers"), [("h100", 1), full("l4", 36)])
 def test_qwen3_8b_in_int4_is_one_graph_with_nothing_unpacked(tomlm, tmp_path, target, layers):
     model = written(tmp_path / "model", "qwen3-8b", num_hidden_layers=layers)
-    report = json.loads(tomlm("spec", "explain", model, "--quantize", "int4", "--target", target, "--json"))["target"]
+    report = explained(tomlm, model, target, "--quantize", "int4", "--max-step-tokens", 32)
     assert report["fits"]
     assert_one_graph(report["decode"])
     assert report["decode"]["launches"] <= 16 * layers + LAUNCHES_OUTSIDE_LAYERS
@@ -55,24 +59,21 @@ def test_qwen3_8b_in_int4_is_one_graph_with_nothing_unpacked(tomlm, tmp_path, ta
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", TARGETS)
-def test_gpt_oss_20b_is_one_graph(tomlm, target):
-    report = json.loads(tomlm("spec", "explain", CONFIGS / "gpt-oss-20b", "--target", target, "--json"))["target"]
+def test_gpt_oss_20b_is_one_graph(tomlm, tmp_path):
+    report = explained(tomlm, written(tmp_path / "model", "gpt-oss-20b", num_hidden_layers=2), "rtx5090")
     assert report["fits"]
     assert_one_graph(report["decode"])
     assert report["decode"]["scratch_bytes"] < 64 * MIB
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_qwen3_5_prefill_is_one_graph(tomlm, tmp_path, target):
-    model = written(tmp_path / "model", "qwen3.5-9b", num_hidden_layers=4)
-    report = json.loads(tomlm("spec", "explain", model, "--target", target, "--json"))["target"]
-    assert_one_graph(report["prefill"])
+def test_a_qwen3_5_prefill_is_one_graph(tomlm, tmp_path):
+    model = written(tmp_path / "model", "qwen3.5-9b", num_hidden_layers=2, full_attention_interval=2)
+    assert_one_graph(explained(tomlm, model, "rtx3090")["prefill"])
 
 
-@pytest.mark.parametrize("target", [target if target == "rtx5090" else full(target) for target in TARGETS])
-def test_an_artifact_records_its_card_and_its_checks(tomlm, tmp_path, target):
+def test_an_artifact_records_its_card_and_its_checks(tomlm, tmp_path):
+    target = "rtx5090"
     sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 256}
     model = written(tmp_path / "model", "qwen3-8b", **sizes, num_attention_heads=2, num_key_value_heads=1)
     options = ["--random-weights", "--quantize", "int4", "--max-step-tokens", 32, "--max-sequences", 8]

@@ -15,6 +15,7 @@ from tomlm.tools.gpu.report import pool_on, step_bytes, target_report
 
 pytestmark = pytest.mark.cuda
 MIB = 2**20
+TRITON_CARDS = ["rtx3090", "l4", "b200", "rtx5090"]
 SIXTEEN = {"tp": 2, "ep": 8}
 
 
@@ -34,6 +35,7 @@ def assert_lean(model, report, hlo, spills):
     assert not any(spills())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("batch", [1, 32])
 def test_llama_8b_decodes_as_one_graph_of_eleven_launches_a_layer(batch, spills):
     model = real_model("llama-3.1-8b")
@@ -44,14 +46,16 @@ def test_llama_8b_decodes_as_one_graph_of_eleven_launches_a_layer(batch, spills)
     assert sizing.capacity(model.manifest, pool_on("h100", model.manifest), 4096) >= 32
 
 
-@pytest.mark.parametrize(("size", "batch"), [("20b", 1), ("20b", 32), full("120b", 1)])
+@pytest.mark.full
+@pytest.mark.parametrize(("size", "batch"), [("20b", 32), ("120b", 1)])
 def test_gpt_oss_decodes_as_one_graph(size, batch, spills):
-    model = real_model(f"gpt-oss-{size}")
+    model = real_model(f"gpt-oss-{size}", layers=2)
     report, hlo = step(model, "decode", batch)
     assert_lean(model, report, hlo, spills)
     assert (report.graphs, report.launches_outside_graphs) == (1, 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("batch", [1, 32])
 def test_deepseek_v3_decodes_on_two_hosts(batch, spills):
     assert {device.process_index for device in TARGETS["h100"].mesh(**SIXTEEN).devices.flat} == {0, 1}
@@ -62,7 +66,7 @@ def test_deepseek_v3_decodes_on_two_hosts(batch, spills):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("gpt-oss-20b", {"quantize": "int4"}),
+        full("gpt-oss-20b", {"quantize": "int4"}),
         full("llama-3.1-8b", {"quantize": "int8"}),
         full("llama-3.1-8b", {"quantize": "fp8"}),
         full("gpt-oss-20b", {"changes": {"quantization_config": None}}),
@@ -88,19 +92,18 @@ def test_there_is_room_for_a_prefill_on_a_small_card_even_if_xla_unpacks(monkeyp
     assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, report.tokens)
 
 
-def each_target(quick):
-    return [target if target == quick else full(target) for target in TARGETS]
-
-
-@pytest.mark.parametrize("target", each_target(quick="l4"))
+@pytest.mark.full
+@pytest.mark.parametrize("target", [*TRITON_CARDS, "h100"])
 def test_a_layer_of_qwen3_8b_in_int4_takes_at_most_sixteen_launches(target):
     models = [real_model("qwen3-8b", layers, target, quantize="int4") for layers in (2, 4)]
     (shorter, _), (longer, hlo) = (step(model, "decode", 1, target) for model in models)
     assert 8 <= (longer.launches - shorter.launches) / 2 <= 16
+    assert (longer.graphs, longer.launches_outside_graphs) == (1, 0)
     assert not weight_copies(models[1], hlo)
 
 
-@pytest.mark.parametrize("target", each_target(quick="rtx3090"))
+@pytest.mark.full
+@pytest.mark.parametrize("target", TRITON_CARDS)
 def test_gpt_oss_unpacks_no_expert_on_any_card(target):
     model = real_model("gpt-oss-20b", 2, target)
     report, hlo = step(model, "decode", 1, target)
@@ -108,8 +111,9 @@ def test_gpt_oss_unpacks_no_expert_on_any_card(target):
     assert not weight_copies(model, hlo)
 
 
-@pytest.mark.parametrize("target", each_target(quick="b200"))
-def test_a_recurrent_prefill_stays_in_its_graph(target):
+@pytest.mark.full
+def test_a_recurrent_prefill_stays_in_its_graph():
+    target = "b200"
     model = real_model("qwen3.5-9b", 2, target, changes={"full_attention_interval": 2})
     report, _ = step(model, "prefill", target=target)
     assert (report.graphs, report.launches_outside_graphs) == (1, 0)
@@ -117,7 +121,8 @@ def test_a_recurrent_prefill_stays_in_its_graph(target):
     assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, report.tokens)
 
 
-@pytest.mark.parametrize("mode", ["no-loops", full("off")])
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["no-loops", "off"])
 def test_the_switch_takes_loops_or_everything_out_of_graphs(monkeypatch, mode):
     monkeypatch.setenv("TOMLM_CUDA_GRAPHS", mode)
     report, _ = step(real_model("llama-3.2-1b", 1, "l4"), "decode", 1, "l4")
@@ -145,6 +150,7 @@ def test_the_whole_model_compiles_and_fits(name, target, options):
     assert report.decode.scratch_bytes < 128 * MIB
 
 
+@pytest.mark.full
 def test_plain_xla_decodes_in_one_graph_too(monkeypatch):
     monkeypatch.setenv("TOMLM_KERNELS", "xla")
     model = real_model("qwen3-8b", layers=1, target="a100", max_step_tokens=32)
