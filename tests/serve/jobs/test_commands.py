@@ -9,7 +9,7 @@ import time
 import pytest
 from typer.testing import CliRunner
 
-from tests.support_text import tiny_frontend, tiny_model, tiny_text_checkpoint
+from tests.support_text import CHATML, tiny_frontend, tiny_model, tiny_text_checkpoint
 from tomlm.cli import app, batch, decide
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "temperature": 0}
@@ -90,6 +90,16 @@ def test_resuming_with_another_model_is_refused(invoke, arguments, name, cause):
     assert f"different {cause}" in " ".join(result.stderr.split())
 
 
+def test_resuming_with_another_template_is_refused(tmp_path, invoke):
+    template = tmp_path / "template.jinja"
+    template.write_text(f"Be brief.{CHATML}")
+    _, before = invoke("batch", [None], "--chat-template", template)
+    assert invoke("batch", [None], "--chat-template", template)[0].exit_code == 0
+    result, after = invoke("batch", [None])
+    assert (result.exit_code, after) == (2, before)
+    assert "different chat template" in " ".join(result.stderr.split())
+
+
 def test_a_killed_job_resumes_with_nothing_lost_or_doubled(tmp_path, invoke):
     lines = [request(n, "/v1/completions", {"prompt": "Hi", "max_tokens": 1 + n % 9, "seed": n}) for n in range(1000)]
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -121,7 +131,17 @@ def test_decide_carries_ids_and_resumes_only_with_the_same_schema_and_options(tm
     assert done[3]["fields"]["tone"]["probabilities"] == pytest.approx(expected.fields["tone"].probabilities, abs=1e-5)
 
     note = json.loads((tmp_path / "out.jsonl.job").read_text())
-    assert note.keys() == {"format", "command", "model", "dtypes", "schema", "options", "adapter", "input"}
+    assert note.keys() == {
+        "format",
+        "command",
+        "model",
+        "dtypes",
+        "schema",
+        "options",
+        "adapter",
+        "chat_template",
+        "input",
+    }
     # An option that a later release adds must not change this hash.
     assert (note["format"], note["options"]) == (1, hashlib.sha256(b'{"instructions": "Be fair."}').hexdigest())
 

@@ -17,8 +17,11 @@ _KEYS_IN_WORDS = {
     "dtypes": "dtype or quantisation",
     "options": "set of options",
     "chat_format": "--chat-format",
-    "chat_template": "--chat-template",
+    "chat_template": "chat template",
+    "chat_template_flag": "chat template",
 }
+_NOT_IN_FIRST_NOTES = ("chat_template",)
+"""What the first release did not note, so that its jobs resume without it."""
 
 
 class Journal:
@@ -57,8 +60,10 @@ class Journal:
         noted = read_json(self._note, _MAX_NOTE_BYTES)
         if noted.get("format") != FORMAT:
             raise TomlmError(f"{self._note} is in format {noted.get('format')}, and this is format {FORMAT}. {repair}")
-        for name in {**identity, **noted}:  # A flag that was dropped is only in the note.
-            if name != "format" and noted.get(name) != identity.get(name):
+        for name, value in identity.items():
+            if name in _NOT_IN_FIRST_NOTES and name not in noted:
+                continue
+            if noted.get(name) != value:
                 changed = _KEYS_IN_WORDS.get(name, name)
                 raise TomlmError(f"Cannot resume {self.path}: it was begun with a different {changed}. {repair}")
 
