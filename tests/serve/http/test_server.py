@@ -215,6 +215,8 @@ def test_decide(server, model):
     assert reply["fields"]["city"]["probabilities"] == pytest.approx(expected["fields"]["city"]["probabilities"], 1e-4)
     assert "'adapter' is not supported" in refusal(server.http.post("/v1/decide", json=body | {"adapter": "."}), 400)
     assert refusal(server.http.post("/v1/decide", json=body | {"schema": {"type": "string"}}), 400)
+    too_long = server.http.post("/v1/decide", json=body | {"context": "a" * CONTEXT}).json()["error"]
+    assert (too_long["code"], too_long["param"]) == ("context_length_exceeded", "context")
 
 
 def test_the_key_guards_everything_but_health(server):

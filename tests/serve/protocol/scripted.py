@@ -44,7 +44,9 @@ class ScriptedEngine:
 
     def step(self):
         listener, update = self._pending.pop(0)
-        listener(update)
+        if not listener(update):  # The sample has ended, perhaps at a stop string.
+            ended = (listener, update.sample)
+            self._pending = [(each, later) for each, later in self._pending if (each, later.sample) != ended]
 
     def cancel(self):
         self.cancelled += 1

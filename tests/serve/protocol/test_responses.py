@@ -225,7 +225,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, named):
 def test_a_batch_file_may_hold_responses():
     service = scripted()
     say(service, "Hello")
-    bodies = [{"input": "Hi"}, {"input": "Hi", "max_output_tokens": 10**6}]
+    bodies = [{"input": "Hi", "metadata": {"half a pair": "\ud800"}}, {"input": "Hi", "max_output_tokens": 10**6}]
     lines = (Line(number, {"url": URL, "body": body}) for number, body in enumerate(bodies, 1))
     answered, refused = answer_lines(lines, service.answer, window=1)
     response = Response.model_validate(answered["response"]["body"])

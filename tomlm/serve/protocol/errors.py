@@ -25,7 +25,9 @@ class RequestError(TomlmError):
         self.param, self.status, self.code = param, status, code
 
 
-def past_the_context(error: ContextLengthError, prompt_field: str, limit_field: str | None, note: str) -> RequestError:
+def past_the_context(
+    error: ContextLengthError, prompt_field: str, limit_field: str | None, note: str = ""
+) -> RequestError:
     """Word an overlong request in its own fields. `limit_field` is the one that bounds its reply, if it has one."""
     room = error.limit - error.prompt_tokens
     repair = f", or lower {limit_field} to {room}" if limit_field and room > 0 else ""

@@ -136,6 +136,9 @@ class Service:
         response = Future[Json]()  # The executor's own future could not be cancelled once it runs.
 
         def score(probe: Probe) -> Future[ProbeResult]:
+            limit, answer = self.frontend.engine.max_context, max((len(each.ids) for each in probe.branches), default=0)
+            if len(probe.context_ids) + answer > limit:
+                raise past_the_context(ContextLengthError(probe.context_ids, answer, limit), "context", None)
             scoring = self.frontend.engine.score(probe)
             response.add_done_callback(lambda _: scoring.cancel())
             return scoring

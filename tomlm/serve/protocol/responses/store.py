@@ -46,6 +46,8 @@ class ResponseStore:
 
     def keep(self, response: Json, conversation: Sequence[Item]) -> bool:
         """Store a finished response, and say whether there was room for it."""
+        if not self._kept.maxsize:
+            return False
         kept = _Kept(pydantic_core.to_json(response), _ITEMS.dump_json(list(conversation), exclude_none=True))
         if self._kept.getsizeof(kept) > self._kept.maxsize:
             return False
