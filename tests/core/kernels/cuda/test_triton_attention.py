@@ -40,11 +40,16 @@ def heads(count, kv_count, key_dim, value_dim=None, cache="bfloat16", **features
     return AttentionShape(count, kv_count, key_dim, value_dim or key_dim, key_dim**-0.5, cache, **features)
 
 
-def sweep(quick, *axes):
-    """Every combination of the axes. Those that are not listed in `quick` run only under `-m full`."""
-    combinations = list(itertools.product(*axes))
-    assert set(quick) <= set(combinations)
-    return [pytest.param(*each, marks=() if each in quick else pytest.mark.full) for each in combinations]
+def sweep(quick, rest):
+    """The cases that are not `quick` run only under `-m full`."""
+    slow = [case for case in dict.fromkeys(rest) if case not in quick]
+    return [*quick, *(pytest.param(*case, marks=pytest.mark.full) for case in slow)]
+
+
+def on_cards(cards, names, on_every_card):
+    """Both phases of each name on one of the cards in turn, and of a few on all. Each case takes seconds to compile."""
+    in_turn = zip(itertools.cycle(cards), itertools.product(names, PHASES))
+    return [(sm, *case) for sm, case in in_turn] + list(itertools.product(cards, on_every_card, PHASES))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,17 +164,19 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize(("sm", "feature", "phase"), sweep(QUICK, EMULATED, FEATURES, PHASES))
+@pytest.mark.parametrize(
+    ("sm", "feature", "phase"), sweep(QUICK, on_cards(EMULATED, FEATURES, ["grouped", "int8-everything"]))
+)
 def test_the_ptx_agrees_with_the_twin(sm, feature, phase):
     check(FEATURES[feature], shrunk(sm), STEPS[phase])
 
 
-@pytest.mark.parametrize(("sm", "phase"), sweep([("sm_86", "prefill")], EMULATED, PHASES))
+@pytest.mark.parametrize(("sm", "phase"), sweep([("sm_86", "prefill")], [("sm_120", "decode")]))
 def test_a_ring_wraps_round_its_table(sm, phase):
     check(FEATURES["window-sinks"], shrunk(sm), STEPS[phase], ring_pages=3)
 
 
-@pytest.mark.parametrize(("sm", "phase"), sweep([("sm_89", "decode")], EMULATED, PHASES))
+@pytest.mark.parametrize(("sm", "phase"), sweep([("sm_89", "decode")], [("sm_90", "prefill")]))
 def test_a_long_sequence_is_split_across_a_whole_card(sm, phase):
     """Its 40 splits are more than the merge takes in one step."""
     step = Step((1, 1), (40 * PAGE - 5, 3), 2, decoding=True) if phase == "decode" else Step((9, 1), (40 * PAGE, 3), 16)
@@ -293,7 +300,10 @@ def machine_code_of_loops(ptx, folder):
 
 @pytest.mark.parametrize(
     ("sm", "model", "phase"),
-    sweep([("sm_86", "qwen3-8b", "prefill"), ("sm_120", "deepseek-v3", "decode")], CARDS, MODELS, PHASES),
+    sweep(
+        [("sm_86", "qwen3-8b", "prefill"), ("sm_120", "deepseek-v3", "decode")],
+        on_cards(CARDS, MODELS, ["qwen3-8b"]) + [("sm_86", model, "prefill") for model in MODELS],
+    ),
 )
 def test_real_shapes_fit_the_card_and_use_its_fast_instructions(sm, model, phase, tmp_path):
     kernel = compile_kernel(MODELS[model], CARDS[sm], phase)
@@ -306,7 +316,9 @@ def test_real_shapes_fit_the_card_and_use_its_fast_instructions(sm, model, phase
     assert not re.search(r"\b(LDL|STL)\b", loops), "registers are spilled"
 
 
-@pytest.mark.parametrize(("model", "phase"), sweep([("qwen3-8b", "decode")], ["qwen3-8b", "gpt-oss-20b"], PHASES))
+@pytest.mark.parametrize(
+    ("model", "phase"), sweep([("qwen3-8b", "decode")], [("gpt-oss-20b", "decode"), ("qwen3-8b", "prefill")])
+)
 def test_one_more_layer_takes_three_more_launches_in_the_same_graph(model, phase, tmp_path):
     """They are the cache's write, the kernel and the merge. The list of work is shared."""
     shape, target = MODELS[model], TARGETS["rtx4090"]
