@@ -38,7 +38,42 @@ class Completion:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. Log-probs are there only if they were asked for."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None or name == "text"}
+        values = dataclasses.asdict(self)
+        names = [field.name for field in dataclasses.fields(Completion)]
+        return {name: values[name] for name in names if values[name] is not None or name == "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A call that the model made to one of its tools."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] | None
+    """None if the model did not write a valid JSON object, as when it was cut short."""
+    arguments_text: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatReply(Completion):
+    """The completion of a chat. `text` is all that the model wrote, and the fields here are its parts."""
+
+    content: str
+    reasoning: str | None
+    tool_calls: list[Call]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_text}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 @dataclasses.dataclass(slots=True)  # One is made for each token, and a frozen one is slow to make.
@@ -54,3 +89,5 @@ class CompletionDelta:
     """The finished sample, on its last delta and only there."""
     error: Exception | None = None
     """The cause, if the completion's `finish_reason` is "error"."""
+    stop_string: str | None = None
+    """The stop string that ended the sample, if one did."""

@@ -1,17 +1,21 @@
 """The Python API: `tomlm.load`, and the `Model` that it returns."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from tomlm.completion import Completion
+from tomlm.completion import ChatReply, Completion
 from tomlm.core.errors import TomlmError
 from tomlm.decide import Decider, Decision, Schema
 from tomlm.frontend import Frontend, Tools
 from tomlm.frontend.prompts import Prompt, each_prompt
+from tomlm.frontend.turn import prepare_turn
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions, RequestOptions
 from tomlm.options.keywords import DecideKeywords, LoadKeywords, RequestKeywords
 from tomlm.text.template import Message
+
+logger = logging.getLogger(__name__)
 
 
 class Model:
@@ -27,15 +31,15 @@ class Model:
 
     def chat(
         self, messages: Sequence[Message], *, tools: Tools | None = None, **options: Unpack[RequestKeywords]
-    ) -> Completion:
-        """Generate the assistant's next message."""
-        frontend = self._frontend
-        if tools and "tools" not in frontend.chat_template.tool_source:
-            raise TomlmError(
-                f"The chat template of {frontend.name} never reads tools. Describe them in a system message."
-            )
-        (completion,) = frontend.complete([frontend.prepare_chat(messages, _for_one_sample("chat", options), tools)])
-        return completion
+    ) -> ChatReply:
+        """Generate the assistant's next message, with its reasoning and its calls to `tools` parsed."""
+        style = self._frontend.chat_style
+        if tools and style.sets_aside_tools:
+            logger.warning("No chat format reads this template's form of call, so calls are left in the reply's text.")
+            style = style.keeping_tools()
+        turn = prepare_turn(self._frontend, messages, _for_one_sample("chat", options), tools=tools, style=style)
+        (completion,) = self._frontend.complete([turn.prepared])
+        return turn.read(completion)
 
     def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> Iterator[str]:
         """Yield pieces of text as they come. Closing the iterator cancels the request."""

@@ -1,25 +1,9 @@
 import pytest
 
-from tomlm.chat.chat_format import detect_format, read_format
+from tomlm.chat.chat_format import read_format
 from tomlm.core.errors import TomlmError
 
 GOOD = 'format = 1\nmarkers = ["<c>"]\ncall = ["<c>{name}:{arguments}</c>"]\n'
-
-
-@pytest.mark.parametrize(
-    ("template", "name"),
-    [
-        ('<tool_call>{"name": N, "arguments": A}</tool_call>', "qwen"),
-        ('<tool_call><function=N><parameter=K> and "arguments": ', "qwen_xml"),
-        ('<|start_header_id|>ipython<|end_header_id|> {"parameters": P}', "llama3"),
-        ("<｜tool▁calls▁begin｜> ```json", "deepseek_v3"),
-        ("<｜tool▁calls▁begin｜>", "deepseek_v3_1"),
-        ("<|channel|>commentary<|message|><|call|>", "gpt_oss"),
-        ("<tool_call>N<arg_key>K</arg_key>", None),
-    ],
-)
-def test_a_template_gets_the_closest_format(template, name):
-    assert detect_format(template) == name
 
 
 def test_a_format_of_ones_own(tmp_path):
@@ -30,7 +14,10 @@ def test_a_format_of_ones_own(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (GOOD.replace("format = 1", "format = 2"), "format"),
+        (GOOD.replace("format = 1", "format = 3"), "format"),
+        (GOOD + 'separator = ","', "separator needs format = 2"),
+        ("format = 2", "call, reasoning or both"),
+        ('format = 2\ncall = ["{name}({arguments})"]', "literal text"),
         (GOOD + "paralel_calls = true", "'paralel_calls' is not supported"),
         (GOOD.replace("{name}", "N"), "one {name}"),
         (GOOD.replace("{arguments}", "{text}"), "one body"),

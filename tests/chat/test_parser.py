@@ -11,6 +11,7 @@ PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "metric":
 TOOLS = {"weather": {"properties": PROPERTIES}}
 PARIS, ROME = ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})
 TRICKY = {"city": 'a "}" \\', "more": {"x": ["</tool_call>", {}]}}
+XML = "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n</tool_call>"
 
 REPLIES = {
     "plain text is untouched": ("qwen", " a < b, <tool and <thin \n", "", " a < b, <tool and <thin \n", []),
@@ -82,6 +83,50 @@ REPLIES = {
         "",
         "",
         [ROME],
+    ),
+    "a call before the reasoning is closed": ("qwen_xml", f"<think>\nHm.\n{XML}\n</think>\n\nOK", "Hm.", "OK", [ROME]),
+    "calls in reasoning that is never closed": ("qwen_xml", f"<think>Hm.\n{XML}\n{XML}\n", "Hm.", "", [ROME, ROME]),
+    "a call that is only drafted": ("qwen_xml", f"<think>Try {XML} No.</think>Hi", f"Try {XML} No.", "Hi", []),
+    "a draft and then the call": ("qwen_xml", f"<think>{XML} Yes.</think>{XML}", f"{XML} Yes.", "", [ROME]),
+    "a draft and nothing else": ("qwen_xml", f"<think>{XML} Done.</think>", f"{XML} Done.", "", [ROME]),
+    "a list in reasoning, ended by a stop token": (
+        "apertus",
+        '<|inner_prefix|>Hm.<|tools_prefix|>[{"weather": {"city": "Rome"}}]',
+        "Hm.",
+        "",
+        [ROME],
+    ),
+    "no opening tag": ("qwen_xml", "So.\n" + XML.removeprefix("<tool_call>\n"), "", "So.", [ROME]),
+    "no closing tags": ("qwen_xml", XML.partition("</function>")[0], "", "", [ROME]),
+    "arguments that are not closed": (
+        "qwen_xml",
+        "<function=weather>\n<parameter=days>\n2\n<parameter=city>\nRome\n</function>",
+        "",
+        "",
+        [("weather", {"days": 2, "city": "Rome"})],
+    ),
+    "arguments before the name": (
+        "granite3",
+        '<|tool_call|>[{"arguments": {"city": "Rome"}, "name": "weather"}]',
+        "",
+        "",
+        [ROME],
+    ),
+    "arguments as a string": (
+        "qwen",
+        '<tool_call>{"name": "weather", "arguments": "{\\"city\\": \\"Rome\\"}"}</tool_call>',
+        "",
+        "",
+        [ROME],
+    ),
+    "a list's punctuation outside it": ("lfm2", "Use f(a=1), [g()].", "", "Use f(a=1), [g()].", []),
+    "a list with no call in it": ("apriel", "See <tool_calls>[?]", "", "See <tool_calls>[?]", []),
+    "an apostrophe that is not escaped": (
+        "lfm2",
+        "<|tool_call_start|>[weather(city='L'Aquila\\n',)]",
+        "",
+        "",
+        [("weather", {"city": "L'Aquila\n"})],
     ),
 }
 

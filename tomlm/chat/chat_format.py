@@ -1,17 +1,21 @@
 """How a checkpoint marks reasoning and tool calls. Each form is a TOML file in `model_specs/chat`."""
 
+import functools
+import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from tomlm.chat.patterns import Pattern
+from tomlm.chat.patterns import BODY, SLOT, Pattern
 from tomlm.core.errors import TomlmError, describe_fault, did_you_mean
 from tomlm.core.files import read_text
 
 SHIPPED = Path(__file__).parents[1] / "model_specs" / "chat"
-_RUNS = ("{name}", "{any}")
+PLAIN = "plain"
+"""The format whose calls serve any model that has none of its own."""
+_TAG = re.compile(r"<[^<>{}]+>|\[/?[A-Z_ ]+\]")
 
 
 def _slots(body: str, *, named: bool) -> AfterValidator:
@@ -19,16 +23,21 @@ def _slots(body: str, *, named: bool) -> AfterValidator:
 
     def check(pattern: str) -> str:
         opener, _, closer = pattern.partition(body)
-        if pattern.count(body) != 1 or pattern.count("{text}") + pattern.count("{arguments}") != 1:
+        if BODY.findall(pattern) != [body]:
             raise ValueError(f"a pattern here has one body, {body}")
-        if opener.count("{name}") != int(named) or "{name}" in closer:
+        if ("{name}" in opener) != named or "{name}" in closer:
             raise ValueError(f"a pattern here has {'one' if named else 'no'} {{name}}, before its body")
-        for part in (opener.strip(), closer.strip()):
-            if not part or part.startswith(_RUNS) or part.endswith(_RUNS):
-                raise ValueError("the parts before and after the body each begin and end with literal text")
+        if body != "{arguments}":  # What a call needs depends on the rest of its format.
+            _require_literal_ends(opener, closer)
         return pattern
 
     return AfterValidator(check)
+
+
+def _require_literal_ends(*parts: str) -> None:
+    for part in map(str.strip, parts):
+        if not part or SLOT.match(part) or part.endswith(tuple(SLOT.findall(part))):
+            raise ValueError("the parts before and after the body each begin and end with literal text")
 
 
 class _Table(BaseModel):
@@ -43,6 +52,20 @@ class History(_Table):
     """Whether a turn of calls alone has null for its content, and not an empty string."""
     content_as_reasoning: bool = False
     """Whether a turn with calls has room for only one text, so that its content joins its reasoning."""
+    call_id: str | None = None
+    """The form that the template needs a call's id to have."""
+    result: Annotated[str, _slots("{text}", named=False)] = "<tool_response>\n{text}\n</tool_response>"
+    """How a user message carries a tool's result, where the template has no place for one."""
+
+
+class Notation(_Table):
+    """How arguments are written as a list of keys and values, such as `city="Paris", days=2`."""
+
+    assign: Literal[":", "="]
+    comma: Literal[",", ", "] = ", "
+    quote: Annotated[str, Field(min_length=1)] | None = None
+    """The mark on both sides of a string, which then has no escapes. Keys are then bare at every depth."""
+    sort_keys: bool = False
 
 
 class ChatFormat(_Table):
@@ -51,26 +74,89 @@ class ChatFormat(_Table):
     The parser reads every pattern of a list. The first is the one that a grammar makes the model write.
     """
 
-    format: Literal[1]
-    markers: tuple[str, ...] = Field(min_length=1)
-    """The format is chosen for a chat template that holds all of these."""
+    format: Literal[1, 2]
+    markers: tuple[str, ...] = ()
+    """Texts that the family's templates all hold. They decide where no rendered call can."""
     reasoning: tuple[Annotated[str, _slots("{text}", named=False)], ...] = ()
     content: tuple[Annotated[str, _slots("{text}", named=False)], ...] = ()
     """Text outside every pattern is content too."""
-    call: tuple[Annotated[str, _slots("{arguments}", named=True)], ...] = Field(min_length=1)
+    call: tuple[Annotated[str, _slots("{arguments}", named=True)], ...] = ()
     argument: Annotated[str, _slots("{text}", named=True)] | None = None
-    """How each argument is written, where they are not one JSON object."""
+    """How each argument is written, where each has tags of its own."""
+    notation: Notation | None = None
     around_calls: tuple[str, str] = ("", "")
+    call_list: tuple[Annotated[str, _slots("{calls}", named=False)], ...] = ()
+    """Unlike `around_calls`, these are the only places where a call can be."""
     between: str = ""
+    separator: str | None = None
+    """The text between two calls, if that is not `between`."""
     parallel_calls: bool = True
     skip: tuple[str, ...] = ()
     history: History = History()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        newer = self.model_fields_set & {"notation", "call_list", "separator"}
+        newer |= self.history.model_fields_set & {"call_id", "result"}
+        if self.format == 1 and newer:
+            raise ValueError(f"{min(newer)} needs format = 2")
+        if not self.call and not self.reasoning:
+            raise ValueError("a format needs call, reasoning or both")
+        if not self.call and (self.argument or self.notation or self.call_list or any(self.around_calls)):
+            raise ValueError("argument, notation, call_list and around_calls need call")
+        if self.argument and self.notation:
+            raise ValueError("give only one of argument and notation")
+        if self.call_list and any(self.around_calls):
+            raise ValueError("give only one of call_list and around_calls")
+        for call in map(Pattern.parse, self.call):
+            opener = call.opener.text.strip()
+            if self.format == 2:
+                opener = opener.removesuffix("{name}")
+            _require_literal_ends(opener.removeprefix("{name}") if self.call_list else opener)
+            if call.closer or self.argument or self.notation:  # A JSON object shows its own end.
+                _require_literal_ends(call.closer.text)
+        return self
+
+    @property
+    def call_patterns(self) -> list[Pattern]:
+        """Every pattern that is read as a call: those listed, then the ways in which models stray from them."""
+        listed = [Pattern.parse(call) for call in self.call]
+        if self.argument:
+            return listed + [call.unwrapped for call in listed if call.unwrapped]
+        # Bare JSON that opens with the key of the arguments is as likely to be an answer.
+        marked = [call for call in listed if self.call_list or not call.opener.text.startswith("{")]
+        return listed + [call.name_last for call in marked if call.name_last]
+
+    @property
+    def call_frame(self) -> tuple[str, str]:
+        """The texts that are written before and after a run of calls."""
+        if not self.call_list:
+            return self.around_calls
+        frame = Pattern.parse(self.call_list[0])
+        return frame.opener.text, frame.closer.text
+
+    @property
+    def call_separator(self) -> str:
+        return self.between if self.separator is None else self.separator
+
+    @property
+    def marks(self) -> str:
+        """All the text that a reply in this format may use as markup."""
+        quote = self.notation.quote if self.notation else None
+        single = (self.argument, quote, self.between, self.separator)
+        listed = (*self.reasoning, *self.content, *self.call, *self.call_list, *self.around_calls, *self.skip)
+        return "\n".join(filter(None, (*single, *listed)))
+
+    @property
+    def tags(self) -> set[str]:
+        """The marks that are whole tags, such as `</think>` and `[ARGS]`."""
+        return set(_TAG.findall(self.marks))
 
     def leaves_reasoning_open(self, prompt: str) -> bool:
         """Whether the prompt ends inside the reasoning. Some templates write its opening themselves."""
         if not self.reasoning:
             return False
-        return prompt.rstrip().endswith(Pattern.parse(self.reasoning[0]).opener.text.rstrip())
+        return prompt.rstrip().endswith(Pattern.parse(self.reasoning[0]).opener.text.strip())
 
 
 def shipped_formats() -> dict[str, Path]:
@@ -95,8 +181,6 @@ def read_format(name: str) -> ChatFormat:
         raise TomlmError(f"{path}: {message}") from None
 
 
-def detect_format(template: str) -> str | None:
-    """The name of the shipped format that fits a chat template. Of several, the one that asks for most markers."""
-    markers = {name: read_format(name).markers for name in shipped_formats()}
-    fitting = [name for name in markers if all(marker in template for marker in markers[name])]
-    return max(fitting, key=lambda name: len(markers[name]), default=None)
+@functools.cache
+def read_shipped_formats() -> dict[str, ChatFormat]:
+    return {name: read_format(name) for name in shipped_formats()}

@@ -1,29 +1,21 @@
 """A Lark grammar for a whole reply in a chat format: it lets the model reason freely, and then holds it to a schema."""
 
+import contextlib
 import dataclasses
-import json
+import logging
 import re
-from collections.abc import Collection, Mapping
-from typing import Literal
+from collections.abc import Callable, Collection, Mapping
 
+from tomlm.chat.argument_grammar import ArgumentRules, UnenforceableError
 from tomlm.chat.chat_format import ChatFormat
-from tomlm.chat.parser import Schema
-from tomlm.chat.patterns import Pattern
-from tomlm.chat.unquoted import Unquoted
+from tomlm.chat.lark import ANY, LarkWriter
+from tomlm.chat.patterns import SLOT, Pattern
+from tomlm.chat.schemas import Schema, properties, rewrite, shape_only, without_labels
 from tomlm.core.errors import TomlmError
+from tomlm.runtime.request import Grammar
 from tomlm.text.grammar import Grammars
 
-_ANY = "/(?s:.*)/"
-_STRING_RULES = re.compile(r'"(pattern|format|minLength|maxLength|const)":')
-_OBJECT_RULES = ("$ref", "anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties")
-
-
-class UnenforceableError(TomlmError):
-    """No grammar in this chat format can hold a reply to what the request's `field` demands."""
-
-    def __init__(self, message: str, *, field: Literal["tools", "response_format"]) -> None:
-        super().__init__(message)
-        self.field = field
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +23,8 @@ class Demand:
     """What a request allows its reply to be."""
 
     tools: Mapping[str, Schema]
+    strict: Collection[str]
+    """The tools whose schemas must be enforced in full, or else refused."""
     must_call: bool
     parallel_calls: bool
     schema: Schema | None
@@ -38,8 +32,30 @@ class Demand:
     in_reasoning: bool
 
 
-def reply_grammar(form: ChatFormat, demand: Demand, grammars: Grammars, stop_ids: Collection[int]) -> str:
-    return _Writer(form, grammars, stop_ids).grammar(demand)
+def reply_grammar(
+    form: ChatFormat, demand: Demand, grammars: Grammars, stop_ids: Collection[int]
+) -> Callable[[], Grammar]:
+    """Compile the grammar. A tool that is not strict is held to as much of its schema as can be enforced."""
+
+    def compiled(demand: Demand) -> Callable[[], Grammar]:
+        return grammars.compile(lark=_ReplyRules(form, LarkWriter(form, grammars, stop_ids)).grammar(demand))
+
+    def enforceable(name: str, schema: Schema) -> Schema:
+        for attempt in (schema, rewrite(schema, shape_only)):
+            with contextlib.suppress(TomlmError):
+                compiled(dataclasses.replace(demand, tools={name: attempt}, schema=None, must_call=True))
+                return attempt
+            logger.debug("The schema of the tool '%s' cannot be enforced in full.", name)
+        return {"properties": {key: {} for key in properties(schema)}}
+
+    try:
+        tools = {name: rewrite(schema, without_labels) for name, schema in demand.tools.items()}
+    except RecursionError:
+        raise UnenforceableError("A tool's schema is nested too deeply. Flatten it.", field="tools") from None
+    with contextlib.suppress(TomlmError):
+        return compiled(dataclasses.replace(demand, tools=tools))
+    tools = {name: schema if name in demand.strict else enforceable(name, schema) for name, schema in tools.items()}
+    return compiled(dataclasses.replace(demand, tools=tools))
 
 
 def _however_spaced(text: str) -> str:
@@ -48,37 +64,42 @@ def _however_spaced(text: str) -> str:
     return r"\s*".join(map(re.escape, characters)).replace("/", r"\/")
 
 
-class _Writer:
+def _lead(text: str) -> str:
+    """The literal text before the first slot."""
+    return SLOT.split(text)[0]
+
+
+class _ReplyRules:
     """Each method returns the Lark expression for one part of a reply, and adds the rules that it refers to."""
 
-    def __init__(self, form: ChatFormat, grammars: Grammars, stop_ids: Collection[int]) -> None:
-        self._form, self._grammars, self._stop_ids = form, grammars, stop_ids
-        self._rules: list[str] = []
-        written = json.dumps(form.model_dump(), ensure_ascii=False)
-        self._special = {text: token for text, token in grammars.special_tokens.items() if text in written}
-        self._between = self._literal(form.between) if form.between.strip() else r"/\s{1,2}/?"
+    def __init__(self, form: ChatFormat, lark: LarkWriter) -> None:
+        self._form, self._lark = form, lark
+        self._between = self._gap(form.between)
 
     def grammar(self, demand: Demand) -> str:
         endings = [] if demand.must_call else [self._answer(demand)]
         if demand.tools:
             endings.append(self._calls(demand))
-        start = f"start: {self._reasoning(demand)} ({' | '.join(endings)})"
-        return "\n".join([start, *self._rules])
+        return self._lark.grammar(f"{self._reasoning(demand)} ({' | '.join(endings)})")
+
+    def _gap(self, text: str) -> str:
+        return self._lark.literal(text) if text.strip() else r"/\s{1,2}/?"
 
     def _reasoning(self, demand: Demand) -> str:
         if not (demand.may_reason or demand.in_reasoning):
             return ""
         pattern = Pattern.parse(self._form.reasoning[0])
-        rest = f"{self._text_until(pattern.closer.text)} {self._between}"
-        return rest if demand.in_reasoning else f"({self._literal(pattern.opener.text)} {rest})?"
+        rest = f"{self._lark.text_until(pattern.closer.text)} {self._between}"
+        return rest if demand.in_reasoning else f"({self._lark.literal(pattern.opener.text)} {rest})?"
 
     def _answer(self, demand: Demand) -> str:
-        openers = [Pattern.parse(call).opener.text.partition("{name}")[0] for call in self._form.call]
+        form = self._form
+        patterns = list(map(Pattern.parse, form.call_list)) or form.call_patterns
+        openers = [_lead(pattern.opener.text) for pattern in patterns]
         if demand.schema is None:
             # Free text must not hold what the parser would take for a call.
             any_opener = "|".join(map(_however_spaced, openers))
-            self._rules.append(f"TEXT: {_ANY} & ~/(?s:.*)({any_opener})(?s:.*)/")
-            body = "TEXT"
+            body = self._lark.terminal(f"{ANY} & ~/(?s:.*)({any_opener})(?s:.*)/", "TEXT")
         elif demand.tools and openers[0].startswith("{"):
             raise UnenforceableError(
                 "This model writes tool calls as plain JSON, so it cannot take tools and response_format together. "
@@ -86,75 +107,23 @@ class _Writer:
                 field="response_format",
             )
         else:
-            body = self._json(demand.schema)
-        return self._wrap(Pattern.parse(self._form.content[0]), body) if self._form.content else body
+            body = self._lark.json(demand.schema)
+        return self._lark.wrap(Pattern.parse(form.content[0]), body) if form.content else body
 
     def _calls(self, demand: Demand) -> str:
-        form, pattern = self._form, Pattern.parse(self._form.call[0])
-        each_tool = [self._wrap(pattern, self._arguments(schema), name) for name, schema in demand.tools.items()]
-        call = self._rule(" | ".join(each_tool))
-        calls = f"{call} ({self._between} {call})*" if demand.parallel_calls and form.parallel_calls else call
-        preamble = "TEXT?" if not demand.must_call and demand.schema is None and not form.content else ""
-        before, after = map(self._literal, form.around_calls)
-        return f"{preamble} {before} {calls} {after}"
-
-    def _arguments(self, schema: Schema) -> str:
-        whole = self._grammars.lark_json({"type": "object"} | dict(schema))
-        if not self._form.argument:
-            return self._rule(whole)
-        if rules := [rule for rule in _OBJECT_RULES if rule in schema]:
-            raise UnenforceableError(
-                f"This model writes arguments one by one, so '{rules[0]}' cannot be enforced on them as a whole. "
-                "List them under properties.",
-                field="tools",
-            )
-        pattern, required = Pattern.parse(self._form.argument), schema.get("required", ())
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        return " ".join(
-            f"({self._argument(pattern, name, value, shared)}){'' if name in required else '?'}"
-            for name, value in schema.get("properties", {}).items()
-        )
-
-    def _argument(self, pattern: Pattern, name: str, schema: Schema, shared: Schema) -> str:
-        admitted = Unquoted.of(schema)
-        if not (admitted.any_string or admitted.strings):
-            return self._wrap(pattern, self._json({**shared, **schema} if isinstance(schema, Mapping) else {}), name)
-        if rule := _STRING_RULES.search(json.dumps(schema)):
-            raise UnenforceableError(
-                f"This model writes strings unquoted, so '{rule[1]}' cannot be enforced on '{name}'. Remove it.",
-                field="tools",
-            )
-        if not admitted.any_string:
-            texts = (*admitted.strings, "null") if admitted.null else admitted.strings
-            return " | ".join(self._wrap(pattern, json.dumps(text, ensure_ascii=False), name) for text in texts)
-        return f"{self._literal(pattern.opener.text.replace('{name}', name))} {self._text_until(pattern.closer.text)}"
-
-    def _json(self, schema: Schema) -> str:
-        return self._rule(self._grammars.lark_json(schema))
-
-    def _wrap(self, pattern: Pattern, body: str, name: str = "") -> str:
-        opener = pattern.opener.text.replace("{name}", name).replace("{any}", "")
-        return f"{self._literal(opener)} {body} {self._literal(pattern.closer.text)}"
-
-    def _text_until(self, closer: str) -> str:
-        """Any text and then `closer`. Text cannot run past a special token, but must be told to stop at plain text."""
-        if any(text in closer for text in self._special):
-            return f"{_ANY} {self._literal(closer.lstrip())}"
-        return self._rule(f"{_ANY} {self._literal(closer)}", "[lazy]")
-
-    def _literal(self, text: str) -> str:
-        """Exactly this text, with its special tokens by id. A stop id is left out, since one ends every reply."""
-        any_special = "|".join(map(re.escape, self._special))
-        pieces = re.split(f"({any_special})", text) if self._special else [text]
-        terms = []
-        for piece in filter(None, pieces):
-            if piece not in self._special:
-                terms.append(json.dumps(piece, ensure_ascii=False))
-            elif self._special[piece] not in self._stop_ids:
-                terms.append(f"<[{self._special[piece]}]>")
-        return " ".join(terms)
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+        form, lark, pattern = self._form, self._lark, Pattern.parse(self._form.call[0])
+        lead = _lead(pattern.opener.text)
+        after_lead = pattern.opener.text.removeprefix(lead)
+        each_tool = [
+            f"{lark.literal(after_lead.replace('{name}', name))} {ArgumentRules(form, lark, schema).arguments()}"
+            for name, schema in demand.tools.items()
+        ]
+        call = f"{lark.rule(' | '.join(each_tool))} {lark.literal(pattern.closer.text)}"
+        before, after = form.call_frame
+        if demand.must_call or demand.schema is not None or form.content:
+            first = lark.literal(before + lead)
+        else:
+            leads = [lead, _lead(pattern.unwrapped.opener.text)] if form.argument and pattern.unwrapped else [lead]
+            first = " | ".join(lark.text_then(before + each, "TEXT") for each in leads)
+        more = f"({self._gap(form.call_separator)} {lark.literal(lead)} {call})*"
+        return f"({first}) {call} {more if demand.parallel_calls and form.parallel_calls else ''} {lark.literal(after)}"

@@ -3,47 +3,50 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
 from typing import Any, Self
+
+from tomlm.chat import literals
+from tomlm.chat.schemas import Schema, branches, listed
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Templates write these, so models do too.
 
 
 @dataclasses.dataclass(frozen=True)
 class Unquoted:
-    """Which strings a parameter's schema admits, and whether it admits null."""
+    """Which strings a parameter's schema admits, and whether it admits null, or lists and objects."""
 
     any_string: bool
     strings: tuple[str, ...]
     null: bool
+    containers: bool
+    others: tuple[Schema, ...]
+    """Schemas for the values that are neither strings nor null."""
 
     @classmethod
-    def of(cls, schema: Any) -> Self:
-        types, values = [], []
-        for branch in _branches(schema):
-            if "enum" in branch:
-                values += _listed(branch["enum"])
-            else:
-                types += _listed(branch.get("type"))
+    def of(cls, schema: Any, root: Schema) -> Self:
+        types: list[Any] = []
+        values: list[Any] = []
+        others: list[Schema] = []
+        for branch in branches(schema, root):
+            if "const" in branch or "enum" in branch:
+                choices = [branch["const"]] if "const" in branch else listed(branch["enum"])
+                values += choices
+                others += [{"const": value} for value in choices if not isinstance(value, str | None)]
+            elif not ("$ref" in branch or "allOf" in branch or "anyOf" in branch or "oneOf" in branch):
+                kinds = listed(branch.get("type"))
+                types += kinds + ["null"] * (branch.get("nullable") is True)
+                others += [{**branch, "type": kind} for kind in kinds if kind not in ("string", "null")]
         strings = tuple(value for value in values if isinstance(value, str))
-        return cls("string" in types, strings, "null" in types or None in values)
+        containers = "array" in types or "object" in types
+        return cls("string" in types, strings, "null" in types or None in values, containers, tuple(others))
 
     def as_json(self, text: str) -> str:
         """The JSON for what the model wrote: another value if the schema needs or prefers one, and else a string."""
-        written = _PYTHON_WORDS.get(text, text)
+        written = _PYTHON_WORDS.get(text.strip(), text)
         is_null = self.null and written == "null"
-        if text not in self.strings and (is_null or not self.any_string):
-            with contextlib.suppress(ValueError, RecursionError):
-                return json.dumps(json.loads(written), allow_nan=False)
+        is_container = self.containers and text.lstrip().startswith(("[", "{"))
+        if text not in self.strings and (is_null or is_container or not self.any_string):
+            for spelling in (written, literals.to_json(text)) if is_container else (written,):
+                with contextlib.suppress(ValueError, RecursionError):
+                    return json.dumps(json.loads(spelling), allow_nan=False)
         return json.dumps(text, ensure_ascii=False)
-
-
-def _branches(schema: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(schema, Mapping):
-        yield schema
-        for branch in _listed(schema.get("anyOf")) + _listed(schema.get("oneOf")):
-            yield from _branches(branch)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

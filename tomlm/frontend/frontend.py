@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from tomlm.chat.style import ChatStyle
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
@@ -54,7 +55,11 @@ class Frontend:
         return self._prepare_ids(ids, options, raw_new_tokens)
 
     def prepare_chat(
-        self, messages: Sequence[Message], options: RequestOptions, tools: Tools | None = None
+        self,
+        messages: Sequence[Message],
+        options: RequestOptions,
+        tools: Tools | None = None,
+        style: ChatStyle | None = None,
     ) -> PreparedRequest:
         if is_chat(messages) and any(map(has_image, messages)):
             self.require_image_tower()
@@ -64,7 +69,10 @@ class Frontend:
             messages = [{"role": "system", "content": options.system}, *messages]
         opens_reply = not options.continue_final_message and options.add_generation_prompt is not False
         render = functools.partial(
-            self.chat_template.render, tools=tools, add_generation_prompt=opens_reply, **options.chat_template_kwargs
+            (style or self.chat_style).render,
+            tools=tools,
+            add_generation_prompt=opens_reply,
+            **options.chat_template_kwargs,
         )
         is_unfinished = options.continue_final_message and is_chat(messages)
         text = render_unfinished(render, messages) if is_unfinished else render(messages)
@@ -151,6 +159,10 @@ class Frontend:
                 "Give it a raw prompt, use an instruction-tuned model, or add a chat_template.jinja to its folder."
             )
         return self._text.chat_template
+
+    @functools.cached_property
+    def chat_style(self) -> ChatStyle:
+        return ChatStyle(self.chat_template)
 
     @functools.cached_property
     def grammars(self) -> Grammars:

@@ -21,6 +21,8 @@ class PreparedRequest:
 
     request: Request
     options: RequestOptions
+    new_detokenizer: Callable[[], Detokenizer] | None = None
+    """Makes each sample's detokenizer, where the options alone don't describe it."""
 
 
 class RunningRequest:
@@ -64,7 +66,9 @@ class RunningRequest:
         if self._on_delta:
             try:
                 self._on_delta(
-                    CompletionDelta(update.sample, text, tokens, update.prompt, sample.completion, update.error)
+                    CompletionDelta(
+                        update.sample, text, tokens, update.prompt, sample.completion, update.error, sample.stop_string
+                    )
                 )
             except Exception as error:  # The caller's fault belongs in its future, not on the engine's thread.
                 self._on_delta, self._error = None, error
@@ -88,10 +92,13 @@ class _Sample:
 
     def __init__(self, prepared: PreparedRequest, tokenizer: Tokenizer | None) -> None:
         self.completion: Completion | None = None
+        self.stop_string: str | None = None
         self._request, self._options = prepared.request, prepared.options
-        self._detokenizer = (
-            Detokenizer(tokenizer, self._options.stop, self._options.keep_special_tokens) if tokenizer else None
-        )
+        self._detokenizer: Detokenizer | None = None
+        if prepared.new_detokenizer:
+            self._detokenizer = prepared.new_detokenizer()
+        elif tokenizer:
+            self._detokenizer = Detokenizer(tokenizer, self._options.stop, self._options.keep_special_tokens)
         self._tokens: list[Token] = []
         self._texts: list[str] = []
         self._prompt: tuple[Token, ...] = ()
@@ -105,10 +112,10 @@ class _Sample:
         tokens, text = update.tokens, ""
         if self._detokenizer:
             tokens, text = self._detokenize(self._detokenizer, tokens)
-            if self._detokenizer.stopped:
-                finish_reason = "stop"
-            elif finish_reason:
+            if finish_reason:
                 text += self._detokenizer.flush()
+            if self._detokenizer.stopped:
+                finish_reason, self.stop_string = "stop", self._detokenizer.stop_string
             self._texts.append(text)
         self._tokens += tokens
         if len(tokens) > 1:  # A step gives one token by itself, so the others were drafted.

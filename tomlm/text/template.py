@@ -32,6 +32,10 @@ _ASKS_FOR_NULL_CONTENT = re.compile(r"""message(\.content|\[['"]content['"]\]) i
 Message = Mapping[str, Any]
 
 
+class TemplateLimitError(TomlmError):
+    """A template took more time, memory or output than it may."""
+
+
 class ChatTemplate:
     """A checkpoint's chat template, and its other one for tools, if any. It is safe to share between threads."""
 
@@ -62,20 +66,18 @@ class ChatTemplate:
         source = self.source if tools is None else self.tool_source
         messages = _tidy(messages, keep_null_content=bool(_ASKS_FOR_NULL_CONTENT.search(source)))
         variables |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        try:
-            question = json.dumps([source, variables], default=_plain)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise TomlmError(f"Messages, tools and template arguments must be plain JSON data: {error}.") from None
-        match self._ask(question):
+        match self._ask(_as_json([source, variables])):
             case {"text": str(text)}:
                 return text
             case {"refusal": reason}:
                 raise TomlmError(f"The model's chat template refuses these messages: {reason}")
             case {"limit": limit}:
+                error: type[TomlmError] = TemplateLimitError
                 problem = f"went past its limit of {_LIMITS[limit]}"
             case answer:
+                error = TomlmError
                 problem = f"failed: {answer['fault'].removesuffix('.')}"
-        raise TomlmError(
+        raise error(
             f"The chat template in {self._origin} {problem}. Check the messages and the template, or use a raw prompt."
         )
 
@@ -131,6 +133,26 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.kill()
 
 
+def plain_data(value: Any) -> Any:
+    """A copy made of JSON's types alone, as a template would see it."""
+    return json.loads(_as_json(value))
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TomlmError(f"Messages, tools and template arguments must be plain JSON data: {error}.") from None
+
+
+def require_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise TomlmError("A chat is a list of one or more messages, such as [{'role': 'user', 'content': 'Hello'}].")
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise TomlmError(f"Message {index} has no role. Write it as {{'role': 'user', 'content': 'Hello'}}.")
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
@@ -146,12 +168,9 @@ def _tidy(messages: Sequence[Message], keep_null_content: bool) -> list[dict[str
 
     Some templates show a message's tool calls only if its content is null, so for them that one null stays.
     """
-    if not isinstance(messages, list | tuple) or not messages:
-        raise TomlmError("A chat is a list of one or more messages, such as [{'role': 'user', 'content': 'Hello'}].")
+    require_messages(messages)
     tidied = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise TomlmError(f"Message {index} has no role. Write it as {{'role': 'user', 'content': 'Hello'}}.")
+    for message in messages:
         fields = {key: value for key, value in message.items() if value is not None}
         if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
             fields = {"thinking": reasoning[0], **fields, "reasoning_content": reasoning[0]}

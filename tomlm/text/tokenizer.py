@@ -41,7 +41,8 @@ class Tokenizer:
         self._byte_level = self._spell(["a", "Ġ", "a"]) == "a a"
         self._byte_fallback = self._spell(["a", "<0x62>", "a"]) == "aba"
         self._bytes: dict[int, bytes] = {}
-        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self._special_texts = {id: token.content for id, token in self._added.items() if token.special}
+        self.special_ids = frozenset(self._special_texts)
         self.size: int = max(self.vocabulary.values(), default=-1) + 1
 
     @property
@@ -70,6 +71,10 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         id: int | None = self._backend.token_to_id(token)
         return id
+
+    def special_tokens_in(self, text: str) -> dict[int, str]:
+        """The special tokens that this text spells, by id."""
+        return {id: token for id, token in self._special_texts.items() if token in text}
 
     def token_bytes(self, id: int) -> bytes:
         """The bytes that a token stands for, or none for an id that the tokenizer lacks."""

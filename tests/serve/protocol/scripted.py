@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from tests.support_text import CHATML, EOS, byte_tokenizer, frontend_over, write_tokenizer
-from tomlm.chat.chat_format import shipped_formats
+from tomlm.chat.chat_format import read_format, shipped_formats
 from tomlm.runtime.request import Token, Update
 from tomlm.serve.protocol import Service
 from tomlm.text.assets import TextAssets
+
+SPECIAL = r'<[|｜][\w▁"]+[|｜]>|<\|\w+>|<\w+\|>|\[/?[A-Z_]+\]|｜DSML｜|</?seed:think>'
 
 
 class ScriptedEngine:
@@ -29,6 +31,7 @@ class ScriptedEngine:
         self.script, self.error, self.request, self._pending = None, None, None, []
         self.by_token = False
         self.cancelled = 0
+        self.closings = []
 
     def submit(self, request, listener):
         self.request = request
@@ -58,20 +61,24 @@ class ScriptedEngine:
             allowed = np.flatnonzero(np.unpackbits(grammar.allowed().view(np.uint8), bitorder="little")).tolist()
             # Where any text may come, the only way on might be to spell out a closing tag.
             text = bytes(id for id in ids if id < 128)
-            begun = text[text.rfind(b"\n") :] if b"\n" in text[-14:] else b""
-            closing = b"\n</parameter>\n"
-            following = closing[len(begun)] if closing.startswith(begun) and begun != closing else closing[0]
-            weights = [300 if id >= 248 or id == following else 30 if id in b'"}],' else 1 for id in allowed]
+            following = dict(sorted((_next_byte(text, closing) for closing in self.closings), key=lambda x: x[1]))
+            weights = [following.get(id, 300 if id >= 248 else 30 if id in b'"}],)' else 1) for id in allowed]
             ids += chance.choices(allowed, weights)
             grammar.advance(ids[-1])
         return ids
+
+
+def _next_byte(text, closing):
+    """The byte that would spell more of `closing`, and its weight."""
+    spelt = max(count for count in range(len(closing)) if text.endswith(closing[:count]))
+    return closing[spelt], 5000 if spelt else 300
 
 
 @functools.cache
 def _assets(template):
     written = "".join(path.read_text(encoding="utf-8") for path in shipped_formats().values())
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens(sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>", written))))
+    tokenizer.add_special_tokens(sorted(set(re.findall(SPECIAL, written))))
     if isinstance(template, tuple):
         template = [{"name": name, "template": source} for name, source in template]
     with tempfile.TemporaryDirectory() as name:
@@ -84,6 +91,12 @@ def scripted(script=None, template=CHATML, chat_format=None):
     assets = _assets(template)
     engine = ScriptedEngine(assets.tokenizer.size)
     engine.script = None if script is None else assets.tokenizer.encode(script)
+    if chat_format:
+        form = read_format(chat_format)
+        closers = [pattern.partition("{text}")[2] for pattern in (form.argument or "", *form.reasoning[:1])]
+        closers.append(form.call_frame[1])
+        engine.closings = [bytes(byte for byte in closer.encode() if byte < 128) for closer in closers if closer]
+        engine.closings = [closing.replace(b"DSML", b"") for closing in engine.closings if closing]
     return Service(frontend_over(engine, assets, "scripted"), chat_format=chat_format)
 
 

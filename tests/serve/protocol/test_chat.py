@@ -6,7 +6,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.serve.protocol.scripted import chat, prompt, scripted
-from tests.support_text import CHATML
+from tests.support_text import BOS, CHATML, EOS
 from tomlm.chat.chat_format import shipped_formats
 from tomlm.core.errors import TomlmError
 from tomlm.serve.protocol import RequestError, error_body
@@ -29,10 +29,12 @@ HISTORY = [
 # As DeepSeek's do, it shows calls only beside a null content, joins arguments as a string, and never lists the tools.
 STRING_TEMPLATE = (
     "{% for message in messages %}{% if message.content is none %}{% for c in message.tool_calls %}"
-    "{{ '<｜tool▁calls▁begin｜>' + c.function.name + c.function.arguments }}{% endfor %}"
+    "{{ '<｜tool▁call▁begin｜>' + c.function.name + '<｜tool▁sep｜>' + c.function.arguments }}{% endfor %}"
     "{% else %}[{{ message.content }}]{% endif %}{% endfor %}"
 )
-THINKING_TEMPLATE = CHATML + "{# <think> <|channel|>analysis<|message|> #}"
+THINKING_TEMPLATE = CHATML + "{# <think> <|channel|>analysis<|message|> <channel|> [THINK] <|END_THINKING|> #}"
+KINDS = ("qwen", "qwen_xml", "llama3", "gpt_oss", "gemma4", "mistral_v11", "lfm2", "command_r", "deepseek_v4")
+"""One format for each way of writing a call."""
 
 
 def streamed(service, by_token, **fields):
@@ -91,7 +93,7 @@ def test_a_template_that_takes_a_mapping():
 
 def test_a_template_that_takes_a_string():
     chat(service := scripted("", STRING_TEMPLATE), messages=HISTORY)
-    assert prompt(service) == '[Hi]<｜tool▁calls▁begin｜>weather{"city":"Nîmes"}[Sunny]'
+    assert prompt(service) == '[Hi]<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city":"Nîmes"}[Sunny]'
 
 
 @pytest.mark.reference
@@ -114,11 +116,6 @@ def test_tools_reach_a_template_that_would_drop_them():
     assert "<｜tool▁call▁begin｜>FUNCTION<｜tool▁sep｜>" in prompt(service)
 
 
-def test_tools_are_refused_without_a_format():
-    with pytest.raises(RequestError, match="--chat-format"):
-        chat(scripted("", "{{ messages[0].content }}"), tools=[NOW])
-
-
 def test_tool_choice_none_hides_the_tools():
     chat(service := scripted(""), tools=[WEATHER], tool_choice="none")
     assert "weather" not in prompt(service)
@@ -129,7 +126,9 @@ def test_reasoning_that_the_template_opens_is_not_content():
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes.")
 
 
-@pytest.mark.parametrize("chat_format", shipped_formats())
+@pytest.mark.parametrize(
+    "chat_format", [pytest.param(name, marks=() if name in KINDS else pytest.mark.full) for name in shipped_formats()]
+)
 @pytest.mark.parametrize(
     "demand",
     [
@@ -160,7 +159,7 @@ def test_whatever_the_grammar_allows_parses_and_validates(chat_format, demand):
 
 
 def only_argument(service, schema, **fields):
-    parameters = {"properties": {"a": schema}, "required": ["a"]}
+    parameters = {"properties": {"a": schema}, "required": ["a"], "$defs": {"Size": {"enum": ["12", "14"]}}}
     reply = chat(service, tools=[NOW | {"function": {"name": "f", "parameters": parameters}}], **fields)
     return json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"])["a"]
 
@@ -174,6 +173,12 @@ def only_argument(service, schema, **fields):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"enum": ["None", None]}, "None", "None"),
         ({"enum": ["all", 1]}, "1", 1),
+        ({"$ref": "#/$defs/Size"}, "12", "12"),
+        ({"anyOf": [{"allOf": [{"$ref": "#/$defs/Size"}]}, {"type": "null"}]}, "14", "14"),
+        ({"const": "1"}, "1", "1"),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({"type": "object"}, "{'k': [True, None]}", {"k": [True, None]}),
+        ({"type": ["string", "array"]}, '["a"]', ["a"]),
     ],
 )
 def test_an_unquoted_argument_is_a_string_only_if_its_schema_says_so(schema, text, value):
@@ -187,16 +192,73 @@ def test_an_optional_enum_is_enforced_on_an_unquoted_argument():
     assert {only_argument(service, schema, tool_choice="required", seed=seed) for seed in range(16)} == {"C", "F", None}
 
 
+@pytest.mark.parametrize("chat_format", ["qwen", "qwen_xml", "gemma4"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"a": {"type": "array", "items": {"type": "integer"}, "maxItems": 2, "uniqueItems": True}}},
+        {"properties": {"a": {"$ref": "#/nowhere"}}},
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(chat_format, parameters):
+    service, function = scripted(None, chat_format=chat_format), {"name": "f", "parameters": parameters}
+    reply = chat(service, tools=[NOW | {"function": function}], tool_choice="required", seed=0)
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
+    if chat_format == "qwen":
+        with pytest.raises(TomlmError, match="cannot be enforced"):
+            chat(service, tools=[NOW | {"function": function | {"strict": True}}])
+
+
+@pytest.mark.parametrize("chat_format", ["qwen", "qwen_xml"])
+def test_a_format_that_only_labels_a_string_is_served(chat_format):
+    parameters = {"properties": {"a": {"type": "string", "format": "path"}}, "required": ["a"]}
+    tool = NOW | {"function": {"name": "f", "parameters": parameters, "strict": True}}
+    reply = chat(scripted(None, chat_format=chat_format), tools=[tool], tool_choice="required", seed=0)
+    assert json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]).keys() >= {"a"}
+
+
 def test_a_rule_across_unquoted_arguments_is_refused():
-    tool = NOW | {"function": {"name": "f", "parameters": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}}}
+    function = {"name": "f", "parameters": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "strict": True}
     with pytest.raises(RequestError, match="'anyOf' cannot be enforced"):
-        chat(scripted("", chat_format="qwen_xml"), tools=[tool], tool_choice="required")
+        chat(scripted("", chat_format="qwen_xml"), tools=[NOW | {"function": function}])
 
 
-def test_history_is_checked_against_the_template_that_will_show_it():
-    service = scripted("", (("default", "{{ messages[0].content }}"), ("tool_use", CHATML)))
-    with pytest.raises(RequestError, match="cannot show earlier tool calls"):
-        chat(service, messages=HISTORY, tools=[WEATHER], tool_choice="none")
+@pytest.mark.parametrize(
+    ("chat_format", "script"),
+    [
+        ("functionary", 'So <b> <function=weather>{"unit": "C", "days": 1}</function>'),
+        ("qwen_xml", "So <function=weather>\n<parameter=unit>\nC\n</parameter>\n<parameter=days>\n1\n</parameter>\n"
+         "</function>\n</tool_call>"),
+        ("gemma4", 'So<|tool_call>call:weather{city:<|"|>a}<|"|>,days:1,unit:<|"|>C<|"|>}<tool_call|>'),
+        ("lfm2", 'So<|tool_call_start|>[weather(unit="C", days=1), weather(unit="F", days=2)]<|tool_call_end|>'),
+        ("deepseek_v4", 'So <b>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
+         '<｜DSML｜parameter name="unit" string="true">C</｜DSML｜parameter>\n'
+         '<｜DSML｜parameter name="days" string="false">1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'),
+    ],
+)  # fmt: skip
+def test_a_strict_tool_may_be_called_after_text(chat_format, script):
+    service = scripted(script, chat_format=chat_format)
+    reply = chat(service, tools=[WEATHER | {"function": WEATHER["function"] | {"strict": True}}])
+    assert reply["choices"][0]["finish_reason"] == "tool_calls"
+    grammar = service.frontend.engine.request.new_grammar()
+    for token in (*service.frontend.engine.script, EOS):
+        grammar.advance(token)  # This raises at a token that the grammar does not allow.
+
+
+def test_history_is_fitted_to_the_template_that_will_show_it():
+    plain = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
+    chat(service := scripted("", (("default", plain), ("tool_use", CHATML))), messages=HISTORY)
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city":"Nîmes"}}\n</tool_call>'
+    assert prompt(service) == f"[Hi][{call}][Sunny]"
+
+
+def test_special_tokens_and_token_ids_are_returned_when_asked_for():
+    service = scripted("a<s>")
+    assert chat(service)["choices"][0]["message"]["content"] == "a"
+    choice = chat(service, skip_special_tokens=False, return_token_ids=True)["choices"][0]
+    assert (choice["message"]["content"], choice["token_ids"]) == ("a<s>", [97, BOS, EOS])
+    chunks = streamed(service, True, return_token_ids=True)
+    assert [id for chunk in chunks for id in getattr(chunk.choices[0], "token_ids", ())] == [97, BOS, EOS]
 
 
 def test_two_reasoning_efforts_are_refused():
@@ -213,10 +275,8 @@ def test_two_reasoning_efforts_are_refused():
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "only text"),
         ({"messages": [{"role": "user"}]}, "needs content"),
         ({"messages": []}, "at least 1"),
-        ({"messages": [HISTORY[1] | {"tool_calls": [CALL | {"function": {"name": "f", "arguments": "["}}]}]}, "object"),
         ({"adapter": "/somewhere"}, "'adapter' is not supported"),
         ({"audio": {"voice": "alloy"}}, "'audio' is not supported"),
-        ({"store": True}, "store"),
         ({"reasoning_effort": "high"}, "no reasoning_effort"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),

@@ -48,7 +48,7 @@ def run(
     if api_key is None and ANY_ORIGIN in origins:
         logger.warning("Any page that you visit can use this server. Name its origin, or guard it with --api-key.")
     if service.frontend.has_chat_template:
-        logger.info("Chat format: %s", service.chat_format or "none fits the template, so tools are refused")
+        logger.info("Chat format: %s", service.chat_format or "none, since the model has no chat template")
     service.frontend.engine.warm_up()
 
     config = configure(create_app(service, api_key=api_key, max_requests=max_requests, origins=origins), server)

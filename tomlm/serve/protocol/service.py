@@ -8,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from tomlm.chat.chat_format import detect_format, read_format
+from tomlm.chat.style import ChatStyle
 from tomlm.core.errors import TomlmError
 from tomlm.decide import Decider
 from tomlm.frontend import ContextLengthError, Frontend
@@ -58,10 +58,10 @@ class Service:
             raise TomlmError(f"An adapter has the model's own name, '{self.name}'. Give it another.")
         for folder in self._adapters.values():
             frontend.adapter(folder)
-        if chat_format is None and frontend.has_chat_template:
-            chat_format = detect_format(frontend.chat_template.tool_source)
-        self.chat_format = chat_format
-        self._form = None if chat_format is None else read_format(chat_format)
+        self._style: ChatStyle | None = None
+        if frontend.has_chat_template:
+            self._style = ChatStyle(frontend.chat_template, chat_format) if chat_format else frontend.chat_style
+        self.chat_format = self._style.name if self._style else None
         self.responses = ResponseStore() if keeps_responses else ResponseStore(max_bytes=0)
         self._created = int(time.time())
         self._deciders = ThreadPoolExecutor(_DECIDE_THREADS, thread_name_prefix="tomlm-decide")
@@ -125,11 +125,11 @@ class Service:
 
     def _open_chat(self, body: Any) -> Exchange:
         chat = ChatBody.parse(body)
-        return open_chat(self.frontend, *self._target(chat), chat, body.get("tools"), self._form)
+        return open_chat(self.frontend, *self._target(chat), chat, body.get("tools"), self._style)
 
     @functools.cached_property
     def _thinking(self) -> ThinkingSwitch:
-        return ThinkingSwitch.of(self.frontend, self._form)
+        return ThinkingSwitch.of(self._style or self.frontend.chat_style)
 
     def _decide(self, body: DecideBody) -> Future[Json]:
         name, adapter = self._target(body)

@@ -9,8 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from tomlm.chat.chat_format import ChatFormat
-from tomlm.chat.patterns import Pattern
+from tomlm.chat.style import ChatStyle
 from tomlm.completion import Completion
 from tomlm.frontend import Frontend
 from tomlm.serve.protocol.bodies import Body
@@ -84,10 +83,8 @@ class ThinkingSwitch:
     """The template argument that does it, if there is one."""
 
     @classmethod
-    def of(cls, frontend: Frontend, form: ChatFormat | None) -> Self:
-        template = frontend.chat_template
-        openers = [Pattern.parse(pattern).opener.text.strip() for pattern in form.reasoning] if form else []
-        reasons = any(opener in template.source for opener in openers)
+    def of(cls, style: ChatStyle) -> Self:
+        template, reasons = style.template, style.may_reason
         if template.reads("enable_thinking"):
             return cls(reasons, "enable_thinking")
         return cls(reasons, "thinking" if _TESTS_THINKING.search(template.source) else None)

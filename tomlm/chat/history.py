@@ -1,0 +1,166 @@
+"""Put messages in the form that a chat template takes, so that it neither drops nor refuses any of them."""
+
+import functools
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tomlm.chat.chat_format import ChatFormat
+from tomlm.chat.patterns import Pattern
+from tomlm.chat.probe import CallForm, TemplateProbe
+from tomlm.chat.writing import PastCall, write_calls
+from tomlm.core.errors import TomlmError
+
+Turn = dict[str, Any]
+_RECAST = "recast as user"
+"""The role of a message whose own role the template lacks, until it joins the user messages next to it."""
+
+
+def has_calls(messages: Sequence[Turn]) -> bool:
+    return any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+
+
+def fit_calls(messages: Sequence[Turn], form: ChatFormat, way: CallForm | None, probe: TemplateProbe) -> list[Turn]:
+    """Hand calls to the template in its own `way`, or with none, write them into the content. Likewise results."""
+    turns = _with_past_calls(messages)
+    has_several = any(len(turn.get("tool_calls", ())) > 1 for turn in turns)
+    if has_several and not (form.parallel_calls and (way is None or probe.shows_two_calls(way))):
+        turns = list(_one_call_a_turn(turns))
+    ids: dict[Any, str] = {}
+    fitted = []
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            ids |= {call.id: way.call_id(call) for call in calls} if way else {}
+            fitted.append(_call_turn(turn, calls, form, way, probe))
+        elif turn["role"] != "tool":
+            fitted.append(turn)
+        elif not probe.shows_results(way):
+            content = turn.get("content") or ""
+            result = _text(content) if isinstance(content, str) or _is_parts(content) else _dumps(content)
+            fitted.append({"role": _RECAST, "content": Pattern.parse(form.history.result).write(result)})
+        elif isinstance(id := turn.get("tool_call_id"), str) and id in ids:
+            fitted.append(turn | {"tool_call_id": ids[id]})
+        else:
+            fitted.append(turn)
+    return fitted
+
+
+def fit_roles(messages: Sequence[Turn], probe: TemplateProbe) -> list[Turn]:
+    """Show a developer message as a system message, and a system message as the user's, where the template must."""
+    shows_first = functools.partial(probe.shows_first, user_is_last=messages[-1]["role"] in ("user", _RECAST))
+    fitted: list[Turn] = []
+    for message in messages:
+        role = message["role"]
+        shows = probe.shows_later if fitted else shows_first
+        if role == "developer" and not ("developer" in probe.source and shows(role)):
+            role = "system"
+        if role == "system" and not shows(role):
+            if len(fitted) == 1 and fitted[0]["role"] in ("system", "developer"):
+                fitted[0] = fitted[0] | {"content": joined(fitted[0].get("content"), message.get("content"))}
+                continue
+            role = _RECAST
+        is_unknown = role not in ("system", "developer", "user", "assistant", "tool", _RECAST)
+        if is_unknown and role not in probe.source and probe.drops(role):
+            raise TomlmError(
+                f"The chat template leaves out the role {role!r:.80}. Use system, user, assistant or tool."
+            )
+        fitted.append(message | {"role": role})
+    return _join_recast(fitted)
+
+
+def joined(first: Any, second: Any, separator: str = "\n\n") -> Any:
+    """Two contents as one. Each is a string, a list of parts, or nothing."""
+    if not first or not second:
+        return first or second or ""
+    if isinstance(first, str) and isinstance(second, str):
+        return first + separator + second
+    return [*_parts(first), *_parts(separator), *_parts(second)]
+
+
+def _join_recast(messages: Sequence[Turn]) -> list[Turn]:
+    """Make one user message of each recast one and its neighbours, since many templates want roles to alternate."""
+    fitted: list[Turn] = []
+    for _, group in itertools.groupby(messages, lambda message: message["role"] in ("user", _RECAST)):
+        run = list(group)
+        if any(message["role"] == _RECAST for message in run):
+            content = ""
+            for message in run:
+                content = joined(content, message.get("content"))
+            run = [{"role": "user", "content": content}]
+        fitted += run
+    return fitted
+
+
+def _with_past_calls(messages: Sequence[Turn]) -> list[Turn]:
+    indices = itertools.count()
+    turns = []
+    for message in messages:
+        turn = dict(message)
+        if calls := turn.pop("tool_calls", None):
+            turn["tool_calls"] = [_past_call(call, next(indices)) for call in calls]
+        turns.append(turn)
+    return turns
+
+
+def _past_call(call: Any, index: int) -> PastCall:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise TomlmError("A tool call is {'id': ..., 'function': {'name': ..., 'arguments': ...}}. Give it a name.")
+    given = function.get("arguments") or {}
+    text = given if isinstance(given, str) else _dumps(given)
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):  # The model wrote these itself, and can correct them only if it sees them.
+        arguments = {"malformed_arguments": text}
+    return PastCall(str(call.get("id") or f"call{index:05}"), index, function["name"], arguments, text)
+
+
+def _one_call_a_turn(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Give each call an assistant message of its own, followed by its result."""
+    waiting = list(turns)
+    while waiting:
+        turn = waiting.pop(0)
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
+            yield turn
+            continue
+        results = list(itertools.takewhile(lambda later: later["role"] == "tool", waiting))
+        del waiting[: len(results)]
+        for call in calls:
+            yield (turn if call is calls[0] else {"role": "assistant"}) | {"tool_calls": [call]}
+            own = [result for result in results if result.get("tool_call_id") in (call.id, None)]
+            if own:
+                results.remove(own[0])
+                yield own[0]
+        yield from results
+
+
+def _call_turn(
+    turn: Turn, calls: Sequence[PastCall], form: ChatFormat, way: CallForm | None, probe: TemplateProbe
+) -> Turn:
+    content, reasoning = turn.get("content"), turn.get("reasoning_content")
+    if way is None or (content and not probe.shows_calls_beside_content(way)):
+        others = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return others | {"content": joined(content, write_calls(form, calls), "\n")}
+    if form.history.content_as_reasoning and content and reasoning:
+        turn, content = turn | {"reasoning_content": f"{reasoning}\n\n{_text(content)}"}, ""
+    return turn | way.fields(calls, content)
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content)
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _text(content: Any) -> str:
+    return "\n".join(str(part["text"]) for part in content) if _is_parts(content) else str(content)
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
