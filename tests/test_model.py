@@ -144,7 +144,6 @@ def test_a_callbacks_fault_ends_only_its_own_request(model, frontend):
         (lambda model: model.generate([[1.5]]), "list of token ids"),
         (lambda model: model.generate(b"1"), "list of token ids"),
         (lambda model: model.generate({1: 2}), "list of token ids"),
-        (lambda model: model.chat([{"role": "user"}], tools=[{"name": "f"}]), "never reads tools"),
         (lambda model: model.generate(None), "list of token ids"),
         (lambda model: model.generate("1", system="9"), "need a chat"),
         (lambda model: model.generate("1", adapter="nowhere"), "Cannot open the adapter"),

@@ -1,3 +1,6 @@
+import hashlib
+import json
+
 import pytest
 
 from tomlm.chat.chat_format import read_format
@@ -34,3 +37,10 @@ def test_a_bad_format_is_explained(tmp_path, text, message):
 def test_an_unknown_name_gets_a_suggestion():
     with pytest.raises(TomlmError, match="Did you mean 'gpt_oss'"):
         read_format("gpt-oss")
+
+
+def test_the_released_formats_are_what_the_notes_of_older_jobs_hashed():
+    names = ("deepseek_v3", "deepseek_v3_1", "gpt_oss", "llama3", "qwen", "qwen_xml")
+    noted = json.dumps([read_format(name).model_dump(exclude_unset=True) for name in names])
+    released = "a5cd6080fa79c58841c7d74c067173a3a228c71b1d3a375f18065afa32c0a217"
+    assert hashlib.sha256(noted.encode()).hexdigest() == released

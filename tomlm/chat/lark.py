@@ -61,8 +61,10 @@ class LarkWriter:
 
     def text_until(self, closer: str) -> str:
         """Any text and then `closer`."""
-        has_special = any(text in closer for text in self._special)
-        return self.text_then(closer.lstrip() if has_special else closer, ANY)
+        if not any(text in closer for text in self._special):
+            return self.text_then(closer, ANY)
+        # The parser reads text, so it would take ordinary tokens that spell the closer for the closer itself.
+        return self.text_then(closer.lstrip(), self.terminal(text_without([closer])))
 
     def text_then(self, marker: str, text: str) -> str:
         """The terminal `text` and then `marker`. Text ends at a special token, but must be told to at plain text."""
@@ -73,6 +75,13 @@ class LarkWriter:
         if others and others[0] in self._special:
             return f"{self.terminal(f'{text} {quoted(plain)}')} {rest}"
         return f"{self.rule(f'{text} {quoted(plain)}', '[lazy]')} {rest}"
+
+
+def text_without(markers: Collection[str]) -> str:
+    """A terminal's body: any text that holds none of these markers, however they are spaced."""
+    spaced = (r"\s*".join(map(re.escape, "".join(marker.split()))) for marker in markers)
+    any_marker = "|".join(spaced).replace("/", r"\/")
+    return f"{ANY} & ~/(?s:.*)({any_marker})(?s:.*)/"
 
 
 def quoted(text: str) -> str:

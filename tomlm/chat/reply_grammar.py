@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import logging
-import re
 from collections.abc import Callable, Collection, Mapping
 
 from tomlm.chat.argument_grammar import ArgumentRules, UnenforceableError
 from tomlm.chat.chat_format import ChatFormat
-from tomlm.chat.lark import ANY, LarkWriter
+from tomlm.chat.lark import LarkWriter, text_without
 from tomlm.chat.patterns import SLOT, Pattern
 from tomlm.chat.schemas import Schema, properties, rewrite, shape_only, without_labels
 from tomlm.core.errors import TomlmError
@@ -58,12 +57,6 @@ def reply_grammar(
     return compiled(dataclasses.replace(demand, tools=tools))
 
 
-def _however_spaced(text: str) -> str:
-    """A Lark regular expression for this text with any white space between its characters."""
-    characters = "".join(text.split())
-    return r"\s*".join(map(re.escape, characters)).replace("/", r"\/")
-
-
 def _lead(text: str) -> str:
     """The literal text before the first slot."""
     return SLOT.split(text)[0]
@@ -98,8 +91,7 @@ class _ReplyRules:
         openers = [_lead(pattern.opener.text) for pattern in patterns]
         if demand.schema is None:
             # Free text must not hold what the parser would take for a call.
-            any_opener = "|".join(map(_however_spaced, openers))
-            body = self._lark.terminal(f"{ANY} & ~/(?s:.*)({any_opener})(?s:.*)/", "TEXT")
+            body = self._lark.terminal(text_without(openers), "TEXT")
         elif demand.tools and openers[0].startswith("{"):
             raise UnenforceableError(
                 "This model writes tool calls as plain JSON, so it cannot take tools and response_format together. "

@@ -67,7 +67,11 @@ class ChatStyle:
         return any(Pattern.parse(pattern).opener.text.strip() in sources for pattern in self.form.reasoning)
 
     def render(
-        self, messages: Sequence[Message], tools: Tools | None = None, add_generation_prompt: bool = True, **args: Any
+        self,
+        messages: Sequence[Message],
+        tools: Tools | None = None,
+        add_generation_prompt: bool = True,
+        **template_args: Any,
     ) -> str:
         """As `ChatTemplate.render`, but what the template has no place for is put where it does have one."""
         require_messages(messages)
@@ -76,7 +80,7 @@ class ChatStyle:
         for offered, menu in self._ways_to_offer(tools):
             try:
                 fitted = self._fit(turns, self._probe if offered is None else self._tool_probe, menu)
-                return self.template.render(fitted, offered, add_generation_prompt, **args)
+                return self.template.render(fitted, offered, add_generation_prompt, **template_args)
             except TemplateLimitError:
                 raise
             except TomlmError as fault:

@@ -67,9 +67,10 @@ class Frontend:
             if messages[0].get("role") == "system":
                 raise TomlmError("The chat already starts with a system message. Leave out the system option.")
             messages = [{"role": "system", "content": options.system}, *messages]
+        style = style or self.chat_style
         opens_reply = not options.continue_final_message and options.add_generation_prompt is not False
         render = functools.partial(
-            (style or self.chat_style).render,
+            style.render,
             tools=tools,
             add_generation_prompt=opens_reply,
             **options.chat_template_kwargs,

@@ -54,8 +54,9 @@ class PreparedTurn:
         reasoning, content, calls = gather(self.new_parser().feed(text, last=True))
         for token in self.markup_tokens:
             text = text.replace(token, "")
+        fields: dict[str, Any] = vars(completion) | {"text": text}
         return ChatReply(
-            **vars(completion) | {"text": text},
+            **fields,
             content=content,
             reasoning=reasoning or None,
             tool_calls=[Call(new_call_id(), name, _object_or_none(arguments), arguments) for name, arguments in calls],

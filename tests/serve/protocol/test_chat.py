@@ -233,7 +233,8 @@ def test_a_rule_across_unquoted_arguments_is_refused():
         ("lfm2", 'So<|tool_call_start|>[weather(unit="C", days=1), weather(unit="F", days=2)]<|tool_call_end|>'),
         ("deepseek_v4", 'So <b>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
          '<｜DSML｜parameter name="unit" string="true">C</｜DSML｜parameter>\n'
-         '<｜DSML｜parameter name="days" string="false">1</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'),
+         '<｜DSML｜parameter name="days" string="false">1</｜DSML｜parameter>\n'
+         '</｜DSML｜invoke>\n</｜DSML｜tool_calls>'),
     ],
 )  # fmt: skip
 def test_a_strict_tool_may_be_called_after_text(chat_format, script):

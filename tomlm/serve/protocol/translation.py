@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, Field
 
 from tomlm.chat.style import ChatStyle
 from tomlm.completion import Completion
-from tomlm.frontend import Frontend
 from tomlm.serve.protocol.bodies import Body
 from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.exchange import Exchange, Json
