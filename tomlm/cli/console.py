@@ -38,6 +38,10 @@ class _Notices(logging.Handler):
             stderr.print(self.format(record), style="dim", markup=False)
 
 
+def show_error(message: str) -> None:
+    stderr.print(f"error: {message}", style="red", markup=False)
+
+
 def show_notices() -> None:
     logger = logging.getLogger("tomlm")
     if not any(isinstance(handler, _Notices) for handler in logger.handlers):
