@@ -60,6 +60,8 @@ class Request:
     prompt_logprobs: bool = False
     adapter: Adapter | None = None
     new_grammar: Callable[[], Grammar] | None = None
+    min_new_tokens: int = 0
+    """No stop id is sampled until there are this many tokens, unless a grammar allows nothing else."""
 
 
 @dataclasses.dataclass(slots=True)  # A frozen class is slower to make, and each step makes one for every row.

@@ -14,6 +14,7 @@ def check_request(request: Request, manifest: Manifest, max_context: int) -> Non
         raise TomlmError("The prompt is empty. Give at least one token.")
     ranges = {
         "max_new_tokens": (request.max_new_tokens, 0, math.inf),
+        "min_new_tokens": (request.min_new_tokens, 0, math.inf),
         "n": (request.n, 1, math.inf),
         "top_logprobs": (request.top_logprobs, 0, MAX_TOP_LOGPROBS),
         "temperature": (sampling.temperature, 0, math.inf),

@@ -9,6 +9,7 @@ import jax
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.runtime.execute import count_table, in_place, step
+from tomlm.runtime.execute.cache_misses import calling_on_miss
 from tomlm.runtime.execute.placement import Placement, Progress
 
 
@@ -68,7 +69,8 @@ class Executables:
     def __getitem__(self, key: Hashable) -> jax.stages.Compiled:
         program = self._compiled.get(key)
         if program is None:
-            program = self._finish(key, lambda: self._placement.compile(self._recipes[key].lower()))
+            announce = functools.partial(self._announce, key, "Compiling")
+            program = self._finish(key, "Preparing", lambda: self._compile(self._recipes[key].lower(), announce))
         return program
 
     def compile_all(self, threads: int, reads: bool) -> None:
@@ -77,16 +79,24 @@ class Executables:
         keys = [key for key in self._recipes if key not in self._compiled and (reads or key != "read")]
         with concurrent.futures.ThreadPoolExecutor(threads, "tomlm-compile") as pool:
             futures = {}
+            missed: set[Hashable] = set()
             for index, key in enumerate(keys):
                 self._progress("Tracing programs", index, len(keys))
-                futures[key] = pool.submit(self._placement.compile, self._recipes[key].lower())
+                futures[key] = pool.submit(self._compile, self._recipes[key].lower(), functools.partial(missed.add, key))
             self._progress("Tracing programs", len(keys), len(keys))
             for key, future in futures.items():
-                self._finish(key, future.result)
+                self._finish(key, "Compiling" if key in missed else "Preparing", future.result)
 
-    def _finish(self, key: Hashable, wait: Callable[[], jax.stages.Compiled]) -> jax.stages.Compiled:
-        stage = f"Compiling {self._recipes[key].description}"
-        self._progress(stage, 0, 1)
+    def _compile(self, lowered: jax.stages.Lowered, on_cache_miss: Callable[[], object]) -> jax.stages.Compiled:
+        with calling_on_miss(on_cache_miss):
+            return self._placement.compile(lowered)
+
+    def _finish(self, key: Hashable, verb: str, wait: Callable[[], jax.stages.Compiled]) -> jax.stages.Compiled:
+        self._announce(key, verb)
         program = self._compiled[key] = wait()
-        self._progress(stage, 1, 1)
+        self._announce(key, verb, done=1)
         return program
+
+    def _announce(self, key: Hashable, verb: str, done: int = 0) -> None:
+        """Report progress. A program is "Compiling" only once the compilation cache is known not to hold it."""
+        self._progress(f"{verb} {self._recipes[key].description}", done, 1)

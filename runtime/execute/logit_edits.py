@@ -30,9 +30,10 @@ def neutral_edits(shapes: LogitEdits) -> LogitEdits:
 
 def with_host_edits(edits: LogitEdits, step: ScheduledStep, grammar_masks: GrammarMasks) -> LogitEdits:
     """Replace the neutral masks or biases, which stay on the device, only if some row of the step needs its own."""
-    if not (step.is_masked or step.has_biases):
+    has_masks = step.is_masked or step.bans_stops
+    if not (has_masks or step.has_biases):
         return edits
-    if step.is_masked:
+    if has_masks:
         edits = edits._replace(allowed=_all_allowed(edits))
     if step.has_biases:
         edits = edits._replace(biases=_no_biases(edits))
@@ -46,6 +47,8 @@ def with_host_edits(edits: LogitEdits, step: ScheduledStep, grammar_masks: Gramm
             _write_grammar_masks(edits.allowed[rows], grammar_masks[chunk.item])
         if sampler.no_repeat_ngram_size:
             _ban_repeats(edits.allowed[rows], chunk, sampler.no_repeat_ngram_size)
+        if chunk.total_length < sampler.min_length:
+            _ban_stops(edits.allowed[rows][: sampler.min_length - chunk.total_length], sampler.stop_ids)
         if sampler.biases is not None:
             edits.biases[rows, :, : sampler.biases.shape[1]] = sampler.biases
     return edits
@@ -65,12 +68,24 @@ def _write_grammar_masks(allowed: UInt32[np.ndarray, "rows words"], masks: list[
         row[: len(mask)] = mask[: len(row)]
 
 
+def _ban_stops(allowed: UInt32[np.ndarray, "rows words"], stop_ids: frozenset[int]) -> None:
+    """A row that allows nothing else keeps its stop ids, since its grammar has no more to say."""
+    for row in allowed:
+        others = row.copy()
+        _ban(others, np.array(list(stop_ids)))
+        if others.any():
+            row[:] = others
+
+
+def _ban(allowed: UInt32[np.ndarray, " words"], tokens: Int[np.ndarray, " banned"]) -> None:
+    tokens = tokens[tokens < 32 * len(allowed)]
+    np.bitwise_and.at(allowed, tokens // 32, ~(1 << (tokens % 32)).astype(np.uint32))
+
+
 def _ban_repeats(allowed: UInt32[np.ndarray, "rows words"], chunk: Chunk, size: int) -> None:
     tokens = np.array(chunk.history + chunk.draft)
     for drafted, row in enumerate(allowed):
-        banned = _completing_a_repeat(tokens[: len(chunk.history) + drafted], size)
-        banned = banned[banned < 32 * len(row)]
-        np.bitwise_and.at(row, banned // 32, ~(1 << (banned % 32)).astype(np.uint32))
+        _ban(row, _completing_a_repeat(tokens[: len(chunk.history) + drafted], size))
 
 
 def _completing_a_repeat(history: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " banned"]:

@@ -54,7 +54,10 @@ class Policy:
             return 1
         generated = running[0].length - len(running[0].item.prompt)
         # Bursts start short, so that the first words appear at once.
-        return max(min(self._longest_burst, self.max_tokens, generated), 1)
+        burst = max(min(self._longest_burst, self.max_tokens, generated), 1)
+        # All of a burst's tokens share one mask, so it must end where stop ids become allowed.
+        too_short_by = sampler.min_length - running[0].length
+        return min(burst, too_short_by) if too_short_by > 0 else burst
 
     def bucket(self, tokens: int, rows: int, can_decode: bool) -> Bucket:
         """The smallest bucket that holds the step, from the decode program if that can run it."""

@@ -20,6 +20,8 @@ class SamplerState:
     biases: Int32[np.ndarray, "2 biases"] | None
     """The tokens of `logit_bias` and the bits of their biases, if there are any."""
     stop_ids: frozenset[int]
+    min_length: int
+    """No stop id may follow fewer tokens than this, prompt included."""
     top_logprobs: int
     no_repeat_ngram_size: int
     has_penalty: bool
@@ -42,6 +44,7 @@ class SamplerState:
             settings=settings.tobytes(),
             biases=np.array([list(biases), _float_bits(list(biases.values()))], np.int32) if biases else None,
             stop_ids=request.stop_ids,
+            min_length=len(request.prompt_ids) + request.min_new_tokens if request.stop_ids else 0,
             top_logprobs=request.top_logprobs,
             no_repeat_ngram_size=sampling.no_repeat_ngram_size,
             has_penalty=(

@@ -220,7 +220,7 @@ class Scheduler:
         prefix = self._cache.prefix
         chunks, penalised = [chunk for _, chunk in placed], []
         tokens = rows = sampling_chunks = 0
-        is_masked = has_biases = has_reads = False
+        is_masked = bans_stops = has_biases = has_reads = False
         for sequence, chunk in placed:
             tokens += chunk.stop - chunk.start
             sequence.cached = chunk.stop + burst - 1
@@ -228,6 +228,7 @@ class Scheduler:
                 if sampler.has_penalty:
                     penalised.append((sequence, chunk, rows))
                 is_masked = is_masked or sampler.is_masked
+                bans_stops = bans_stops or chunk.total_length < sampler.min_length
                 has_biases = has_biases or sampler.biases is not None
                 sequence.length += burst
                 sequence.result_row = rows + burst - 1
@@ -253,6 +254,7 @@ class Scheduler:
             adapter_loads=self._adapters.take_loads(),
             count_updates=self._counts.update(penalised, rows) if penalised else None,
             is_masked=is_masked,
+            bans_stops=bans_stops,
             has_biases=has_biases,
             has_drafts=drafted > 0,
             burst=burst,

@@ -73,6 +73,8 @@ class ScheduledStep:
     """How to bring the device's penalty counts up to date, if some row has a penalty."""
     is_masked: bool
     """Whether some row has a grammar or bans repeated n-grams."""
+    bans_stops: bool
+    """Whether some row is too short to stop. Lengths alone say so, so the host need not wait for any token."""
     has_biases: bool
     has_drafts: bool
     burst: int = 1

@@ -298,7 +298,7 @@ def test_a_step_that_fails_for_its_graphs_loops_is_compiled_again_and_fails_no_r
     monkeypatch.setattr(graphs, "drop_loops", lambda kernels, error: verdicts.pop())
     assert generate(engine, prompt, 9, sampling, adapter=toy_adapter(1)) == toy.greedy(prompt, 9, 1, sampling)
     assert not verdicts
-    assert stages.count("Compiling decode for 1 token") == 2
+    assert stages.count("Preparing decode for 1 token") == 2
 
 
 EXIT_WHILE_FREEING = """

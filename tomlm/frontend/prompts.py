@@ -102,7 +102,9 @@ def fit_to_context(
     """The prompt and the number of new tokens, such that both fit the context. Only a default is cut unasked."""
     asked = options.max_new_tokens
     if asked is None:
-        needed, kept_by_cropping = 1, min(default_new_tokens, RAW_NEW_TOKENS, limit // 2)
+        needed = max(options.min_tokens, 1)
+        default_new_tokens = max(default_new_tokens, needed)
+        kept_by_cropping = max(min(default_new_tokens, RAW_NEW_TOKENS, limit // 2), options.min_tokens)
     else:
         needed = kept_by_cropping = asked
     if len(ids) + needed > limit:

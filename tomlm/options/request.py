@@ -87,6 +87,13 @@ class RequestOptions(Options):
         manual="A default of the checkpoint's comes first.",
         other_names=("max_tokens", "n_predict"),
     )
+    min_tokens: Count = option(
+        "Don't stop before this many tokens.",
+        0,
+        manual="Stop tokens are not sampled, and stop strings don't count. Output with a fixed form ends when complete.",
+        other_names=("min_new_tokens",),
+        over_http=True,
+    )
     n: Samples = option("Samples for each prompt.", 1, manual=f"Up to {MAX_SAMPLES}.", over_http=True)
 
     temperature: Annotated[float, Field(ge=0)] | None = option(
@@ -194,6 +201,14 @@ class RequestOptions(Options):
                 raise TomlmError("skip_special_tokens and keep_special_tokens contradict each other. Give one.")
             del options["skip_special_tokens"]
         return options
+
+    @model_validator(mode="after")
+    def _least_within_most(self) -> Self:
+        if self.max_new_tokens is not None and self.min_tokens > self.max_new_tokens:
+            raise TomlmError(
+                f"min_tokens is {self.min_tokens}, and max_tokens is only {self.max_new_tokens}. Lower or raise one."
+            )
+        return self
 
     @model_validator(mode="after")
     def _one_way_to_end_the_prompt(self) -> Self:

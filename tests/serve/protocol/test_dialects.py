@@ -91,6 +91,8 @@ def test_a_top_k_of_minus_one_lifts_the_checkpoints_own():
         ({"guided_json": "{"}, "not valid JSON"),
         ({"json_schema": SCHEMA} | FORMAT, "each hold a schema"),
         ({"n_predict": 3, "max_tokens": 4}, "max_tokens and n_predict name one option"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens is 5"),
+        ({"min_tokens": 5000}, "5,000 new"),
         ({"top_k": -2}, "top_k"),
         ({"logit_bias": [["word", 1]]}, "logit_bias"),
         ({"stop_token_ids": [99_999]}, "stop_token_ids holds the token id 99999"),
@@ -114,6 +116,14 @@ def test_stop_token_ids_join_the_models_own_and_outlast_ignore_eos():
     for ignore_eos, expected in {False: {98, EOS}, True: {98}}.items():
         complete(service, stop_token_ids=[98], ignore_eos=ignore_eos)
         assert service.frontend.engine.request.stop_ids == expected
+
+
+def test_min_tokens_raises_a_default_limit_and_holds_off_stop_strings():
+    service = scripted("a.b.c.d")
+    assert complete(service, min_tokens=4, stop=".")["text"] == "a.b.c"
+    complete(service, min_tokens=300)
+    request = service.frontend.engine.request
+    assert (request.min_new_tokens, request.max_new_tokens) == (300, 300)
 
 
 def test_a_completion_returns_its_token_ids_if_asked():

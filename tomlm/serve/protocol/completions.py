@@ -14,10 +14,9 @@ from tomlm.serve.protocol.exchange import Exchange, Json
 
 
 def open_completion(frontend: Frontend, name: str, adapter: Path | None, body: CompletionBody) -> Exchange:
-    has_limit = body.n_predict is None or "max_tokens" in body.model_fields_set
     options = RequestOptions.parse(
         **body.fields_for(RequestOptions),
-        max_new_tokens=body.max_tokens if has_limit else None,
+        max_new_tokens=_max_tokens(body),
         skip_special_tokens=body.skip_special_tokens,
         logprobs=body.echo and body.logprobs is not None,
         top_logprobs=body.logprobs,
@@ -31,6 +30,13 @@ def open_completion(frontend: Frontend, name: str, adapter: Path | None, body: C
         for _ in range(body.n)
     ]
     return Exchange(frontend, name, body, prompts, choices)
+
+
+def _max_tokens(body: CompletionBody) -> int | None:
+    """OpenAI's default gives way to an `n_predict` that lifts it, and to a larger `min_tokens`."""
+    if "max_tokens" in body.model_fields_set:
+        return body.max_tokens
+    return None if body.n_predict else max(body.max_tokens, body.fields_for(RequestOptions)["min_tokens"] or 0)
 
 
 class TextChoice:
