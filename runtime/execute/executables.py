@@ -82,7 +82,9 @@ class Executables:
             missed: set[Hashable] = set()
             for index, key in enumerate(keys):
                 self._progress("Tracing programs", index, len(keys))
-                futures[key] = pool.submit(self._compile, self._recipes[key].lower(), functools.partial(missed.add, key))
+                futures[key] = pool.submit(
+                    self._compile, self._recipes[key].lower(), functools.partial(missed.add, key)
+                )
             self._progress("Tracing programs", len(keys), len(keys))
             for key, future in futures.items():
                 self._finish(key, "Compiling" if key in missed else "Preparing", future.result)

@@ -133,9 +133,11 @@ def test_flags_take_other_engines_names(run, loaded, monkeypatch):
     assert opened_with[0].max_context == 64
 
 
-def test_a_stop_token_id_ends_the_output(run):
+def test_a_stop_token_id_ends_the_output_once_there_are_min_tokens(run):
     [line] = objects(run("--prompt=a", "--logit-bias=55=100", "--stop-token-ids=55", "--json"))
     assert (line["token_ids"], line["text"], line["finish_reason"]) == ([55], "", "stop")
+    flags = ["--logit-bias=55=100", "--logit-bias=56=50", "--stop-token-ids=55", "--min-tokens=3"]
+    assert run("--prompt=a", "--repetition-penalty=1", *flags).stdout == "888\n"
 
 
 def test_a_chat_template_file_replaces_the_models(checkpoint, tmp_path):

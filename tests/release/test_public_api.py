@@ -93,7 +93,9 @@ def test_commands_and_flags():
     assert commands["spec"].commands.keys() >= {"list", "check", "explain", "verify", "new", "schema", "record"}
     taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
     assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
-    assert taken["run"] >= flags({"stdin", "max_tokens", "max_model_len", "chat_template", "stop_token_ids", "min_tokens"})
+    assert taken["run"] >= flags(
+        {"stdin", "max_tokens", "max_model_len", "chat_template", "stop_token_ids", "min_tokens"}
+    )
     assert taken["chat"] >= flags({*COMPILE, *REQUEST, "chat_format", "json"})
     assert taken["compile"] >= flags(COMPILE) | {"-o"}
     assert taken["serve"] >= flags(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tomlm.cli.background import BackgroundLoad
 from tomlm.cli.console import stderr
 from tomlm.cli.summary import summarize
-from tomlm.completion import Completion, CompletionDelta
+from tomlm.completion import CompletionDelta
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.options import LoadOptions, RequestOptions
 
@@ -135,7 +135,11 @@ class Conversation:
             reply.end()
         self._remember(question, reply)
         assert delta.completion
-        self._report(turn, delta.completion)
+        if self._as_json:
+            parts = {"content": reply.content, "reasoning": reply.reasoning or None}
+            print(json.dumps(turn.read(delta.completion).to_dict() | parts), flush=True)
+        else:
+            logger.info("%s", summarize([delta.completion]))
 
     def _once_flowing(self, deltas: Iterator[CompletionDelta]) -> Iterable[CompletionDelta]:
         """Show progress until the second token, which may have to wait for a program of its own."""
@@ -146,12 +150,6 @@ class Conversation:
         answer = {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning or None}
         self._messages += [question, answer]
         self._images = []
-
-    def _report(self, turn: "PreparedTurn", completion: Completion) -> None:
-        if self._as_json:
-            print(json.dumps(turn.read(completion).to_dict()), flush=True)
-        else:
-            logger.info("%s", summarize([completion]))
 
 
 class _Reply:

@@ -30,7 +30,8 @@ def typed_lines(load: BackgroundLoad) -> Iterator[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     # Replies may be redirected, so the line goes with the notices. Not every terminal reports its cursor's position.
-    screen = Vt100_Output.from_pty(sys.stderr, term=os.environ.get("TERM"), enable_cpr=False)
+    screen = Vt100_Output.from_pty(sys.stderr, term=os.environ.get("TERM"))
+    screen.enable_cpr = False
     with create_app_session(output=screen):
         session = PromptSession[str](
             "> ",

@@ -181,6 +181,7 @@ class Frontend:
         request = Request(
             prompt_ids=tuple(ids),
             max_new_tokens=new_tokens,
+            min_new_tokens=options.min_tokens,
             sampling=self._sampling(options),
             n=options.n,
             stop_ids=self._stop_ids_for(options),

@@ -134,7 +134,7 @@ class _Sample:
         text = ""
         for count, token in enumerate(tokens, 1):
             if token.id not in self._request.stop_ids:
-                text += detokenizer.add(token.id)
+                text += detokenizer.add(token.id, may_stop=len(self._tokens) + count > self._options.min_tokens)
                 if detokenizer.stopped:
                     return tokens[:count], text
         return tokens, text

@@ -66,6 +66,10 @@ class RequestKeywords(TypedDict, total=False):
     """Another name for max_new_tokens."""
     n_predict: int | None
     """Another name for max_new_tokens."""
+    min_tokens: int | None
+    """Don't stop before this many tokens."""
+    min_new_tokens: int | None
+    """Another name for min_tokens."""
     n: int | None
     """Samples for each prompt."""
     temperature: float | None

@@ -90,7 +90,7 @@ class RequestOptions(Options):
     min_tokens: Count = option(
         "Don't stop before this many tokens.",
         0,
-        manual="Stop tokens are not sampled, and stop strings don't count. Output with a fixed form ends when complete.",
+        manual="Stop tokens are not sampled, and stop strings don't count. A fixed form ends when it is complete.",
         other_names=("min_new_tokens",),
         over_http=True,
     )
