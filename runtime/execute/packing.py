@@ -27,13 +27,18 @@ class InputSource:
     """Gives an element for each live token, sequence or boundary, as the input's port declares."""
     padding: int | None = 0
     """What fills the rest of the bucket. None repeats the last value."""
+    counts_tokens: bool = False
+    """Whether the input goes up by one with each token, so that the device must advance it during a burst."""
 
 
 INPUT_SOURCES = {
     "tokens": InputSource(lambda chunks: [token for chunk in chunks for token in chunk.tokens]),
     "offsets": InputSource(lambda chunks: [0, *itertools.accumulate([len(chunk.tokens) for chunk in chunks])], None),
-    "lengths": InputSource(lambda chunks: [chunk.stop for chunk in chunks]),
-    "total_lengths": InputSource(lambda chunks: [chunk.total_length for chunk in chunks]),
+    "lengths": InputSource(lambda chunks: [chunk.stop for chunk in chunks], counts_tokens=True),
+    "total_lengths": InputSource(lambda chunks: [chunk.total_length for chunk in chunks], counts_tokens=True),
+    "positions": InputSource(
+        lambda chunks: [position for chunk in chunks for position in range(chunk.start, chunk.stop)], counts_tokens=True
+    ),
     "adapter_slots": InputSource(lambda chunks: [chunk.adapter_slot for chunk in chunks], NO_SLOT),
 }
 """A new input of the prefill or decode program needs its port and one entry here. Block tables are kept apart."""

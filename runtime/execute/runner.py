@@ -64,7 +64,9 @@ class ModelRunner:
 
     def can_retry(self, error: Exception) -> bool:
         """Whether a step that failed with this error may succeed once its program is compiled in a safer way."""
-        return graphs.drop_loops(self._placement.kernels, error)
+        kernels = self._placement.kernels
+        # Another model, or a later program of this one, may have dropped the loops that these programs still have.
+        return graphs.drop_loops(kernels, error) or graphs.graph_mode(kernels) != self._graph_mode
 
     def reset(self, recompile: bool = False) -> None:
         """Drop all that a failed step may have lost: the cache, the adapters and the penalty counts.
@@ -76,7 +78,7 @@ class ModelRunner:
         self._use_adapters({})
         if recompile:
             self._retired_programs = self.compilations
-            self._programs = Executables(self.compiled, self._placement, self.pages, self._vocab, self._progress)
+            self._start_programs()
 
     def warm_up(self, reads: bool = True) -> None:
         """Compile every program, in parallel if the cache is still empty."""
@@ -137,9 +139,14 @@ class ModelRunner:
 
     def _use_functions(self, compiled: CompiledSpec) -> None:
         self.compiled, self._placement = compiled, Placement(compiled.manifest)
-        self._programs = Executables(compiled, self._placement, self.pages, self._vocab, self._progress)
+        self._start_programs()
         self._buffers = {}
         self._use_adapters(self._placement.adapters())
+
+    def _start_programs(self) -> None:
+        """Begin again with no program compiled."""
+        self._programs = Executables(self.compiled, self._placement, self.pages, self._vocab, self._progress)
+        self._graph_mode = graphs.graph_mode(self._placement.kernels)
 
     def _use_adapters(self, adapters: Adapters) -> None:
         self._adapters = adapters

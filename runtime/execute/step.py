@@ -13,7 +13,7 @@ from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import Bucket, Phase
 from tomlm.core.kernels.sampling import SETTINGS, LogitEdits, Sampler
 from tomlm.runtime.execute.logit_edits import abstract_edits
-from tomlm.runtime.execute.packing import BufferLayout
+from tomlm.runtime.execute.packing import INPUT_SOURCES, BufferLayout
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 from tomlm.runtime.schedule.policy import MAX_BURST
@@ -87,12 +87,13 @@ def _step(
     weights, adapters = jax.tree.unflatten(closure.tree, leaves)
     fields = layout.views(buffer)
     live = fields["live_rows"][0]
+    counters = [name for name, source in INPUT_SOURCES.items() if source.counts_tokens and name in fields]
 
     def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Arrays, Cache]:
         """Run the step as it would be after `ahead` more tokens."""
         inputs = {name: fields[name] for name in closure.compiled.manifest.programs[phase].inputs}
         inputs["tokens"] = jnp.maximum(tokens, 0)  # A row that failed runs on until the host hears of it.
-        inputs |= {name: fields[name] + ahead for name in ("lengths", "total_lengths")}
+        inputs |= {name: fields[name] + ahead for name in counters}
         outputs, cache = closure.compiled.functions[phase](weights, adapters, cache, inputs)
         logits = closure.logits(weights, outputs["hidden"][fields["row_tokens"]], live)
         settings = fields["settings"] + ahead * np.array([[name == "position" for name in SETTINGS]], np.int32)
