@@ -188,7 +188,9 @@ class Engine:
 
     def wait_until_idle(self) -> None:
         """Wait for the loop to end. A step that was planned ahead may still run after the last request has ended."""
-        if thread := self._thread:
+        with self._lock:  # A thread that is made but not yet started can't be joined.
+            thread = self._thread
+        if thread is not None:
             thread.join()
 
     def close(self) -> None:
