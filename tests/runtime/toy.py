@@ -83,10 +83,10 @@ class Toy:
         functions = {"prefill": forward, "decode": forward, "head": _head}
         self.compiled = CompiledSpec(manifest, "{}", functions, lambda _: np.vstack([self.table, flag]))
 
-    def logits(self, tokens, shift=0, horizon=None):
+    def logits(self, tokens, shift=0):
         if self.is_bigram:
             return self.table[tokens[-1]].astype(np.float64)
-        shift += self.threshold is not None and (horizon or len(tokens)) > self.threshold
+        shift += self.threshold is not None and len(tokens) > self.threshold
         values = [(token + shift) * (position + 1) for position, token in enumerate(tokens)]
         total = sum(sum(values[-WINDOW:] if layout == "ring" else values) for layout in self.layouts)
         return self.table[total % STATES].astype(np.float64)

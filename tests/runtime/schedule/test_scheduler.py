@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 import random
+import types
 
 import pytest
 
 from tests.runtime.schedule.fake_runner import FakeRunner, RetryableError, next_token
-from tests.runtime.toy import CHUNK, GREEDY, PAGE, ROWS, Sample, ask, toy_adapter, toy_manifest
+from tests.runtime.toy import CHUNK, GREEDY, PAGE, ROWS, VOCAB, Sample, ask, toy_adapter, toy_manifest
 from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask
-from tomlm.runtime.request import Continuation, Probe
+from tomlm.runtime.request import Continuation, Probe, Token
 from tomlm.runtime.schedule.cache.pool import PagePool
+from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.sampler_state import SamplerState
 from tomlm.runtime.schedule.scheduler import Scheduler
 from tomlm.runtime.schedule.work import WorkItem
-from tomlm.runtime.speculation.drafters import Drafter, Guess
+from tomlm.runtime.speculation import drafters
+from tomlm.runtime.speculation.costs import StepCost
+from tomlm.runtime.speculation.drafters import Drafter, Guess, ModelDrafter
 from tomlm.runtime.speculation.speculator import Speculator
 
 LAYOUTS = [("paged",), ("contiguous",), ("ring",), ("state",), ("paged", "ring"), ("contiguous", "ring", "state")]
@@ -116,6 +120,42 @@ def test_any_mix_of_work_gets_the_right_pages_counts_and_tokens(layouts, seed):
     for probe, future in rig.probes:
         expected = tuple(((next_token([*probe.context_ids, end]),),) for end in range(3))
         assert future.cancelled() or future.result(timeout=0).logprobs == expected
+
+
+@pytest.mark.parametrize("layouts", [each for each in LAYOUTS if "state" not in each], ids="+".join)
+def test_a_draft_model_in_a_tight_pool_gets_the_right_pages_and_counts_and_frees_them(layouts, monkeypatch):
+    draw = random.Random(0)
+
+    class SometimesWrong(FakeRunner):
+        def collect(self, pending):
+            return [
+                (chunk, tuple(Token(token.id + (draw.random() < 0.15), 0.0) for token in tokens))
+                for chunk, tokens in super().collect(pending)
+            ]
+
+    manifest = toy_manifest(layouts, threshold=40)
+    pool = PoolSize(tuple(group.pages_for(64) + 1 for group in manifest.cache_groups), bytes=0, max_context=64)
+    runner = SometimesWrong(manifest, pool.pages)
+    monkeypatch.setattr(drafters, "ModelRunner", lambda *arguments: runner)
+    drafter = ModelDrafter(types.SimpleNamespace(manifest=manifest), manifest, pool, VOCAB, progress=None)
+    drafter.cost = StepCost(fixed=0, per_row=0)
+    rig = Rig(("paged",), (32,), drafter=drafter)
+    for _ in range(300):
+        action = draw.random()
+        if action < 0.1:
+            prompt = [draw.randrange(3) for _ in range(draw.randint(1, 60))]
+            rig.request(ask(prompt, draw.randint(1, 34), draw.choice([GREEDY, PENALISED]), n=draw.choice([1, 3])))
+        elif action < 0.11:
+            runner.fail_in = draw.choice(["launch", "collect"])
+        rig.turn()
+        drafter._scheduler.check()
+    rig.drain()
+
+    assert drafter._scheduler.usage() == (0, 0, 0, 0)
+    assert rig.loop.speculator.drafted > rig.loop.speculator.accepted > 0
+    for request, sample in rig.samples:
+        text, start = [*request.prompt_ids, *sample.ids], len(request.prompt_ids)
+        assert sample.ids == [next_token(text[: start + count]) for count in range(request.max_new_tokens)]
 
 
 def test_a_long_prompt_is_chunked_beside_running_decodes():
