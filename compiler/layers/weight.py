@@ -26,7 +26,7 @@ class Slot:
     parts: tuple[Part, ...]
     inputs: int = 0
     input_units: int = 0
-    """As `Part.units`, for the columns. The devices' products are then summed."""
+    """How many units (heads, say) devices may share the columns in, or 0. The devices' products are then summed."""
     experts: int = 0
     active_experts: int = 0
     """How many of the experts each token reads."""

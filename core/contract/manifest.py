@@ -83,8 +83,9 @@ class WeightInfo(Record):
     shape: tuple[int, ...]
     dtype: str
     encoding: Encoding | None = None
-    """Set for a `Matrix`, and None for a bare array."""
+    """The encoding of a `Matrix`, or None for a bare array."""
     group: int = 0
+    """How many inputs of a packed row share a scale."""
     splits: tuple[Split, ...] = ()
 
     def abstract(self) -> Matrix | jax.ShapeDtypeStruct:

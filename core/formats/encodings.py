@@ -1,7 +1,8 @@
 """The packed encodings of a weight: how each stores its numbers, reads them back and rounds to them.
 
-A weight is `value * scale`, with one scale for each group of inputs in a row. To add an encoding, add its class here.
-The XLA kernels then serve it, and a faster kernel declines it until that kernel learns to unpack it.
+A weight is `value * scale`, with one scale for each group of inputs in a row. To add an encoding, add its class here,
+and its name to `Encoding` and `CODECS`. The XLA kernels then serve it, and a faster kernel declines it until that
+kernel learns to unpack it. `--quantize` offers the encodings that `core/options.py` lists.
 """
 
 import math

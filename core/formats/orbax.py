@@ -29,7 +29,7 @@ def is_orbax(folder: Path) -> bool:
 
 
 class OrbaxStore(Store):
-    """Without `may_be_compressed`, a compressed tensor is an error."""
+    """The tensors of an Orbax folder. Unless `may_be_compressed`, a compressed one is an error."""
 
     def __init__(self, folder: Path, may_be_compressed: bool = True) -> None:
         self._folder = folder

@@ -37,8 +37,8 @@ class Build(Record):
 
 
 def is_artifact(folder: Path) -> bool:
-    """True also of one that has lost some files. What has a config is a checkpoint, and no program in it may run."""
-    if (folder / "config.json").exists():
+    """Whether the folder is an artifact, even one that has lost some files."""
+    if (folder / "config.json").exists():  # It is a checkpoint, and no program in a checkpoint may run.
         return False
     return sum((folder / name).exists() for name in (MANIFEST, PLAN, BUILD, CHECKSUMS, FUNCTIONS)) >= 3
 
@@ -51,7 +51,7 @@ def write_artifact(
     pages: tuple[int, ...] | None,
     progress: Progress,
 ) -> None:
-    """With no `pages`, the functions serve a pool of any size."""
+    """Write a model and its tokenizer's files. With no `pages`, its functions serve a pool of any size."""
     with writing(destination) as folder:
         (folder / MANIFEST).write_text(compiled.manifest.model_dump_json(indent=1), encoding="utf-8")
         (folder / BUILD).write_text(build.model_dump_json(indent=1), encoding="utf-8")
@@ -65,7 +65,7 @@ def write_artifact(
 
 
 class Artifact:
-    """An opened artifact, its files checked. Without `functions`, their files are never read."""
+    """An opened artifact whose files are checked. If `functions` is false, the exported functions are never read."""
 
     def __init__(self, folder: Path, functions: bool = True) -> None:
         self.folder = folder

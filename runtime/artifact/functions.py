@@ -29,7 +29,7 @@ def write_functions(
     pages: tuple[int, ...] | None,
     advance: Callable[[int, int], None],
 ) -> None:
-    """With no `pages`, the functions serve a cache of any size."""
+    """Export each program at each size. With no `pages`, the functions serve a cache of any size."""
     manifest = compiled.manifest
     placement = Placement(manifest, TARGETS[target].abstract_mesh(manifest.ep, manifest.tp) if target else None)
     any_size: Any = export.symbolic_shape(",".join(f"pages{group}" for group in range(len(manifest.cache_groups))))

@@ -1,7 +1,7 @@
 """The kinds of branch that a layer can have, one to a file.
 
 To add a kind, add a file here that sets `KIND` to a `BranchKind`. Specs, their schema, the reference, loading,
-sharding and the cache all follow from it. `side.py` is the shortest example.
+sharding and the cache all follow from it. `ffn.py` is the shortest example.
 """
 
 import importlib

@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 
 from tomlm.compiler.expr.formulas import apply
-from tomlm.compiler.layers.branch import (
-    BranchInputs,
-    BranchKind,
-    BranchModule,
-    BranchResult,
-    BranchSite,
-)
+from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.step import StepContext
 from tomlm.compiler.layers.weight import Part
-from tomlm.compiler.plan.base import (
-    Formula,
-)
+from tomlm.compiler.plan.base import Formula
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.settings import ModelSettings
 
