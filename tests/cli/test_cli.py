@@ -153,6 +153,17 @@ def test_a_chat_template_file_replaces_the_models(checkpoint, tmp_path):
             open_frontend(model, chat_template=path)
 
 
+@pytest.mark.full
+def test_an_artifact_keeps_the_chat_template_that_it_was_compiled_with(checkpoint, tmp_path):
+    template, artifact = tmp_path / "mine.jinja", tmp_path / "artifact"
+    template.write_text("[{{ messages[0].content }}]")
+    flags = ["-o", artifact, "--chat-template", template, "--max-step-tokens=8", "--max-sequences=1"]
+    assert CliRunner().invoke(app, ["compile", *map(str, [checkpoint, *flags])]).exit_code == 0
+    template.unlink()
+    with open_frontend(artifact, kv_memory="16MiB") as frontend:
+        assert frontend.prepare(HELLO, RequestOptions()).request.prompt_ids == tuple(b"[Hello]")
+
+
 @pytest.mark.parametrize(("value", "ending"), [("true", b"think"), ("false", b""), ("False", b""), ("no", b"think")])
 def test_system_and_template_arguments(run, value, ending):
     [line] = objects(run("--prompt=b", "--system=a", "--template-arg", f"thinking={value}", "--json"))

@@ -112,7 +112,7 @@ class Conversation:
         except ContextLengthError as error:
             repair = "Shorten the message or the system message"
             if len(messages) > 1:
-                repair = "The conversation has outgrown it. Type /clear to start again"
+                repair = "The conversation has outgrown it. Type /clear to start again, send a shorter message"
             flags = "a larger --max-context" if error.prompt_tokens >= error.limit else "a smaller --max-new-tokens"
             raise TomlmError(f"{error.cause} {repair}, or run with {flags}.") from None
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.application import create_app_session
+from prompt_toolkit.application import create_app_session, get_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
@@ -40,7 +40,7 @@ def typed_lines(load: BackgroundLoad) -> Iterator[str]:
             completer=_CommandCompleter(),
             complete_while_typing=False,
             reserve_space_for_menu=0,
-            rprompt=lambda: [("dim", load.stage)],
+            rprompt=lambda: [] if get_app().is_done else [("dim", load.stage)],
         )
 
         async def watch_load() -> None:
