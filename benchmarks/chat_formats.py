@@ -102,10 +102,11 @@ def round_trip(style: ChatStyle, template: WatchedTemplate, arguments: list[dict
 
 def is_only_frame(content: str, plain_chat: str, tags: set[str]) -> bool:
     """Whether content is only what surrounds any turn, and perhaps one token that ends a turn of calls."""
-    frame = set(PIECE.findall(plain_chat.rpartition(QUESTION["content"])[2]))
+    frame = PIECE.findall(plain_chat.rpartition(QUESTION["content"])[2])
     pieces = PIECE.findall(content)
     others = [piece for piece in pieces if piece not in frame]
-    return not tags.intersection(pieces) and (not others or (others == pieces[-1:] and others[0].endswith(">")))
+    markup = tags.intersection(pieces) - {frame[-1]}
+    return not markup and (not others or (others == pieces[-1:] and others[0].endswith(">")))
 
 
 def tool_loop(style: ChatStyle) -> str | None:

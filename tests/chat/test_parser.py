@@ -1,11 +1,13 @@
 import itertools
 import json
 import random
+import re
 
 import pytest
 
-from tomlm.chat.chat_format import read_format
-from tomlm.chat.parser import ReplyParser
+from tomlm.chat.chat_format import read_format, read_shipped_formats
+from tomlm.chat.parser import ReplyParser, gather
+from tomlm.chat.patterns import fill
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "metric": {"type": "boolean"}}
 TOOLS = {"weather": {"properties": PROPERTIES}}
@@ -134,15 +136,8 @@ REPLIES = {
 def parse(name, parts, tools=TOOLS, in_reasoning=False):
     parser = ReplyParser(read_format(name), tools, in_reasoning)
     pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", last=True)
-    texts, calls = {"reasoning": "", "content": ""}, []
-    for piece in pieces:
-        if piece.kind == "call":
-            calls.append([piece.text, ""])
-        elif piece.kind == "arguments":
-            calls[-1][1] += piece.text
-        else:
-            texts[piece.kind] += piece.text
-    return texts["reasoning"], texts["content"], [(name, json.loads(arguments)) for name, arguments in calls]
+    reasoning, content, calls = gather(pieces)
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 @pytest.mark.parametrize("case", REPLIES)
@@ -172,3 +167,19 @@ def test_text_is_passed_on_as_soon_as_it_is_safe():
         ["weather"],
         ['{"ci'],
     ]
+
+
+def test_jumbled_markup_reads_the_same_at_once_and_by_character():
+    chance = random.Random(0)
+    for name, form in read_shipped_formats().items():
+        marks = re.split(r"\{(?:text|arguments|calls)\}|\n", form.marks)
+        words = [fill(mark, name="weather", id="a", index="0", is_string="true") for mark in marks]
+        words += ["a", " ", "\n", '"', "'", "{", "}", '{"city": "Rome"}', "city", ","]
+        for _ in range(20):
+            text = "".join(chance.choices(words, k=10))
+            readings = []
+            for parts in ([text], text):
+                parser = ReplyParser(form, TOOLS)
+                pieces = [piece for part in parts for piece in parser.feed(part)] + parser.feed("", last=True)
+                readings.append(gather(pieces))
+            assert readings[0] == readings[1], (name, text)

@@ -58,6 +58,12 @@ def test_a_stop_string_counts_in_the_answer_alone_unless_it_names_a_tag(script, 
         assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"zone": "Next: UTC"}
 
 
+def test_reasoning_that_a_continued_message_opened_is_not_content():
+    messages = [*HI, {"role": "assistant", "content": "<think>Let me s"}]
+    message = chat(scripted("ee.</think>Yes."), messages=messages, continue_final_message=True)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("ee.", "Yes.")
+
+
 def test_a_file_replaces_every_template_of_a_checkpoint(tmp_path):
     folder = write_tokenizer(tmp_path / "model")
     (folder / TOOL_TEMPLATE).parent.mkdir()

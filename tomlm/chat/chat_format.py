@@ -158,6 +158,13 @@ class ChatFormat(_Table):
             return False
         return prompt.rstrip().endswith(Pattern.parse(self.reasoning[0]).opener.text.strip())
 
+    def stops_in_reasoning(self, reply: str) -> bool:
+        """Whether the beginning of a reply opens its reasoning and does not close it."""
+        if not self.reasoning:
+            return False
+        pattern = Pattern.parse(self.reasoning[0])
+        return bool(pattern.opener.whole.match(reply.lstrip())) and not pattern.closer.whole.search(reply)
+
 
 def shipped_formats() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}

@@ -9,6 +9,7 @@ from typing import Any
 from tomlm.chat.chat_format import ChatFormat
 from tomlm.chat.patterns import Pattern
 from tomlm.chat.probe import CallForm, TemplateProbe
+from tomlm.chat.schemas import listed
 from tomlm.chat.writing import PastCall, write_calls
 from tomlm.core.errors import TomlmError
 
@@ -98,7 +99,7 @@ def _with_past_calls(messages: Sequence[Turn]) -> list[Turn]:
     for message in messages:
         turn = dict(message)
         if calls := turn.pop("tool_calls", None):
-            turn["tool_calls"] = [_past_call(call, next(indices)) for call in calls]
+            turn["tool_calls"] = [_past_call(call, next(indices)) for call in listed(calls)]
         turns.append(turn)
     return turns
 

@@ -35,7 +35,7 @@ class ChatStyle:
     def _chosen(self) -> tuple[str, ChatFormat]:
         if self._given:
             return self._given
-        name = choose_format(self._tool_probe if self._tool_probe.prompt else self._probe)
+        name = choose_format(self._tool_probe)
         return name, read_shipped_formats()[name]
 
     @property
@@ -118,7 +118,7 @@ def choose_format(probe: TemplateProbe) -> str:
     Markers decide between several that do, and for a template that renders no call.
     """
     formats = read_shipped_formats()
-    written = probe.source + probe.prompt if probe.prompt else ""  # A template that cannot run is no evidence.
+    written = probe.source + probe.prompt
 
     def markers_found(name: str) -> int:
         markers = formats[name].markers
@@ -128,6 +128,8 @@ def choose_format(probe: TemplateProbe) -> str:
     if readers := [name for name in with_calls if probe.is_read_by(formats[name])]:
         return max(readers, key=lambda name: (probe.is_written_by(formats[name]), markers_found(name)))
     marked = [name for name in with_calls if markers_found(name) and not probe.renders_calls(formats[name])]
+    if not probe.prompt:  # A template that fails with tools teaches the model no form of call, whatever it mentions.
+        marked = []
     reasoning_alone = [name for name, form in formats.items() if not form.call and markers_found(name)]
     return max(marked or reasoning_alone, key=markers_found, default=PLAIN)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any, Self
 
 from tomlm.chat import literals
@@ -36,6 +37,8 @@ class Unquoted:
                 kinds = listed(branch.get("type"))
                 types += kinds + ["null"] * (branch.get("nullable") is True)
                 others += [{**branch, "type": kind} for kind in kinds if kind not in ("string", "null")]
+        if not types and not values and isinstance(schema, Mapping):  # Its branches only add rules to its own type.
+            types = listed(schema.get("type"))
         strings = tuple(value for value in values if isinstance(value, str))
         containers = "array" in types or "object" in types
         return cls("string" in types, strings, "null" in types or None in values, containers, tuple(others))

@@ -69,12 +69,10 @@ class Frontend:
             messages = [{"role": "system", "content": options.system}, *messages]
         style = style or self.chat_style
         opens_reply = not options.continue_final_message and options.add_generation_prompt is not False
-        render = functools.partial(
-            style.render,
-            tools=tools,
-            add_generation_prompt=opens_reply,
-            **options.chat_template_kwargs,
-        )
+
+        def render(messages: Sequence[Message]) -> str:
+            return style.render(messages, tools, opens_reply, **options.chat_template_kwargs)
+
         is_unfinished = options.continue_final_message and is_chat(messages)
         text = render_unfinished(render, messages) if is_unfinished else render(messages)
         ids = self.tokenizer.encode(text, add_special_tokens=False)

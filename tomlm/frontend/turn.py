@@ -87,6 +87,9 @@ def prepare_turn(
     functions = [function for function in map(function_of, plain_data(tools or [])) if "name" in function]
     prompt_end = tokenizer.decode(request.prompt_ids[-_PROMPT_END_TOKENS:], keep_special_tokens=True)
     demand = _demand(functions, rules, style, prompt_end)
+    if options.continue_final_message and (begun := messages[-1]["content"]):
+        in_reasoning = isinstance(begun, str) and form.stops_in_reasoning(begun)
+        demand = dataclasses.replace(demand, may_reason=False, in_reasoning=in_reasoning)
     is_restricted = rules.must_call or not rules.parallel_calls or (rules.strict and bool(demand.strict))
     constrained = rules.schema is not None or (bool(functions) and is_restricted)
     if constrained:

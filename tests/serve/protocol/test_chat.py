@@ -175,6 +175,7 @@ def only_argument(service, schema, **fields):
         ({"enum": ["all", 1]}, "1", 1),
         ({"$ref": "#/$defs/Size"}, "12", "12"),
         ({"anyOf": [{"allOf": [{"$ref": "#/$defs/Size"}]}, {"type": "null"}]}, "14", "14"),
+        ({"type": "string", "anyOf": [{"minLength": 1}]}, "1", "1"),
         ({"const": "1"}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
         ({"type": "object"}, "{'k': [True, None]}", {"k": [True, None]}),
