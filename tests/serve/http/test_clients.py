@@ -177,3 +177,11 @@ def test_the_anthropic_sdk(weather, stream):
         assert client.messages.count_tokens(**request).input_tokens == second.usage.input_tokens
     assert (thought.thinking, first.stop_reason) == ("Look it up.", "tool_use")
     assert (second.content[0].text, second.stop_reason) == (ANSWER, "end_turn")
+
+
+@streamed_and_not
+def test_the_anthropic_sdks_tool_runner(weather, stream):
+    with anthropic.Anthropic() as client:
+        request = {"model": MODEL, "max_tokens": 1024, "messages": [QUESTION], "thinking": {"type": "adaptive"}}
+        runner = client.beta.messages.tool_runner(**request, tools=[anthropic.beta_tool(weather)], stream=stream)
+        assert runner.until_done().content[0].text == ANSWER

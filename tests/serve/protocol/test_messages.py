@@ -95,6 +95,7 @@ def test_a_last_message_of_the_assistants_is_continued():
     [
         ({}, ("One. Two.", "end_turn", None)),
         ({"max_tokens": 3}, ("One", "max_tokens", None)),
+        ({"stop_sequences": ["Three", " Tw"]}, ("One.", "stop_sequence", " Tw")),
     ],
 )
 def test_a_reply_says_why_it_ended(fields, ending):

@@ -53,4 +53,5 @@ def error_body(error: BaseException) -> dict[str, Any]:
 def anthropic_error_body(error: BaseException) -> dict[str, Any]:
     refusal = as_request_error(error)
     kind = _ANTHROPIC_TYPES.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+    details = {"details": {"error_code": refusal.code}} if refusal.code else {}
+    return {"type": "error", "error": {"type": kind, "message": str(refusal), **details}}

@@ -20,7 +20,7 @@ OpenChat = Callable[[Json], Exchange]
 
 BlockKind = Literal["reasoning", "text", "call"]
 
-_TESTS_THINKING = re.compile(r"\bif (not )?thinking\b")
+_TESTS_THINKING = re.compile(r"\b(el)?if (not )?thinking\b")
 
 
 class TranslatedBody(Body):

@@ -196,3 +196,5 @@ class CountTokensBody(TranslatedBody):
 class MessagesBody(CountTokensBody):
     max_tokens: Count
     stop_sequences: Many[StopString] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
+    thread: dict[str, Any] | None = None
+    """It is refused, but with a code that a client acts on."""

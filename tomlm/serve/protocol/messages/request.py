@@ -35,6 +35,10 @@ _OWN_NAMES = {
 def open_message(
     frontend: Frontend, body: MessagesBody, open_chat: OpenChat, thinking: ThinkingSwitch
 ) -> MessageExchange:
+    if body.thread is not None:
+        # On this code, the anthropic client's tool runner sends the request again without a thread.
+        message = "This server keeps no threads. Remove thread, and send the whole conversation as messages."
+        raise RequestError(message, param="thread", code="thread_unsupported_request")
     budget = body.thinking.budget_tokens if body.thinking else None
     if thinking.reasons and budget is not None and not frontend.chat_template.reads("thinking_budget"):
         _warn_of_budget()
