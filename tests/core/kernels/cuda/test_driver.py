@@ -5,21 +5,47 @@ import types
 import pytest
 
 from tomlm.core.kernels.cuda import driver
+from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.core.kernels.machine import Card
 
 GIB = 2**30
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
-def configured(monkeypatch, *, gib=None, error=0, **variables):
-    """The environment afterwards. With no size and no error there is no driver at all."""
+def configured(monkeypatch, *, gib=None, free_gib=None, error=0, cuda_version=13000, **variables):
+    """The environment afterwards. With no size and no error there is no driver, and with no free size no NVML."""
 
     def total_memory(size, device):
         size._obj.value = gib * GIB
         return 0
 
-    library = types.SimpleNamespace(cuInit=lambda _: error, cuDeviceGet=lambda *_: 0, cuDeviceTotalMem_v2=total_memory)
-    monkeypatch.setattr(driver, "_library", lambda: library if gib or error else None)
-    monkeypatch.setattr(driver, "has_cuda_build", lambda: True)
+    def driver_version(number):
+        number._obj.value = cuda_version
+        return 0
+
+    def memory_info(handle, memory):
+        memory._obj.free = int(free_gib * GIB)
+        return 0
+
+    def succeed(*arguments):
+        return 0
+
+    cuda = types.SimpleNamespace(
+        cuInit=lambda _: error,
+        cuDriverGetVersion=driver_version,
+        cuDeviceGet=succeed,
+        cuDeviceGetPCIBusId=succeed,
+        cuDeviceTotalMem_v2=total_memory,
+    )
+    nvml = types.SimpleNamespace(
+        nvmlInit_v2=succeed,
+        nvmlDeviceGetHandleByPciBusId_v2=succeed,
+        nvmlDeviceGetMemoryInfo=memory_info,
+        nvmlShutdown=succeed,
+    )
+    libraries = {driver.CUDA: cuda if gib or error else None, driver.NVML: nvml if free_gib else None}
+    monkeypatch.setattr(driver, "_library", libraries.get)
+    monkeypatch.setattr(driver, "_cuda_builds", lambda: [13])
     monkeypatch.setattr(driver, "os", types.SimpleNamespace(environ=variables))
     driver.configure_jax()
     return variables
@@ -29,6 +55,25 @@ def configured(monkeypatch, *, gib=None, error=0, **variables):
 def test_a_small_card_keeps_as_much_free_as_the_driver_and_a_screen_need(monkeypatch, gib, spare_gib):
     fraction = float(configured(monkeypatch, gib=gib)[FRACTION])
     assert gib * (1 - fraction) == pytest.approx(spare_gib, abs=0.01)
+
+
+@pytest.mark.parametrize(("free_gib", "taken_gib"), [(11.8, 10.5), (10.1, 9), (10.2, 9), (1.5, 0.75), (0.1, 0.25)])
+def test_memory_that_other_programs_hold_is_not_promised_to_jax(monkeypatch, free_gib, taken_gib):
+    fraction = float(configured(monkeypatch, gib=12, free_gib=free_gib)[FRACTION])
+    assert 12 * fraction == pytest.approx(taken_gib, abs=0.01)
+
+
+def test_a_driver_that_is_too_old_for_jax_is_named(monkeypatch, caplog):
+    configured(monkeypatch, gib=12)
+    assert not caplog.text
+    configured(monkeypatch, gib=12, cuda_version=12040)
+    assert "supports CUDA 12.4, and this build of JAX needs CUDA 13" in caplog.text
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_card_is_read_from_the_attributes_of_jax_s_own_device(name):
+    assert Card.of(TARGETS[name].mesh().devices.flat[0]) == TARGETS[name].card
 
 
 @pytest.mark.parametrize("name", [FRACTION, "XLA_CLIENT_MEM_FRACTION"])
