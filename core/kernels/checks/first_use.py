@@ -9,6 +9,7 @@ import logging
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,10 @@ SECONDS_PER_CHECK = 180.0
 """A check compiles a few small programs. One that takes longer than this has hung."""
 SECONDS_TO_START = 120.0
 OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out.of.memory|ALLOC_FAILED", re.IGNORECASE)
+LIBRARY_FAILED = re.compile(r"BLAS support|cublas handle|NOT_INITIALIZED|Autotuning failed", re.IGNORECASE)
+"""How cuBLAS and XLA's tuner fail when they are short of memory. Neither runs a kernel of ours."""
+ENDED_FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL)
+"""The statuses of a process that a user or the system ended, perhaps for want of memory."""
 READY = "ready"
 
 _known: dict[Path, str | None] = {}
@@ -101,8 +106,9 @@ def _recall(record: Path) -> bool:
 def _run_in_child(kernels: Kernels, checks: Sequence[Check]) -> list[str | None]:
     """The results of the first few checks. There are none if the child could not use the device."""
     device = jax.local_devices()[0]
+    paths = os.pathsep.join(path for path in sys.path if isinstance(path, str))  # Python skips any other entry.
     # This process may hold most of the card's memory, so the child takes only what it needs, as it needs it.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONPATH": paths}
     with tempfile.TemporaryDirectory() as folder:
         results, log = Path(folder, "results"), Path(folder, "log")
         results.touch()
@@ -125,11 +131,16 @@ def _run_in_child(kernels: Kernels, checks: Sequence[Check]) -> list[str | None]
         logger.debug("The checking process did not start: %s", printed)
         return []
     problems: list[str | None] = [json.loads(line) for line in lines[1:]]
-    if len(problems) < len(checks) and not any(problems):
+    if len(problems) < len(checks) and not any(problems) and status not in ENDED_FROM_OUTSIDE:
         problems.append(_cause_of_death(status, printed))
-    if problems[-1] and OUT_OF_MEMORY.search(problems[-1]):  # That says nothing about the kernel.
+    if problems and _is_inconclusive(problems[-1]):
         problems.pop()
     return problems
+
+
+def _is_inconclusive(problem: str | None) -> bool:
+    """Whether it may come from a lack of memory, which says nothing about what was tried."""
+    return problem is not None and bool(OUT_OF_MEMORY.search(problem) or LIBRARY_FAILED.search(problem))
 
 
 def _cause_of_death(status: int | None, printed: str) -> str:
@@ -149,7 +160,7 @@ def _run_here(kernels: Kernels, check: Check) -> None:
         del _known[record]
         with contextlib.suppress(OSError):
             record.unlink()
-    if problem and OUT_OF_MEMORY.search(problem):
+    if _is_inconclusive(problem):
         _known[record] = problem  # There may be room at the next start.
     else:
         remember(kernels, check, problem)

@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import resource
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -45,6 +47,10 @@ class Scripted:
             raise KeyboardInterrupt
         if self.act == "need memory" and where == "child":
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 byte")
+        if self.act == "need cuBLAS" and where == "child":
+            raise RuntimeError("INTERNAL: Failed to initialize BLAS support")
+        if self.act == "be killed" and where == "child":
+            signal.raise_signal(signal.SIGKILL)
         if self.act == "read the record":
             return first_use.record_of(kernels, self).read_text()
         return None
@@ -78,9 +84,11 @@ def test_an_abort_a_hang_and_an_error_fail_one_check_each_and_are_remembered(dia
     assert diary.read_text().splitlines() == [f"{act} in child" for act in acts]
 
 
-def test_a_child_that_is_short_of_memory_leaves_the_check_to_the_parent(diary):
-    assert not first_use.failures(KERNELS, [Scripted("need memory", diary)])
-    assert diary.read_text().splitlines() == ["need memory in child", "need memory in parent"]
+@pytest.mark.parametrize("act", ["need memory", "need cuBLAS", "be killed"])
+def test_a_child_that_is_short_of_memory_leaves_the_check_to_the_parent(diary, monkeypatch, act):
+    monkeypatch.setattr(sys, "path", [*sys.path, diary.parent])  # Programs often add a `Path`, which Python skips.
+    assert not first_use.failures(KERNELS, [Scripted(act, diary)])
+    assert diary.read_text().splitlines() == [f"{act} in child", f"{act} in parent"]
 
 
 def test_a_check_in_the_parent_counts_as_failed_until_it_returns(diary, no_child):
