@@ -54,7 +54,8 @@ def graph_mode(kernels: Kernels) -> GraphMode:
         return "all"
     _warn_once(
         f"A CUDA graph with loops failed on this GPU, so loops now run between graphs, which is slower: {problem}. "
-        f"To try again, delete {first_use.record_of(kernels, LoopTrial())}."
+        f"To try again, delete {first_use.record_of(kernels, LoopTrial())}. "
+        "If steps still fail, set TOMLM_CUDA_GRAPHS=off."
     )
     return "no-loops"
 
@@ -78,6 +79,8 @@ def compiler_options(kernels: Kernels, mode: GraphMode) -> dict[str, Any]:
         "xla_gpu_graph_min_graph_size": 1,
         # The pool fills the card on purpose. XLA would take that for pressure, and recompute things in each layer.
         "xla_disable_hlo_passes": "rematerialization",
+        # XLA would time fusions on copies of their operands. One may be an array of the pool, which has no room twice.
+        "xla_gpu_experimental_enable_fusion_autotuner": False,
         # The plain kernels need these to unpack and to pick an expert with no copy. cuBLAS saves a launch over Triton.
         "xla_gpu_enable_triton_gemm": is_plain,
         "xla_gpu_enable_dynamic_slice_fusion": is_plain,
