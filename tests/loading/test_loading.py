@@ -19,6 +19,7 @@ from tests.loading.test_lora import write_adapter
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import open_frontend, tiny_text_checkpoint, write_tokenizer
 from tomlm import TomlmError
+from tomlm.core.kernels.checks import first_use
 from tomlm.core.kernels.cuda import targets
 from tomlm.loading import caches
 from tomlm.options import RequestOptions
@@ -101,6 +102,18 @@ def test_a_target_that_this_gpu_cannot_run_is_refused(monkeypatch):
     monkeypatch.setattr(targets, "local_card", lambda: targets.TARGETS["a100"])
     with pytest.raises(TomlmError, match=r"A100.*can't run code for the h100"):
         tomlm.load(tiny_checkpoint(), target="h100")
+
+
+def test_another_card_of_the_target_s_generation_gets_its_own_kernels_and_checks(monkeypatch):
+    here = targets.TARGETS["rtx4090"].card
+
+    def failures(kernels, checks):
+        raise RuntimeError(f"checked on the {kernels.card.device_kind}")
+
+    monkeypatch.setattr(targets, "local_card", lambda: here)
+    monkeypatch.setattr(first_use, "failures", failures)
+    with pytest.raises(RuntimeError, match=f"checked on the {here.device_kind}"):
+        tomlm.load(tiny_checkpoint(), target="l4")
 
 
 def test_a_draft_model_must_share_the_tokenizer():

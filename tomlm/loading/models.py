@@ -39,6 +39,8 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
     """Compile a model, or open its artifact, and start an engine on it."""
     if options.target:
         _check_can_run(options.target)
+        # The card that is here may be another of the target's generation, and only its own kernels get checked on it.
+        options = options.replace(target=None)
     keep_compiled_programs()
     opened, text = _open_with_text(model, options)
     draft = _open_draft(options)
