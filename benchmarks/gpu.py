@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).resolve().parent.parent)  # The checkout, in place of this script's folder.
 
 from benchmarks.card import plans  # noqa: E402
-from benchmarks.card.stages import Stage, StageRunner  # noqa: E402
+from benchmarks.card.stages import Stage, StageRunner, jobs_that_fit  # noqa: E402
 
 ENGINES = ["tomlm", "vllm", "transformers"]
 
@@ -25,10 +25,13 @@ def main() -> int:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 128])
     parser.add_argument("--minutes", type=float, default=9.5, help="The time limit of each part.")
+    parser.add_argument("--jobs", type=int, help="How many checks run at once. By default, as many as fit the card.")
     parser.add_argument("--toy", action="store_true", help="Rehearse on a CPU, with a tiny model and a hang.")
     options = parser.parse_args()
     if min(options.batches) < 1:
         parser.error("a batch has at least one sequence")
+    if options.jobs is not None and options.jobs < 1:
+        parser.error("--jobs is at least 1")
 
     variables = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
     if options.toy:
@@ -40,6 +43,7 @@ def main() -> int:
     found = runner.run(plans.DEVICE)
     if not found or (found[0]["platform"] != "cuda" and not options.toy):
         sys.exit(f"JAX cannot use a GPU here. See {options.out / 'log.txt'}, or rehearse with --toy.")
+    runner.jobs = options.jobs or jobs_that_fit(found[0]["usable_bytes"], len(os.sched_getaffinity(0)))
     if options.part != "speed":
         plans.check(runner, found[0]["backends"], options.toy)
         runner.deadline = time.monotonic() + 60 * options.minutes

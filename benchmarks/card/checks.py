@@ -21,11 +21,12 @@ NEW_TOKENS = 24
 
 
 def device() -> Iterator[Result]:
-    kind, kernels = jax.devices()[0].device_kind, choose_kernels("bfloat16")
+    first, kernels = jax.devices()[0], choose_kernels("bfloat16")
     yield {
-        "text": f"{kind}, jax {jax.__version__}, {kernels.name} kernels",
+        "text": f"{first.device_kind}, jax {jax.__version__}, {kernels.name} kernels",
         "failed": float(jnp.ones(8).sum()) != 8,
         "platform": kernels.platform,
+        "usable_bytes": (first.memory_stats() or {}).get("bytes_limit", 0),  # A CPU reports none.
         "backends": [backend.name for backend in kernels.backends],
     }
 

@@ -22,6 +22,9 @@ from tomlm.core.kernels.cuda import driver
 ROOT = Path(__file__).parents[2]
 FALLBACK_LOGGERS = ("tomlm.core.kernels.backends", "tomlm.core.kernels.choice", "tomlm.core.kernels.graphs")
 """These log nothing but fallbacks."""
+MAX_JOBS = 8
+BYTES_PER_JOB = 5 * 2**30
+"""An estimate of what a stage takes of the card: a cut model, its pool and scratch, and two processes' contexts."""
 
 Result = dict[str, Any]
 """One finding. It has a `text` for people, `failed` if it is bad news, and a `status` if its stage did not finish."""
@@ -46,6 +49,8 @@ class StageRunner:
         out.mkdir(parents=True, exist_ok=True)
         self._out, self._variables = out.resolve(), variables
         self.deadline = float("inf")
+        self.jobs = 1
+        """How many stages `run_together` runs at once."""
         self.failures = 0
 
     def run(self, stage: Stage) -> list[Result]:
@@ -65,7 +70,7 @@ class StageRunner:
         """For stages that time nothing. Each takes only the GPU memory that it needs."""
         shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         stages = [dataclasses.replace(stage, variables=stage.variables | shared) for stage in stages]
-        with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)) as pool:
+        with ThreadPoolExecutor(self.jobs) as pool:
             return list(pool.map(self.run, stages))
 
     def note(self, result: Result) -> None:
@@ -99,6 +104,10 @@ class StageRunner:
             with (self._out / "log.txt").open("a") as whole_log:
                 whole_log.write(f"=== {stage.name}: {status}\n{log.read()[-20_000:]}\n")
         return status
+
+
+def jobs_that_fit(usable_bytes: int, cores: int) -> int:
+    return max(min(usable_bytes // BYTES_PER_JOB, cores // 2, MAX_JOBS), 1)
 
 
 def hang() -> Iterator[Result]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.card import checks, plans
-from benchmarks.card.stages import Stage, StageRunner
+from benchmarks.card.stages import Stage, StageRunner, jobs_that_fit
 from tests.ptx import emulated
 from tomlm.core.kernels.cuda import targets
 
@@ -110,6 +110,11 @@ def test_each_cut_model_decodes_as_it_prefills_at_toy_widths(name):
     (result,) = checks.whole_model(config | plans.TOY | {"num_hidden_layers": 2}, quantize)
     result |= {"stage": name, "fallbacks": []}
     assert not plans.compare(result, result)["failed"]
+
+
+@pytest.mark.parametrize(("gib", "cores", "jobs"), [(4, 16, 1), (10.5, 16, 2), (73, 64, 8), (73, 4, 2)])
+def test_no_more_checks_run_at_once_than_the_card_and_the_host_hold(gib, cores, jobs):
+    assert jobs_that_fit(int(gib * 2**30), cores) == jobs
 
 
 def aborts():
