@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +103,14 @@ def test_an_adapter_on_quantised_weights_equals_one_device(tmp_path, encoding):
 def test_too_few_devices_is_an_error():
     with pytest.raises(tomlm.TomlmError, match="is 8, but JAX sees 4 devices"):
         tomlm.load(tiny_checkpoint("gpt_oss"), ep=8)
+
+
+def test_gpus_of_different_generations_are_refused(monkeypatch):
+    cards = [("RTX 4090", "8.9"), ("RTX 3060", "8.6")]
+    devices = [types.SimpleNamespace(device_kind=kind, compute_capability=capability) for kind, capability in cards]
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    with pytest.raises(tomlm.TomlmError, match=r"different generations \(RTX 4090, RTX 3060\)"):
+        tomlm.load(tiny_checkpoint(), tp=2)
 
 
 @pytest.mark.parametrize("favourites", [(0, 1), (7, 2), None], ids=["one device", "two devices", "spread"])

@@ -20,7 +20,14 @@ def find_mesh(manifest: Manifest) -> Mesh:
             f"--tp {manifest.tp} times --ep {manifest.ep} is {manifest.devices}, but JAX sees {len(devices)} devices"
             + (f" on {hosts} hosts. Use them all." if hosts > 1 else ". Lower one, or add hosts with --coordinator.")
         )
-    return Mesh(np.array(devices[: manifest.devices]).reshape(manifest.ep, manifest.tp), MESH_AXES)
+    devices = devices[: manifest.devices]
+    if len({getattr(device, "compute_capability", None) for device in devices}) > 1:
+        kinds = ", ".join(dict.fromkeys(device.device_kind for device in devices))
+        raise TomlmError(
+            f"One program can't run on GPUs of different generations ({kinds}). "
+            "Choose GPUs of one kind with CUDA_VISIBLE_DEVICES."
+        )
+    return Mesh(np.array(devices).reshape(manifest.ep, manifest.tp), MESH_AXES)
 
 
 def cut(weight: Any, info: WeightInfo, manifest: Manifest, device: int) -> Any:
