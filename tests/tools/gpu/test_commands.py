@@ -48,7 +48,9 @@ def assert_one_graph(step):
     assert step["aliased_bytes"] >= step["cache_bytes"]
 
 
-@pytest.mark.parametrize(("target", "layers"), [("h100", 1), full("l4", 36)])
+@pytest.mark.parametrize(
+    ("target", "layers"), [("h100", 1), full("l4", 36), full("rtx3090", 2), full("rtx5090", 2), full("b200", 2)]
+)
 def test_qwen3_8b_in_int4_is_one_graph_with_nothing_unpacked(tomlm, tmp_path, target, layers):
     model = written(tmp_path / "model", "qwen3-8b", num_hidden_layers=layers)
     report = explained(tomlm, model, target, "--quantize", "int4", "--max-step-tokens", 32)
@@ -59,8 +61,10 @@ def test_qwen3_8b_in_int4_is_one_graph_with_nothing_unpacked(tomlm, tmp_path, ta
 
 
 @pytest.mark.full
-def test_gpt_oss_20b_is_one_graph(tomlm, tmp_path):
-    report = explained(tomlm, written(tmp_path / "model", "gpt-oss-20b", num_hidden_layers=2), "rtx5090")
+@pytest.mark.parametrize("target", ["rtx3090", "l4", "rtx5090", "b200"])
+def test_gpt_oss_20b_is_one_graph(tomlm, tmp_path, target):
+    model = written(tmp_path / "model", "gpt-oss-20b", num_hidden_layers=2)
+    report = explained(tomlm, model, target, "--max-step-tokens", 32)
     assert report["fits"]
     assert_one_graph(report["decode"])
     assert report["decode"]["scratch_bytes"] < 64 * MIB
