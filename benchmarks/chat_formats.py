@@ -113,12 +113,16 @@ def tool_loop(style: ChatStyle) -> str | None:
     """What a prompt for the last step of a tool loop lacks, if anything."""
     results = [{"role": "tool", "tool_call_id": f"call0000{index}", "content": f"Result{index}"} for index in range(2)]
     messages = [{"role": "system", "content": "Rule0"}, {"role": "developer", "content": "Rule1"}, QUESTION]
+    messages += [turn([json.dumps(each) for each in ARGUMENTS]), *results]
     try:
-        text = style.render([*messages, turn([json.dumps(each) for each in ARGUMENTS]), *results], TOOLS)
+        text = style.render(messages, TOOLS)
+        interrupted = style.render([*messages, {"role": "user", "content": "Aside"}], TOOLS)
     except TomlmError as error:
         return str(error)
     words = ("Rule0", "Rule1", "rain", "How far ahead", "30000", "Utrecht", "Result0", "Result1")
-    missing = [word for word in words if word not in text]
+    missing = [word for word in words if word not in text or word not in interrupted]
+    if "Aside" not in interrupted:
+        missing.append("Aside")
     return f"the prompt lacks {missing}" if missing else None
 
 

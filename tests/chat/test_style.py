@@ -62,7 +62,7 @@ def test_calls_that_a_template_cannot_show_are_written_in_the_formats_own_patter
     for name in read_shipped_formats():
         style = ChatStyle(shared, name)
         for arguments in ARGUMENTS:
-            reply = style.render(loop(arguments), TOOLS).partition("[assistant]")[2].removesuffix("[tool]R0")
+            reply = style.render(loop(arguments), TOOLS).partition("[assistant]")[2].partition("[user]")[0]
             assert list(read_back(style.form, reply)) == [("", "", [("weather", arguments)])] * 2, name
 
 
@@ -90,7 +90,7 @@ def test_a_tool_loop_fits_a_template_with_two_roles():
     assert reply == (
         '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>\n'
         '<tool_call>\n{"name": "weather", "arguments": {"days": 1}}\n</tool_call>'
-        "[user]<tool_response>\nR0\n</tool_response>\n\n<tool_response>\nR1\n</tool_response>"
+        "[user]The function returned:\nR0\n(Use this to answer.)\n\nThe function returned:\nR1\n(Use this to answer.)"
     )
 
 
@@ -137,6 +137,12 @@ def test_malformed_arguments_are_shown_back_to_the_model(text):
 def test_a_template_that_shows_one_call_gets_a_turn_for_each():
     text = style_of(TEMPLATES["mistral_v13"].replace("in m.tool_calls", "in m.tool_calls[:1]")).render(loop("{}", "{}"))
     assert text.count("[assistant][TOOL_CALLS]weather[ARGS]{}<|im_end|>[tool]R") == 2
+
+
+def test_a_user_message_joins_the_result_before_it_if_the_template_refuses_it_there():
+    refusal = "{{ raise_exception('No') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}"
+    style = style_of(TEMPLATES["mistral_v13"].replace("{{ m.content }}", "{{ m.content }}" + refusal))
+    assert style.render([*loop("{}"), USER]).endswith("[tool]R0\n\nHi<|im_end|>[assistant]")
 
 
 def test_calls_beside_content_are_shown_by_a_template_that_takes_one_or_the_other():

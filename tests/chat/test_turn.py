@@ -37,7 +37,9 @@ def test_a_tool_loop_runs_on_a_template_with_no_tools():
     message = chat(service, tools=[NOW])["choices"][0]["message"]
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Noon"}
     chat(service, tools=[NOW], messages=[*HI, message, result])
-    assert prompt(service).endswith(f"[user]Hi[assistant]{CALL}[tool]Noon")
+    assert prompt(service).endswith(
+        f"[user]Hi[assistant]{CALL}[user]The function returned:\nNoon\n(Use this to answer.)"
+    )
 
 
 @pytest.mark.parametrize(

@@ -29,17 +29,18 @@ def fit_calls(messages: Sequence[Turn], form: ChatFormat, way: CallForm | None, 
     if has_several and not (form.parallel_calls and (way is None or probe.shows_two_calls(way))):
         turns = list(_one_call_a_turn(turns))
     ids: dict[Any, str] = {}
-    fitted = []
+    fitted: list[Turn] = []
     for turn in turns:
+        follows_result = bool(fitted) and fitted[-1]["role"] == "tool"
         if calls := turn.get("tool_calls"):
             ids |= {call.id: way.call_id(call) for call in calls} if way else {}
             fitted.append(_call_turn(turn, calls, form, way, probe))
+        elif follows_result and turn["role"] not in ("assistant", "tool") and not probe.shows_user_after_result(way):
+            fitted[-1] = fitted[-1] | {"content": joined(_result_text(fitted[-1]), turn.get("content"))}
         elif turn["role"] != "tool":
             fitted.append(turn)
         elif not probe.shows_results(way):
-            content = turn.get("content") or ""
-            result = _text(content) if isinstance(content, str) or _is_parts(content) else _dumps(content)
-            fitted.append({"role": _RECAST, "content": Pattern.parse(form.history.result).write(result)})
+            fitted.append({"role": _RECAST, "content": Pattern.parse(form.history.result).write(_result_text(turn))})
         elif isinstance(id := turn.get("tool_call_id"), str) and id in ids:
             fitted.append(turn | {"tool_call_id": ids[id]})
         else:
@@ -149,6 +150,11 @@ def _call_turn(
     if form.history.content_as_reasoning and content and reasoning:
         turn, content = turn | {"reasoning_content": f"{reasoning}\n\n{_text(content)}"}, ""
     return turn | way.fields(calls, content)
+
+
+def _result_text(result: Turn) -> str:
+    content = result.get("content", "")
+    return _text(content) if isinstance(content, str) or _is_parts(content) else _dumps(content)
 
 
 def _is_parts(content: Any) -> bool:

@@ -104,9 +104,13 @@ class TemplateProbe:
 
     def shows_results(self, way: CallForm | None) -> bool:
         """Whether tools' results are shown, after calls that are handed over in this way, or after plain text."""
-        turn = self._turn(way, 1) if way else _ANSWER
-        result = {"role": "tool", "tool_call_id": way.call_id(_CALLS[0]) if way else _CALLS[0].id, "content": _WORD}
-        return self._shows([_QUESTION, turn, result], _WORD)
+        # A template that knows nothing of tools may print any role, but its model has never seen this one.
+        if way is None and not re.search(r"tools|['\"]tool['\"]", self.source):
+            return False
+        return self._shows(self._up_to_result(way), _WORD)
+
+    def shows_user_after_result(self, way: CallForm | None) -> bool:
+        return self._shows([*self._up_to_result(way), {"role": "user", "content": "ProbeAside"}], "ProbeAside")
 
     def shows_two_calls(self, way: CallForm) -> bool:
         return self._shows([_QUESTION, self._turn(way, 2)], "Zembla")
@@ -157,6 +161,10 @@ class TemplateProbe:
 
     def _reply(self, way: CallForm) -> str:
         return _after_question(self._render([_QUESTION, self._turn(way, 1)], prompted=False))
+
+    def _up_to_result(self, way: CallForm | None) -> list[Message]:
+        result = {"role": "tool", "tool_call_id": way.call_id(_CALLS[0]) if way else _CALLS[0].id, "content": _WORD}
+        return [_QUESTION, self._turn(way, 1) if way else _ANSWER, result]
 
     def _turn(self, way: CallForm, calls: int, content: str = "") -> Message:
         return {"role": "assistant"} | way.fields(_CALLS[:calls], content)

@@ -251,7 +251,7 @@ def test_history_is_fitted_to_the_template_that_will_show_it():
     plain = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
     chat(service := scripted("", (("default", plain), ("tool_use", CHATML))), messages=HISTORY)
     call = '<tool_call>\n{"name": "weather", "arguments": {"city":"Nîmes"}}\n</tool_call>'
-    assert prompt(service) == f"[Hi][{call}][Sunny]"
+    assert prompt(service) == f"[Hi][{call}][<tool_response>\nSunny\n</tool_response>]"
 
 
 def test_special_tokens_and_token_ids_are_returned_when_asked_for():
