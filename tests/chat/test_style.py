@@ -90,7 +90,7 @@ def test_a_tool_loop_fits_a_template_with_two_roles():
     assert reply == (
         '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>\n'
         '<tool_call>\n{"name": "weather", "arguments": {"days": 1}}\n</tool_call>'
-        "[user]The function returned:\nR0\n(Use this to answer.)\n\nThe function returned:\nR1\n(Use this to answer.)"
+        "[user]<tool_response>\nR0\n</tool_response>\n\n<tool_response>\nR1\n</tool_response>"
     )
 
 

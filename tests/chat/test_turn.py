@@ -37,9 +37,7 @@ def test_a_tool_loop_runs_on_a_template_with_no_tools():
     message = chat(service, tools=[NOW])["choices"][0]["message"]
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Noon"}
     chat(service, tools=[NOW], messages=[*HI, message, result])
-    assert prompt(service).endswith(
-        f"[user]Hi[assistant]{CALL}[user]The function returned:\nNoon\n(Use this to answer.)"
-    )
+    assert prompt(service).endswith(f"[user]Hi[assistant]{CALL}[user]<tool_response>\nNoon\n</tool_response>")
 
 
 @pytest.mark.parametrize(
