@@ -123,7 +123,7 @@ class Conversation:
         turn = self._prepare(frontend, [*self._messages, question])
         parser, reply = turn.new_parser(), _Reply(is_shown=not self._as_json)
         try:
-            with contextlib.closing(frontend.deltas(turn.prepared)) as deltas:  # Closing it cancels the request.
+            with contextlib.closing(frontend.deltas(turn.prepared)) as deltas:
                 for delta in self._once_flowing(deltas):
                     for piece in parser.feed(delta.text, last=delta.completion is not None):
                         reply.add(piece.text, is_reasoning=piece.kind == "reasoning")

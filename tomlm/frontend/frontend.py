@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import queue
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -97,8 +97,8 @@ class Frontend:
                 running.cancel()
             raise
 
-    def deltas(self, prepared: PreparedRequest) -> Iterator[CompletionDelta]:
-        """Submit a request, and wait for each of its deltas."""
+    def deltas(self, prepared: PreparedRequest) -> Generator[CompletionDelta, None, None]:
+        """Submit a request, and wait for each of its deltas. Closing the generator cancels it."""
         arrived: queue.SimpleQueue[CompletionDelta | None] = queue.SimpleQueue()
         running = self.submit(prepared, arrived.put)
         running.future.add_done_callback(lambda _: arrived.put(None))
