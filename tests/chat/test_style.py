@@ -117,6 +117,10 @@ def only(condition):
          "[user]0\n\n1[assistant]2"),
         (only("m.role != 'system' or m == messages | selectattr('role', 'eq', 'system') | list | last"),
          "system system user", "[system]0\n\n1[user]2"),
+        (only("m.role != 'system' or messages | length > 1"), "system", "[user]0"),
+        (BRACKETS, "system", "[system]0"),
+        (TWO_ROLES, "user user assistant assistant user", "[user]0\n\n1[assistant]2\n\n3[user]4"),
+        (BRACKETS, "user user assistant assistant", "[user]0[user]1[assistant]2[assistant]3"),
         ("{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}", "user", "0"),
     ],
 )  # fmt: skip

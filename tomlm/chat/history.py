@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tomlm.chat.chat_format import ChatFormat
@@ -20,6 +20,20 @@ _RECAST = "recast as user"
 
 def has_calls(messages: Sequence[Turn]) -> bool:
     return any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+
+
+def join_repeats(messages: Sequence[Turn], probe: TemplateProbe) -> list[Turn]:
+    """Join two user messages in a row, or two of the assistant's, if the template wants roles to alternate."""
+    fitted: list[Turn] = []
+    for message in messages:
+        role = message["role"]
+        is_repeat = bool(fitted) and fitted[-1]["role"] == role and not fitted[-1].get("tool_calls")
+        if is_repeat and role in ("user", "assistant") and not probe.shows_twice(role):
+            earlier = fitted.pop()
+            fitted.append(earlier | message | {"content": joined(earlier.get("content"), message.get("content"))})
+        else:
+            fitted.append(message)
+    return fitted
 
 
 def fit_calls(messages: Sequence[Turn], form: ChatFormat, way: CallForm | None, probe: TemplateProbe) -> list[Turn]:
@@ -50,7 +64,9 @@ def fit_calls(messages: Sequence[Turn], form: ChatFormat, way: CallForm | None, 
 
 def fit_roles(messages: Sequence[Turn], probe: TemplateProbe) -> list[Turn]:
     """Show a developer message as a system message, and a system message as the user's, where the template must."""
-    shows_first = functools.partial(probe.shows_first, user_is_last=messages[-1]["role"] in ("user", _RECAST))
+    shows_first: Callable[[str], bool] = probe.shows_alone
+    if any(message["role"] not in ("system", "developer") for message in messages):
+        shows_first = functools.partial(probe.shows_first, user_is_last=messages[-1]["role"] in ("user", _RECAST))
     fitted: list[Turn] = []
     for message in messages:
         role = message["role"]

@@ -91,6 +91,14 @@ class TemplateProbe:
         rest = [_QUESTION] if user_is_last else [_QUESTION, _ANSWER]
         return self._shows([{"role": role, "content": _WORD}, *rest], _WORD)
 
+    def shows_alone(self, role: str) -> bool:
+        return self._shows([{"role": role, "content": _WORD}], _WORD)
+
+    def shows_twice(self, role: str) -> bool:
+        """Whether a message of the user's, or of the assistant's, is shown when another in its role follows."""
+        first = {"role": role, "content": _WORD}
+        return self._shows([first, _QUESTION] if role == "user" else [_QUESTION, first, _ANSWER, _QUESTION], _WORD)
+
     def shows_later(self, role: str) -> bool:
         """Whether a later message in this role is shown, and not in the place of an earlier system message."""
         opening = [{"role": "system", "content": "ProbeRule"}] if self.shows_first("system") else []

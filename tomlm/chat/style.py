@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tomlm.chat.chat_format import PLAIN, ChatFormat, read_format, read_shipped_formats
-from tomlm.chat.history import Turn, fit_calls, fit_roles, has_calls, joined
+from tomlm.chat.history import Turn, fit_calls, fit_roles, has_calls, join_repeats, joined
 from tomlm.chat.patterns import Pattern
 from tomlm.chat.probe import TemplateProbe, as_parts
 from tomlm.chat.schemas import branches, listed, rewrite
@@ -104,6 +104,7 @@ class ChatStyle:
             turns = [turns[0] | {"content": joined(turns[0].get("content"), menu)}, *turns[1:]]
         elif menu:
             turns = [{"role": "system", "content": menu}, *turns]
+        turns = join_repeats(turns, probe)
         if has_calls(turns):
             # Earlier calls must look like the menu's example, or the model would copy them instead.
             follows_menu = menu and self._given is None and not probe.is_read_by(self.form)
