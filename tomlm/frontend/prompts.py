@@ -61,6 +61,8 @@ def render_unfinished(render: Callable[[Sequence[Message]], str], messages: Sequ
     marked = _with_mark(messages[-1].get("content")) if isinstance(messages[-1], Mapping) else None
     if marked is None:
         raise TomlmError("continue_final_message needs a last message with text in it. Give one, or leave it out.")
+    if messages[-1].get("tool_calls"):  # They come after its text, so they would be cut off.
+        raise TomlmError("The last message holds tool calls, so it cannot be continued. Send their results after it.")
     before, mark, after = render([*messages[:-1], {**messages[-1], "content": marked}]).rpartition(_END_MARK)
     if not mark:
         raise TomlmError("The chat template does not show the last message. Leave out continue_final_message.")

@@ -1,10 +1,12 @@
 """Fields that users of vLLM and llama.cpp send."""
 
 import dataclasses
+import json
 
 import pytest
 
 from tests.serve.protocol.scripted import chat, prompt, scripted
+from tests.serve.protocol.translated import THINKING
 from tests.support_text import EOS
 from tomlm import TomlmError
 from tomlm.serve.protocol.bodies import ChatBody, CompletionBody
@@ -62,6 +64,22 @@ def test_a_reply_that_another_client_decorated_can_be_sent_back():
     reply = {"role": "assistant", "content": "b", "refusal": "", "reasoning": "c", "reasoning_content": "c"}
     chat(service, messages=[*HI, reply | {"provider_specific_fields": {"refusal": None}}, *HI])
     assert "assistant\nb<|im_end|>" in prompt(service)
+
+
+def test_a_tool_that_another_client_decorated_is_served_without_its_cache_mark():
+    service = scripted("a", "{{ tools | tojson }}{{ messages[0].content }}", "qwen")
+    tool = {"type": "function", "function": {"name": "now", "type": "function"}}
+    chat(service, tools=[tool | {"cache_control": {"type": "ephemeral"}}], prompt_cache_options={"ttl": "30m"})
+    assert prompt(service) == json.dumps([tool]) + "Hi"
+
+
+def test_a_reasoning_effort_works_a_templates_switch():
+    service = scripted("a", THINKING)
+    for effort, is_off in {"none": True, "medium": False}.items():
+        chat(service, reasoning_effort=effort)
+        assert prompt(service).endswith("<think></think>") == is_off
+    with pytest.raises(TomlmError, match="differ"):
+        chat(service, reasoning_effort="none", chat_template_kwargs={"enable_thinking": True})
 
 
 def test_a_top_k_of_minus_one_lifts_the_checkpoints_own():

@@ -16,6 +16,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 500}
 WEATHER = {"name": "weather", "description": "Now.", "input_schema": PARAMETERS}
 THINK = {"thinking": {"type": "adaptive"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
 BUSY = "<think>\nHm.\n</think>\n\nWait.\n" + call_text() + "\n" + call_text('{"city": "Oslo"}')
 
 
@@ -140,6 +141,16 @@ def test_thinking_is_on_only_when_asked_for(variable, kind):
     assert prompt(service).endswith("<think></think>") == (kind != "enabled")
 
 
+def test_an_effort_is_refused_only_where_it_would_change_the_reply():
+    service = scripted("a", THINKING)
+    assert message(service, output_config={"effort": "high"}, **THINK).content[0].text == "a"
+    assert message(service, output_config={"effort": "low"}).content[0].text == "a"
+    with pytest.raises(TomlmError, match="no levels of effort"):
+        message(service, output_config={"effort": "low"}, **THINK)
+    message(service := scripted("a", THINKING + "{{ reasoning_effort }}"), output_config={"effort": "low"})
+    assert prompt(service).endswith("low")
+
+
 def test_a_thinking_budget_reaches_a_template_that_reads_one():
     message(
         service := scripted("", THINKING + "{{ thinking_budget }}"), thinking={"type": "enabled", "budget_tokens": 99}
@@ -164,6 +175,7 @@ def test_a_thinking_budget_reaches_a_template_that_reads_one():
             },
             "image tower",
         ),
+        ({"messages": [*HELLO["messages"], {"role": "assistant", "content": [USE]}]}, "Send their results"),
         ({"thinking": {"type": "disabled"}}, "Remove thinking"),
         ({"output_config": {"effort": "low"}}, "output_config.effort"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "'clear_tool_uses_20250919'"),

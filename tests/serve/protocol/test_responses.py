@@ -77,7 +77,7 @@ def test_events_build_the_items_that_a_whole_response_has(by_token):
     assert final.usage.output_tokens_details.reasoning_tokens == len("Hm.")
 
 
-@pytest.mark.parametrize("way", ["items", "references", "previous_response_id"])
+@pytest.mark.parametrize("way", ["items", "references", "bare ids", "previous_response_id"])
 def test_a_second_turn_has_the_prompt_of_the_same_chat(way):
     service = storing(BUSY)
     first = respond(service, tools=[WEATHER], instructions="Old.")
@@ -87,6 +87,7 @@ def test_a_second_turn_has_the_prompt_of_the_same_chat(way):
     fields = {
         "items": {"input": [hello, *(item.model_dump() for item in first.output), *results]},
         "references": {"input": [hello, *({"type": "item_reference", "id": i.id} for i in first.output), *results]},
+        "bare ids": {"input": [hello, *({"id": item.id} for item in first.output), *results]},
         "previous_response_id": {"input": results, "previous_response_id": first.id},
     }
     respond(service, tools=[WEATHER], instructions="New.", **fields[way])
@@ -180,6 +181,7 @@ def test_reasoning_effort_reaches_the_template_or_its_switch():
     assert prompt(service).endswith("low")
     respond(service := storing(""), reasoning={"effort": "none"})
     assert prompt(service).endswith("<think></think>")
+    assert respond(storing("Usual."), reasoning={"effort": "medium"}).output_text == "Usual."
     assert respond(scripted("Same."), reasoning={"effort": "high"}).output_text == "Same."
     for effort in ("none", "low"):
         with pytest.raises(RequestError, match=r"reasoning\.effort"):
@@ -191,7 +193,16 @@ def test_fields_that_change_no_output_are_accepted():
     plain = service.frontend.engine.request.prompt_ids
     labels = {"user": "u", "metadata": {"a": "b"}, "prompt_cache_key": "k", "prompt_cache_retention": "24h"}
     hints = {"include": ["reasoning.encrypted_content"], "service_tier": "flex", "reasoning": {"summary": "auto"}}
-    respond(service, **labels, **hints, truncation="auto", background=False, tools=[], temperature=None)
+    respond(
+        service,
+        **labels,
+        **hints,
+        prompt_cache_options={"ttl": "30m"},
+        truncation="auto",
+        background=False,
+        tools=[],
+        temperature=None,
+    )
     assert service.frontend.engine.request.prompt_ids == plain
 
 
@@ -209,6 +220,7 @@ def test_fields_that_change_no_output_are_accepted():
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "image tower"),
         ({"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "'msg_0_0'"),
         ({"input": []}, "input is missing"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prewarm"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "'conversation'"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

@@ -99,6 +99,14 @@ class StreamOptions(BodyPart):
     continuous_usage_stats: Literal[False] = False
 
 
+class PromptCacheOptions(BodyPart):
+    """Hints for a cache. Only `prewarm` would change the output, by leaving it out."""
+
+    mode: str | None = None
+    ttl: str | None = None
+    prewarm: Literal[False] = False
+
+
 class NamedSchema(BodyPart):
     name: str = ""
     description: str = ""
@@ -250,6 +258,8 @@ class Message(BodyPart):
 
 
 class Function(BodyPart):
+    type: Literal["function"] = "function"
+    """Some clients repeat their tool's type here."""
     name: FunctionName
     description: str = ""
     parameters: Schema = Field(default_factory=lambda: {"properties": {}, "additionalProperties": False})
@@ -266,6 +276,7 @@ class Function(BodyPart):
 class Tool(BodyPart):
     type: Literal["function"]
     function: Function
+    cache_control: Any = None
 
 
 class FunctionChoice(BodyPart):
@@ -290,6 +301,7 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_special_tokens: Literal[False] = False
     modalities: Many[Literal["text"]] | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

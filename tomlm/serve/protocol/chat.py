@@ -14,13 +14,14 @@ from tomlm.serve.protocol import logprobs
 from tomlm.serve.protocol.bodies import ChatBody, Message, ToolChoice
 from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.exchange import Exchange, Json
+from tomlm.serve.protocol.thinking import ThinkingSwitch
 
 
 def open_chat(
     frontend: Frontend, name: str, adapter: Path | None, body: ChatBody, tools: list[Json], style: ChatStyle | None
 ) -> Exchange:
     """Prepare a chat. `tools` is the body's as the client wrote it, since a template prints them key by key."""
-    offered = tools if body.tools and body.tool_choice != "none" else None
+    offered = list(map(_without_cache_mark, tools)) if body.tools and body.tool_choice != "none" else None
     rules = ReplyRules(
         must_call=body.tool_choice not in ("auto", "none"),
         function=body.tool_choice.function.name if isinstance(body.tool_choice, ToolChoice) else None,
@@ -36,7 +37,7 @@ def open_chat(
         max_new_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         top_logprobs=body.top_logprobs,
         keep_special_tokens=not body.skip_special_tokens,
-        chat_template_kwargs=_template_arguments(body, template),
+        chat_template_kwargs=_template_arguments(body, template, style or frontend.chat_style),
         adapter=adapter,
     )
     messages = [_plain_message(message) for message in body.messages]
@@ -48,6 +49,10 @@ def open_chat(
     return Exchange(frontend, name, body, [turn.prepared], choices)
 
 
+def _without_cache_mark(tool: Json) -> Json:
+    return {key: value for key, value in tool.items() if key != "cache_control"}
+
+
 def _plain_message(message: Message) -> Json:
     written: Json = {"role": message.role, "content": message.content or ""}
     written |= message.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
@@ -57,14 +62,26 @@ def _plain_message(message: Message) -> Json:
     return written
 
 
-def _template_arguments(body: ChatBody, template: str) -> dict[str, Any]:
+def _template_arguments(body: ChatBody, template: str, style: ChatStyle) -> dict[str, Any]:
     if body.reasoning_effort is None:
         return body.chat_template_kwargs
-    if "reasoning_effort" not in template:
-        raise RequestError("This model's chat template has no reasoning_effort. Remove it.", param="reasoning_effort")
-    if body.chat_template_kwargs.get("reasoning_effort", body.reasoning_effort) != body.reasoning_effort:
+    if "reasoning_effort" in template:
+        asked: Json = {"reasoning_effort": body.reasoning_effort}
+    else:
+        asked = _effort_as_switch(body.reasoning_effort, ThinkingSwitch.of(style))
+    if any(body.chat_template_kwargs.get(name, value) != value for name, value in asked.items()):
         raise RequestError("reasoning_effort and chat_template_kwargs differ. Give one.", param="reasoning_effort")
-    return body.chat_template_kwargs | {"reasoning_effort": body.reasoning_effort}
+    return body.chat_template_kwargs | asked
+
+
+def _effort_as_switch(effort: str, thinking: ThinkingSwitch) -> Json:
+    """A template with no levels of effort can honour two: none at all, and OpenAI's default."""
+    if effort not in ("none", "medium"):
+        message = "This model's chat template has no reasoning_effort, so it takes only 'none' and 'medium'. Remove it."
+        raise RequestError(message, param="reasoning_effort")
+    if effort == "none":
+        thinking.require_off("reasoning_effort")
+    return thinking.arguments(on=effort == "medium")
 
 
 class ChatChoice:

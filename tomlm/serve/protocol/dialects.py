@@ -28,6 +28,7 @@ NEUTRAL: dict[str, Any] = {
     "echo": False,
     "verbosity": "medium",
     "functions": [],
+    "function_call": "none",
     # vLLM's.
     "use_beam_search": False,
     "length_penalty": 1,

@@ -25,7 +25,8 @@ from tomlm.serve.protocol.messages.request import count_tokens, open_message
 from tomlm.serve.protocol.responses.body import ResponsesBody
 from tomlm.serve.protocol.responses.request import open_response
 from tomlm.serve.protocol.responses.store import ResponseStore
-from tomlm.serve.protocol.translation import ThinkingSwitch, TranslatedExchange
+from tomlm.serve.protocol.thinking import ThinkingSwitch
+from tomlm.serve.protocol.translation import TranslatedExchange
 
 COMPLETIONS, CHAT, DECIDE = "/v1/completions", "/v1/chat/completions", "/v1/decide"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

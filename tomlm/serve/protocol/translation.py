@@ -5,11 +5,10 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tomlm.chat.style import ChatStyle
 from tomlm.completion import Completion
 from tomlm.serve.protocol.bodies import Body
 from tomlm.serve.protocol.errors import RequestError
@@ -19,8 +18,6 @@ OpenChat = Callable[[Json], Exchange]
 """A function that checks and tokenises the body of a chat completion."""
 
 BlockKind = Literal["reasoning", "text", "call"]
-
-_TESTS_THINKING = re.compile(r"\b(el)?if (not )?thinking\b")
 
 
 class TranslatedBody(Body):
@@ -71,29 +68,6 @@ def blaming(names: Mapping[str, str]) -> Iterator[None]:
         name = names[error.param]
         message = re.sub(rf"\b{error.param}\b", name, str(error))
         raise RequestError(message, param=name, status=error.status, code=error.code) from None
-
-
-@dataclasses.dataclass(frozen=True)
-class ThinkingSwitch:
-    """How a model's reasoning is turned on and off."""
-
-    reasons: bool
-    variable: str | None
-    """The template argument that does it, if there is one."""
-
-    @classmethod
-    def of(cls, style: ChatStyle) -> Self:
-        template, reasons = style.template, style.may_reason
-        if template.reads("enable_thinking"):
-            return cls(reasons, "enable_thinking")
-        return cls(reasons, "thinking" if _TESTS_THINKING.search(template.source) else None)
-
-    def arguments(self, on: bool) -> Json:
-        return {self.variable: on} if self.variable else {}
-
-    def require_off(self, field: str) -> None:
-        if self.reasons and not self.variable:
-            raise RequestError(f"This model's chat template cannot turn reasoning off. Remove {field}.", param=field)
 
 
 @dataclasses.dataclass

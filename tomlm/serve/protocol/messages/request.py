@@ -20,11 +20,13 @@ from tomlm.serve.protocol.messages.body import (
     ToolUseBlock,
 )
 from tomlm.serve.protocol.messages.reply import MessageExchange
+from tomlm.serve.protocol.thinking import ThinkingSwitch
 from tomlm.serve.protocol.tokens import chat_prompt_ids
-from tomlm.serve.protocol.translation import OpenChat, ThinkingSwitch, blaming
+from tomlm.serve.protocol.translation import OpenChat, blaming
 
 logger = logging.getLogger(__name__)
 
+_DEFAULT_EFFORT = "high"
 _OWN_NAMES = {
     "stop": "stop_sequences",
     "reasoning_effort": "output_config.effort",
@@ -70,7 +72,9 @@ def _warn_of_budget() -> None:
 def _chat(frontend: Frontend, body: CountTokensBody, thinking: ThinkingSwitch) -> Json:
     if body.thinking and body.thinking.type == "disabled":
         thinking.require_off("thinking")
-    arguments = thinking.arguments(on=body.thinking is not None and body.thinking.type != "disabled")
+    is_asked_for = body.thinking is not None and body.thinking.type != "disabled"
+    will_reason = is_asked_for if thinking.variable else thinking.reasons
+    arguments = thinking.arguments(on=is_asked_for)
     if body.thinking and body.thinking.budget_tokens and frontend.chat_template.reads("thinking_budget"):
         arguments["thinking_budget"] = body.thinking.budget_tokens
     chat = body.shared_fields() | {
@@ -80,8 +84,12 @@ def _chat(frontend: Frontend, body: CountTokensBody, thinking: ThinkingSwitch) -
         "parallel_tool_calls": not body.tool_choice.disable_parallel_tool_use,
         "chat_template_kwargs": arguments | body.chat_template_kwargs,
     }
-    if thinking.reasons or frontend.chat_template.reads("reasoning_effort"):  # Any other model writes the same.
-        chat["reasoning_effort"] = body.output_config.effort
+    effort = body.output_config.effort
+    if thinking.has_levels:
+        chat["reasoning_effort"] = effort
+    elif will_reason and effort not in (None, _DEFAULT_EFFORT):
+        message = f"This model has no levels of effort. Remove output_config.effort, or set it to '{_DEFAULT_EFFORT}'."
+        raise RequestError(message, param="output_config.effort")
     if body.output_config.format:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"schema": body.output_config.format.schema_}}
     if body.messages[-1].role == "assistant":

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tomlm.options.request import Count
-from tomlm.serve.protocol.bodies import MAX_TOOLS, BodyPart, Function, FunctionName, Many, NamedSchema
+from tomlm.serve.protocol.bodies import (
+    MAX_TOOLS,
+    BodyPart,
+    Function,
+    FunctionName,
+    Many,
+    NamedSchema,
+    PromptCacheOptions,
+)
 from tomlm.serve.protocol.exchange import Json
 from tomlm.serve.protocol.translation import TranslatedBody, of_type, text_as
 
@@ -97,11 +105,18 @@ class ItemReference(BodyPart):
     id: str
 
 
+def _type_a_bare_id(item: Any) -> Any:
+    """A reference may leave out its type, as a message may."""
+    is_bare = isinstance(item, dict) and [key for key, value in item.items() if value is not None] == ["id"]
+    return item | {"type": "item_reference"} if is_bare else item
+
+
 Item = MessageItem | ReasoningItem | CallItem | CallOutputItem
 InputItem = Annotated[
     Item | ItemReference,
     Field(discriminator="type"),
     of_type("an item", ("message", "reasoning", "function_call", "function_call_output", "item_reference"), "message"),
+    BeforeValidator(_type_a_bare_id),  # The last validator runs first.
 ]
 
 
@@ -183,6 +198,7 @@ class ResponsesBody(TranslatedBody):
     metadata: dict[str, str] = Field(default_factory=dict)
     client_metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
     prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
     service_tier: str | None = None

@@ -19,7 +19,8 @@ from tomlm.serve.protocol.responses.body import (
 )
 from tomlm.serve.protocol.responses.reply import ResponseExchange
 from tomlm.serve.protocol.responses.store import ResponseStore
-from tomlm.serve.protocol.translation import OpenChat, ThinkingSwitch, blaming
+from tomlm.serve.protocol.thinking import ThinkingSwitch
+from tomlm.serve.protocol.translation import OpenChat, blaming
 
 _OWN_NAMES = {
     "messages": "input",
@@ -37,7 +38,7 @@ def open_response(
     chat = {
         **body.shared_fields(),
         **_tool_fields(body),
-        **_reasoning_fields(frontend, body, thinking),
+        "reasoning_effort": body.reasoning.effort if thinking.heeds_effort else None,
         "messages": _messages(body.instructions, items),
         "max_tokens": body.max_output_tokens,
         "response_format": body.text.format.for_chat(),
@@ -67,17 +68,6 @@ def _tool_fields(body: ResponsesBody) -> Json:
         "tool_choice": choice,
         "parallel_tool_calls": body.parallel_tool_calls,
     }
-
-
-def _reasoning_fields(frontend: Frontend, body: ResponsesBody, thinking: ThinkingSwitch) -> Json:
-    effort = body.reasoning.effort
-    if effort is None or frontend.chat_template.reads("reasoning_effort"):
-        return {"reasoning_effort": effort}
-    if effort == "none":
-        thinking.require_off("reasoning.effort")
-        return {"chat_template_kwargs": thinking.arguments(on=False) | body.chat_template_kwargs}
-    # A model that never reasons writes the same at any effort. For one that does, the chat refuses the field.
-    return {"reasoning_effort": effort} if thinking.reasons else {}
 
 
 def _messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
