@@ -13,17 +13,19 @@ from tomlm import authoring
 from tomlm.cli import app
 from tomlm.decide import Telemetry
 from tomlm.options import DecideOptions, LoadOptions, RequestOptions
+from tomlm.options.keywords import RequestKeywords
 from tomlm.serve.http.app import create_app
 
 COMPILE = {
     *("spec", "dtype", "quantize", "kv_layout", "kv_dtype", "max_context", "max_sequences", "max_step_tokens"),
     *("kv_memory", "tp", "ep", "draft", "draft_quantize", "max_adapters", "adapter_rank", "random_weights", "target"),
-    *("config", "tokenizer", "relower"),
+    *("config", "tokenizer", "relower", "chat_template"),
 }
 REQUEST = {
     *("max_new_tokens", "n", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
     *("frequency_penalty", "no_repeat_ngram_size", "logit_bias", "seed", "stop", "ignore_eos", "logprobs"),
-    *("crop_prompt", "adapter", "json_schema", "regex", "system"),
+    *("crop_prompt", "adapter", "json_schema", "regex", "system", "min_tokens", "stop_token_ids"),
+    "continue_final_message",
 }
 
 
@@ -59,6 +61,16 @@ def test_methods_and_results():
     ]
 
 
+def test_a_chats_reply():
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    frontend = scripted('<tool_call>{"name": "now", "arguments": {}}</tool_call>').frontend
+    reply = tomlm.Model(frontend).chat([{"role": "user", "content": "Hi"}], tools=tools)
+    assert isinstance(reply, tomlm.Completion)
+    assert set(dir(reply)) >= {"content", "reasoning", "tool_calls", "message"}
+    assert set(dir(reply.tool_calls[0])) >= {"id", "name", "arguments", "arguments_text"}
+    assert reply.to_dict().keys() == {"prompt_ids", "token_ids", "text", "finish_reason", "timings"}
+
+
 def test_decisions():
     def names(result):
         return [field.name for field in dataclasses.fields(result)]
@@ -79,27 +91,31 @@ def test_decisions():
 def test_routes():
     routes = {route.path for route in create_app(scripted(""), api_key=None, max_requests=1).routes}
     assert routes >= {"/v1/completions", "/v1/chat/completions", "/v1/decide", "/v1/models", "/health", "/metrics"}
+    assert routes >= {"/v1/responses", "/v1/responses/{id}", "/v1/messages", "/v1/messages/count_tokens"}
+    assert routes >= {"/tokenize", "/detokenize"}
 
 
 def test_options():
     only_in_python = {"choices", "chat_template_kwargs", "top_logprobs", "keep_special_tokens"}
     assert LoadOptions.model_fields.keys() >= COMPILE
     assert RequestOptions.model_fields.keys() >= REQUEST | only_in_python
+    others = RequestKeywords.__annotations__.keys()
+    assert others >= {"max_tokens", "skip_special_tokens", "structured_outputs", "add_generation_prompt"}
 
 
 def test_commands_and_flags():
-    commands = typer.main.get_command(app).commands
+    program = typer.main.get_command(app)
+    assert "--version" in {flag for option in program.params for flag in option.opts}
+    commands = program.commands
     assert commands.keys() >= {"run", "chat", "compile", "serve", "batch", "decide", "bench", "spec"}
     assert commands["spec"].commands.keys() >= {"list", "check", "explain", "verify", "new", "schema", "record"}
     taken = {name: {flag for option in command.params for flag in option.opts} for name, command in commands.items()}
     assert taken["run"] >= flags({*COMPILE, *REQUEST, "prompt", "prompt_ids", "raw", "json", "template_arg", "choice"})
-    assert taken["run"] >= flags(
-        {"stdin", "max_tokens", "max_model_len", "chat_template", "stop_token_ids", "min_tokens"}
-    )
+    assert taken["run"] >= flags({"stdin", "max_tokens", "max_model_len"})
     assert taken["chat"] >= flags({*COMPILE, *REQUEST, "chat_format", "json"})
     assert taken["compile"] >= flags(COMPILE) | {"-o"}
     assert taken["serve"] >= flags(
-        {*COMPILE, "host", "port", "api_key", "name", "adapter", "chat_format", "max_requests"}
+        {*COMPILE, "host", "port", "api_key", "name", "adapter", "chat_format", "max_requests", "allow_origin"}
     )
     assert taken["batch"] >= flags(COMPILE) | {"-i", "-o", "--chat-format"}
     assert taken["decide"] >= flags(COMPILE) | {"--schema", "--options", "-i", "-o"}
