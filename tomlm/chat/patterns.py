@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 
-NAME = r"[\w.-]{1,64}"
+NAME = r"[\w.-]{1,128}"
 _SLOTS = {
     "{name}": f"(?P<name>{NAME}+)",
     "{any}": ".{0,64}?",

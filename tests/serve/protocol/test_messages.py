@@ -128,6 +128,12 @@ def test_a_tool_can_be_forced(choice):
     jsonschema.validate(call.input, PARAMETERS)
 
 
+def test_a_tool_may_have_as_long_a_name_as_at_anthropic():
+    name = "mcp__".ljust(128, "a")
+    (call,) = message(scripted(call_text(name=name)), tools=[WEATHER | {"name": name}]).content
+    assert call.name == name
+
+
 def test_an_output_format_is_enforced():
     reply = message(scripted(), output_config={"format": {"type": "json_schema", "schema": PARAMETERS}}, seed=0)
     jsonschema.validate(json.loads(reply.content[-1].text), PARAMETERS)
