@@ -17,8 +17,9 @@ from tomlm.compiler.lower.programs import Provenance, lower
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
-from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.spec.lookup import find_spec, why_no_text
 from tomlm.compiler.spec.problems import SpecError
+from tomlm.compiler.spec.reader import shipped_specs
 from tomlm.compiler.stored_plan import read_plan
 from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
 from tomlm.compiler.weights.sources import already_converted, at_random, from_store, unpacked
@@ -46,7 +47,7 @@ def compile_model(
             source = Source({})
         else:
             source = Source.of(source)
-    bound, packing = _bind_source(source, options), Packing.of(source.config)
+    packing, bound = Packing.of(source.config), _bind_source(source, options)
 
     if options.random_weights:
         network = build_network(bound.plan, options, _likely_dtype([source.config, bound.scope.config], packing))
@@ -70,6 +71,15 @@ def compile_model(
     stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
     provenance = Provenance(identity, stop_ids, _adapter_sites(bound, network))
     return lower(network, sources, provenance, options, extra_ports or ExtraPorts())
+
+
+def check_config(source: Source, options: CompileOptions) -> None:
+    """Refuse a checkpoint whose config alone shows that it cannot run, so that its weights need not be fetched."""
+    Packing.of(source.config)
+    spec = find_spec(source.config, options.spec, source.folder)
+    bind(spec, source.config)
+    if spec.path in shipped_specs().values() and (reason := why_no_text(source.config)):
+        raise TomlmError(f"This checkpoint cannot generate text: {reason}. Choose a causal language model.")
 
 
 def relower(plan: str, manifest: Manifest, read_weight: Callable[[str], Any], options: CompileOptions) -> CompiledSpec:

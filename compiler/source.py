@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import member, read_json
+from tomlm.core.files import MAX_CONFIG_BYTES, member, read_json
 from tomlm.core.formats.opening import open_store
+from tomlm.core.formats.published import MODELOPT_FILE, quantization_settings
 from tomlm.core.formats.stores import Store
-
-MAX_CONFIG_BYTES = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +25,11 @@ class Source:
     def of(cls, folder: Path) -> "Source":
         if not (folder / "config.json").exists():
             raise TomlmError(f"{folder} has no config.json. Give a checkpoint's folder, an artifact or a hub id.")
-        return cls(read_json(member(folder, "config.json"), MAX_CONFIG_BYTES), folder)
+        config = read_json(member(folder, "config.json"), MAX_CONFIG_BYTES)
+        if not quantization_settings(config) and (folder / MODELOPT_FILE).exists():
+            declared = read_json(member(folder, MODELOPT_FILE), MAX_CONFIG_BYTES)
+            config["quantization_config"] = declared.get("quantization", declared)
+        return cls(config, folder)
 
     @property
     def folder(self) -> Path | None:

@@ -11,6 +11,7 @@ from platformdirs.unix import Unix
 from tomlm.core.errors import TomlmError
 
 MAX_TEXT_BYTES = 256 * 2**20
+MAX_CONFIG_BYTES = 2**24
 LFS_POINTER = b"version https://git-lfs"
 
 

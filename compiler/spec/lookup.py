@@ -1,16 +1,21 @@
 """Find the spec for a config."""
 
 import functools
+import logging
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from tomlm.compiler.spec.model import Spec
-from tomlm.compiler.spec.reader import read_spec, shipped_parts, shipped_specs
+from tomlm.compiler.spec.reader import SHIPPED, read_spec, shipped_parts, shipped_specs
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import member
 
+logger = logging.getLogger(__name__)
+
 LOCAL_SPEC = "tomlm.toml"
+OTHER_TYPES = SHIPPED / "published" / "model_types.toml"
 
 
 def find_spec(config: dict[str, Any], given: str | Path | None = None, folder: Path | None = None) -> Spec:
@@ -21,12 +26,14 @@ def find_spec(config: dict[str, Any], given: str | Path | None = None, folder: P
     elif folder is not None and (folder / LOCAL_SPEC).exists():
         path, within = member(folder, LOCAL_SPEC), folder
     else:
-        path = _shipped_for(config.get("model_type"))
+        path = _shipped_for(config)
     spec = read_spec(path, within=within)
     inner = config.get(spec.wraps) if spec.wraps else None
     if path in shipped_specs().values() and isinstance(inner, dict) and "model_type" in inner:
-        # One wrapper may hold several kinds of decoder.
-        return read_spec(path, parent=_shipped_for(inner["model_type"]))
+        # One wrapper may hold several kinds of decoder. Another may describe its own.
+        decoder = _shipped_for(inner)
+        if decoder != path:
+            return read_spec(path, parent=decoder)
     return spec
 
 
@@ -40,16 +47,67 @@ def _named(name: str) -> Path:
     raise TomlmError(f"There is no spec '{name}'.{hint}")
 
 
-def _shipped_for(model_type: Any) -> Path:
+def _shipped_for(config: dict[str, Any]) -> Path:
+    model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise TomlmError("The config has no model_type, so no shipped spec can be chosen. Name one with --spec.")
-    path = shipped_specs().get(model_type) or shipped_types().get(model_type)
-    if path is None:
+    if path := _serving(model_type):
+        return path
+    unserved = f"No shipped spec serves the model_type '{model_type}'"
+    if reason := _why_unserved(config):
+        raise TomlmError(f"{unserved}: {reason}. Choose another model, or describe this one in a spec of your own.")
+    if path := _by_architecture(config):
+        logger.warning("%s. Using '%s', since the config's architectures name that model.", unserved, path.stem)
+        return path
+    inner = config.get("text_config")
+    if isinstance(inner, dict) and (decoder := _serving(str(inner.get("model_type")))):
         raise TomlmError(
-            f"No shipped spec serves the model_type '{model_type}'.{did_you_mean(model_type, shipped_types())} "
-            "Draft one with `tomlm spec new CHECKPOINT`, then pass it with --spec."
+            f"{unserved}, but '{decoder.stem}' serves its decoder. To run the text path, write a spec with "
+            f'extends = "{decoder.stem}" and wraps = "text_config", and pass it with --spec.'
         )
-    return path
+    raise TomlmError(f"{unserved}. Draft one with `tomlm spec new CHECKPOINT`, then pass it with --spec.")
+
+
+def _serving(model_type: str) -> Path | None:
+    return (
+        shipped_specs().get(model_type)
+        or shipped_types().get(model_type)
+        or shipped_specs().get(other_types()["aliases"].get(model_type))
+    )
+
+
+def _why_unserved(config: dict[str, Any]) -> str | None:
+    for entry in other_types()["unserved"]:
+        if config["model_type"] in entry["model_types"]:
+            return str(entry["because"])
+    if config.get("is_encoder_decoder"):
+        return "it has an encoder as well as a decoder, and only decoders run here"
+    return why_no_text(config)
+
+
+def why_no_text(config: dict[str, Any]) -> str | None:
+    """Why the model cannot generate text, if its `architectures` say that it was made for another task."""
+    for name in _architectures(config):
+        if re.search(r"For(MaskedLM|\w*Classification|QuestionAnswering|MultipleChoice|CTC)$", name):
+            return f"it is a {name}, which does not predict the next token"
+    return None
+
+
+def _by_architecture(config: dict[str, Any]) -> Path | None:
+    """The spec for a class such as SomeModelV2ForCausalLM, whose type is some_model_v2."""
+    by_class = {re.sub("[-_]", "", name) + "forcausallm": path for name, path in shipped_types().items()}
+    return next((by_class[name.lower()] for name in _architectures(config) if name.lower() in by_class), None)
+
+
+def _architectures(config: dict[str, Any]) -> list[str]:
+    names = config.get("architectures")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+@functools.cache
+def other_types() -> dict[str, Any]:
+    """What is known of the types that no spec lists: their `aliases`, and why some are `unserved`."""
+    return tomllib.loads(OTHER_TYPES.read_text("utf-8"))
 
 
 @functools.cache

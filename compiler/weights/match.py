@@ -1,10 +1,11 @@
 """Match the weights that a network requests to stored tensors, through the spec's weight map, from headers alone."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tomlm.compiler.layers.network import WeightRequest
 from tomlm.compiler.layers.weight import Part, Slot
@@ -13,11 +14,13 @@ from tomlm.compiler.spec.model import StoredName
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.contract.manifest import Rows
 from tomlm.core.errors import did_you_mean
-from tomlm.core.formats.published import UNUSED_SCALES, Packing, Stored
+from tomlm.core.formats.published import Packing, Stored
 from tomlm.core.formats.stores import Header
 
 WEIGHT_ENDINGS, BIAS_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks"), (".bias", "_bias")
-IGNORED_EVERYWHERE = ("*.inv_freq", *UNUSED_SCALES)
+IGNORED_EVERYWHERE = ("*.inv_freq",)
+WRAPPER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
+"""A decoder that transformers took out of a multimodal model is saved under the names that it had there."""
 UNUSED_ADVICE = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
 HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
 
@@ -67,7 +70,7 @@ class Matcher:
         self._sizes = {(each.layer, part.role): part.size for each in self.requests for part in each.slot.parts}
         self._prefixes = (*self.map.prefixes, "")
 
-    def candidates(self, layer: int | None, part: Part) -> Iterator[Candidate]:
+    def candidates(self, layer: int | None, part: Part, more_prefixes: Sequence[str] = ()) -> Iterator[Candidate]:
         """Each way in which the weight map says that this part may be stored, in order of preference."""
         for entry in self.map.names.get(part.role, ()):
             name, groups = self.scope.value(entry.name, layer), self.scope.value(entry.groups, layer)
@@ -83,16 +86,17 @@ class Matcher:
             )
             if layer is not None:
                 name = (self.scope.layer_prefix(layer) + name).replace("{layer}", str(layer))
-            yield Candidate(entry, tuple(prefix + name for prefix in self._prefixes), rows)
+            yield Candidate(entry, tuple(prefix + name for prefix in (*self._prefixes, *more_prefixes)), rows)
 
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
         result = Matching()
         used: set[str] = set()
         absent = []
-        for request in (*self.requests, *self._stored_tied_head(headers)):
+        wrappers = [prefix for prefix in WRAPPER_PREFIXES if any(name.startswith(prefix) for name in headers)]
+        for request in (*self.requests, *self._stored_tied_head(headers, wrappers)):
             parts = []
             for part in request.slot.parts:
-                candidates = list(self.candidates(request.layer, part))
+                candidates = list(self.candidates(request.layer, part, wrappers))
                 found = _find(candidates, request.slot, part, headers)
                 if found is None:
                     absent.append((request.slot, part, candidates))
@@ -100,7 +104,9 @@ class Matcher:
                 candidate, names = found
                 used.update(names)
                 try:
-                    stored = _stored_part(candidate, names, request.slot, headers, packing)
+                    # A map may list one name both ways round, and then the shape decides.
+                    alike = [each for each in candidates if each.modules == candidate.modules]
+                    stored = _first_that_fits(alike, names, request.slot, headers, packing)
                 except ValueError as error:
                     result.misshapen.append(Problem(candidate.entry.name.origin, str(error)))
                     continue
@@ -108,24 +114,25 @@ class Matcher:
                 used.update(tensor.scales for tensor in stored.tensors if tensor.scales)
             if len(parts) == len(request.slot.parts):
                 result.parts[request.name] = parts
-        result.unused = self._not_ignored(headers.keys() - used)
+        result.unused = self._not_ignored(headers.keys() - used, packing, wrappers)
         for index, (slot, part, candidates) in enumerate(absent):
             # Looking for a near miss is slow, and only the first few problems are read.
             searched = result.unused[:200] if index < 10 else []
             result.missing.append(self._missing(slot, part, candidates, searched))
         return result
 
-    def _stored_tied_head(self, headers: Mapping[str, Header]) -> Iterator[WeightRequest]:
+    def _stored_tied_head(self, headers: Mapping[str, Header], wrappers: list[str]) -> Iterator[WeightRequest]:
         """A checkpoint may hold a head although its config ties it. That one is matched too, to be compared."""
         if self._model.tied_head:
             table = next(each.slot for each in self.requests if each.name == EMBEDDING)
             part = dataclasses.replace(table.parts[0], role="head")
-            if _find(list(self.candidates(None, part)), table, part, headers):
+            if _find(list(self.candidates(None, part, wrappers)), table, part, headers):
                 yield WeightRequest(HEAD, None, dataclasses.replace(table, parts=(part,)))
 
-    def _not_ignored(self, names: set[str]) -> list[str]:
+    def _not_ignored(self, names: set[str], packing: Packing, wrappers: list[str]) -> list[str]:
         own = (each.replace("{layers}", str(self._model.layers)) for each in self.map.ignore)
-        for pattern, prefix in itertools.product([*IGNORED_EVERYWHERE, *own], self._prefixes):
+        patterns = [*IGNORED_EVERYWHERE, *packing.unused_scales, *own]
+        for pattern, prefix in itertools.product(patterns, {*self._prefixes, *wrappers}):
             names = names - set(fnmatch.filter(names, prefix + pattern))
         return sorted(names)
 
@@ -151,6 +158,16 @@ def _find(
             if all(name in headers for name in names):
                 return candidate, names
     return None
+
+
+def _first_that_fits(
+    candidates: list[Candidate], names: list[str], slot: Slot, headers: Mapping[str, Header], packing: Packing
+) -> StoredPart:
+    *earlier, last = candidates
+    for candidate in earlier:
+        with contextlib.suppress(ValueError):
+            return _stored_part(candidate, names, slot, headers, packing)
+    return _stored_part(last, names, slot, headers, packing)
 
 
 def _stored_part(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tomlm.core.formats.orbax import OrbaxStore, is_orbax
+from tomlm.core.formats.orbax import OrbaxStore, find_tree
 from tomlm.core.formats.safetensors import SafetensorsStore
 from tomlm.core.formats.stores import Store, TreeStore
 
@@ -12,4 +12,5 @@ def open_store(weights: Path | Any) -> Store:
     """`weights` is a folder of safetensors, a folder that Orbax wrote, or a tree of arrays."""
     if not isinstance(weights, Path):
         return TreeStore(weights)
-    return OrbaxStore(weights) if is_orbax(weights) else SafetensorsStore.in_folder(weights)
+    tree = find_tree(weights)
+    return OrbaxStore(tree) if tree else SafetensorsStore.in_folder(weights)

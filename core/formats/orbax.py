@@ -4,6 +4,7 @@ Orbax itself restores a tree whole and takes seconds to import, so its storage l
 """
 
 import contextlib
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -16,16 +17,38 @@ import tensorstore
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member, read_json
-from tomlm.core.formats.stores import Header, Store, leaf_name
+from tomlm.core.formats.stores import Header, Store, leaf_name, without_random_streams
+
+logger = logging.getLogger(__name__)
 
 METADATA = "_METADATA"
 MAX_EXPANSION, MIN_ALLOWANCE = 64, 2**28
 """Orbax compresses, so a small file can claim any size. Real weights shrink by less than 3 times."""
 MAX_CHUNKS = 2**16
+WEIGHT_ITEMS = ("params", "model", "default", "state")
+"""What people call the item with the weights, where a step holds several."""
 
 
 def is_orbax(folder: Path) -> bool:
     return (folder / METADATA).is_file()
+
+
+def find_tree(folder: Path) -> Path | None:
+    """The Orbax tree that a folder stands for: itself, a CheckpointManager's step, or that manager's latest step."""
+    if is_orbax(folder):
+        return folder
+    if any(folder.glob("*.safetensors*")):
+        return None
+    if steps := [path for path in folder.glob("[0-9]*/") if path.name.isdecimal()]:
+        folder = member(folder, max(steps, key=lambda path: int(path.name)).name)
+        logger.info("Using the latest step, %s.", folder)
+        if is_orbax(folder):
+            return folder
+    items = sorted(path.parent.name for path in folder.glob(f"*/{METADATA}"))
+    likely = items if len(items) == 1 else [item for item in items if item in WEIGHT_ITEMS]
+    if items and len(likely) != 1:
+        raise TomlmError(f"{folder} holds several trees: {', '.join(items)}. Name the folder of the weights' one.")
+    return member(folder, likely[0]) if likely else None
 
 
 class OrbaxStore(Store):
@@ -37,7 +60,7 @@ class OrbaxStore(Store):
         self._stored_bytes = sum(file.stat().st_size for file in files if file.is_file())
         with self._explained():
             self._arrays = dict(_open_arrays(folder, may_be_compressed))
-            self.headers = {name: _header(name, array) for name, array in self._arrays.items()}
+            self.headers = without_random_streams({name: _header(name, array) for name, array in self._arrays.items()})
         self._claimed_bytes = sum(header.nbytes for header in self.headers.values())
 
     def read(self, name: str) -> np.ndarray:

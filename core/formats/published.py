@@ -14,8 +14,12 @@ from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.stores import Header, Store
 
 FP4_GROUP = 32
-UNUSED_SCALES = ("*.input_scale", "*.k_scale", "*.v_scale")
-"""These round activations and the cache. Both are kept more exactly here."""
+E4M3_NAMES = ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3", "float8_e4m3fn")
+MXFP8_BLOCK = (1, 32)
+MODELOPT_FILE = "hf_quant_config.json"
+"""Where ModelOpt declares its scheme when config.json does not."""
+MODELOPT_BLOCKS = {"FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None, "FP8_PB_WO": (128, 128), "MXFP8": MXFP8_BLOCK}
+"""ModelOpt's names for FP8, and the block that shares a scale in each."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +55,13 @@ class Packing:
     encoding: ClassVar[Encoding] = "plain"
     keeps_transposition: ClassVar[bool] = True
     """Whether a matrix that the model stores as `[in, out]` is still so once it is packed."""
+    unused_scales: ClassVar[tuple[str, ...]] = ("*.input_scale", "*.k_scale", "*.v_scale")
+    """These round activations and the cache. Both are kept more exactly here."""
 
     @staticmethod
     def of(config: Mapping[str, Any]) -> "Packing":
-        """The scheme that a config's `quantization_config` names."""
-        if not (settings := config.get("quantization_config")):
+        """The scheme that a config declares."""
+        if not (settings := quantization_settings(config)):
             return Packing()
         try:
             return _scheme_of(settings)
@@ -110,50 +116,128 @@ class Fp8Packing(Packing):
     """E4M3 values, with a scale for each `block` of rows and columns, or else for the tensor or for each row."""
 
     encoding = "fp8"
+    unused_scales = (
+        *Packing.unused_scales,
+        *("*.activation_scale", "*_activation_scale", "*_input_scale", "*.input_scale_ub", "*.output_scale"),
+        *("*.kv_scale", "*.q_scale", "*.prob_scale"),
+    )
     block: tuple[int, int] | None = None
+    scales_stacks_by_column: bool = False
+    """Whether a stack of experts has a scale for each column, whatever the shape that those scales are stored in."""
 
     def find(self, name: str, headers: Mapping[str, Header]) -> Stored | None:
         shape = headers[name].shape
         if headers[name].dtype != CODECS[self.encoding].value_dtype or len(shape) < 2:
             return None
-        scales = next((name + end for end in ("_scale_inv", "_scale") if name + end in headers), None)
+        scales = next((name + end for end in ("_scale_inv", "_scale", "_weight_scale") if name + end in headers), None)
         if scales is None:
             raise ValueError(f"'{name}' is FP8, but has no scale in '{name}_scale_inv' or '{name}_scale'.")
+        dtype, stored_grid = headers[scales].dtype, headers[scales].shape
+        if dtype != np.uint8 and not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(f"'{scales}' holds {dtype}, but scales must be floats, or exponents in bytes.")
         *stack, rows, columns = shape
-        for block in [self.block] if self.block else [(rows, columns), (1, columns)]:
-            grid = (*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
-            if _squeezed(headers[scales].shape) == _squeezed(grid):
+        if math.prod(stored_grid) == 1 and not self.block:
+            return Stored(name, shape, self, scales, (rows, columns))
+        grids = {
+            block: (*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
+            for block in self._possible_blocks(shape, stored_grid)
+        }
+        for block, grid in grids.items():
+            if _squeezed(stored_grid) == _squeezed(grid):
                 return Stored(name, shape, self, scales, block)
-        raise ValueError(f"'{scales}' has the shape {list(headers[scales].shape)}, but {list(grid)} was expected.")
+        expected = next(iter(grids.values()))
+        raise ValueError(f"'{scales}' has the shape {list(stored_grid)}, but {list(expected)} was expected.")
+
+    def _possible_blocks(self, shape: tuple[int, ...], stored_grid: tuple[int, ...]) -> list[tuple[int, int]]:
+        """The declared block comes first. One checkpoint may also scale other matrices by row, or whole."""
+        *stack, rows, columns = shape
+        declared = [self.block] if self.block else []
+        if stack and (self.scales_stacks_by_column or stored_grid == (*stack, 1, columns)):
+            return [(rows, 1)]
+        return [*declared, (1, columns), (rows, columns)]
 
     def repack(self, stored: Stored, values: np.ndarray, scales: np.ndarray) -> Matrix:
         *stack, rows, columns = stored.shape
         block_rows, block_columns = stored.block
+        if scales.dtype == np.uint8:  # UE8M0: the byte n stands for 2^(n - 127).
+            scales = scales.view(jnp.float8_e8m0fnu)
+        grid = (*stack, math.ceil(rows / block_rows), math.ceil(columns / block_columns))
+        # np.resize repeats a lone scale for each expert of a stack.
+        by_block = np.resize(scales.astype(np.float32), grid)
         # Each row takes a copy of its scales, so that rows can then be cut and joined freely.
-        scales = scales.astype(np.float32).reshape(*stack, math.ceil(rows / block_rows), -1)
-        by_row = np.repeat(scales, block_rows, axis=-2)[..., :rows, :]
+        by_row = np.repeat(by_block, block_rows, axis=-2)[..., :rows, :]
         return Matrix(values, by_row, stored.shape, self.encoding, min(block_columns, columns))
 
     def usual_encoding(self, inputs: int, is_expert: bool) -> tuple[Encoding, int]:
         return self.encoding, min(self.block[1], inputs) if self.block else inputs
 
 
+def quantization_settings(config: Mapping[str, Any]) -> Any:
+    """What a config says of quantisation, under any of its names, and for the whole model or for its decoder."""
+    for level in (config, config.get("text_config")):
+        if isinstance(level, Mapping):
+            if settings := level.get("quantization_config") or level.get("compression_config"):
+                return settings
+            if _is_mlx(level.get("quantization")):
+                return level["quantization"]
+    return None
+
+
+def _is_mlx(settings: Any) -> bool:
+    return isinstance(settings, dict) and "quant_method" not in settings and {"bits", "group_size"} <= settings.keys()
+
+
 def _scheme_of(settings: Any) -> Packing:
-    method = settings.get("quant_method") if isinstance(settings, dict) else settings
-    match method:
+    if not isinstance(settings, dict):
+        settings = {"quant_method": settings}
+    if _is_mlx(settings):
+        raise _unsupported(f"MLX's {settings['bits']}-bit {settings.get('mode', 'affine')} format")
+    if "quant_algo" in settings:
+        return _modelopt_scheme(settings)
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # Its older configs name no method.
+        raise _unsupported("'bitsandbytes'")
+    match method := settings["quant_method"]:
         case "mxfp4":
             return Mxfp4Packing()
-        case "fp8" if settings.get("fmt", "e4m3") == "e4m3":
+        case "fp8":
+            if (number_format := settings.get("fmt") or "e4m3") not in E4M3_NAMES:
+                raise _unsupported(f"'fp8' ({number_format})")
             return Fp8Packing(_block(settings.get("weight_block_size")))
-        case "compressed-tensors":
-            schemes = [group["weights"] for group in settings["config_groups"].values()]
-            kinds = {f"{each['type']}{each['num_bits']} by {each['strategy']}" for each in schemes}
-            blocks = {_block(each.get("block_structure")) for each in schemes} - {None}
-            if kinds <= {"float8 by tensor", "float8 by channel", "float8 by block"} and len(blocks) < 2:
-                return Fp8Packing(next(iter(blocks), None))
-            method = f"{method} ({', '.join(sorted(kinds))})"
-    raise TomlmError(
-        f"The checkpoint is quantised with '{method}', which is not supported: only mxfp4 and FP8 (E4M3) are. "
+        case "mxfp8":
+            return Fp8Packing(MXFP8_BLOCK)
+        case "fbgemm_fp8":
+            return Fp8Packing(scales_stacks_by_column=True)
+        case "compressed-tensors" | "compressed_tensors":
+            return _compressed_tensors_scheme(settings)
+    raise _unsupported(f"'{method}'")
+
+
+def _modelopt_scheme(settings: dict[str, Any]) -> Packing:
+    if settings["quant_algo"] is None:  # Only the cache is quantised.
+        return Packing()
+    parts = settings["quantized_layers"].values() if settings["quant_algo"] == "MIXED_PRECISION" else [settings]
+    algorithms = {part["quant_algo"].upper() for part in parts}
+    blocks = {MODELOPT_BLOCKS.get(algorithm) for algorithm in algorithms} - {None}
+    if not algorithms <= MODELOPT_BLOCKS.keys() or len(blocks) > 1:
+        raise _unsupported(f"ModelOpt's {' and '.join(sorted(algorithms))}")
+    return Fp8Packing(next(iter(blocks), None))
+
+
+def _compressed_tensors_scheme(settings: dict[str, Any]) -> Packing:
+    schemes = [group["weights"] for group in settings["config_groups"].values() if group["weights"]]
+    kinds = {f"{each['type']}{each['num_bits']} by {each['strategy']}" for each in schemes}
+    sides = [
+        (1, each["group_size"]) if each["strategy"] == "group" else each.get("block_structure") for each in schemes
+    ]
+    blocks = set(map(_block, sides)) - {None}
+    if not all(kind.startswith("float8 ") for kind in kinds) or len(blocks) > 1:
+        raise _unsupported(f"'compressed-tensors' ({', '.join(sorted(kinds))})")
+    return Fp8Packing(next(iter(blocks), None))
+
+
+def _unsupported(scheme: str) -> TomlmError:
+    return TomlmError(
+        f"The checkpoint is quantised with {scheme}, which is not supported: only mxfp4 and FP8 (E4M3) are. "
         "Load the unquantised checkpoint, with --quantize if memory is short."
     )
 

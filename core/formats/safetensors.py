@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import member, read_json, refuse_placeholder
+from tomlm.core.files import MAX_CONFIG_BYTES, member, read_json, refuse_placeholder
 from tomlm.core.formats.stores import SAMPLE_BYTES, Header, Store
+
+logger = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 100 * 2**20
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -72,11 +75,36 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def weight_files(folder: Path, exists: Callable[[str], bool]) -> list[str]:
+    """The files that transformers takes: those that the config names, else the single file, else the index's shards.
+
+    `exists` tells whether the checkpoint has a file, which need not be in the folder yet.
+    """
+    config = read_json(member(folder, "config.json"), MAX_CONFIG_BYTES) if (folder / "config.json").exists() else {}
+    chosen = config.get("transformers_weights")
+    if not isinstance(chosen, str):
+        chosen = INDEX if exists(INDEX) and not exists(SINGLE) else SINGLE
+    return shard_names(member(folder, chosen)) if chosen.endswith(".index.json") else [chosen]
+
+
+def _has_whole_shards(folder: Path) -> bool:
+    try:
+        return all(member(folder, name).is_file() for name in shard_names(member(folder, INDEX)))
+    except TomlmError:
+        return False
+
+
 def _files(folder: Path) -> list[Path]:
-    if (folder / INDEX).exists():
-        names = shard_names(member(folder, INDEX))
-    else:
-        names = [SINGLE] if (folder / SINGLE).exists() else sorted(path.name for path in folder.glob("*.safetensors"))
+    names = weight_files(folder, lambda name: (folder / name).exists())
+    if names == [SINGLE] and not (folder / SINGLE).exists():
+        names = sorted(path.name for path in folder.glob("*.safetensors"))
+    elif names == [SINGLE] and _has_whole_shards(folder) and shard_names(folder / INDEX) != names:
+        logger.warning(
+            "%s holds both %s and a whole set of shards. Using the single file, as transformers does. "
+            "Remove whichever is left over.",
+            folder,
+            SINGLE,
+        )
     if not names:
         raise TomlmError(
             f"{folder} has no .safetensors weights, and other formats are not read (a pickle can run code). "

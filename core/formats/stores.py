@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -52,12 +52,17 @@ class TreeStore(Store):
 
     def __init__(self, tree: Any) -> None:
         self._leaves = {}
+        keys = set()
         for path, leaf in jax.tree.leaves_with_path(tree):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if not hasattr(leaf, "shape"):
                 raise TomlmError(f"The weights hold a {type(leaf).__name__} at '{name}'. Pass a tree of arrays alone.")
-            self._leaves[leaf_name(name)] = leaf
-        self.headers = {name: Header(tuple(leaf.shape), np.dtype(leaf.dtype)) for name, leaf in self._leaves.items()}
+            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                keys.add(leaf_name(name))
+            else:
+                self._leaves[leaf_name(name)] = leaf
+        headers = {name: Header(tuple(leaf.shape), np.dtype(leaf.dtype)) for name, leaf in self._leaves.items()}
+        self.headers = without_random_streams(headers, keys)
 
     def read(self, name: str) -> np.ndarray:
         return np.asarray(self._leaves[name])
@@ -65,3 +70,14 @@ class TreeStore(Store):
 
 def leaf_name(path: str) -> str:
     return path.removesuffix(".value")  # NNX keeps each array in a variable.
+
+
+def without_random_streams(headers: Mapping[str, Header], typed_keys: Collection[str] = ()) -> dict[str, Header]:
+    """Leave out NNX's random streams, such as a Dropout's. Each is a `key` and a `count`, and neither is a weight."""
+    unsigned = {name for name, header in headers.items() if header.dtype == np.uint32}
+    streams = set()
+    for name in (*unsigned, *typed_keys):
+        count = name.removesuffix("key") + "count"
+        if name.rpartition(".")[2] == "key" and count in unsigned:
+            streams |= {name, count}
+    return {name: header for name, header in headers.items() if name not in streams}

@@ -47,7 +47,7 @@ def write_artifact(
     destination: Path,
     compiled: CompiledSpec,
     build: Build,
-    text_files: Mapping[str, Path],
+    text_files: Mapping[str, Path | str],
     pages: tuple[int, ...] | None,
     progress: Progress,
 ) -> None:
@@ -56,9 +56,12 @@ def write_artifact(
         (folder / MANIFEST).write_text(compiled.manifest.model_dump_json(indent=1), encoding="utf-8")
         (folder / BUILD).write_text(build.model_dump_json(indent=1), encoding="utf-8")
         (folder / PLAN).write_text(compiled.plan, encoding="utf-8")
-        for name, path in text_files.items():
+        for name, file in text_files.items():
             (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
+            if isinstance(file, str):  # The text itself.
+                (folder / name).write_text(file, encoding="utf-8")
+            else:
+                shutil.copyfile(file, folder / name)
         write_weights(folder, compiled, functools.partial(progress, "Writing weights"))
         target = str(build.options["target"]) if "target" in build.options else None
         write_functions(folder, compiled, target, pages, functools.partial(progress, "Exporting functions"))

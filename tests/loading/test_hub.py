@@ -212,3 +212,28 @@ def test_a_full_disk_is_foreseen_or_named(server, monkeypatch):
     monkeypatch.setattr(huggingface_hub.file_download, "http_get", full)
     with pytest.raises(TomlmError, match=r"disk filled up.*HF_HOME"):
         hub.fetch("owner/model")
+
+
+def test_a_single_file_outranks_a_leftover_index(server):
+    server.files["model.safetensors"] = SHARD
+    hub.fetch("owner/model")
+    assert {name for name in server.downloaded() if name.endswith(".safetensors")} == {"model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"config.json": {"model_type": "bert"}}, "it is an encoder"),
+        ({"config.json": {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}}, "next token"),
+        ({"config.json": {"model_type": "llama", "quantization": {"bits": 4, "group_size": 64}}}, "MLX"),
+        (
+            {"config.json": {"model_type": "llama"}, "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}},
+            "NVFP4",
+        ),
+    ],
+)
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(server, files, reason):
+    server.files |= {name: json.dumps(content).encode() for name, content in files.items()}
+    with pytest.raises(TomlmError, match=reason):
+        tomlm.load("owner/model")
+    assert not any(name.endswith(".safetensors") for name in server.downloaded())

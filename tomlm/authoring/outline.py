@@ -16,7 +16,7 @@ from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.weights.match import Matcher, Matching
 from tomlm.core.files import read_json
-from tomlm.core.formats.orbax import is_orbax
+from tomlm.core.formats.orbax import find_tree
 from tomlm.core.formats.published import Packing
 from tomlm.core.formats.stores import Header
 from tomlm.loading import hub
@@ -65,6 +65,6 @@ def read_outline(name: str, config: str | None = None) -> Outline:
         folder = locate(name, weights=False)
         if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 - As `locate` decides.
             headers = hub.fetch_headers(name)
-        elif is_orbax(folder) or any(folder.glob("*.safetensors*")):
+        elif find_tree(folder) or any(folder.glob("*.safetensors*")):
             headers = Source({}, folder).open().headers
     return Outline(read_source(config or name).config, headers)

@@ -169,9 +169,11 @@ def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
 
 def _model_class(config: Any) -> Any:
     """Choose the class to build. A multimodal wrapper is built whole, so that its tensors are named as published."""
-    if "text_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_multimodal and ("text_config" in config.sub_configs or not is_causal):
         return transformers.AutoModelForImageTextToText
-    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if is_causal:
         return transformers.AutoModelForCausalLM
     raise TomlmError(f"{NAME} has no causal language model of type {config.model_type!r}.")
 

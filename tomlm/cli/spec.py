@@ -165,7 +165,7 @@ def verify(
         agrees = verify_golden(Golden.read(model), options, print)
     else:
         limit = TOLERANCE if tolerance is None else tolerance
-        agrees = verify_checkpoint(locate(model, weights=True), options, print, prompt, limit)
+        agrees = verify_checkpoint(locate(model, weights=True, options=options), options, print, prompt, limit)
     if not agrees:
         raise typer.Exit(DIVERGES)
 

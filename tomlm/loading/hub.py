@@ -16,14 +16,15 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member
-from tomlm.core.formats.safetensors import DTYPES, INDEX, SINGLE, SafetensorsStore, shard_names
+from tomlm.core.formats.published import MODELOPT_FILE
+from tomlm.core.formats.safetensors import DTYPES, SINGLE, SafetensorsStore, weight_files
 from tomlm.core.formats.stores import Header
 from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
-_SMALL_FILES = ["config.json", INDEX, "*.toml", *TEXT_FILES]
+_SMALL_FILES = ["config.json", MODELOPT_FILE, "*.safetensors.index.json", "*.toml", *TEXT_FILES]
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -32,8 +33,8 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and ".." not in name
 
 
-def fetch(hub_id: str, weights: bool = True) -> Path:
-    """Fetch a checkpoint, and give its folder."""
+def fetch(hub_id: str, weights: bool = True, check: Callable[[Path], None] | None = None) -> Path:
+    """Fetch a checkpoint, and give its folder. `check` sees that folder before any weights are downloaded into it."""
 
     def download(repo: str, revision: str) -> Path:
         folder = _download_small_files(repo, revision)
@@ -42,10 +43,10 @@ def fetch(hub_id: str, weights: bool = True) -> Path:
                 f"{repo} has no config.json. Name a checkpoint in the transformers format, not GGUF or a LoRA."
             )
         if weights:
-            _download_weights(repo, folder)
+            _download_weights(repo, folder, check)
         return folder
 
-    return _fetch_once(hub_id, download, lambda folder: _has_files(folder, weights))
+    return _fetch_once(hub_id, download, lambda folder: _has_files(_split(hub_id)[0], folder, weights))
 
 
 def fetch_tokenizer(hub_id: str) -> Path:
@@ -56,9 +57,9 @@ def fetch_tokenizer(hub_id: str) -> Path:
 def fetch_headers(hub_id: str) -> Mapping[str, Header]:
     """The shape and dtype of each tensor of a checkpoint. No weights are downloaded."""
     folder = fetch(hub_id, weights=False)
-    if _has_files(folder, weights=True):
-        return SafetensorsStore.in_folder(folder).headers
     repo, _ = _split(hub_id)
+    if _has_files(repo, folder, weights=True):
+        return SafetensorsStore.in_folder(folder).headers
     with _explained(repo):
         files = huggingface_hub.get_safetensors_metadata(repo, revision=folder.name).files_metadata.values()
     headers = {}
@@ -115,13 +116,18 @@ def _has_small_files(repo: str, folder: Path) -> bool:
     return True
 
 
-def _weight_files(folder: Path) -> list[str]:
-    """The index decides, since many repositories hold a second copy of the weights under other names."""
-    return shard_names(member(folder, INDEX)) if (folder / INDEX).exists() else [SINGLE]
+def _weight_files(repo: str, folder: Path) -> list[str]:
+    """Only one copy of the weights, since many repositories hold a second under other names."""
+    try:
+        listed = {entry.path for entry in huggingface_hub.get_cached_repo_tree(repo, revision=folder.name)}
+    except errors.CachedRepoTreeNotFoundError:
+        listed = set()
+    return weight_files(folder, lambda name: name in listed or (folder / name).exists())
 
 
-def _has_files(folder: Path, weights: bool) -> bool:
-    return all(member(folder, name).is_file() for name in ["config.json", *(_weight_files(folder) if weights else [])])
+def _has_files(repo: str, folder: Path, weights: bool) -> bool:
+    names = ["config.json", *(_weight_files(repo, folder) if weights else [])]
+    return all(member(folder, name).is_file() for name in names)
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -144,10 +150,12 @@ def _small_files(repo: str, revision: str, local_files_only: bool) -> Path:
     return folder
 
 
-def _download_weights(repo: str, folder: Path) -> None:
-    missing = [name for name in _weight_files(folder) if not member(folder, name).is_file()]
+def _download_weights(repo: str, folder: Path, check: Callable[[Path], None] | None) -> None:
+    missing = [name for name in _weight_files(repo, folder) if not member(folder, name).is_file()]
     if not missing:
         return
+    if check:
+        check(folder)
     download, commit = huggingface_hub.hf_hub_download, folder.name
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)  # Not a `with` block, which would make Ctrl-C wait for downloads.
     try:

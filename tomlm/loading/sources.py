@@ -20,6 +20,7 @@ from tomlm.loading import hub
 from tomlm.options.load import Config
 from tomlm.runtime.artifact import Artifact, is_artifact
 from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
+from tomlm.text.implied import IMPLIED_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def open_model(
     relower: bool = False,
 ) -> OpenedModel:
     """Open a hub id, a tree of arrays, or the path of a checkpoint, an artifact or a spec."""
-    path = locate(model, weights=not options.random_weights) if isinstance(model, str | os.PathLike) else None
+    is_named = isinstance(model, str | os.PathLike)
+    path = locate(model, not options.random_weights, options if config is None else None) if is_named else None
     if path and is_artifact(path):
         if config is not None:
             raise TomlmError(f"{path} is an artifact, which has its own plan. Leave out the config.")
@@ -81,12 +83,22 @@ def open_model(
     return OpenedModel(compiled, options.given(), source.folder, model_type if isinstance(model_type, str) else None)
 
 
-def locate(name: str | os.PathLike[str], weights: bool) -> Path:
-    """A path that exists, or else the hub's checkpoint of that name."""
+def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions | None = None) -> Path:
+    """A path that exists, or else the hub's checkpoint of that name.
+
+    With `options`, no weights are downloaded for a config that cannot be compiled with them.
+    """
+
+    def check(folder: Path) -> None:
+        from tomlm.compiler.pipeline import check_config
+        from tomlm.compiler.source import Source
+
+        if options is not None:
+            check_config(Source.of(folder), options)
 
     def fetch(hub_id: str) -> Path:
         _need_compiler(f"{hub_id} is not an artifact")
-        return hub.fetch(hub_id, weights)
+        return hub.fetch(hub_id, weights, check)
 
     return _locate(name, fetch)
 
@@ -120,7 +132,7 @@ def _read_config(config: Config) -> dict[str, Any]:
 
 def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> OpenedModel:
     artifact = Artifact(folder, functions=not relower)
-    artifact.refuse_added((*TEXT_FILES, *VOCABULARY_FILES))
+    artifact.refuse_added((*TEXT_FILES, *VOCABULARY_FILES, IMPLIED_FILE))
     changed = _changed_options(artifact, options)
     recorded = {name: value for name, value in artifact.build.options.items() if name != "target"} | options.given()
     if relower:

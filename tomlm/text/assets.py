@@ -1,6 +1,7 @@
 """Read the text files of a checkpoint or an artifact: its tokenizer, chat template and generation defaults."""
 
 import dataclasses
+import json
 import logging
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,8 @@ import tokenizers
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member, read_json, read_text
 from tomlm.text.defaults import GenerationDefaults
+from tomlm.text.implied import IMPLIED_FILE, ImpliedSettings, TokenizerClass
+from tomlm.text.overrides import apply_overrides
 from tomlm.text.template import ChatTemplate
 from tomlm.text.tokenizer import Tokenizer, library_faults
 
@@ -40,8 +43,8 @@ class TextAssets:
     chat_template: ChatTemplate | None = None
     defaults: GenerationDefaults = dataclasses.field(default_factory=GenerationDefaults)
     stop_ids: frozenset[int] = frozenset()
-    files: dict[str, Path] = dataclasses.field(default_factory=dict)
-    """What was read, by name."""
+    files: dict[str, Path | str] = dataclasses.field(default_factory=dict)
+    """What an artifact must keep, by name: each file that was read, and the text of what those do not say."""
 
     @classmethod
     def read(cls, folder: Path, checkpoint: Path | None = None, chat_template: Path | None = None) -> Self:
@@ -57,15 +60,24 @@ class TextAssets:
             files.pop(TOOL_TEMPLATE, None)
             files["chat_template.jinja"] = chat_template
         config = _read_config(files)
-        special_tokens = _named_tokens(config)
-        generation = files.get(GENERATION_CONFIG)
-        defaults = GenerationDefaults.read(generation) if generation else GenerationDefaults()
-        tokenizer = _read_tokenizer(folder, files, config)
-        if tokenizer is None:
-            return cls(defaults=defaults, stop_ids=frozenset(defaults.stop_ids), files=files)
+        implied = ImpliedSettings.read(folder, config)
+        if GENERATION_CONFIG in files:
+            implied.generation = {}
+            defaults = GenerationDefaults.read(files[GENERATION_CONFIG])
+        else:
+            if checkpoint:
+                implied.generation = ImpliedSettings.read(checkpoint, {}).generation
+            defaults = GenerationDefaults.parse(implied.generation, (checkpoint or folder) / "config.json")
+        kept: dict[str, Path | str] = dict(files)
+        if implied != ImpliedSettings():
+            kept[IMPLIED_FILE] = implied.model_dump_json()
+        path = _vocabulary_file(folder, files)
+        if path is None:
+            return cls(defaults=defaults, stop_ids=frozenset(defaults.stop_ids), files=kept)
+        tokenizer, special_tokens = _read_tokenizer(path, files, config, implied.tokenizer)
         eos = tokenizer.token_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
         stop_ids = frozenset(defaults.stop_ids if eos is None else (*defaults.stop_ids, eos))
-        return cls(tokenizer, _read_template(files, config, special_tokens), defaults, stop_ids, files)
+        return cls(tokenizer, _read_template(files, config, special_tokens), defaults, stop_ids, kept)
 
 
 def _read_config(files: dict[str, Path]) -> dict[str, Any]:
@@ -87,29 +99,49 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {key: text for key, token in named.items() if key.endswith("_token") and (text := _content(token))}
 
 
-def _read_tokenizer(folder: Path, files: dict[str, Path], config: dict[str, Any]) -> Tokenizer | None:
+def _vocabulary_file(folder: Path, files: dict[str, Path]) -> Path | None:
     path = files.get("tokenizer.json")
     if not path and "merges.txt" in files:
         path = files.get("vocab.json")
-    if not path:
-        if others := [name for name in ("tokenizer.model", "tekken.json", "vocab.json") if (folder / name).exists()]:
-            logger.warning("%s has %s but no tokenizer.json, so it runs on ids alone. %s.", folder, others[0], CONVERT)
-        return None
+    others = [name for name in ("tokenizer.model", "tekken.json", "vocab.json") if (folder / name).exists()]
+    if others and not path:
+        logger.warning("%s has %s but no tokenizer.json, so it runs on ids alone. %s.", folder, others[0], CONVERT)
+    return path
+
+
+def _read_tokenizer(
+    path: Path, files: dict[str, Path], config: dict[str, Any], kind: TokenizerClass
+) -> tuple[Tokenizer, dict[str, str]]:
+    """The tokenizer, and its named tokens."""
     problem = f"{path} and its tokenizer_config.json do not make a tokenizer"
     with library_faults(problem, "Download them again, or upgrade the tokenizers package."):
         whole = path.name == "tokenizer.json"
-        backend = _load(path) if whole else _assemble(files, config)
+        backend = _load(path, config, kind) if whole else _assemble(files, config)
+        # A default that the vocabulary lacks would get an id that the model has never seen.
+        config = {name: text for name, text in kind.tokens.items() if backend.token_to_id(text) is not None} | config
         _add_tokens(backend, files, config)
-        if not whole and config.get("add_bos_token") and (bos := _content(config.get("bos_token"))):
-            backend.post_processor = tokenizers.processors.TemplateProcessing(
-                single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
-            )
-        return Tokenizer(backend)
+        named = _named_tokens(config)
+        if not whole:
+            _add_ends(backend, config, named)
+        backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+        return Tokenizer(backend), named
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
-    read_json(path)  # For its messages, which say where a file is damaged and what to do.
-    return tokenizers.Tokenizer.from_str(read_text(path))
+def _load(path: Path, config: dict[str, Any], kind: TokenizerClass) -> tokenizers.Tokenizer:
+    file = read_json(path)
+    apply_overrides(file, config, kind, _named_tokens(kind.tokens | config).values())
+    return tokenizers.Tokenizer.from_str(json.dumps(file))
+
+
+def _add_ends(backend: tokenizers.Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
+    """Put BOS and EOS around each text, if the config asks. A tokenizer.json has its own rule, which stands."""
+    first, last = (
+        [named[end]] if config.get(f"add_{end}") and end in named else [] for end in ("bos_token", "eos_token")
+    )
+    if first or last:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*first, "$A", *last], special_tokens=[(text, backend.token_to_id(text)) for text in {*first, *last}]
+        )
 
 
 def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Tokenizer:

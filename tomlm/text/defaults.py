@@ -1,4 +1,4 @@
-"""How a checkpoint asks to be sampled: its generation_config.json."""
+"""How a checkpoint asks to be sampled: its generation_config.json, or else its config.json."""
 
 import dataclasses
 import logging
@@ -54,7 +54,11 @@ class GenerationDefaults(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        stated = {key: value for key, value in read_json(path).items() if value is not None}
+        return cls.parse(read_json(path), path)
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], path: Path) -> Self:
+        stated = {key: value for key, value in settings.items() if value is not None}
         if ignored := [key for key, off in _UNSUPPORTED.items() if stated.get(key, off) != off]:
             logger.warning("%s sets %s, which tomlm does not apply.", path, ", ".join(ignored))
         try:
@@ -76,3 +80,14 @@ class GenerationDefaults(BaseModel):
         if not self.do_sample and chosen.keys().isdisjoint(_FILTERS):
             defaults["temperature"] = 0.0
         return Sampling(**defaults | chosen)
+
+
+def settings_in_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The generation settings in a config.json, for the whole model or for its decoder. Stop ids are read elsewhere."""
+    known = {*GenerationDefaults.model_fields, *_UNSUPPORTED} - {"eos_token_id"}
+    levels = [level for level in (config.get("text_config"), config) if isinstance(level, dict)]
+    stated = {key: value for level in levels for key, value in level.items() if key in known and value is not None}
+    if not stated.get("do_sample"):  # These may then be settings of the model, such as its router's.
+        stated.pop("top_k", None)
+        stated.pop("temperature", None)
+    return stated

@@ -2,6 +2,7 @@ import json
 import shutil
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
@@ -11,6 +12,7 @@ import tensorstore
 
 from tomlm import TomlmError
 from tomlm.authoring.outline import read_outline
+from tomlm.core.formats.opening import open_store
 from tomlm.core.formats.orbax import OrbaxStore
 from tomlm.core.formats.stores import TreeStore
 
@@ -128,3 +130,23 @@ def test_a_damaged_folder_is_named(folder, file, content):
         (folder / file).write_text(content)
     with pytest.raises(TomlmError, match=r"Cannot read the Orbax checkpoint in .*Save it again"):
         OrbaxStore(folder).read("w")
+
+
+def test_a_managers_folder_gives_its_latest_step_and_a_step_its_weights(saved, tmp_path):
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        for step in (900, 1000):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step, np.float32)}))
+    assert [open_store(tmp_path / name).read("w")[0] for name in ("run", "run/900")] == [1000, 900]
+    shutil.copytree(saved, tmp_path / "run/900/optimizer")
+    assert open_store(tmp_path / "run/900").read("w")[0] == 900
+    shutil.copytree(saved, tmp_path / "run/900/params")
+    with pytest.raises(TomlmError, match="several trees: default, optimizer, params"):
+        open_store(tmp_path / "run/900")
+
+
+def test_random_streams_are_not_weights(tmp_path):
+    stream = {"key": {"value": jax.random.key(0)}, "count": {"value": np.zeros((), np.uint32)}}
+    tree = {"dropout": {"rngs": stream}, "attention": {"key": np.ones(2, np.float32)}}
+    assert (
+        list(open_store(tree).headers) == list(open_store(save(tmp_path / "state", tree)).headers) == ["attention.key"]
+    )

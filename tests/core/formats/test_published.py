@@ -11,7 +11,7 @@ import tomlm
 from tests.support import golden, scratch_folder, tiny_checkpoint
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.weights.sources import unpacked
-from tomlm.core.formats.published import Fp8Packing, Mxfp4Packing, Stored
+from tomlm.core.formats.published import Fp8Packing, Mxfp4Packing, Packing, Stored
 from tomlm.core.formats.safetensors import DTYPES
 from tomlm.core.formats.stores import TreeStore
 
@@ -38,13 +38,52 @@ def test_block_scales_cover_a_ragged_last_block():
         read(tensors, "w", Fp8Packing((64, 64)))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.float8_e8m0fnu])
+def test_a_scale_in_a_byte_is_a_power_of_two(dtype):
+    tensors = {"w": np.ones((2, 4), FP8), "w_scale_inv": np.array([[119, 128]], np.uint8).view(dtype)}
+    np.testing.assert_array_equal(read(tensors, "w", Fp8Packing((2, 2)))[0], [2**-8, 2**-8, 2, 2])
+    with pytest.raises(ValueError, match="holds int32"):
+        read(tensors | {"w_scale_inv": np.ones((1, 2), np.int32)}, "w", Fp8Packing((2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("method", "grid", "expected"),
+    [
+        ("fp8", (2, 2, 1), [[3, 3], [4, 4]]),
+        ("fp8", (2, 1, 2), [[3, 4], [3, 4]]),
+        ("fbgemm_fp8", (2, 2, 1), [[3, 4], [3, 4]]),
+        ("fp8", (2,), [[2, 2], [2, 2]]),
+        ("fp8", (), [[1, 1], [1, 1]]),
+    ],
+)
+def test_a_stack_of_square_experts_is_scaled_along_the_right_axis(method, grid, expected):
+    tensors = {"w": np.ones((2, 2, 2), FP8), "w_scale": np.resize(np.arange(1, 5, dtype=np.float32), grid)}
+    packing = Packing.of({"quantization_config": {"quant_method": method}})
+    np.testing.assert_array_equal(read(tensors, "w", packing)[1], expected)
+
+
 def test_the_low_nibble_comes_first():
     tensors = {"w_blocks": np.full((1, 1, 16), 0x21, np.uint8), "w_scales": np.full((1, 1), 128, np.uint8)}
     np.testing.assert_array_equal(read(tensors, "w_blocks", Mxfp4Packing())[0, :2], [1.0, 2.0])
 
 
 @pytest.mark.parametrize(
-    ("settings", "name"), [({"quant_method": "gptq"}, "gptq"), (compressed("channel", "int"), "int8 by channel")]
+    ("settings", "name"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "gptq"),
+        (compressed("channel", "int"), "int8 by channel"),
+        ({"group_size": 64, "bits": 4}, "MLX's 4-bit affine"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        (
+            {
+                "quant_method": "fp8",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"a": {"quant_algo": "NVFP4"}},
+            },
+            "NVFP4",
+        ),
+    ],
 )
 def test_other_methods_are_refused_by_name(settings, name):
     with pytest.raises(tomlm.TomlmError, match=f"{name}.* not supported"):
@@ -62,7 +101,7 @@ def pack_mxfp4(name, weight, random):
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values.reshape(experts, outputs, inputs).swapaxes(1, 2)
 
 
-def fp8_packer(ending, block_of):
+def fp8_packer(ending, block_of, beside=None):
     def pack(name, weight, random):
         if "proj" not in name or weight.ndim != 2:
             return None
@@ -71,7 +110,8 @@ def fp8_packer(ending, block_of):
         scales = scales.astype(np.float32)
         spread = np.kron(scales, np.ones(block, np.float32))[: weight.shape[0], : weight.shape[1]]
         values = (weight / spread).astype(FP8)
-        return {name: values, name + ending: scales}, values.astype(np.float32) * spread
+        unused = {name.replace("weight", beside): np.ones((), np.float32)} if beside else {}
+        return {name: values, name + ending: scales} | unused, values.astype(np.float32) * spread
 
     return pack
 
@@ -81,6 +121,10 @@ CASES = {
     "block_fp8": ("deepseek_v3", BLOCK_FP8, fp8_packer("_scale_inv", lambda shape: (32, 32))),
     "channel_fp8": ("llama", compressed("channel"), fp8_packer("_scale", lambda shape: (1, shape[1]))),
     "tensor_fp8": ("llama", compressed("tensor"), fp8_packer("_scale", lambda shape: shape)),
+    "long_fmt": ("llama", BLOCK_FP8 | {"fmt": "float8_e4m3fn"}, fp8_packer("_scale_inv", lambda shape: (32, 32))),
+    "static": ("llama", {"quant_method": "fp8"}, fp8_packer("_scale_inv", lambda shape: shape, "activation_scale")),
+    "fbgemm": ("llama", {"quant_method": "fbgemm_fp8"}, fp8_packer("_scale", lambda shape: (1, shape[1]))),
+    "modelopt": ("llama", {"quant_algo": "FP8"}, fp8_packer("_scale", lambda shape: shape, "input_scale")),
 }
 
 
@@ -114,6 +158,15 @@ def test_packed_weights_stay_packed_and_equal_the_unpacked_ones(case):
     assert packed.manifest.weight_bytes < plain.manifest.weight_bytes / 2
     for name in plain.manifest.weights:
         np.testing.assert_array_equal(unpacked(packed.read_weight(name)), unpacked(plain.read_weight(name)), name)
+
+
+def test_a_scheme_is_found_wherever_it_is_declared():
+    for config in ({"text_config": {"quantization_config": BLOCK_FP8}}, {"compression_config": BLOCK_FP8}):
+        assert Packing.of(config) == Fp8Packing((32, 32))
+    packed, _ = checkpoints("modelopt")
+    (packed / "config.json").write_text(json.dumps(golden("llama").config))
+    (packed / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert "fp8" in {weight.encoding for weight in compile_model(packed).manifest.weights.values()}
 
 
 @pytest.mark.reference
