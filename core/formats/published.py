@@ -218,8 +218,9 @@ def _modelopt_scheme(settings: dict[str, Any]) -> Packing:
     parts = settings["quantized_layers"].values() if settings["quant_algo"] == "MIXED_PRECISION" else [settings]
     algorithms = {part["quant_algo"].upper() for part in parts}
     blocks = {MODELOPT_BLOCKS.get(algorithm) for algorithm in algorithms} - {None}
-    if not algorithms <= MODELOPT_BLOCKS.keys() or len(blocks) > 1:
-        raise _unsupported(f"ModelOpt's {' and '.join(sorted(algorithms))}")
+    others = algorithms - MODELOPT_BLOCKS.keys()
+    if others or len(blocks) > 1:
+        raise _unsupported(f"ModelOpt's {' with '.join(sorted(others or algorithms))}")
     return Fp8Packing(next(iter(blocks), None))
 
 

@@ -109,7 +109,11 @@ def test_generation_settings_in_a_config_are_not_called_unread():
 @pytest.mark.reference
 @pytest.mark.parametrize(
     "model_type",
-    [name for name, path in shipped_types().items() if path.stem in ("llava", "qwen2_vl") and name != path.stem],
+    [
+        name
+        for name, path in shipped_types().items()
+        if path.stem in ("llava", "llava_next", "qwen2_vl") and name != path.stem
+    ],
 )
 def test_each_type_that_shares_a_wrapper_equals_transformers(model_type):
     from tomlm.authoring import reference, remake

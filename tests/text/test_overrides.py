@@ -59,7 +59,8 @@ def test_settings_outside_the_tokenizers_file_choose_the_ids(tmp_path, layout, s
 def test_those_ids_are_the_ones_of_transformers(tmp_path, layout, settings, config, text, pieces):
     from transformers import AutoTokenizer
 
-    assert AutoTokenizer.from_pretrained(write(tmp_path, layout, settings, config)).tokenize(text) == pieces.split(" ")
+    tokenizer = AutoTokenizer.from_pretrained(write(tmp_path, layout, settings, config))
+    assert [PIECES[id] for id in tokenizer.encode(text)] == pieces.split(" ")
 
 
 @pytest.mark.parametrize("special", [False, True])
