@@ -56,7 +56,9 @@ def compile_step(
     placement = Placement(manifest, TARGETS[target].mesh(manifest.ep, manifest.tp))
     with tempfile.TemporaryDirectory() as folder, no_compilation_cache():
         program = placement.compile(lower_step(compiled, bucket, pages, placement), {"xla_dump_to": folder})
-        (thunks,) = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
+        # XLA writes the first file only if it has put something in a graph.
+        with_graphs = list(Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt"))
+        (thunks,) = with_graphs or Path(folder).glob("*.thunk_sequence.txt")
         launches = Launches.read(thunks.read_text())
     memory: Any = program.memory_analysis()
     report = StepReport(
