@@ -150,7 +150,7 @@ def _layer_overrides(config: dict[str, Any]) -> dict[int | None, dict[str, Any]]
 
 
 def _decoder_config(spec: Spec, config: dict[str, Any]) -> dict[str, Any]:
-    if spec.wraps is None or spec.wraps not in config:  # Some wrappers' older configs are flat.
+    if spec.wraps is None or config.get(spec.wraps) is None:  # Some wrappers' older configs are flat.
         return config
     inner = config.get(spec.wraps) or {}
     if not isinstance(inner, dict):

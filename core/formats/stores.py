@@ -57,7 +57,7 @@ class TreeStore(Store):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if not hasattr(leaf, "shape"):
                 raise TomlmError(f"The weights hold a {type(leaf).__name__} at '{name}'. Pass a tree of arrays alone.")
-            if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 keys.add(leaf_name(name))
             else:
                 self._leaves[leaf_name(name)] = leaf

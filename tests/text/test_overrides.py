@@ -2,14 +2,16 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from tomlm.runtime.artifact.folder import BUILD, MANIFEST, PLAN
+from tests.support import golden, tiny_checkpoint
+from tomlm.loading.models import save_artifact
+from tomlm.options import LoadOptions
 from tomlm.text.assets import TextAssets
-from tomlm.text.implied import IMPLIED_FILE
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "H", "\n", "<|endoftext|>", "<x>", "Ġ", "1"]
 LLAMA = {"tokenizer_class": "LlamaTokenizer"}
@@ -88,11 +90,11 @@ def test_generation_settings_in_the_config_apply_unless_there_is_a_generation_co
     assert TextAssets.read(tmp_path).defaults.repetition_penalty == 1
 
 
+@pytest.mark.full
 def test_an_artifact_keeps_what_the_config_implied(tmp_path):
-    text = TextAssets.read(write(tmp_path, "spaces", LLAMA, {"repetition_penalty": 1.3}))
-    (tmp_path / "config.json").unlink()
-    for name in (BUILD, MANIFEST, PLAN):
-        (tmp_path / name).touch()
-    (tmp_path / IMPLIED_FILE).write_text(text.files[IMPLIED_FILE])
-    kept = TextAssets.read(tmp_path)
-    assert (kept.defaults, kept.tokenizer.json) == (text.defaults, text.tokenizer.json)
+    checkpoint = shutil.copytree(tiny_checkpoint(), tmp_path / "checkpoint")
+    write(checkpoint, "spaces", LLAMA, golden("llama").config | {"repetition_penalty": 1.3})
+    save_artifact(checkpoint, tmp_path / "artifact", LoadOptions.parse(max_step_tokens=16), lambda *progress: None)
+    kept = TextAssets.read(tmp_path / "artifact")
+    assert kept.defaults.repetition_penalty == 1.3
+    assert [PIECES[id] for id in kept.tokenizer.encode("H</s>H")] == ["▁", "H", "</s>", "H"]
