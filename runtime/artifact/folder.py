@@ -41,11 +41,19 @@ def writing(destination: Path) -> Iterator[Path]:
             draft.rename(destination)
             _flush(destination.parent)
     except (OSError, ValueError) as error:  # TensorStore reports a failed write as a ValueError.
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        code = error.errno if isinstance(error, OSError) else _code_in(str(error))
+        if code in (errno.ENOSPC, errno.EDQUOT):
             raise TomlmError(f"The disk filled up while {destination} was written. Free some space.") from None
-        if isinstance(error, OSError):
-            raise TomlmError(f"Cannot write {destination}: {error.strerror}. Choose another folder.") from None
-        raise
+        if code is None and isinstance(error, ValueError):
+            raise
+        repair = "Raise `ulimit -f`, or choose another disk." if code == errno.EFBIG else "Choose another folder."
+        raise TomlmError(f"Cannot write {destination}: {os.strerror(code) if code else error}. {repair}") from None
+
+
+def _code_in(message: str) -> int | None:
+    """The system's error that a library's message quotes."""
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES, errno.EMFILE)
+    return next((code for code in codes if os.strerror(code) in message), None)
 
 
 def verified_files(folder: Path, skip: str | None = None) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Literal
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import checks
 from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask, Task
@@ -77,6 +78,9 @@ class Engine:
         drafter: Literal["ngram"] | CompiledSpec | Drafter | None = None,
         progress: Progress | None = None,
     ) -> None:
+        refuse_forked_child()
+        self.plan = compiled.plan
+        """What the model computes, whatever options it was compiled with."""
         models = [compiled.manifest, drafter.manifest] if isinstance(drafter, CompiledSpec) else [compiled.manifest]
         if drafter is not None:
             check_drafting(*models)
@@ -233,6 +237,7 @@ class Engine:
             held.append(command)
 
     def _post(self, commands: list[Command]) -> None:
+        refuse_forked_child()
         with self._lock:
             self._inbox.append(commands)
             if self._thread is None:

@@ -94,16 +94,16 @@ class RequestTask(Task):
                 cause = "The model gave NaN or infinite logits, or the request's options left no token to choose."
                 failure = sample.grammar_error or TomlmError(f"{cause} Check the weights and the options.")
                 return self._last_update(index, tokens[:count], "error", failure)
+            if sample.grammar is not None:  # It sees a stop id too, and may then find fault with the whole output.
+                try:
+                    sample.grammar.advance(token.id)
+                except Exception as error:
+                    return self._last_update(index, tokens[:count], "error", error)
             if token.id in stop_ids:
                 return self._last_update(index, tokens[: count + 1], "stop")
             sample.tokens_left -= 1
             if not sample.tokens_left:
                 return self._last_update(index, tokens[: count + 1], "length")
-            if sample.grammar is not None:
-                try:
-                    sample.grammar.advance(token.id)
-                except Exception as error:
-                    return self._last_update(index, tokens[:count], "error", error)
         return Update(index, tokens, None, chunk.prefix_hit)
 
     def deliver(self, update: Update) -> bool:

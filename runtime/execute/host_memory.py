@@ -1,8 +1,23 @@
 """Finds out how much memory this process may still take."""
 
+import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+
+class _CgroupFiles(NamedTuple):
+    limits: tuple[str, ...]
+    usage: str
+    page_cache: tuple[str, ...]
+    """Rows of memory.stat that count as used, but that the kernel gives back when memory runs short."""
+
+
+_VERSION_1 = _CgroupFiles(
+    ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+)
+_VERSION_2 = _CgroupFiles(("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
 
 
 def free_host_bytes() -> int:
@@ -25,17 +40,21 @@ def cgroup_headroom(membership: Path, root: Path) -> list[int]:
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            top, files = root, ("memory.max", "memory.current", "inactive_file")
+            top, files = root, _VERSION_2
         elif "memory" in controllers.split(","):
-            top, files = root / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+            top, files = root / "memory", _VERSION_1
         else:
             continue
         below = Path(group.lstrip("/"))
         for folder in (top / below, *(top / parent for parent in below.parents)):
-            try:
-                limit, used = (int((folder / name).read_text()) for name in files[:2])
-                stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # No such group in this namespace, or its limit is "max".
-                continue
-            rooms.append(limit - used + int(stats.get(files[2], 0)))
+            for name in files.limits:
+                with contextlib.suppress(
+                    OSError, ValueError
+                ):  # No such group in this namespace, or the limit is "max".
+                    rooms.append(max(int((folder / name).read_text()) - _held_bytes(folder, files), 0))
     return rooms
+
+
+def _held_bytes(folder: Path, files: _CgroupFiles) -> int:
+    stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+    return int((folder / files.usage).read_text()) - sum(int(stats.get(row, 0)) for row in files.page_cache)

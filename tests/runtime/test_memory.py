@@ -148,6 +148,13 @@ def test_no_array_reaches_two_to_the_31_elements():
     assert pages * math.prod(shape) < 2**31 == (pages + 1) * math.prod(shape)
 
 
+def test_page_cache_is_free_memory_and_a_soft_limit_counts(tmp_path):
+    files = {"cgroup": "0::/", "memory.max": "16", "memory.high": "14", "memory.current": "11"}
+    for name, text in (files | {"memory.stat": "active_file 10\ninactive_file 0"}).items():
+        (tmp_path / name).write_text(text)
+    assert cgroup_headroom(tmp_path / "cgroup", tmp_path) == [15, 13]
+
+
 def test_container_limits_are_found_in_both_versions_and_in_parents(tmp_path):
     files = {
         "cgroup": "0::/outer/inner\n4:memory:/old\n3:cpu:/old\n",

@@ -4,8 +4,10 @@ import runpy
 import sys
 
 import jsonschema
+import pytest
 
 from tests.support_text import tiny_frontend, tiny_text_checkpoint
+from tomlm.core.errors import TomlmError
 from tomlm.options import RequestOptions
 
 
@@ -45,6 +47,13 @@ def test_200_generations_in_mixed_batches_all_validate():
     assert {done.finish_reason for done in completions} <= {"stop", "length"}
     assert all(sum(schema is each for _, each in finished) >= 5 for schema in SCHEMAS)
     assert len({text for text, _ in finished}) > 100
+
+
+def test_output_that_fails_its_check_fails_its_request():
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    prepared = tiny_frontend().prepare("JSON:", RequestOptions.parse(json_schema=schema))
+    with pytest.raises(TomlmError, match="breaks its 'uniqueItems'"):
+        tiny_frontend().complete([prepared])
 
 
 def test_the_example(monkeypatch, capsys):

@@ -11,10 +11,11 @@ from tomlm.chat.patterns import Pattern, fill
 from tomlm.chat.schemas import Schema, branches, listed, resolve
 from tomlm.chat.unquoted import Unquoted
 from tomlm.core.errors import TomlmError
+from tomlm.text.json_schema import CHECKED
 
-_STRING_RULES = ("pattern", "format", "minLength", "maxLength")
-_OBJECT_RULES = ("$ref", "anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties")
-_NESTED_RULES = ("allOf", "oneOf", "prefixItems", "patternProperties", "minProperties", "maxProperties")
+_STRING_RULES = ("pattern", "format", "minLength", "maxLength", "not", "if")
+_OBJECT_RULES = ("$ref", "anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties", *CHECKED)
+_NESTED_RULES = ("allOf", "oneOf", "prefixItems", "patternProperties", "minProperties", "maxProperties", *CHECKED)
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -29,7 +30,8 @@ class UnenforceableError(TomlmError):
 class ArgumentRules:
     """Each method returns a Lark expression for some of the arguments that `parameters` describes."""
 
-    def __init__(self, form: ChatFormat, lark: LarkWriter, parameters: Schema) -> None:
+    def __init__(self, form: ChatFormat, lark: LarkWriter, parameters: Schema, is_strict: bool) -> None:
+        self._is_strict = is_strict
         self._form, self._lark, self._root = form, lark, parameters
         self._definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
         self._named: dict[str, str] = {}
@@ -37,7 +39,7 @@ class ArgumentRules:
 
     def arguments(self) -> str:
         form, parameters = self._form, self._root
-        whole = self._lark.json({"type": "object"} | dict(parameters))  # This also checks the schema.
+        whole = self._lark.json({"type": "object"} | dict(parameters), self._is_strict)  # This also checks the schema.
         if not form.argument and not form.notation:
             return whole
         _refuse(_OBJECT_RULES, parameters, "arguments one by one", "them as a whole. List them under properties")
@@ -134,7 +136,7 @@ class ArgumentRules:
         return f'"{{" {_repeated(pair, notation, 0, None)} "}}"'
 
     def _json(self, schema: Any) -> str:
-        return self._lark.json({**self._definitions, **schema} if isinstance(schema, Mapping) else {})
+        return self._lark.json({**self._definitions, **schema} if isinstance(schema, Mapping) else {}, self._is_strict)
 
 
 def _members(schema: Schema) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from tomlm.chat.chat_format import ChatFormat
 from tomlm.chat.patterns import Pattern
 from tomlm.chat.schemas import Schema
 from tomlm.text.grammar import Grammars
+from tomlm.text.json_schema import lark_definition, require_small
 
 ANY = "/(?s:.*)/"
 _SLOTS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,4}/", "{any}": ""}
@@ -17,7 +18,8 @@ class LarkWriter:
     """Collects a grammar's rules. Each method returns an expression, and adds the rules that it refers to."""
 
     def __init__(self, form: ChatFormat, grammars: Grammars, stop_ids: Collection[int]) -> None:
-        self._grammars, self._stop_ids = grammars, stop_ids
+        self._stop_ids = stop_ids
+        self._json_bytes = 0
         self._rules: dict[str, str] = {}
         marks = form.marks
         self._special = {text: token for text, token in grammars.special_tokens.items() if text in marks}
@@ -41,8 +43,13 @@ class LarkWriter:
         self._rules[name] = f": {body}"
         return name
 
-    def json(self, schema: Schema) -> str:
-        return self.rule(self._grammars.lark_json(schema))
+    def json(self, schema: Schema, is_checked: bool = True) -> str:
+        """A value of this schema. Unless it `is_checked`, the rules that no grammar can enforce are let go."""
+        name = self.rule("")
+        self._rules[name] = lark_definition(schema, is_checked)
+        self._json_bytes += len(self._rules[name])
+        require_small("grammar", self._json_bytes)
+        return name
 
     def wrap(self, pattern: Pattern, body: str) -> str:
         return f"{self.literal(pattern.opener.text)} {body} {self.literal(pattern.closer.text)}"

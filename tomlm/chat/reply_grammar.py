@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping
 
 from tomlm.chat.argument_grammar import ArgumentRules, UnenforceableError
@@ -15,6 +16,9 @@ from tomlm.runtime.request import Grammar
 from tomlm.text.grammar import Grammars
 
 logger = logging.getLogger(__name__)
+
+MAX_SECONDS = 20
+"""For finding out, tool by tool, how much of each schema can be enforced."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +39,19 @@ def reply_grammar(
     form: ChatFormat, demand: Demand, grammars: Grammars, stop_ids: Collection[int]
 ) -> Callable[[], Grammar]:
     """Compile the grammar. A tool that is not strict is held to as much of its schema as can be enforced."""
+    deadline = time.monotonic() + MAX_SECONDS
 
     def compiled(demand: Demand) -> Callable[[], Grammar]:
-        return grammars.compile(lark=_ReplyRules(form, LarkWriter(form, grammars, stop_ids)).grammar(demand))
+        try:
+            return grammars.compile(lark=_ReplyRules(form, LarkWriter(form, grammars, stop_ids)).grammar(demand))
+        except RecursionError:
+            raise UnenforceableError("A tool's references are nested too deeply. Flatten it.", field="tools") from None
 
     def enforceable(name: str, schema: Schema) -> Schema:
         for attempt in (schema, rewrite(schema, shape_only)):
+            if time.monotonic() > deadline:
+                message = f"The tools' schemas took over {MAX_SECONDS} s to compile. Send fewer or simpler ones."
+                raise UnenforceableError(message, field="tools")
             with contextlib.suppress(TomlmError):
                 compiled(dataclasses.replace(demand, tools={name: attempt}, schema=None, must_call=True))
                 return attempt
@@ -107,7 +118,8 @@ class _ReplyRules:
         lead = _lead(pattern.opener.text)
         after_lead = pattern.opener.text.removeprefix(lead)
         each_tool = [
-            f"{lark.literal(after_lead.replace('{name}', name))} {ArgumentRules(form, lark, schema).arguments()}"
+            f"{lark.literal(after_lead.replace('{name}', name))} "
+            + ArgumentRules(form, lark, schema, name in demand.strict).arguments()
             for name, schema in demand.tools.items()
         ]
         call = f"{lark.rule(' | '.join(each_tool))} {lark.literal(pattern.closer.text)}"

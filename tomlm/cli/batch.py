@@ -3,7 +3,7 @@
 import functools
 
 from tomlm.cli.hosts import HostOptions, host_flags
-from tomlm.cli.job import InputOption, OutputOption, run_with_progress, template_identity
+from tomlm.cli.job import InputOption, OutputOption, frontend_identity, run_with_progress
 from tomlm.cli.shared import ChatFormatOption, ModelArgument, load_flags, open_frontend
 from tomlm.options import DEFAULT_MODEL, LoadOptions
 
@@ -42,4 +42,5 @@ def batch(
             else:
                 work = functools.partial(answer_lines, answer=answer, window=window)
             identity = {"command": "batch", **model_identity(frontend.manifest), "chat_format": chosen_format}
-            run_with_progress(job, identity | template_identity(frontend, load_options), work)
+            identity |= frontend_identity(frontend, load_options) | {"defaults": frontend.defaults}
+            run_with_progress(job, identity, work)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tomlm.cli.job import InputOption, OutputOption, run_with_progress, template_identity
+from tomlm.cli.job import InputOption, OutputOption, frontend_identity, run_with_progress
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend
 from tomlm.core.files import read_json
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions
@@ -46,6 +46,6 @@ def decide(
             "schema": json_schema,
             "options": chosen.model_dump(mode="json", include=chosen.model_fields_set - {"adapter"}),
             "adapter": chosen.adapter and frontend.adapter(chosen.adapter).digest,
-            **template_identity(frontend, load_options),
+            **frontend_identity(frontend, load_options),
         }
         run_with_progress(job, identity, functools.partial(decide_lines, decider=decider))

@@ -22,14 +22,18 @@ OutputOption = Annotated[
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
-def template_identity(frontend: "Frontend", options: LoadOptions) -> dict[str, Any]:
-    """The part of a job's identity that its chat template makes.
+def frontend_identity(frontend: "Frontend", options: LoadOptions) -> dict[str, Any]:
+    """What a job's results depend on that the manifest does not show.
 
-    The first release's notes have no "chat_template", so it is compared only if it was noted. The second key is always
+    A note in format 1 has none of this, so it is compared only if it was noted. "chat_template_flag" is always
     compared, since no such job can have begun with `--chat-template`.
     """
     template = frontend.chat_template if frontend.has_chat_template else None
-    identity: dict[str, Any] = {"chat_template": template and [template.source, template.tool_source]}
+    identity: dict[str, Any] = {
+        "plan": frontend.engine.plan,
+        "tokenizer": frontend.tokenizer.json if frontend.has_tokenizer else None,
+        "chat_template": template and [template.source, template.tool_source],
+    }
     if options.chat_template:
         identity["chat_template_flag"] = True
     return identity

@@ -72,7 +72,7 @@ class Decider:
             Prompt(self._fields, str(json_schema.get("description") or ""), self._options),
             [question for field in self._fields.values() for question in field.questions],
             functools.partial(frontend.chat_template.render, add_generation_prompt=False, **template_args),
-            functools.partial(frontend.tokenizer.encode, add_special_tokens=False),
+            functools.partial(frontend.encode, add_special_tokens=False),
         )
         self._empty_context = self._layout.context_ids("")
         if len(self._empty_context) >= frontend.engine.max_context:

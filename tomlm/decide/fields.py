@@ -8,7 +8,7 @@ from typing import Any
 
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.options.decide import Choice
-from tomlm.text.grammar import is_annotation
+from tomlm.text.json_schema import is_annotation
 
 SELECTED = 0
 """The index of the answer True, by which a multi-select field holds a choice."""

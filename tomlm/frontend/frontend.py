@@ -12,6 +12,8 @@ from tomlm.chat.style import ChatStyle
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.core.forks import refuse_forked_child
+from tomlm.frontend.long_text import encode_within
 from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, has_image, is_chat, render_unfinished
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
@@ -39,6 +41,7 @@ class Frontend:
     @classmethod
     def open(cls, model: Any, options: LoadOptions, progress: Progress | None = None) -> Self:
         """Load whatever `tomlm.load` takes."""
+        refuse_forked_child()
         return cls(load_model(model, options, progress))
 
     def prepare(self, prompt: Prompt, options: RequestOptions, raw_new_tokens: int = RAW_NEW_TOKENS) -> PreparedRequest:
@@ -51,7 +54,7 @@ class Frontend:
             raise TomlmError(
                 "A raw prompt has no messages. Leave out continue_final_message and add_generation_prompt."
             )
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
+        ids = self.encode(prompt, may_crop=options.crop_prompt) if isinstance(prompt, str) else as_ids(prompt)
         return self._prepare_ids(ids, options, raw_new_tokens)
 
     def prepare_chat(
@@ -61,6 +64,7 @@ class Frontend:
         tools: Tools | None = None,
         style: ChatStyle | None = None,
     ) -> PreparedRequest:
+        refuse_forked_child()
         if is_chat(messages) and any(map(has_image, messages)):
             self.require_image_tower()
         if options.system is not None and is_chat(messages):
@@ -75,8 +79,12 @@ class Frontend:
 
         is_unfinished = options.continue_final_message and is_chat(messages)
         text = render_unfinished(render, messages) if is_unfinished else render(messages)
-        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        ids = self.encode(text, add_special_tokens=False, may_crop=options.crop_prompt)
         return self._prepare_ids(ids, options, self.engine.max_context)
+
+    def encode(self, text: str, add_special_tokens: bool = True, may_crop: bool = False) -> list[int]:
+        """Tokenise a request's text, in time and memory that the context bounds."""
+        return encode_within(self.tokenizer, text, self.engine.max_context, add_special_tokens, may_crop)
 
     def submit(
         self, prepared: PreparedRequest, on_delta: Callable[[CompletionDelta], object] | None = None
@@ -127,6 +135,12 @@ class Frontend:
         return self.engine.manifest
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        """What the checkpoint gives to the options that a request leaves out."""
+        settings = self._text.defaults.model_dump(exclude_defaults=True, exclude={"eos_token_id"})
+        return settings | {"stop_ids": sorted(self._stop_ids)}
+
+    @property
     def has_tokenizer(self) -> bool:
         return self._text.tokenizer is not None
 
@@ -152,6 +166,7 @@ class Frontend:
 
     @property
     def chat_template(self) -> ChatTemplate:
+        refuse_forked_child()
         if self._text.chat_template is None:
             raise TomlmError(
                 f"{self.name} has no chat template, so it cannot chat. "
@@ -168,6 +183,7 @@ class Frontend:
         return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
 
     def _prepare_ids(self, ids: Sequence[int], options: RequestOptions, default_new_tokens: int) -> PreparedRequest:
+        refuse_forked_child()
         if not ids:
             raise TomlmError("The prompt is empty. Give at least one token.")
         if options.stop:

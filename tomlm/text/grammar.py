@@ -1,36 +1,27 @@
 """Token masks for JSON Schemas, regular expressions and lists of choices, by llguidance."""
 
 import functools
+import itertools
 import json
 import math
+import threading
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import cachetools
 import numpy as np
 from jaxtyping import Bool, UInt32
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from tomlm.core.errors import TomlmError, did_you_mean
+from tomlm.core.errors import TomlmError
 from tomlm.runtime.request import Grammar
+from tomlm.text.grammar_process import ForkServer, GrammarError, GrammarProcess
+from tomlm.text.json_schema import lark_definition, require_small
 
-MAX_GRAMMAR_BYTES = 2**20
-MAX_SCHEMA_DEPTH = 100
-# Room for indented JSON, but not for a model that would write blanks for ever.
-_WHITESPACE = r" |\n[ \t]{0,20}"
-_LIMITS = LLParserLimits(verbose_errors=False)
+KEPT_GRAMMARS = 16
+MAX_COMPILING = 4
 
-_HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf"}
-_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
-_RULES = {
-    *("type", "enum", "const", "$ref", "required", "minProperties", "maxProperties", "minItems", "maxItems"),
-    *("minLength", "maxLength", "pattern", "format"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-}
-_ANNOTATIONS = {
-    *("title", "description", "default", "examples", "example", "deprecated", "readOnly", "writeOnly"),
-    *("$schema", "$id", "$anchor", "$comment", "discriminator", "contentEncoding", "contentMediaType"),
-}
-_KEYWORDS = _HOLD_SCHEMAS | _HOLD_NAMED_SCHEMAS | _RULES | _ANNOTATIONS
+_sample_numbers = itertools.count()
 
 
 class Grammars:
@@ -39,22 +30,17 @@ class Grammars:
     def __init__(self, tokenizer_json: str, vocab_size: int, stop_ids: Collection[int]) -> None:
         if not stop_ids:
             raise TomlmError("Structured output needs a token to end on. Set eos_token_id in the model's config.json.")
-        whole_text = json.loads(tokenizer_json) | {"padding": None, "truncation": None}
-        try:
-            self._tokenizer = LLTokenizer(json.dumps(whole_text), eos_token=sorted(stop_ids))
-        except ValueError as error:
-            raise TomlmError(f"Structured output does not work with this model's tokenizer: {error}") from None
-        ids = np.arange(32 * math.ceil(self._tokenizer.vocab_size / 32))  # A mask is whole words of 32 bits.
+        self._new_server = functools.partial(ForkServer, tokenizer_json, sorted(stop_ids))
+        self._server = self._new_server()
+        ids = np.arange(32 * math.ceil(self._server.vocab_size / 32))  # A mask is whole words of 32 bits.
         self._stop_ids = frozenset(stop_ids)
         self._stop_mask = _pack(np.isin(ids, list(stop_ids)))
         self._text_mask = _pack(ids < vocab_size) & ~self._stop_mask
-        self.special_tokens: dict[str, int] = {
-            token["content"]: token["id"]
-            for token in whole_text.get("added_tokens", ())
-            if self._tokenizer.is_special_token(token["id"])
-        }
+        self.special_tokens = self._server.special_tokens
         """Tokens that a Lark grammar matches only by id, as `<[id]>`, and never by their text."""
-        self._start = functools.lru_cache(maxsize=64)(self._build)
+        self._kept = cachetools.LRUCache[tuple[str, str], GrammarProcess](KEPT_GRAMMARS)
+        self._lock = threading.Lock()
+        self._compiling = threading.Semaphore(MAX_COMPILING)
 
     def compile(
         self,
@@ -68,117 +54,100 @@ class Grammars:
         if sum(form is not None for form in (json_schema, regex, choices, lark)) > 1:
             raise TomlmError("Give only one of json_schema, regex and choices.")
         if json_schema is not None:
-            start = self._start("JSON Schema", LLMatcher.grammar_from_json_schema(_checked_schema(json_schema)))
+            process = self._process("JSON Schema", "lark", f"start: value\nvalue{lark_definition(json_schema)}")
         elif regex is not None:
-            start = self._start("regular expression", LLMatcher.grammar_from_regex(_unicode(regex)))
+            process = self._process("regular expression", "regex", _unicode(regex))
         elif lark is not None:
-            start = self._start("grammar", LLMatcher.grammar_from_lark(_unicode(lark)))
+            process = self._process("grammar", "lark", _unicode(lark))
         else:
-            start = self._start("list of choices", LLMatcher.grammar_from_lark(_lark_choices(choices)))
-        return lambda: _MatcherGrammar(start.deep_copy(), self._stop_ids, self._stop_mask, self._text_mask)
+            process = self._process("list of choices", "choices", _lark_choices(choices))
+        return functools.partial(_SampleGrammar, process, self._stop_ids, self._stop_mask, self._text_mask)
 
-    @staticmethod
-    def lark_json(schema: Mapping[str, Any]) -> str:
-        """The body of a Lark rule that matches what `compile(json_schema=schema)` does."""
-        return f"%json {_checked_schema(schema)}"
+    def _process(self, kind: str, form: str, text: str) -> GrammarProcess:
+        require_small(kind, len(text))
+        with self._lock:
+            process = self._kept.get((form, text))
+        if process and process.is_alive:
+            return process
+        with self._compiling:
+            with self._lock:
+                if not self._server.is_alive:
+                    self._server = self._new_server()
+                process = self._server.fork()
+            try:
+                process.ask(form, text)
+            except GrammarError as error:
+                raise TomlmError(f"This {kind} cannot be enforced: {error}\nCorrect or simplify it.") from None
+        with self._lock:
+            self._kept[form, text] = process
+        return process
 
-    def _build(self, kind: str, grammar: str) -> LLMatcher:
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise TomlmError(f"This {kind} is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes. Simplify it.")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Shows a grammar that nothing matches now, and not in the middle of a step.
-        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-            raise TomlmError(f"This {kind} cannot be enforced: {problem.strip()}\nCorrect or simplify it.")
-        return matcher
 
+class _SampleGrammar:
+    """One sample's place in a grammar. Its process hears of each move with the next question, so a token costs one.
 
-class _MatcherGrammar:
-    """One sample's place in a grammar.
-
-    Stop ids are counted here and never shown to the matcher, which can roll back some of them and not others.
+    Stop ids are counted here and never shown to llguidance, which can roll back some of them and not others.
     """
 
     def __init__(
         self,
-        matcher: LLMatcher,
+        process: GrammarProcess,
         stop_ids: frozenset[int],
         stop_mask: UInt32[np.ndarray, " words"],
         text_mask: UInt32[np.ndarray, " words"],
     ) -> None:
-        self._matcher = matcher
+        self._process = process
         self._stop_ids = stop_ids
         self._stop_mask = stop_mask
         self._text_mask = text_mask
+        self._number = next(_sample_numbers)
+        self._told = 0
+        """How many of the sample's tokens the process knows."""
+        self._untold: list[int] = []
         self._stops_taken = 0
+        weakref.finalize(self, process.gone.append, self._number)
 
     def allowed(self) -> UInt32[np.ndarray, " words"]:
         if self._stops_taken:
             return self._stop_mask
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)]
-        self._require(not self._matcher.is_error())
-        allowed: np.ndarray = mask & self._text_mask
-        if self._matcher.is_accepting():
+        mask, may_end = self._ask("allowed")
+        allowed: np.ndarray = np.frombuffer(mask, np.uint32)[: len(self._text_mask)] & self._text_mask
+        if may_end:
             allowed |= self._stop_mask
         return allowed
 
     def advance(self, token: int) -> None:
-        if token in self._stop_ids:
-            self._require(self._matcher.is_accepting())
-            self._stops_taken += 1
-        else:
-            self._require(not self._stops_taken and self._matcher.consume_token(token))
+        if token not in self._stop_ids:
+            self._untold.append(token)
+            return
+        if not self._stops_taken:
+            self._ask("end")
+        self._stops_taken += 1
 
     def rewind(self, tokens: int) -> None:
-        stops = min(tokens, self._stops_taken)
-        self._stops_taken -= stops
-        if tokens > stops:
-            self._require(self._matcher.rollback(tokens - stops))
+        for _ in range(tokens):
+            if self._stops_taken:
+                self._stops_taken -= 1
+            elif self._untold:
+                self._untold.pop()
+            else:
+                self._told -= 1
 
-    def _require(self, success: bool) -> None:
-        if not success:
-            cause = self._matcher.get_error().strip() or "a token came that it does not allow"
-            raise TomlmError(f"The grammar could not be followed: {cause}. Simplify the schema or pattern.")
+    def _ask(self, action: str) -> Any:
+        kept, added = self._told, self._untold
+        self._told, self._untold = kept + len(added), []
+        gone = [self._process.gone.popleft() for _ in range(len(self._process.gone))]
+        try:
+            return self._process.ask(action, gone, self._number, kept, added)
+        except GrammarError as error:
+            if action == "end":
+                repair = "Try again, or state that rule in the prompt."
+                raise TomlmError(f"The schema was not met: {error}. {repair}") from None
+            raise TomlmError(f"The grammar could not be followed: {error}. Simplify the schema or pattern.") from None
 
 
 def _pack(flags: Bool[np.ndarray, " tokens"]) -> UInt32[np.ndarray, " words"]:
     return np.packbits(flags, bitorder="little").view(np.uint32)
-
-
-def _checked_schema(schema: Mapping[str, Any]) -> str:
-    """The schema as llguidance should see it."""
-    _refuse_unknown_keywords(schema, ())
-    try:
-        text = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _WHITESPACE}}, allow_nan=False)
-        LLMatcher.grammar_from_json_schema(text)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TomlmError(f"This JSON Schema is not plain JSON, or is nested too deeply: {error}") from None
-    return text
-
-
-def _refuse_unknown_keywords(schema: object, path: tuple[object, ...]) -> None:
-    """Refuse a misspelt keyword, which llguidance would skip. It refuses the standard ones that it lacks itself."""
-    if len(path) > MAX_SCHEMA_DEPTH:
-        raise TomlmError(f"This JSON Schema is nested more than {MAX_SCHEMA_DEPTH} deep. Flatten it with $defs.")
-    if isinstance(schema, list):
-        for index, item in enumerate(schema):
-            _refuse_unknown_keywords(item, (*path, index))
-    if not isinstance(schema, Mapping):
-        return
-    for keyword, value in schema.items():
-        if keyword in _HOLD_SCHEMAS:
-            _refuse_unknown_keywords(value, (*path, keyword))
-        elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping):
-            for name, member in value.items():
-                _refuse_unknown_keywords(member, (*path, keyword, name))
-        elif keyword not in _KEYWORDS and not is_annotation(str(keyword)):
-            repair = did_you_mean(str(keyword), _KEYWORDS) or " Remove it."
-            place = "/".join(map(str, ("#", *path)))
-            raise TomlmError(f"The JSON Schema keyword '{keyword}' at {place} cannot be enforced.{repair}")
-
-
-def is_annotation(keyword: str) -> bool:
-    """Whether a keyword leaves the valid values as they are. `x-guidance` could switch llguidance's checks off."""
-    return keyword in _ANNOTATIONS or (keyword.startswith("x-") and keyword != "x-guidance")
 
 
 def _lark_choices(choices: Sequence[str] | None) -> str:

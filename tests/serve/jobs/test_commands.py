@@ -1,6 +1,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -100,6 +101,24 @@ def test_resuming_with_another_template_is_refused(tmp_path, invoke):
     assert "different chat template" in " ".join(result.stderr.split())
 
 
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"rope_theta": 123.0, "rope_parameters": None}, "model config"),
+        ("generation_config.json", {"do_sample": True, "temperature": 0.3}, "generation config"),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "tokenizer"),
+    ],
+)
+def test_resuming_after_the_checkpoints_settings_changed_is_refused(tmp_path, file, change, cause):
+    folder = shutil.copytree(tiny_text_checkpoint(), tmp_path / "model")
+    write_lines(tmp_path / "in.jsonl", [None])
+    arguments = f"batch {folder} -i {tmp_path}/in.jsonl -o {tmp_path}/out.jsonl --kv-memory 1MiB".split()
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    before = json.loads((folder / file).read_text()) if (folder / file).exists() else {}
+    (folder / file).write_text(json.dumps(before | change))
+    assert f"different {cause}" in " ".join(CliRunner().invoke(app, arguments).stderr.split())
+
+
 def test_a_killed_job_resumes_with_nothing_lost_or_doubled(tmp_path, invoke):
     lines = [request(n, "/v1/completions", {"prompt": "Hi", "max_tokens": 1 + n % 9, "seed": n}) for n in range(1000)]
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -140,10 +159,12 @@ def test_decide_carries_ids_and_resumes_only_with_the_same_schema_and_options(tm
         "options",
         "adapter",
         "chat_template",
+        "plan",
+        "tokenizer",
         "input",
     }
     # An option that a later release adds must not change this hash.
-    assert (note["format"], note["options"]) == (1, hashlib.sha256(b'{"instructions": "Be fair."}').hexdigest())
+    assert (note["format"], note["options"]) == (2, hashlib.sha256(b'{"instructions": "Be fair."}').hexdigest())
 
     write_lines(tmp_path / "out.jsonl", done[:2])
     result, resumed = invoke("decide", lines, *arguments)

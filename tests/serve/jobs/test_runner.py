@@ -76,7 +76,7 @@ def test_a_job_cut_at_any_byte_resumes_with_nothing_lost_or_doubled(paths):
     [
         (lambda source, output: write_lines(source, 10), "different input"),
         (lambda source, output: output.with_name("out.jsonl.job").unlink(), "no out.jsonl.job"),
-        (lambda source, output: output.with_name("out.jsonl.job").write_text('{"format": 2}'), "in format 2"),
+        (lambda source, output: output.with_name("out.jsonl.job").write_text('{"format": 3}'), "in format 3"),
         (lambda source, output: output.write_text("notes\n"), "line 1: this is not a result"),
     ],
 )
@@ -126,3 +126,19 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         return peak
 
     assert peak(3000) < peak(300) + 20_000
+
+
+@pytest.mark.parametrize("count", [0, 3, 9, 20])
+def test_an_input_that_changes_under_a_job_is_an_error_and_one_that_is_only_touched_is_not(paths, count):
+    source, output = paths
+
+    def rewriting(lines):
+        for record in shuffling(lines):
+            yield record
+            write_lines(source, count)
+
+    if count != 9:
+        with pytest.raises(TomlmError, match="changed while"):
+            run(source, output, rewriting)
+        write_lines(source, 9)
+    assert run(source, output, rewriting if count == 9 else shuffling).done == 9

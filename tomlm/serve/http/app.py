@@ -1,11 +1,11 @@
 """The routes."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from tomlm.serve.http.access_log import AccessLog
 from tomlm.serve.http.delivery import ClientWatch, Delivery, Doorbell
-from tomlm.serve.http.gate import Gate, read_body
+from tomlm.serve.http.gate import Gate, Preparation
 from tomlm.serve.http.metrics import Metrics
 from tomlm.serve.http.responses import error_response, json_response
 from tomlm.serve.protocol.errors import RequestError
@@ -23,8 +23,9 @@ from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, MESSAGES, RE
 
 def create_app(service: Service, *, api_key: str | None, max_requests: int, origins: Collection[str] = ()) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(service.frontend)
-    _add_generating_routes(app, service, metrics)
-    _add_other_routes(app, service, metrics)
+    preparation = Preparation()
+    _add_generating_routes(app, service, metrics, preparation)
+    _add_other_routes(app, service, metrics, preparation)
     routes = [route for route in app.routes if isinstance(route, APIRoute)]
     listed = ", ".join(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
 
@@ -48,7 +49,7 @@ def create_app(service: Service, *, api_key: str | None, max_requests: int, orig
     return app
 
 
-def _add_generating_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
+def _add_generating_routes(app: FastAPI, service: Service, metrics: Metrics, preparation: Preparation) -> None:
     doorbell = Doorbell()
 
     @app.post(MESSAGES)
@@ -56,12 +57,12 @@ def _add_generating_routes(app: FastAPI, service: Service, metrics: Metrics) -> 
     @app.post(COMPLETIONS)
     @app.post(CHAT)
     async def generate(request: Request) -> Response:
-        exchange = await run_in_threadpool(service.open, request.scope["route"].path, await read_body(request))
+        exchange = await preparation.run(functools.partial(service.open, request.scope["route"].path), request)
         return Delivery(exchange, doorbell, metrics)
 
     @app.post(DECIDE)
     async def decide(request: Request) -> Response:
-        answer = await run_in_threadpool(service.answer, DECIDE, await read_body(request))
+        answer = await preparation.run(functools.partial(service.answer, DECIDE), request)
         decision, watch = asyncio.wrap_future(answer), ClientWatch()
         decision.add_done_callback(lambda _: watch.news.set())
         try:
@@ -72,7 +73,10 @@ def _add_generating_routes(app: FastAPI, service: Service, metrics: Metrics) -> 
             decision.cancel()
 
 
-def _add_other_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
+def _add_other_routes(app: FastAPI, service: Service, metrics: Metrics, preparation: Preparation) -> None:
+    async def answer(work: Callable[[Any], Json], request: Request) -> Response:
+        return await preparation.run(lambda body: json_response(work(body)), request)
+
     @app.get(RESPONSES + "/{id}")
     def retrieve_response(id: str, request: Request) -> Response:
         if request.query_params.get("stream") == "true":
@@ -85,15 +89,15 @@ def _add_other_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
 
     @app.post(MESSAGES + "/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        return await _answer(service.count_tokens, request)
+        return await answer(service.count_tokens, request)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await _answer(service.tokenize, request)
+        return await answer(service.tokenize, request)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await _answer(service.detokenize, request)
+        return await answer(service.detokenize, request)
 
     @app.get("/health")
     async def health() -> Response:
@@ -110,8 +114,3 @@ def _add_other_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return json_response(service.describe(name))
-
-
-async def _answer(work: Callable[[Any], Json], request: Request) -> Response:
-    body = await read_body(request)
-    return await run_in_threadpool(lambda: json_response(work(body)))

@@ -15,6 +15,7 @@ from tomlm.serve.http.responses import event, json_response, logged_refusal
 from tomlm.serve.protocol.exchange import Exchange
 from tomlm.serve.protocol.service import AnyExchange
 
+_MAX_ENTRIES_ON_THE_LOOP = 512
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -88,18 +89,28 @@ class Delivery(Response):
                 else:
                     await watch.wait()
                     # The log-probs of long prompts take seconds to write, which would stall every other client.
-                    await json_response(await asyncio.to_thread(exchange.response))(scope, receive, send)
+                    response = await asyncio.to_thread(lambda: json_response(exchange.response()))
+                    await response(scope, receive, send)
         finally:
             exchange.cancel()
             self._metrics.observe(exchange.completions.values())
             note_usage(scope, exchange.usage() if exchange.finished else None)
+
+    async def _events(self) -> bytes:
+        """Write what has arrived. A step's few tokens take less time than a thread would take to wake."""
+
+        def write() -> bytes:
+            return b"".join(map(event, self._exchange.chunks()))
+
+        is_slow = isinstance(self._exchange, Exchange) and self._exchange.backlog > _MAX_ENTRIES_ON_THE_LOOP
+        return await asyncio.to_thread(write) if is_slow else write()
 
     async def _stream(self, watch: ClientWatch, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while True:
             await watch.wait()
             try:
-                events = b"".join(map(event, self._exchange.chunks()))
+                events = await self._events()
             except Exception as error:
                 events = b"".join(map(event, self._exchange.failure(logged_refusal(error))))
                 break

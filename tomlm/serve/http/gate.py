@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import pydantic_core
 from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,6 +20,10 @@ from tomlm.serve.protocol.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
 BODY_SECONDS = 60
+LARGE_BODY_BYTES = 2**15
+MAX_LARGE_BODIES = 2
+
+_Result = TypeVar("_Result")
 
 
 class Gate:
@@ -74,7 +79,19 @@ class Gate:
             self._open -= 1
 
 
-async def read_body(request: Request) -> Any:
+class Preparation:
+    """Works on bodies off the event loop. Large ones take turns, which bounds their memory and lets small ones by."""
+
+    def __init__(self) -> None:
+        self._turns = asyncio.Semaphore(MAX_LARGE_BODIES)
+
+    async def run(self, work: Callable[[Any], _Result], request: Request) -> _Result:
+        data = await _read_body(request)
+        async with self._turns if len(data) > LARGE_BODY_BYTES else contextlib.nullcontext():
+            return await run_in_threadpool(lambda: work(_parse_body(data)))
+
+
+async def _read_body(request: Request) -> bytearray:
     data = bytearray()
     _check_size(int(request.headers.get("content-length", 0)))
     try:
@@ -84,6 +101,10 @@ async def read_body(request: Request) -> Any:
                 _check_size(len(data))
     except TimeoutError:
         raise RequestError(f"The body did not arrive within {BODY_SECONDS} seconds.", status=408) from None
+    return data
+
+
+def _parse_body(data: bytearray) -> Any:
     try:
         # Unlike `json`, this parser bounds nesting and refuses half of a surrogate pair.
         return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)

@@ -11,7 +11,7 @@ from typing import Any
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 
-FORMAT = 1
+FORMAT = 2
 _MAX_NOTE_BYTES = 2**20
 _KEYS_IN_WORDS = {
     "dtypes": "dtype or quantisation",
@@ -19,9 +19,11 @@ _KEYS_IN_WORDS = {
     "chat_format": "--chat-format",
     "chat_template": "chat template",
     "chat_template_flag": "chat template",
+    "plan": "model config",
+    "defaults": "generation config",
 }
-_NOT_IN_FIRST_NOTES = ("chat_template",)
-"""What the first release did not note, so that its jobs resume without it."""
+_NOT_IN_FORMAT_1 = ("chat_template", "plan", "tokenizer", "defaults")
+"""What the first format did not note, so that its jobs resume without it."""
 
 
 class Journal:
@@ -58,10 +60,10 @@ class Journal:
         if not self._note.exists():
             raise TomlmError(f"{self.path} exists, and has no {self._note.name} to resume from. {repair}")
         noted = read_json(self._note, _MAX_NOTE_BYTES)
-        if noted.get("format") != FORMAT:
+        if noted.get("format") not in (1, FORMAT):
             raise TomlmError(f"{self._note} is in format {noted.get('format')}, and this is format {FORMAT}. {repair}")
         for name, value in identity.items():
-            if name in _NOT_IN_FIRST_NOTES and name not in noted:
+            if noted["format"] == 1 and name in _NOT_IN_FORMAT_1 and name not in noted:
                 continue
             if noted.get(name) != value:
                 changed = _KEYS_IN_WORDS.get(name, name)

@@ -41,10 +41,9 @@ class InputFile:
         with self._reading():
             if path.exists() and not path.is_file():
                 raise TomlmError(f"{path} is not a regular file, so a job could not resume from it. Save it to one.")
+            self._stamp, self.digest = _stamp(path), _digest(path)
             with path.open("rb") as file:
                 start = file.read(64)
-                file.seek(0)
-                self.digest = hashlib.file_digest(file, "sha256").hexdigest()
         refuse_placeholder(path, start)
         self._encoding = json.detect_encoding(start)
         self.size = sum(1 for _ in self._texts())
@@ -64,7 +63,21 @@ class InputFile:
 
     def _texts(self) -> Iterator[tuple[int, str | None]]:
         with self._reading(), self.path.open(encoding=self._encoding, errors="tomlm.mark") as file:
-            yield from ((number, text) for number, text in enumerate(_bounded_lines(file), 1) if text != "")
+            for number, text in enumerate(_bounded_lines(file), 1):
+                if text != "":
+                    self._require_unchanged()
+                    yield number, text
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if (stamp := _stamp(self.path)) == self._stamp:
+            return
+        if _digest(self.path) != self.digest:
+            raise TomlmError(
+                f"{self.path} changed while the job was reading it. "
+                "Put it back and run again to resume, or choose another output path."
+            )
+        self._stamp = stamp
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -74,6 +87,17 @@ class InputFile:
             raise TomlmError(
                 f"Cannot read {self.path}: {error.strerror}. Check the path and its permissions."
             ) from None
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Numbers that every write changes."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str | None]:

@@ -39,6 +39,8 @@ def past_the_context(
 def as_request_error(error: BaseException) -> RequestError:
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, ContextLengthError):
+        return RequestError(f"{error.cause} Send less text.", code="context_length_exceeded")
     if isinstance(error, TomlmError):
         return RequestError(str(error))
     return RequestError("The request failed inside the engine. The log has the cause.", status=500)

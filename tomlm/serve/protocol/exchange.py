@@ -81,6 +81,12 @@ class Exchange:
         return len(self.completions) == len(self._choices)
 
     @property
+    def backlog(self) -> int:
+        """About how many tokens and log-probs wait to be written."""
+        tokens = sum(len(delta.tokens) + len(delta.prompt or ()) for _, delta in self._inbox.copy())
+        return tokens * (1 + (self._prompts[0].options.top_logprobs or 0))
+
+    @property
     def prompt_ids(self) -> Sequence[int]:
         """The first prompt's tokens. A chat has only one."""
         return self._prompts[0].request.prompt_ids

@@ -33,6 +33,7 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _DECIDE_THREADS = 16
+MAX_MESSAGES = 2**14
 
 AnyExchange = Exchange | TranslatedExchange
 
@@ -82,6 +83,7 @@ class Service:
 
     def open(self, url: str, body: Any) -> AnyExchange:
         """Check and tokenise a request to generate, which can take a moment. Nothing runs until it is started."""
+        _refuse_many_messages(body)
         if url == RESPONSES:
             response = ResponsesBody.parse(body)
             return open_response(self.frontend, response, self._open_chat, self._thinking, self.responses)
@@ -100,6 +102,7 @@ class Service:
         raise RequestError(f"There is no route {url!r:.80}. Use one of: {known}.", status=404)
 
     def tokenize(self, body: Any) -> Json:
+        _refuse_many_messages(body)
         request = tokens.TokenizeBody.parse(body)
         self._target(request)
         return tokens.tokenize(self.frontend, request, self._open_chat)
@@ -110,6 +113,7 @@ class Service:
         return tokens.detokenize(self.frontend, request)
 
     def count_tokens(self, body: Any) -> Json:
+        _refuse_many_messages(body)
         return count_tokens(self.frontend, CountTokensBody.parse(body), self._open_chat, self._thinking)
 
     def answer(self, url: str, body: Any) -> Future[Json]:
@@ -168,6 +172,14 @@ class Service:
         served = ", ".join(map(repr, (self.name, *self._adapters)))
         message = f"There is no model {name!r:.80} here. Use one of: {served}."
         raise RequestError(message, param="model", status=404, code="model_not_found")
+
+
+def _refuse_many_messages(body: Any) -> None:
+    """This comes before the body is checked, since checking and rendering take time for each message."""
+    for field in ("messages", "input"):
+        if isinstance(body, dict) and isinstance(body.get(field), list) and len(body[field]) > MAX_MESSAGES:
+            message = f"There are more than {MAX_MESSAGES:,} messages. Shorten {field}."
+            raise RequestError(message, param=field, code="context_length_exceeded")
 
 
 def _limit_field(url: str, body: Json) -> str | None:

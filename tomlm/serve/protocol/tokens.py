@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from tomlm.frontend import ContextLengthError, Frontend
+from tomlm.frontend.long_text import LongTextError
 from tomlm.options.request import Count
 from tomlm.serve.protocol import logprobs
 from tomlm.serve.protocol.bodies import Body, Many
@@ -52,9 +53,9 @@ class DetokenizeBody(Body):
 def tokenize(frontend: Frontend, body: TokenizeBody, open_chat: OpenChat) -> Json:
     tokenizer = frontend.tokenizer
     if body.prompt is not None:
-        ids: Sequence[int] = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+        ids: Sequence[int] = frontend.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
     elif body.content is not None:
-        ids = tokenizer.encode(body.content, add_special_tokens=bool(body.add_special_tokens))
+        ids = frontend.encode(body.content, add_special_tokens=bool(body.add_special_tokens))
     else:
         ids = chat_prompt_ids({name: getattr(body, name) for name in _CHAT_FIELDS}, open_chat)
     return {
@@ -78,6 +79,8 @@ def chat_prompt_ids(chat: Json, open_chat: OpenChat) -> Sequence[int]:
     """The tokens that a chat would start from. Clients count them to learn whether it fits, so it need not."""
     try:
         return open_chat(chat).prompt_ids
+    except LongTextError:
+        raise
     except ContextLengthError as error:
         return error.prompt_ids
 
