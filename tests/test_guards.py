@@ -6,7 +6,7 @@ import resource
 import threading
 import zlib
 
-import httpx
+import httpx2
 import pytest
 
 from tests.support_text import tiny_frontend, tiny_model, tiny_text_checkpoint
@@ -26,7 +26,7 @@ DIGITS = "1234567890" * 400_000
 def post(path, *bodies):
     async def send_all():
         app = create_app(Service(tiny_frontend()), api_key=None, max_requests=16)
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client:
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost") as client:
             return await asyncio.gather(*(client.post(path, json=body) for body in bodies))
 
     return asyncio.run(send_all())

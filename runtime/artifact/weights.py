@@ -1,8 +1,10 @@
 """An artifact's weights: a row of Orbax checkpoints, each small enough to hold in memory while it is written."""
 
 import dataclasses
+import errno
 import functools
 import logging
+import resource
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -34,6 +36,7 @@ def write_weights(artifact: Path, compiled: CompiledSpec, advance: Callable[[int
             advance(index, len(parts))
             _check_space(artifact, [compiled.manifest.weights[name] for part in parts[index:] for name in part])
             tree = {name: _arrays(compiled.read_weight(name)) for name in names}
+            _check_file_size(tree)
             part = artifact / WEIGHTS / f"{index:04}"
             checkpointer.save(part, tree)
             (part / "commit_success.txt").write_text("Committed.\n")  # Orbax's own note gives away our path.
@@ -83,6 +86,13 @@ class StoredWeights:
         if store is None or store.headers[name] != Header(expected.shape, expected.dtype):
             raise TomlmError(f"{self._artifact} does not hold {name} as its manifest describes it. {COMPILE_AGAIN}")
         return store.read(name)
+
+
+def _check_file_size(tree: Mapping[str, Any]) -> None:
+    """Each array becomes one file. Orbax leaves its other writes running when one fails, so find out before."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if limit != resource.RLIM_INFINITY and any(array.nbytes > limit for array in jax.tree.leaves(tree)):
+        raise OSError(errno.EFBIG, "A weight is larger than a file may be")
 
 
 def _parts(weights: Mapping[str, WeightInfo]) -> Iterator[list[str]]:

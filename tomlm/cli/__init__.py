@@ -79,7 +79,7 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
     """Send again a Ctrl-C that landed in a finaliser. Python prints and drops those, and JAX runs many."""
     if lost.exc_type is KeyboardInterrupt:
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    else:
+    elif str(lost.exc_value) != "Event loop is closed":  # Orbax's other writes say so after one has failed.
         sys.__unraisablehook__(lost)
 
 

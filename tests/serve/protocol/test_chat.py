@@ -197,7 +197,7 @@ def test_an_optional_enum_is_enforced_on_an_unquoted_argument():
 @pytest.mark.parametrize(
     "parameters",
     [
-        {"properties": {"a": {"type": "array", "items": {"type": "integer"}, "maxItems": 2, "uniqueItems": True}}},
+        {"properties": {"a": {"type": "array", "items": {"type": "integer"}, "maxItems": 2, "distinct": True}}},
         {"properties": {"a": {"$ref": "#/nowhere"}}},
     ],
 )
