@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
 
+import jax
+
 ROOT = Path(__file__).parents[2]
 SPEC_ONLY = ROOT / "examples" / "spec_only"
 
@@ -14,5 +16,6 @@ def test_a_model_is_added_by_a_spec_alone(spec_command):
 
 
 def test_a_flax_model_runs_from_a_pytree_and_from_orbax(capsys):
-    example = runpy.run_path(str(ROOT / "examples" / "flax_model" / "train.py"), run_name="__main__")
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # Optax and Flax rely on both.
+        example = runpy.run_path(str(ROOT / "examples" / "flax_model" / "train.py"), run_name="__main__")
     assert capsys.readouterr().out.count(example["TEXT"].decode()) == 2

@@ -4,6 +4,7 @@ import json
 import runpy
 import sys
 
+import jax
 import pytest
 
 from tests.loading.test_lora import write_adapter
@@ -52,5 +53,7 @@ def test_spec_only(release):
 
 @pytest.mark.full
 def test_flax_model(run):
-    from_pytree, from_orbax = (line.split(": ", 1)[1] for line in run("flax_model/train.py").splitlines()[-2:])
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # Optax and Flax rely on both.
+        output = run("flax_model/train.py")
+    from_pytree, from_orbax = (line.split(": ", 1)[1] for line in output.splitlines()[-2:])
     assert from_pytree == from_orbax

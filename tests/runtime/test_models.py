@@ -13,7 +13,7 @@ from tomlm.compiler.pipeline import compile_model
 from tomlm.core.options import CompileOptions
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.execute.step import lower_step
+from tomlm.runtime.execute.step import abstract_last_tokens, lower_step
 from tomlm.runtime.request import Continuation, Probe, Sampling
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.speculation.costs import StepCost
@@ -142,7 +142,9 @@ def test_scratch_does_not_grow_with_the_context_or_the_pool():
         compiled = compile_model(folder, CompileOptions(dtype="float32", max_sequences=1))
         placement, bucket = Placement(compiled.manifest), max(compiled.manifest.buckets, key=lambda each: each.tokens)
         memory = placement.compile(lower_step(compiled, bucket, (context // 16,), placement)).memory_analysis()
-        assert memory.alias_size_in_bytes == context * compiled.manifest.kv_bytes_per_token
+        last_tokens = abstract_last_tokens(placement)
+        donated = context * compiled.manifest.kv_bytes_per_token + last_tokens.size * last_tokens.dtype.itemsize
+        assert memory.alias_size_in_bytes == donated
         return memory.temp_size_in_bytes
 
     assert scratch(32_768) < 1.1 * scratch(1024)

@@ -167,7 +167,9 @@ class ChatFormat(_Table):
 
 
 def shipped_formats() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+    # The plain format lies beside the code, since an artifact must be able to chat where `model_specs` is left out.
+    paths = [*SHIPPED.glob("*.toml"), Path(__file__).with_name(f"{PLAIN}.toml")]
+    return {path.stem: path for path in sorted(paths, key=lambda path: path.name)}
 
 
 def read_format(name: str) -> ChatFormat:

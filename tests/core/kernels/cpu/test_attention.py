@@ -97,7 +97,7 @@ def test_an_exported_step_updates_a_pool_of_any_size_in_place(builds):
     attend = jax.jit(functools.partial(step, builds[0], shape))
     (pages,) = jax.export.symbolic_shape("pages")
     any_pool = tuple(jax.ShapeDtypeStruct((pages, *page.shape), page.dtype) for page in builds[0].page_shapes(shape))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(library.target("attend", builds[0].build))]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(library.target("attend", builds[0].cpu_build))]
     exported = jax.export.export(attend, disabled_checks=allowed)(*parts, any_pool, *indices)
 
     pool = tuple(jnp.array(array) for array in poisoned_pool(builds[0], shape))
@@ -125,7 +125,7 @@ def test_a_page_past_two_billion_elements_is_reached(builds):
     def in_huge_pool(parts, indices):
         # Memory that nothing writes to is never backed.
         pool = buffer_callback(lambda *_: None, [jax.ShapeDtypeStruct((count, *p.shape), p.dtype) for p in pages])()
-        return step(builds[0], shape, *parts, tuple(pool), np.int32([[count - 1]]), *indices)[0]
+        return step(builds[0], shape, *parts, tuple(pool), jax.numpy.array([[count - 1]]), *indices)[0]
 
     attend = jax.jit(functools.partial(step, builds[0], shape))
     np.testing.assert_array_equal(
