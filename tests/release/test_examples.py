@@ -55,5 +55,5 @@ def test_spec_only(release):
 def test_flax_model(run):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # Optax and Flax rely on both.
         output = run("flax_model/train.py")
-    from_pytree, from_orbax = (line.split(": ", 1)[1] for line in output.splitlines()[-2:])
+    from_pytree, from_orbax = (line.split(":", 1)[1].strip() for line in output.splitlines()[-2:])
     assert from_pytree == from_orbax

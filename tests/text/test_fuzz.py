@@ -89,5 +89,7 @@ def test_a_random_grammar_gives_valid_output_or_a_refusal(grammars, form, seed):
         if form == "regex":
             assert re.fullmatch(rule, text), rule
         elif jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA).is_valid(rule):
-            assert jsonschema.Draft202012Validator(rule).is_valid(json.loads(text)), (rule, text)
+            # Formats count, as they do in the grammar. They may be all that tells the branches of a oneOf apart.
+            validator = jsonschema.Draft202012Validator(rule, format_checker=jsonschema.FormatChecker())
+            assert validator.is_valid(json.loads(text)), (rule, text)
     assert finished >= 5

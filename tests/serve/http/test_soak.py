@@ -40,7 +40,8 @@ def malformed(body, chance):
     if chance.random() < 0.3:
         return json.dumps(body)[: chance.randint(0, 20)]
     field = chance.choice(["n", "schema", "messages", "logit_bias", "response_format", "no_such_field"])
-    return json.dumps(body | {field: chance.choice([junk for junk in JUNK if junk != {}])})
+    valid = [{}, []] if field == "logit_bias" else [{}]  # llama.cpp's clients send biases as a list.
+    return json.dumps(body | {field: chance.choice([junk for junk in JUNK if junk not in valid])})
 
 
 async def send(session, number):
