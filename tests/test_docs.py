@@ -26,7 +26,7 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 DATA = ("", "json", "text", "toml")
 NOT_RUN = {
     r"^(make|pip) ": "it installs, as .ci/run does",
-    r"^(python|lm_eval) ": "it is a benchmark or another program",
+    r"^(python|pytest|lm_eval) ": "it is a benchmark or another program",
     r"^tomlm bench": "it is a benchmark",
     r"^tomlm serve|127\.0\.0\.1:8000": "it starts a server that never ends, or needs one",
     r"--target|--tp": "it needs CUDA or several devices",
