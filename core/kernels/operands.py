@@ -58,7 +58,7 @@ class Batch:
     slots: Int[Array, " tokens"]
     """Where each row is cached, counted from the start of its sequence."""
     last_visible: Int[Array, " tokens"]
-    """The last slot that each row attends to. It never falls within a sequence, and is below the sequence's length."""
+    """The last slot that each row attends to. It never decreases along a sequence, and is below its length."""
     positions: Int[Array, " tokens"]
     """What the position scheme is told. No kernel reads it."""
     decoding: bool = dataclasses.field(metadata={"static": True})
