@@ -62,6 +62,8 @@ class Request:
     new_grammar: Callable[[], Grammar] | None = None
     min_new_tokens: int = 0
     """No stop id is sampled until there are this many tokens, unless a grammar allows nothing else."""
+    is_background: bool = False
+    """Background work gives way to other requests, but is never left out altogether. Its tokens are the same."""
 
 
 @dataclasses.dataclass(slots=True)  # A frozen class is slower to make, and each step makes one for every row.

@@ -64,7 +64,10 @@ class RequestTask(Task):
     def __init__(self, request: Request, listener: Listener, seed: int) -> None:
         prompt, count = request.prompt_ids, request.max_new_tokens
         samplers = [SamplerState.of(request, seed, sample) for sample in range(request.n)] if count else [None]
-        items = [WorkItem(prompt, len(prompt) + count, sampler, request.adapter) for sampler in samplers]
+        items = [
+            WorkItem(prompt, len(prompt) + count, sampler, request.adapter, is_background=request.is_background)
+            for sampler in samplers
+        ]
         if request.prompt_logprobs:
             reads = tuple(Read(position, (token,)) for position, token in enumerate(prompt[1:]))
             items[0] = dataclasses.replace(items[0], reads=reads)

@@ -38,8 +38,8 @@ class Policy:
         self.max_rows = self._prefill_buckets[-1].sequences
 
     def next_to_start(self, waiting: Iterable[Sequence]) -> Sequence | None:
-        """The sequence at the head of the queue. None overtakes it, even while it has no room."""
-        return next(iter(waiting), None)
+        """The first interactive sequence in the queue, or else its head. None overtakes it, even with no room."""
+        return min(waiting, key=lambda sequence: sequence.item.is_background, default=None)
 
     def next_to_preempt(self, running: list[Sequence]) -> Sequence:
         """The youngest sequence. The choice must not be one that already has a chunk in the step being planned."""

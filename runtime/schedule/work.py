@@ -29,3 +29,4 @@ class WorkItem:
     adapter: Adapter | None = None
     reads: tuple[Read, ...] = ()
     """These are in order of position."""
+    is_background: bool = False
