@@ -7,6 +7,7 @@ type all come from that field. Importing this module does not import JAX.
 import dataclasses
 import functools
 import os
+import re
 import typing
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -23,6 +24,9 @@ from pydantic import (
 )
 
 from tomlm.core.errors import TomlmError, did_you_mean
+
+_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d+)?) *(?:(?P<prefix>[kmgt])(?P<unit>b|ib?)?|b)?")
+_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +136,21 @@ def _name_or_path(value: object, info: ValidationInfo) -> str | Path | None:
     return value
 
 
+def parse_size(size: object, name: str) -> int | None:
+    """Bytes, from a number or from text such as 4GiB or 500MB. A bare K, M, G or T is a power of 1,024."""
+    if size is None:
+        return None
+    if match := _SIZE.fullmatch(str(size).strip().lower()):
+        base = 1000 if match["unit"] == "b" else 1024
+        if count := int(float(match["number"]) * base ** _POWERS[match["prefix"]]):
+            return count
+    raise TomlmError(f"{name} must be a size above zero, such as 4GiB, 500MB or a number of bytes, not {size!r}.")
+
+
+def _size(value: object, info: ValidationInfo) -> int | None:
+    return parse_size(value, str(info.field_name))
+
+
 def _require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
     if value is not None and value not in allowed:
         raise TomlmError(
@@ -149,6 +168,8 @@ FromZero = Annotated[int, BeforeValidator(functools.partial(_whole_number, least
 FromOne = Annotated[int, BeforeValidator(functools.partial(_whole_number, least=1))]
 Name = Annotated[str | Path | None, PlainValidator(_name_or_path)]
 """A string may also name a shipped file or a hub repository. A `Path` is only ever a path."""
+Size = Annotated[int | None, PlainValidator(_size, json_schema_input_type=int | str)]
+"""A number of bytes, which may be given as text such as 4GiB."""
 Quantization = Literal["int8", "int4", "fp8"]
 
 

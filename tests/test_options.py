@@ -14,9 +14,8 @@ from typer.testing import CliRunner
 import tomlm
 from tomlm import TomlmError
 from tomlm.cli.flags import with_flags
-from tomlm.core.options import option
+from tomlm.core.options import option, parse_size
 from tomlm.options import LoadOptions, RequestOptions
-from tomlm.options.load import parse_size
 from tomlm.options.request import Share
 from tomlm.serve.protocol.bodies import Body, with_fields_of
 from tomlm.serve.protocol.errors import RequestError
@@ -68,13 +67,13 @@ def test_other_engines_names_mean_what_ours_do():
     [("4GiB", 2**32), ("1.5 gb", 1_500_000_000), ("512M", 2**29), ("64Ki", 2**16), (4096, 4096), (2e9, 2 * 10**9)],
 )
 def test_sizes(size, count):
-    assert parse_size(size) == count
+    assert parse_size(size, "kv_memory") == count
 
 
 @pytest.mark.parametrize("size", ["", "GiB", "4 bananas", "-1GB", 0, 0.9, True, math.inf])
 def test_bad_sizes(size):
     with pytest.raises(TomlmError, match="such as 4GiB"):
-        parse_size(size)
+        parse_size(size, "kv_memory")
 
 
 def test_a_copy_with_changes_is_checked_and_remembers_what_was_given():

@@ -66,6 +66,8 @@ def flags_of(options: type[Options]) -> list[Flag]:
         kind = _main_type(hints[option])
         if option in _SPELT_OTHERWISE:
             flags.append(single(*_SPELT_OTHERWISE[option]))
+        elif shown.metavar == "SIZE":  # It is a number once its unit is read.
+            flags.append(single(str))
         elif kind is tuple:
             flags.append(repeating())
         elif kind is dict:
@@ -141,6 +143,5 @@ def _read_schema(text: str) -> dict[str, Any]:
 _SPELT_OTHERWISE: dict[str, tuple[Any, ...]] = {
     "config": (Path,),
     "json_schema": (str, _read_schema),
-    "kv_memory": (str,),
 }
 """The type to parse, and how to read it, for the options whose flag does not follow from their own type."""

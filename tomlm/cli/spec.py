@@ -15,8 +15,8 @@ from tomlm.cli.console import ResultConsole, stderr
 from tomlm.cli.flags import parse_pairs
 from tomlm.cli.shared import load_flags
 from tomlm.core.errors import TomlmError
-from tomlm.core.options import CompileOptions
-from tomlm.options.load import LoadOptions, parse_size
+from tomlm.core.options import CompileOptions, parse_size
+from tomlm.options.load import LoadOptions
 
 DIVERGES = 1
 
@@ -101,10 +101,7 @@ def explain(
         raise TomlmError("Give --memory, which also holds the weights, or --kv-memory, which does not.")
     if batch and not target:
         raise TomlmError("--batch sizes the report on a GPU. Add --target h100.")
-    try:
-        room = Room(context, parse_size(memory), kv_memory)
-    except TomlmError:
-        raise TomlmError(f"--memory must be a size above zero, such as 80GiB or 500MB, not '{memory}'.") from None
+    room = Room(context, parse_size(memory, "--memory"), kv_memory)
     explanation = Explanation(str(load_options.config or model), load_options.for_compiler(), room)
     report = None
     if target:

@@ -1,7 +1,6 @@
 """The options of `tomlm.load`, which commands call compile options. Those that the compiler reads are in `core`."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,25 +8,11 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.options import CompileOptions, Name, Quantization, option
+from tomlm.core.options import CompileOptions, Name, Quantization, Size, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d+)?) *(?:(?P<prefix>[kmgt])(?P<unit>b|ib?)?|b)?")
-_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
-
 Config = str | Path | Mapping[str, Any]
-
-
-def parse_size(size: object) -> int | None:
-    """Bytes, from a number or from text such as 4GiB or 500MB. A bare K, M, G or T is a power of 1,024."""
-    if size is None:
-        return None
-    if match := _SIZE.fullmatch(str(size).strip().lower()):
-        base = 1000 if match["unit"] == "b" else 1024
-        if count := int(float(match["number"]) * base ** _POWERS[match["prefix"]]):
-            return count
-    raise TomlmError(f"kv_memory must be a size above zero, such as 4GiB, 500MB or a number of bytes, not {size!r}.")
 
 
 def _config(config: object) -> Config | None:
@@ -43,7 +28,7 @@ class LoadOptions(CompileOptions):
 
     UNKNOWN_HINT = " Request options go to generate and chat."
 
-    kv_memory: Annotated[int | None, PlainValidator(parse_size, json_schema_input_type=int | str)] = option(
+    kv_memory: Size = option(
         "The size of the KV pool, such as 4GiB.",
         manual="It is for each device, and may also be `500MB` or bytes. By default, it follows the free memory.",
         metavar="SIZE",
