@@ -14,12 +14,13 @@ from tomlm.compiler.lower.shard import shard
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import DynamicScaling, Learned
 from tomlm.compiler.weights.canonical import convert, describe
-from tomlm.compiler.weights.sources import WeightSource
+from tomlm.compiler.weights.sources import Tensor, WeightSource
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase, WeightInfo
 from tomlm.core.contract.programs import Program, text_programs
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.formats.selection import WHOLE, Selection, select
 from tomlm.core.kernels.choice import KernelChoice, check_kernels
 from tomlm.core.kernels.profile import DeviceProfile
 from tomlm.core.options import CompileOptions
@@ -99,8 +100,17 @@ def lower(
         manifest=manifest,
         plan=plan.model_dump_json(),
         functions={name: shard(function, manifest) for name, function in functions.items()},
-        read_weight=lambda name: convert(name, sources[name].read(), weights[name]),
+        read_weight=lambda name, selection=WHOLE: _read_weight(name, sources[name], weights[name], selection),
     )
+
+
+def _read_weight(name: str, source: WeightSource, info: WeightInfo, selection: Selection) -> Tensor:
+    # A row that is quantised here is read whole, so that its rounding does not depend on how it is sharded.
+    is_rounded, column_axis = info.encoding not in (None, "plain", source.encoding), len(info.shape) - 1
+    after = {axis: kept for axis, kept in selection.items() if is_rounded and axis == column_axis}
+    before = {axis: kept for axis, kept in selection.items() if axis not in after}
+    weight: Tensor = select(convert(name, source.read_part(before), info), after)
+    return weight
 
 
 def _with_checked_kernels(network: Network, weights: Iterable[WeightInfo]) -> Network:

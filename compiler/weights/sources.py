@@ -16,6 +16,7 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.core.formats.encodings import Encoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.published import Packing, Stored
+from tomlm.core.formats.selection import WHOLE, Selection, select
 from tomlm.core.formats.stores import Store
 
 Tensor = np.ndarray | Matrix
@@ -28,6 +29,14 @@ class WeightSource:
     read: Callable[[], Tensor]
     encoding: Encoding = "plain"
     group: int = 0
+    read_selected: Callable[[Selection], Tensor] | None = None
+    """Reads a part of the weight and leaves the rest on the disk, if the source can."""
+
+    def read_part(self, selection: Selection) -> Tensor:
+        if selection and self.read_selected:
+            return self.read_selected(selection)
+        part: Tensor = select(self.read(), selection)
+        return part
 
 
 def unpacked(tensor: Tensor) -> np.ndarray:
@@ -49,27 +58,54 @@ def from_store(store: Store, parts: list[StoredPart], slot: Slot) -> WeightSourc
         encoding, group = packings.pop()
     else:
         encoding, group = "plain", 0
-    return WeightSource(functools.partial(_assemble, store, parts, slot, encoding != "plain"), encoding, group)
+    keep_packed = encoding != "plain"
+
+    def read_selected(selection: Selection) -> Tensor:
+        mapped = _assemble(store.mapped(), parts, slot, keep_packed, selection)
+        copied: Tensor = jax.tree.map(np.array, mapped)  # A view would go on depending on the file.
+        return copied
+
+    read = functools.partial(_assemble, store, parts, slot, keep_packed, WHOLE)
+    return WeightSource(read, encoding, group, read_selected)
 
 
-def _assemble(store: Store, parts: list[StoredPart], slot: Slot, keep_packed: bool) -> Tensor:
+def _assemble(store: Store, parts: list[StoredPart], slot: Slot, keep_packed: bool, selection: Selection) -> Tensor:
     @functools.lru_cache(maxsize=1)  # The parts of a fused tensor follow each other, so it is read once.
-    def read_whole(stored: tuple[Stored, ...], shape: tuple[int, ...], transposed: bool) -> Tensor:
+    def read(stored: tuple[Stored, ...], shape: tuple[int, ...], transposed: bool) -> list[Tensor]:
         tensors = [each.read(store) for each in stored]
         if not keep_packed:
             tensors = [_with_shape(unpacked(each), shape, transposed) for each in tensors]
         if len(shape) < len(slot.shape):  # Each expert has a tensor of its own.
-            return _join(np.stack, tensors)
-        return _concatenate(tensors, axis=0)
+            tensors = jax.tree.map(lambda leaf: leaf[None], tensors)
+        return tensors
 
-    tensors = []
+    rows = selection.get(slot.row_axis, np.arange(slot.shape[slot.row_axis]))
+    pieces, first_row = [], 0
     for part in parts:
-        tensor = read_whole(part.tensors, part.shape, part.transposed)
-        if part.rows.size < part.rows.stride:
-            tensor = jax.tree.map(functools.partial(np.take, indices=part.rows.indices(), axis=slot.row_axis), tensor)
-        tensors.append(tensor)
-    joined = _concatenate(tensors, slot.row_axis)
-    return dataclasses.replace(joined, shape=slot.shape) if isinstance(joined, Matrix) else joined
+        stored_rows = np.asarray(part.rows.indices())
+        wanted = {**selection, slot.row_axis: stored_rows[_within(rows, first_row, len(stored_rows))]}
+        first_row += len(stored_rows)
+        if not wanted[slot.row_axis].size:
+            continue
+        # A part's tensors share out its leading axis evenly.
+        size = part.shape[0] if len(part.shape) == len(slot.shape) else 1
+        leading = wanted.get(0, np.arange(size * len(part.tensors)))
+        numbers = np.unique(leading // size).tolist()
+        tensors = read(tuple(part.tensors[number] for number in numbers), part.shape, part.transposed)
+        selected = [
+            select(tensor, wanted | {0: _within(leading, number * size, size)})
+            for number, tensor in zip(numbers, tensors, strict=True)
+        ]
+        pieces.append(_concatenate(selected, axis=0))
+    joined = _concatenate(pieces, slot.row_axis)
+    if isinstance(joined, Matrix):
+        return dataclasses.replace(joined, shape=(*joined.values.shape[:-1], joined.shape[-1]))
+    return joined
+
+
+def _within(indices: np.ndarray, start: int, size: int) -> np.ndarray:
+    """The indices that fall in a run, counted from its start."""
+    return indices[(start <= indices) & (indices < start + size)] - start
 
 
 def _with_shape(stored: np.ndarray, shape: tuple[int, ...], transposed: bool) -> np.ndarray:

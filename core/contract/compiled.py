@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from jaxtyping import Array, Float
 
 from tomlm.core.contract.manifest import Manifest
+from tomlm.core.formats.selection import WHOLE, Selection
 
 Weights = dict[str, Any]
 """An array or a tiled `Matrix` on the device for each of `Manifest.weights`."""
@@ -24,6 +25,11 @@ Function = Callable[[Weights, Adapters, Cache, Arrays], tuple[Arrays, Cache]]
 """Every program is called in this one way. It is pure and traceable."""
 
 
+class WeightReader(Protocol):
+    def __call__(self, name: str, selection: Selection = WHOLE, /) -> Any:
+        """Give one weight, or a part of it, in its canonical form: a NumPy array or a `Matrix` of them."""
+
+
 @dataclasses.dataclass(frozen=True)
 class CompiledSpec:
     """A model that is ready to run. The runtime jits its functions together with the sampler."""
@@ -33,7 +39,6 @@ class CompiledSpec:
     """JSON that only the compiler reads, to lower the model again."""
     functions: Mapping[str, Function]
     """One for each of `Manifest.programs`."""
-    read_weight: Callable[[str], Any]
-    """Gives one weight in its canonical form, as a NumPy array or a `Matrix` of them."""
+    read_weight: WeightReader
     fixed_pages: tuple[int, ...] | None = None
     """Some exported functions serve only a cache with exactly these pages in each group."""

@@ -1,4 +1,4 @@
-"""Safetensors files, checked from their headers and read without mapping them, so that memory holds one tensor."""
+"""Safetensors files, checked from their headers and read a tensor at a time, so that memory holds only one."""
 
 import dataclasses
 import json
@@ -61,10 +61,26 @@ class SafetensorsStore(Store):
         at = self._located[name]
         return _read_bytes(at.file, at.offset, at.nbytes).view(at.dtype).reshape(at.shape)
 
+    def mapped(self) -> Store:
+        return _MappedStore(self._located)
+
     def sample(self, name: str) -> bytes:
         at = self._located[name]
         skipped = math.prod(at.shape) // 2 * at.dtype.itemsize
         return _read_bytes(at.file, at.offset + skipped, min(SAMPLE_BYTES, at.nbytes - skipped)).tobytes()
+
+
+class _MappedStore(Store):
+    def __init__(self, located: dict[str, _Located]) -> None:
+        self.headers = self._located = located
+
+    def read(self, name: str) -> np.ndarray:
+        at = self._located[name]
+        try:
+            data = np.memmap(at.file, np.uint8, "r", at.offset, (at.nbytes,))
+        except (OSError, ValueError) as error:
+            raise TomlmError(f"Cannot read {at.file}: {error}. Download it again, or check its permissions.") from None
+        return np.asarray(data).view(at.dtype).reshape(at.shape)
 
 
 def shard_names(index: Path) -> list[str]:

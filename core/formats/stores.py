@@ -34,6 +34,10 @@ class Store:
     def read(self, name: str) -> np.ndarray:
         raise NotImplementedError
 
+    def mapped(self) -> "Store":
+        """The same tensors, of which only the pages that get used are read, if the format allows that."""
+        return self
+
     def sample(self, name: str) -> bytes:
         """A few bytes from the middle of a tensor."""
         flat = self.read(name).reshape(-1)

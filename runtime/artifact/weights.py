@@ -18,6 +18,7 @@ from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.orbax import OrbaxStore
+from tomlm.core.formats.selection import WHOLE, Selection, select
 from tomlm.core.formats.stores import Header, Store
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
 
@@ -56,16 +57,16 @@ class StoredWeights:
         self._weights = weights
         self._listed = frozenset(files)
 
-    def __call__(self, name: str) -> Any:
+    def __call__(self, name: str, selection: Selection = WHOLE) -> Any:
         if name not in self._weights:
             raise TomlmError(f"{self._artifact} lacks the weight {name}. {COMPILE_AGAIN}")
         expected = self._weights[name].abstract()
         if not isinstance(expected, Matrix):
-            return self._read(name, expected)
+            return select(self._read(name, expected), selection)
         arrays: dict[str, Any] = {
             part: self._read(f"{name}.{part}", shape) for part, shape in _arrays(expected).items()
         }
-        return dataclasses.replace(expected, **arrays)
+        return select(dataclasses.replace(expected, **arrays), selection)
 
     @functools.cached_property
     def _stores(self) -> dict[str, Store]:

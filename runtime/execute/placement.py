@@ -12,13 +12,13 @@ from jax.experimental import multihost_utils
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from tomlm.core.contract.compiled import Adapters, Cache, Weights
+from tomlm.core.contract.compiled import Adapters, Cache, WeightReader, Weights
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import graphs
 from tomlm.runtime.execute.host_memory import free_host_bytes
-from tomlm.runtime.execute.sharding import cut, find_mesh
+from tomlm.runtime.execute.sharding import cut, find_mesh, shard_of
 
 Progress = Callable[[str, int, int], None]
 """A callback that is told what is being done, how much of it is done, and how much there is."""
@@ -79,13 +79,13 @@ class Placement:
     def abstract_weights(self) -> Weights:
         return {name: self._abstract_weight(info) for name, info in self.manifest.weights.items()}
 
-    def weights(self, read_weight: Callable[[str], Any], progress: Progress) -> Weights:
+    def weights(self, read_weight: WeightReader, progress: Progress) -> Weights:
         """Read one weight at a time, so that the host never holds more than one beside the devices' copies."""
         weights, done, total = {}, 0, self.manifest.weight_bytes
         # The largest go first, while there is most room for their copies.
         for name, info in sorted(self.manifest.weights.items(), key=lambda item: -item[1].nbytes):
             progress("Loading weights", done, total)
-            weights[name] = jax.block_until_ready(self._place(read_weight(name), info))
+            weights[name] = jax.block_until_ready(self._place(read_weight, name, info))
             done += info.nbytes
         progress("Loading weights", total, total)
         return weights
@@ -130,15 +130,19 @@ class Placement:
         share = self._tile(info.share(self.manifest.tp, self.manifest.ep))
         return jax.tree.map(lambda leaf: self.abstract(leaf.shape, leaf.dtype, on_each=bool(info.splits)), share)
 
-    def _place(self, weight: Any, info: WeightInfo) -> Any:
+    def _place(self, read_weight: WeightReader, name: str, info: WeightInfo) -> Any:
         if not info.splits:
-            return self.put(self._tile(weight))
+            return self.put(self._tile(read_weight(name)))
+        devices = enumerate(self.mesh.devices.flat)
+        local = {index: device for index, device in devices if device.process_index == jax.process_index()}
+        shard = shard_of(info, self.manifest, local)
+        weight = read_weight(name, shard) if shard else read_weight(name)
         shares = [
             jax.device_put(
-                jax.tree.map(lambda leaf: leaf[None], self._tile(cut(weight, info, self.manifest, index))), device
+                jax.tree.map(lambda leaf: leaf[None], self._tile(cut(weight, info, self.manifest, index, shard))),
+                device,
             )
-            for index, device in enumerate(self.mesh.devices.flat)
-            if device.process_index == jax.process_index()
+            for index, device in local.items()
         ]
         return jax.tree.map(
             lambda whole, *own: jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(own)),

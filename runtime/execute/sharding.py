@@ -1,6 +1,6 @@
 """Finds the devices for a model, and cuts each weight into their shares."""
 
-import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
-from tomlm.core.formats.matrix import Matrix
+from tomlm.core.formats.selection import WHOLE, Selection, select
 
 
 def find_mesh(manifest: Manifest) -> Mesh:
@@ -30,21 +30,25 @@ def find_mesh(manifest: Manifest) -> Mesh:
     return Mesh(np.array(devices).reshape(manifest.ep, manifest.tp), MESH_AXES)
 
 
-def cut(weight: Any, info: WeightInfo, manifest: Manifest, device: int) -> Any:
-    """The share of a canonical weight that the mesh's `device`-th device holds."""
-    place = {"ep": (device // manifest.tp, manifest.ep), "tp": (device % manifest.tp, manifest.tp)}
-    for split in info.splits:
-        ranges = split.ranges(*place[split.over])
-        if isinstance(weight, Matrix) and split.axis == len(info.shape) - 1:
-            (columns,) = ranges
-            per_value = info.shape[-1] // weight.values.shape[-1]
-            values = weight.values[..., columns.start // per_value : columns.stop // per_value]
-            scales = weight.scales
-            if scales is not None:
-                scales = scales[..., columns.start // weight.group : -(-columns.stop // weight.group)]
-            weight = dataclasses.replace(weight, values=values, scales=scales)
-        else:
-            indices = np.concatenate(ranges)
-            weight = jax.tree.map(lambda leaf, indices=indices, axis=split.axis: leaf.take(indices, axis), weight)
+def shard_of(info: WeightInfo, manifest: Manifest, devices: Iterable[int]) -> Selection:
+    """The part of a weight that some of the mesh's devices hold between them. An axis that is whole is left out."""
+    shares = [_share_of(info, manifest, device) for device in devices]
+    shard = {split.axis: np.unique([share[split.axis] for share in shares]) for split in info.splits}
+    if info.encoding and (columns := shard.get(len(info.shape) - 1)) is not None:
+        shard[len(info.shape) - 1] = np.arange(columns[0], columns[-1] + 1)
+    return {axis: indices for axis, indices in shard.items() if len(indices) < info.shape[axis]}
+
+
+def cut(weight: Any, info: WeightInfo, manifest: Manifest, device: int, shard: Selection = WHOLE) -> Any:
+    """The share that the mesh's `device`-th device holds, from this shard of a canonical weight."""
+    share = {
+        axis: np.searchsorted(shard[axis], indices) if axis in shard else indices
+        for axis, indices in _share_of(info, manifest, device).items()
+    }
     form = jax.tree.structure(info.share(manifest.tp, manifest.ep))
-    return jax.tree.unflatten(form, [np.ascontiguousarray(leaf) for leaf in jax.tree.leaves(weight)])
+    return jax.tree.unflatten(form, [np.array(leaf, order="C") for leaf in jax.tree.leaves(select(weight, share))])
+
+
+def _share_of(info: WeightInfo, manifest: Manifest, device: int) -> Selection:
+    place = {"ep": (device // manifest.tp, manifest.ep), "tp": (device % manifest.tp, manifest.tp)}
+    return {split.axis: np.concatenate(split.ranges(*place[split.over])) for split in info.splits}
