@@ -7,6 +7,8 @@ from typing import Literal, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Float, UInt32
 
+from tomlm.runtime.prompt_images import PromptImages
+
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 300
@@ -64,6 +66,7 @@ class Request:
     """No stop id is sampled until there are this many tokens, unless a grammar allows nothing else."""
     is_background: bool = False
     """Background work gives way to other requests, but is never left out altogether. Its tokens are the same."""
+    images: PromptImages | None = None
 
 
 @dataclasses.dataclass(slots=True)  # A frozen class is slower to make, and each step makes one for every row.

@@ -65,7 +65,14 @@ class RequestTask(Task):
         prompt, count = request.prompt_ids, request.max_new_tokens
         samplers = [SamplerState.of(request, seed, sample) for sample in range(request.n)] if count else [None]
         items = [
-            WorkItem(prompt, len(prompt) + count, sampler, request.adapter, is_background=request.is_background)
+            WorkItem(
+                prompt,
+                len(prompt) + count,
+                sampler,
+                request.adapter,
+                is_background=request.is_background,
+                images=request.images,
+            )
             for sampler in samplers
         ]
         if request.prompt_logprobs:

@@ -36,6 +36,12 @@ class Chunk:
     def draft(self) -> tuple[int, ...]:
         return self.tokens[len(self.tokens) - self.rows + 1 :]
 
+    @property
+    def has_images(self) -> bool:
+        """Whether it holds an image's placeholders, which only a prefill can fill in."""
+        images = self.item.images
+        return images is not None and any(images.within(self.start, self.stop))
+
 
 @dataclasses.dataclass(frozen=True)
 class CountLoad:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from tomlm.runtime.prompt_images import PromptImages
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.sampler_state import SamplerState
 
@@ -30,3 +31,4 @@ class WorkItem:
     reads: tuple[Read, ...] = ()
     """These are in order of position."""
     is_background: bool = False
+    images: PromptImages | None = None
