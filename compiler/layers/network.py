@@ -115,6 +115,8 @@ class Network:
         batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
         if "positions" in inputs:
             batch = dataclasses.replace(batch, positions=inputs["positions"])
+        if "last_visible" in inputs:
+            batch = dataclasses.replace(batch, last_visible=inputs["last_visible"])
         adapter_slots = inputs["adapter_slots"][batch.owners] if adapters else None
         step = StepContext(self.devices, batch, adapter_slots=adapter_slots)
         rotations = {

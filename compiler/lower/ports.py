@@ -30,8 +30,13 @@ class ExtraPorts:
                 hint = did_you_mean(name, known) or f" Its layers are layers.0 to layers.{len(plan.layers) - 1}."
                 raise TomlmError(f"The model has no hidden state called '{name}'.{hint}")
         state = Port(per="token", shape=(plan.model.hidden,), dtype="float32")
+        inputs = dict(program.inputs)
+        if self.positions:
+            inputs["positions"] = Port(per="token")
+        if "spans" in plan.masks:
+            inputs["last_visible"] = Port(per="token")
         return Program(
-            inputs=program.inputs | ({"positions": Port(per="token")} if self.positions else {}),
+            inputs=inputs,
             outputs=program.outputs | dict.fromkeys(self.hidden_states, state),
             stateful=program.stateful,
         )

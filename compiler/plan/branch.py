@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from tomlm.compiler.plan.base import NORMED, Node, NormSlot
 from tomlm.compiler.plan.settings import ModelSettings
+from tomlm.core.kernels.operands import Mask
 
 
 class BranchPlan(Node):
@@ -35,6 +36,11 @@ class BranchPlan(Node):
     def cache_from(self) -> int | None:
         """The earlier layer whose branch of the same name lends this one its cache."""
         return None
+
+    @property
+    def token_mask(self) -> Mask:
+        """Which later tokens a token's output may depend on: none, those of its span, or all."""
+        return "causal"
 
     def traits(self) -> list[str]:
         """A few words that describe this branch in the list of models."""

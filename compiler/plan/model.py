@@ -8,6 +8,7 @@ from tomlm.compiler.plan.base import Node
 from tomlm.compiler.plan.layer import LayerPlan
 from tomlm.compiler.plan.position import Learned, LongScaling, Rope, Sinusoidal
 from tomlm.compiler.plan.settings import ModelSettings
+from tomlm.core.kernels.operands import Mask
 
 
 class Plan(Node):
@@ -26,6 +27,11 @@ class Plan(Node):
     def rotations(self) -> list[tuple[Rope, int]]:
         """Each distinct RoPE, with the width of the vectors that it is applied to."""
         return list(dict.fromkeys(rotation for layer in self.layers for rotation in layer.rotations))
+
+    @property
+    def masks(self) -> set[Mask]:
+        """The masks that its branches attend with."""
+        return {branch.token_mask for layer in self.layers for branch in layer.branches.values()}
 
     @property
     def rope_thresholds(self) -> set[int]:

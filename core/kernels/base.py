@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.machine import Card, Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 
 
@@ -44,7 +44,7 @@ class AttentionKernel(Kernel):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None,
-        slopes: Float[Array, " heads"] | None,
+        position_bias: PositionBias | None,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]: ...
 
 

@@ -14,7 +14,7 @@ from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.machine import Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
 from tomlm.core.kernels.sampling import Sampler
@@ -93,17 +93,36 @@ class Kernels(Machine):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None = None,
-        slopes: Float[Array, " heads"] | None = None,
+        position_bias: PositionBias | None = None,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]:
-        """Store the new keys and values in place, then attend causally. With no keys, only read the pool.
+        """Store the new keys and values in place, then attend. With no keys, only read the pool.
 
         Slot `p` of sequence `s` lives in page `table[s, p // page_size % width]`, which serves every KV layout.
         Slots that no live query sees may hold anything, NaN included; table entries that none needs are still valid
         page numbers. Padding rows write nothing and get finite results. A sink is one more logit in its head's softmax.
-        A slope times (key's slot - query's slot) is added to each score.
         """
         kernel, _ = self._attention(shape, batch.decoding)
-        return kernel.attend(shape, queries, keys, values, pool, table, batch, sinks, slopes)
+        batch = dataclasses.replace(batch, last_visible=shape.last_visible(batch))
+        return kernel.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)
+
+    def attend_uncached(
+        self,
+        shape: AttentionShape,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens kv_heads key_dim"],
+        values: Float[Array, "tokens kv_heads value_dim"] | None,
+        batch: Batch,
+        sinks: Float[Array, " heads"] | None = None,
+        position_bias: PositionBias | None = None,
+    ) -> Float[Array, "tokens heads value_dim"]:
+        """Attend within sequences that are whole in this step, as an encoder's are. Their pages last for this call."""
+        page_size, tokens = self.page_size, queries.shape[0]
+        pages = (tokens + batch.lengths.size * (page_size - 1)) // page_size  # However the tokens fall into sequences.
+        counts = -(-jnp.diff(batch.offsets) // page_size)
+        firsts = jnp.cumsum(counts) - counts
+        table = jnp.minimum(firsts[:, None] + jnp.arange(-(-tokens // page_size))[None, :], pages - 1)
+        pool = tuple(jnp.zeros((pages, *page.shape), page.dtype) for page in self.page_shapes(shape))
+        return self.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)[0]
 
     def causal_conv(
         self,

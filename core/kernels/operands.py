@@ -5,10 +5,13 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Pool = tuple[Array, ...]
 """One layer's cache. Each array's first axis counts pages; the rest is private to the kernels that asked for it."""
+PositionBias = Float[Array, "heads *distances"]
+"""What a key's distance from the query adds to their score: ALiBi's slopes, or a table by distance."""
+Mask = Literal["causal", "spans", "full"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,11 @@ class AttentionShape:
     """Scaled scores pass through `cap * tanh(score / cap)`."""
     sinks: bool = False
     alibi: bool = False
+    """Each head has a slope. That times (key's slot - query's slot) is added to each score."""
+    bias_reach: int | None = None
+    """Each head has a bias for each distance from minus this to plus this. Keys further off get the outermost."""
+    mask: Mask = "causal"
+    """A query sees keys up to its own, up to its `Batch.last_visible`, or on both sides as far as any window allows."""
 
     def first_visible(self, slots: Int[Array, "*tokens"]) -> Int[Array, "*tokens"]:
         """The earliest slot that a query in each of these slots sees."""
@@ -39,6 +47,18 @@ class AttentionShape:
         if self.aligned_window:
             return slots - slots % self.window
         return jnp.maximum(slots - self.window + 1, 0)
+
+    def last_visible(self, batch: "Batch") -> Int[Array, " tokens"]:
+        """The last slot that each row of a step sees."""
+        if self.mask == "causal":
+            return batch.slots
+        if self.mask == "spans":
+            return batch.last_visible
+        last = batch.lengths[batch.owners] - 1
+        if self.window is not None:
+            origin = self.first_visible(batch.slots) if self.aligned_window else batch.slots
+            last = jnp.minimum(last, origin + self.window - 1)
+        return jnp.where(batch.is_live, last, 0)
 
 
 @jax.tree_util.register_dataclass

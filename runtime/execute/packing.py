@@ -39,6 +39,9 @@ INPUT_SOURCES = {
     "positions": InputSource(
         lambda chunks: [position for chunk in chunks for position in range(chunk.start, chunk.stop)], counts_tokens=True
     ),
+    "last_visible": InputSource(
+        lambda chunks: [slot for chunk in chunks for slot in range(chunk.start, chunk.stop)], counts_tokens=True
+    ),
     "adapter_slots": InputSource(lambda chunks: [chunk.adapter_slot for chunk in chunks], NO_SLOT),
 }
 """A new input of the prefill or decode program needs its port and one entry here. Block tables are kept apart."""

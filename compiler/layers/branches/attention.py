@@ -35,7 +35,7 @@ from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.position import Alibi
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape
+from tomlm.core.kernels.operands import AttentionShape, Mask
 from tomlm.core.kernels.xla.linear import contract
 
 Heads = Float[Array, "tokens _heads _width"]
@@ -85,8 +85,11 @@ class BaseAttention(BranchPlan):
     """A formula of `position` that multiplies each query."""
     cap: Positive | None = None
     """Scaled scores pass through `cap * tanh(score / cap)`."""
+    mask: Mask = "causal"
+    """A query sees the keys up to its own; with `spans`, also the rest of its image; with `full`, the whole sequence.
+    A `full` layer keeps no cache, and its model cannot generate."""
     window: Size | None = None
-    """A query sees this many keys, its own included."""
+    """A query sees this many keys, its own included. With a `full` mask, it sees as many on each side."""
     window_type: Literal["sliding", "chunked"] = "sliding"
     """The window ends at the query, or is the fixed chunk that the query falls in."""
     sinks: bool = False
@@ -101,7 +104,12 @@ class BaseAttention(BranchPlan):
     """A norm on the input of the output map."""
 
     def traits(self) -> list[str]:
-        return [option for option in ("window", "sinks") if getattr(self, option)]
+        options = [option for option in ("window", "sinks") if getattr(self, option)]
+        return ["encoder", *options] if self.mask == "full" else options
+
+    @property
+    def token_mask(self) -> Mask:
+        return self.mask
 
 
 class GroupedAttention(BaseAttention):
@@ -143,10 +151,13 @@ class GroupedAttention(BaseAttention):
     def check_in_model(self, model: ModelSettings, earlier: Sequence[BranchPlan | None]) -> None:
         if self.kv_from is None:
             return
+        if self.mask == "full":
+            raise ValueError("kv_from reads a cache, which a layer with a full mask does not have.")
         lender = earlier[self.kv_from] if self.kv_from < len(earlier) else None
         if (
             not isinstance(lender, GroupedAttention)
             or lender.kv_from is not None
+            or lender.mask == "full"
             or lender._cache_form() != self._cache_form()
         ):
             raise ValueError(
@@ -206,13 +217,14 @@ def _attention_shape(plan: GroupedAttention | LatentAttention, site: BranchSite)
         key_dim=key_dim,
         value_dim=value_dim,
         scale=plan.score_scale or query_dim**-0.5,
-        cache_dtype=site.cache_dtype,
+        cache_dtype=site.devices.kernels.dtype if plan.mask == "full" else site.cache_dtype,
         latent=isinstance(plan, LatentAttention),
         window=plan.window,
         aligned_window=plan.window is not None and plan.window_type == "chunked",
         cap=plan.cap,
         sinks=plan.sinks,
         alibi=isinstance(site.layer.position, Alibi),
+        mask=plan.mask,
     )
 
 
@@ -243,19 +255,23 @@ class AttentionModule(BranchModule):
         return rotate(heads, self.position, step.rotations.get(heads.shape[-1]))
 
     def cache_needs(self, devices: Devices) -> tuple[CacheNeed, ...]:
+        if self.shape.mask == "full":
+            return ()
         return (CacheNeed(self.kv_layout, devices.kernels.page_shapes(self.shape), self.shape.window),)
 
     def attention_shapes(self) -> tuple[AttentionShape, ...]:
         return (self.shape,)
 
     def explain_kernels(self, kernels: Kernels) -> dict[str, str]:
+        if self.shape.mask == "full":
+            return {"attention": kernels.explain_attention(self.shape, False)}
         return {
             "attention in prefill": kernels.explain_attention(self.shape, False),
             "attention in decode": kernels.explain_attention(self.shape, True),
         }
 
     def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
-        plan, x, cache = self.common, inputs.normed, inputs.caches[0]
+        plan, x, kernels = self.common, inputs.normed, step.devices.kernels
         queries, keys, values = self.project(x, step)
         if plan.query_scale:
             queries *= apply(plan.query_scale, position=step.batch.positions)[:, None, None]
@@ -264,14 +280,21 @@ class AttentionModule(BranchModule):
         alibi = None
         if isinstance(self.position, Alibi):
             alibi = step.devices.share(slopes(self.position, plan.heads), 0, plan.heads)
-        mixed, pool = step.devices.kernels.attend(
-            self.shape, step.as_operand(queries), keys, values, cache.pool, cache.block_table, step.batch, sinks, alibi
-        )
+        queries, pools = step.as_operand(queries), []
+        if self.shape.mask == "full":
+            assert keys is not None
+            mixed = kernels.attend_uncached(self.shape, queries, keys, values, step.batch, sinks, alibi)
+        else:
+            cache = inputs.caches[0]
+            mixed, pool = kernels.attend(
+                self.shape, queries, keys, values, cache.pool, cache.block_table, step.batch, sinks, alibi
+            )
+            pools.append(pool)
         mixed = self.expand(mixed)
         if self.gate is not None:
             gate = apply(plan.gate_activation, x=self.gate(x, step))
             mixed = mixed.astype(jnp.float32) * gate.reshape(*mixed.shape[:2], -1)
-        return self.out(self.inner_norm(mixed.reshape(x.shape[0], -1), step), step), (pool,)
+        return self.out(self.inner_norm(mixed.reshape(x.shape[0], -1), step), step), tuple(pools)
 
 
 class GroupedAttentionModule(AttentionModule):

@@ -77,9 +77,11 @@ class AttentionTrial(KernelTrial):
         def attend(queries: Array, keys: Array, values: Array, pool: tuple[Array, ...], per_head: Array) -> Array:
             batch = Batch.of(jnp.asarray(np.pad(new.cumsum(), (1, 0))), jnp.asarray(lengths), tokens, self.decoding)
             sinks = 3 * per_head if shape.sinks else None
-            slopes = per_head**2 / 20 if shape.alibi else None
+            bias = per_head**2 / 20 if shape.alibi else None
+            if shape.bias_reach is not None:
+                bias = jnp.sin(per_head[:, None] * jnp.arange(2.0 * shape.bias_reach + 1)[None, :])
             new_values = None if shape.latent else values
-            out, _ = kernels.attend(shape, queries, keys, new_values, pool, jnp.asarray(table), batch, sinks, slopes)
+            out, _ = kernels.attend(shape, queries, keys, new_values, pool, jnp.asarray(table), batch, sinks, bias)
             return _ignore_padding(out, batch.live)
 
         sharpness = 2 / (shape.scale * shape.key_dim**0.5)  # A flat softmax would hide a key too few or too many.

@@ -12,7 +12,7 @@ from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, SamplingKerne
 from tomlm.core.kernels.cpu import library, tiling
 from tomlm.core.kernels.cpu.sampler import CpuSampler
 from tomlm.core.kernels.machine import Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 
 
@@ -75,16 +75,17 @@ class CpuAttention(AttentionKernel):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None,
-        slopes: Float[Array, " heads"] | None,
+        position_bias: PositionBias | None,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]:
         # An empty array stands for one that is absent.
-        floats = [jnp.zeros(0) if part is None else part for part in (queries, keys, values, sinks, slopes)]
-        operands = [*(part.astype(jnp.float32) for part in floats), batch.offsets, batch.lengths, table]
+        floats = [jnp.zeros(0) if part is None else part for part in (queries, keys, values, sinks, position_bias)]
+        indices = [batch.offsets, batch.lengths, table, batch.last_visible]
+        operands = [*(part.astype(jnp.float32) for part in floats), *indices]
         results, in_place = [_floats(*queries.shape[:2], shape.value_dim)], {}
         if keys is not None:  # The pool follows the other operands, and comes back after the first result.
             results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in pool]
             in_place = {len(operands) + index: 1 + index for index in range(len(pool))}
-        attended, *written = _handler(self.machine, "attend", results, in_place)(
+        attended, *written = _handler(self.machine, "attend_masked", results, in_place)(
             *operands,
             *pool,
             encoding=_encoding(shape.cache_dtype),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.xla.blocks import for_each_block, set_rows
 from tomlm.core.kernels.xla.linear import contract
 
@@ -54,23 +54,25 @@ def read(
     table: Int[Array, "sequences width"],
     batch: Batch,
     sinks: Float[Array, " heads"] | None,
-    slopes: Float[Array, " heads"] | None,
+    position_bias: PositionBias | None,
 ) -> Float[Array, "tokens heads value_dim"]:
     """Attend to what the pool holds. `Kernels.attend` gives the meaning of the arguments."""
     grouped = queries.reshape(queries.shape[0], shape.kv_heads, -1, shape.key_dim)
     if batch.decoding:
-        return _read_by_page(shape, grouped, batch.slots, batch.is_live, pool, table, sinks, slopes).astype(
+        return _read_by_page(shape, grouped, batch.slots, batch.is_live, pool, table, sinks, position_bias).astype(
             queries.dtype
         )
 
     def visit(sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], out: Array) -> Array:
         slots, last_visible = batch.slots[rows], batch.last_visible[rows]
-        attended = _read_sequence(shape, grouped[rows], slots, last_visible, pool, table[sequence], sinks, slopes)
+        attended = _read_sequence(
+            shape, grouped[rows], slots, last_visible, pool, table[sequence], sinks, position_bias
+        )
         return set_rows(out, rows, inside, attended)
 
     # The sequences that have one row in this step decode together, and the loop takes the rest.
     rows, is_single = batch.offsets[1:] - 1, jnp.diff(batch.offsets) == 1
-    decoded = _read_by_page(shape, grouped[rows], batch.slots[rows], is_single, pool, table, sinks, slopes)
+    decoded = _read_by_page(shape, grouped[rows], batch.slots[rows], is_single, pool, table, sinks, position_bias)
     out = set_rows(jnp.zeros((*queries.shape[:2], shape.value_dim), queries.dtype), rows, is_single, decoded)
     return for_each_block(batch.offsets, min(QUERY_BLOCK, queries.shape[0]), visit, out, shortest=2)
 
@@ -83,7 +85,7 @@ def _read_sequence(
     pool: Pool,
     pages: Int[Array, " width"],
     sinks: Float[Array, " heads"] | None,
-    slopes: Float[Array, " heads"] | None,
+    position_bias: PositionBias | None,
 ) -> Float[Array, "rows heads value_dim"]:
     """Attention for consecutive rows of one sequence."""
     block_pages = min(BLOCK_PAGES, pages.size)
@@ -98,7 +100,7 @@ def _read_sequence(
         keys, values = _decode(shape, stored, (at >= firsts[0]) & (at <= last_visible[-1]), queries.dtype)
         ahead = at[None, :] - slots[:, None]
         visible = (at[None, :] <= last_visible[:, None]) & (at[None, :] >= firsts[:, None])
-        scores = _scores(shape, contract("rhgd,khd->rhgk", queries, keys), ahead, visible, slopes)
+        scores = _scores(shape, contract("rhgd,khd->rhgk", queries, keys), ahead, visible, position_bias)
         new_top = jnp.maximum(top, scores.max(-1))
         weights, decay = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         mixed = mixed * decay[..., None] + contract("rhgk,khd->rhgd", weights.astype(values.dtype), values)
@@ -115,7 +117,7 @@ def _read_by_page(
     pool: Pool,
     table: Int[Array, "rows width"],
     sinks: Float[Array, " heads"] | None,
-    slopes: Float[Array, " heads"] | None,
+    position_bias: PositionBias | None,
 ) -> Float[Array, "rows heads value_dim"]:
     """Attention for the last token of each sequence.
 
@@ -137,7 +139,7 @@ def _read_by_page(
         visible = (ahead <= 0) & (at >= firsts[owners, None]) & (listed < ends[-1])[:, None]
         stored = [array[table[owners, pages % table.shape[1]]] for array in pool]
         keys, values = _decode(shape, stored, visible, queries.dtype)
-        scores = _scores(shape, contract("phgd,pkhd->phgk", queries[owners], keys), ahead, visible, slopes)
+        scores = _scores(shape, contract("phgd,pkhd->phgk", queries[owners], keys), ahead, visible, position_bias)
 
         def by_row(of_pages: Array, otherwise: float) -> Array:
             is_own = jnp.arange(rows)[:, None] == owners[None, :]
@@ -173,13 +175,16 @@ def _scores(
     products: Float[Array, "rows kv_heads group keys"],
     ahead: Int[Array, "rows keys"],
     visible: Bool[Array, "rows keys"],
-    slopes: Float[Array, " heads"] | None,
+    position_bias: PositionBias | None,
 ) -> Float[Array, "rows kv_heads group keys"]:
     scores = products * shape.scale
     if shape.cap is not None:
         scores = shape.cap * jnp.tanh(scores / shape.cap)
-    if slopes is not None:
-        scores += slopes.reshape(1, shape.kv_heads, -1, 1) * ahead[:, None, None, :].astype(jnp.float32)
+    if position_bias is not None and shape.bias_reach is not None:
+        by_key = position_bias.T[jnp.clip(ahead, -shape.bias_reach, shape.bias_reach) + shape.bias_reach]
+        scores += by_key.swapaxes(1, 2).reshape(scores.shape)
+    elif position_bias is not None:
+        scores += position_bias.reshape(1, shape.kv_heads, -1, 1) * ahead[:, None, None, :].astype(jnp.float32)
     return jnp.where(visible[:, None, None, :], scores, MASKED)
 
 

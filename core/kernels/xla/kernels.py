@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel, SamplingKernel
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.xla import attention, linear, recurrence
 from tomlm.core.kernels.xla.sampler import XlaSampler
@@ -29,11 +29,11 @@ class XlaAttention(AttentionKernel):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None,
-        slopes: Float[Array, " heads"] | None,
+        position_bias: PositionBias | None,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]:
         if keys is not None:
             pool = attention.write(shape, keys, values, pool, table, batch)
-        return self.read(shape, queries, pool, table, batch, sinks, slopes), pool
+        return self.read(shape, queries, pool, table, batch, sinks, position_bias), pool
 
     def read(
         self,
@@ -43,9 +43,9 @@ class XlaAttention(AttentionKernel):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None,
-        slopes: Float[Array, " heads"] | None,
+        position_bias: PositionBias | None,
     ) -> Float[Array, "tokens heads value_dim"]:
-        return attention.read(shape, queries, pool, table, batch, sinks, slopes)
+        return attention.read(shape, queries, pool, table, batch, sinks, position_bias)
 
 
 class XlaMatmul(MatmulKernel):

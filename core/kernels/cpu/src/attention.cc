@@ -107,6 +107,11 @@ class Attender {
     if (attention_.aligned_window) return position - position % attention_.window;
     return std::max<int64_t>(position - attention_.window + 1, 0);
   }
+  int64_t LastVisible(const Task& task, int64_t row) const {
+    const int64_t position = Position(task, row);
+    if (!batch_.last_visible) return position;
+    return std::clamp<int64_t>(batch_.last_visible[Token(task, row)], position, batch_.lengths[task.sequence] - 1);
+  }
   State& StateOf(const Task& task, int64_t row) const { return states_[(task.first_state + row) * state_lines_]; }
 
   std::vector<Task> Plan() const {
@@ -117,7 +122,7 @@ class Attender {
       for (int64_t head = 0; head < attention_.kv_heads; ++head) {
         for (int64_t first_row = 0; first_row < rows; first_row += kBandRows) {
           Task task = {sequence, head, first_row, std::min<int64_t>(kBandRows, rows - first_row)};
-          const int64_t first = FirstVisible(Position(task, 0)), stop = Position(task, task.rows - 1) + 1;
+          const int64_t first = FirstVisible(Position(task, 0)), stop = LastVisible(task, task.rows - 1) + 1;
           task.spans = tokens == 1 ? std::clamp<int64_t>((stop - first) / kLeastSpanKeys, 1, kMostSpans) : 1;
           const int64_t step = RoundUp(CeilDiv(stop - first, task.spans), kPanel);
           for (task.span = 0; task.span < task.spans; ++task.span, states += task.rows) {
@@ -137,11 +142,12 @@ class Attender {
     const float scale = attention_.scale;
     static thread_local Scratch<float> scaling;
     float* scaled = scaling.Reserve(task.rows * key_dim);
-    int64_t positions[kBandRows];
+    int64_t positions[kBandRows], lasts[kBandRows];
     for (int64_t row = 0; row < task.rows; ++row) {
       const float* query = queries + (Token(task, row) * attention_.heads + Head(task, row)) * key_dim;
       for (int64_t i = 0; i < key_dim; ++i) scaled[row * key_dim + i] = query[i] * scale;
       positions[row] = Position(task, row);
+      lasts[row] = LastVisible(task, row);
       State& state = StateOf(task, row);
       const bool sink = attention_.sinks && task.span == 0;
       state.top = sink ? attention_.sinks[Head(task, row)] : kMasked;
@@ -152,7 +158,7 @@ class Attender {
       const Block block = Open(task, start);
       for (int64_t row = 0; row < task.rows; row += kTileRows) {
         WithConstant<kTileRows>(task.rows - row, [&](auto rows) {
-          VisitTile<rows>(task, block, row, scaled + row * key_dim, positions + row);
+          VisitTile<rows>(task, block, row, scaled + row * key_dim, positions + row, lasts + row);
         });
       }
     }
@@ -179,10 +185,10 @@ class Attender {
 
   template <int kRows>
   void VisitTile(const Task& task, const Block& block, int64_t first_row, const float* queries,
-                 const int64_t* positions) const {
+                 const int64_t* positions, const int64_t* lasts) const {
     // Keys are counted from the start of the block. Only slots that some row sees are known to be finite.
     const int64_t first = std::max({FirstVisible(positions[0]), task.first_key, block.start}) - block.start;
-    const int64_t stop = std::min({positions[kRows - 1] + 1, task.stop_key, block.start + kBlockKeys}) - block.start;
+    const int64_t stop = std::min({lasts[kRows - 1] + 1, task.stop_key, block.start + kBlockKeys}) - block.start;
     if (first >= stop) return;
     const int64_t first_page = first / kPanel, stop_page = CeilDiv(stop, kPanel);
 
@@ -194,9 +200,10 @@ class Attender {
     float decays[kRows];
     for (int row = 0; row < kRows; ++row) {
       const int64_t own = positions[row] - block.start, seen_from = FirstVisible(positions[row]) - block.start;
+      const int64_t seen_until = lasts[row] + 1 - block.start;
       Adjust(weights[row], first_page * kPanel, stop_page * kPanel, own, task, first_row + row);
       std::fill(weights[row] + first_page * kPanel, weights[row] + std::clamp(seen_from, first, stop), -INFINITY);
-      std::fill(weights[row] + std::clamp(own + 1, first, stop), weights[row] + stop_page * kPanel, -INFINITY);
+      std::fill(weights[row] + std::clamp(seen_until, first, stop), weights[row] + stop_page * kPanel, -INFINITY);
       decays[row] = Soften(weights[row], first_page * kPanel, stop_page * kPanel, StateOf(task, first_row + row));
       for (int64_t key = first; kScaled && key < stop; ++key) {
         weights[row][key] *= block.pages[key / kPanel].value_scales[key % kPanel];
@@ -247,7 +254,7 @@ class Attender {
     EachSum(sums, [&](Floats sum, int row, int column) { Write(mixed[row] + dim + column, sum); });
   }
 
-  // Applies the cap and the slope to the scores of a row whose own key is number `own`.
+  // Applies the cap and the position bias to the scores of a row whose own key is number `own`.
   INLINE void Adjust(float* scores, int64_t first, int64_t stop, int64_t own, const Task& task, int64_t row) const {
     if (const float cap = attention_.cap) {
       for (int64_t key = first; key < stop; key += kLanes) {
@@ -259,6 +266,14 @@ class Attender {
       for (int64_t key = first; key < stop; key += kLanes) {
         Write(scores + key, Load(scores + key) + slope * ToFloats(LaneNumbers() + static_cast<int32_t>(key - own)));
       }
+    }
+    if (attention_.biases) {
+      const int64_t reach = attention_.bias_reach;
+      const float* by_distance = attention_.biases + Head(task, row) * (2 * reach + 1) + reach;
+      const int64_t near = std::clamp(own - reach, first, stop), far = std::clamp(own + reach, first, stop);
+      for (int64_t key = first; key < near; ++key) scores[key] += by_distance[-reach];
+      for (int64_t key = near; key < far; ++key) scores[key] += by_distance[key - own];
+      for (int64_t key = far; key < stop; ++key) scores[key] += by_distance[reach];
     }
   }
 

@@ -56,21 +56,41 @@ ffi::Error WrongBatch() { return ffi::Error::InvalidArgument("tomlm: a step name
 const float* OrNull(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
 
 // The pool's arrays are the last arguments. When there are keys to store, they are also the last results, in place.
-ffi::Error AttendCall(Floats queries, Floats keys, Floats values, Floats sinks, Floats slopes, Ints offsets,
-                      Ints lengths, Ints table, ffi::RemainingArgs arrays, ffi::Result<Floats> out, ffi::RemainingRets,
-                      int64_t encoding, int64_t window, bool aligned_window, bool latent, float scale, float cap) {
+// `position_bias` holds a slope for each head, or a row of biases by distance.
+ffi::Error StoreAndAttend(Floats queries, Floats keys, Floats values, Floats sinks, Floats position_bias, Ints offsets,
+                          Ints lengths, Ints table, const int32_t* last_visible, ffi::RemainingArgs arrays,
+                          ffi::Result<Floats> out, int64_t encoding, int64_t window, bool aligned_window, bool latent,
+                          float scale, float cap) {
+  const bool is_table = position_bias.dimensions().size() == 2;
   const ffi::AnyBuffer entries = *arrays.get<ffi::AnyBuffer>(0);
   const Pool pool = {entries.untyped_data(), arrays.size() > 1 ? arrays.get<Floats>(1)->typed_data() : nullptr,
                      Encoding(encoding)};
   const Attention attention = {queries.dimensions()[1], entries.dimensions()[1], queries.dimensions()[2],
                                out->dimensions()[2], window, aligned_window, latent, scale, cap, OrNull(sinks),
-                               OrNull(slopes)};
+                               is_table ? nullptr : OrNull(position_bias), is_table ? OrNull(position_bias) : nullptr,
+                               is_table ? position_bias.dimensions()[1] / 2 : 0};
   const Batch batch = {offsets.typed_data(), lengths.typed_data(), table.typed_data(), queries.dimensions()[0],
-                       table.dimensions()[0], table.dimensions()[1]};
+                       table.dimensions()[0], table.dimensions()[1], last_visible};
   if (!IsValid(batch, entries.dimensions()[0])) return WrongBatch();
   if (OrNull(keys)) Store(attention, pool, batch, keys.typed_data(), OrNull(values));
   Attend(attention, pool, batch, queries.typed_data(), out->typed_data());
   return ffi::Error::Success();
+}
+
+ffi::Error AttendMaskedCall(Floats queries, Floats keys, Floats values, Floats sinks, Floats position_bias,
+                            Ints offsets, Ints lengths, Ints table, Ints last_visible, ffi::RemainingArgs arrays,
+                            ffi::Result<Floats> out, ffi::RemainingRets, int64_t encoding, int64_t window,
+                            bool aligned_window, bool latent, float scale, float cap) {
+  return StoreAndAttend(queries, keys, values, sinks, position_bias, offsets, lengths, table, last_visible.typed_data(),
+                        arrays, out, encoding, window, aligned_window, latent, scale, cap);
+}
+
+// Causal attention, as artifacts of format 1 call it.
+ffi::Error AttendCall(Floats queries, Floats keys, Floats values, Floats sinks, Floats slopes, Ints offsets,
+                      Ints lengths, Ints table, ffi::RemainingArgs arrays, ffi::Result<Floats> out, ffi::RemainingRets,
+                      int64_t encoding, int64_t window, bool aligned_window, bool latent, float scale, float cap) {
+  return StoreAndAttend(queries, keys, values, sinks, slopes, offsets, lengths, table, nullptr, arrays, out, encoding,
+                        window, aligned_window, latent, scale, cap);
 }
 
 // The states are updated in place.
@@ -128,6 +148,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
                                   .Attr<int64_t>("encoding").Attr<int64_t>("window").Attr<bool>("aligned_window")
                                   .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend_masked, tomlm::AttendMaskedCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>()
+                                  .RemainingRets().Attr<int64_t>("encoding").Attr<int64_t>("window")
+                                  .Attr<bool>("aligned_window").Attr<bool>("latent").Attr<float>("scale")
+                                  .Attr<float>("cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_recur, tomlm::RecurCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()

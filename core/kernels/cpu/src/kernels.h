@@ -32,6 +32,8 @@ struct Attention {
   float scale;
   float cap;                    // Zero for none.
   const float *sinks, *slopes;  // Null for none.
+  const float* biases;          // For each head, one for each distance from -bias_reach to bias_reach. Null for none.
+  int64_t bias_reach;
 };
 
 // For each page and KV head, `entries` holds values as [token][dim], unless latent, and then keys as [dim][token].
@@ -45,6 +47,7 @@ struct Pool {
 struct Batch {
   const int32_t *offsets, *lengths, *table;
   int64_t rows, sequences, table_width;
+  const int32_t* last_visible;  // For each row, the last slot that it attends to. Null for its own.
 };
 
 void Store(const Attention& attention, const Pool& pool, const Batch& batch, const float* keys, const float* values);

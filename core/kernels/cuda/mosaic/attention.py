@@ -28,6 +28,8 @@ def obstacle(shape: AttentionShape) -> str | None:
         return f"the cache is {shape.cache_dtype}"
     if shape.key_dim % 64 or shape.value_dim % 64:
         return f"head sizes {shape.key_dim} and {shape.value_dim} are not both multiples of 64"
+    if shape.bias_reach is not None:
+        return "scores get a bias from a table"
     if shape.value_dim > shape.key_dim:
         return "values are wider than keys"
     if 2 * kernel.page_bytes(shape) + kernel.query_bytes(shape) > MAX_SHARED_BYTES:

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import MatmulKernel
 from tomlm.core.kernels.cuda.mosaic import attention, matmul
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.xla.kernels import XlaAttention
 
 
@@ -22,9 +22,9 @@ class MosaicAttention(XlaAttention):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None,
-        slopes: Float[Array, " heads"] | None,
+        position_bias: PositionBias | None,
     ) -> Float[Array, "tokens heads value_dim"]:
-        attended: Array = attention.read(shape, self.card, queries, pool[0], table, batch, sinks, slopes)
+        attended: Array = attention.read(shape, self.card, queries, pool[0], table, batch, sinks, position_bias)
         return attended
 
 

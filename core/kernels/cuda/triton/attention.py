@@ -19,7 +19,7 @@ from tomlm.core.kernels.cuda.triton.attention_blocks import AttentionBlocks, blo
 from tomlm.core.kernels.cuda.triton.attention_kernels import merge_splits, paged_attention
 from tomlm.core.kernels.cuda.triton.launch import launch
 from tomlm.core.kernels.machine import Card
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 
 MAX_KEY_DIM, MAX_VALUE_DIM = 576, 512
 MERGED_AT_ONCE = 4096
@@ -46,7 +46,7 @@ def read(
     table: Int[Array, "sequences width"],
     batch: Batch,
     sinks: Float[Array, " heads"] | None,
-    slopes: Float[Array, " heads"] | None,
+    position_bias: PositionBias | None,
 ) -> Float[Array, "tokens heads value_dim"]:
     """Attends to a pool that is laid out as the XLA twin's. The queries are bfloat16."""
     blocks, page_size = AttentionBlocks.choose(shape, card, batch.decoding), pool[0].shape[1]
@@ -69,8 +69,8 @@ def read(
         work=schedule.work,
         first_visible=None if shape.window is None else shape.first_visible(batch.slots),
         last_visible=batch.last_visible,
-        slots=batch.slots if shape.alibi else None,
-        slopes=slopes,
+        slots=batch.slots if position_bias is not None else None,
+        position_bias=position_bias,
         first_partial=schedule.first_partial,
         shape=shape,
         blocks=blocks,

@@ -31,7 +31,7 @@ def paged_attention(
     first_visible: Pointer,
     last_visible: Pointer,
     slots: Pointer,
-    slopes: Pointer,
+    position_bias: Pointer,
     first_partial: Pointer,
     partials: Pointer,
     log_sums: Pointer,
@@ -46,7 +46,7 @@ def paged_attention(
     start, stop, turn = tl.load(work + 3), tl.load(work + 4), tl.load(work + 5)
 
     cache = (entries, scales, table + sequence * table_width, table_width)
-    masks = (first_visible, last_visible, slots, slopes)
+    masks = (first_visible, last_visible, slots, position_bias)
     results = (first_partial, partials, log_sums)
     split = (first_token, tokens, start, stop, turn)
     if start < stop:
@@ -71,7 +71,7 @@ def _attend(
 ) -> None:
     """Runs an online softmax over the split's keys, and stores its result and the logarithm of its sum."""
     entries, scales, pages, table_width = cache
-    first_visible, last_visible, slots, slopes = masks
+    first_visible, last_visible, slots, position_bias = masks
     first_partial, partials, log_sums = results
     first_token, tokens, start, stop, turn = split
 
@@ -92,7 +92,8 @@ def _attend(
     if shape.window is not None:
         first = tl.load(first_visible + token, mask=is_real, other=0)
     if shape.alibi:
-        slope = tl.load(slopes + head, mask=is_real, other=0.0).to(tl.float32) * LOG2_E
+        slope = tl.load(position_bias + head, mask=is_real, other=0.0).to(tl.float32) * LOG2_E
+    if position_bias is not None:
         own_slot = tl.load(slots + token, mask=is_real, other=0)
 
     mixed = tl.zeros((rows, blocks.values), tl.float32)
@@ -119,6 +120,11 @@ def _attend(
         scores = _scale(products, shape)
         if shape.alibi:
             scores += slope[:, None] * (slot[None, :] - own_slot[:, None]).to(tl.float32)
+        if shape.bias_reach is not None:
+            reach: tl.constexpr = shape.bias_reach
+            distance = tl.minimum(tl.maximum(slot[None, :] - own_slot[:, None], -reach), reach)
+            own_bias = position_bias + tl.where(is_real, head, 0) * (2 * reach + 1) + reach
+            scores += tl.load(own_bias[:, None] + distance) * LOG2_E
         is_visible = slot[None, :] <= last[:, None]
         if shape.window is not None:
             is_visible &= slot[None, :] >= first[:, None]

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import MatmulKernel
 from tomlm.core.kernels.cuda.triton import attention, matmul, matmul_tiling
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.xla.kernels import XlaAttention
 
 
@@ -22,9 +22,9 @@ class TritonAttention(XlaAttention):
         table: Int[Array, "sequences width"],
         batch: Batch,
         sinks: Float[Array, " heads"] | None,
-        slopes: Float[Array, " heads"] | None,
+        position_bias: PositionBias | None,
     ) -> Float[Array, "tokens heads value_dim"]:
-        attended: Array = attention.read(shape, self.card, queries, pool, table, batch, sinks, slopes)
+        attended: Array = attention.read(shape, self.card, queries, pool, table, batch, sinks, position_bias)
         return attended
 
 

@@ -1,4 +1,6 @@
+import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +78,46 @@ def test_a_ring_of_pages_equals_a_full_table(builds):
     np.testing.assert_array_equal(*(run(builds[0], shape, steps, shuffled_table(width)) for width in (3, WIDTH)))
 
 
+def dense_attention(shape, queries, keys, values, last_visible, bias):
+    """One sequence, straight from the definition."""
+    slots = np.arange(len(queries))
+    ahead = slots[None, :] - slots[:, None]
+    visible = slots[None, :] <= last_visible[:, None] if shape.mask == "spans" else np.ones_like(ahead, bool)
+    if shape.aligned_window:
+        visible &= slots[None, :] // shape.window == slots[:, None] // shape.window
+    elif shape.window:
+        visible &= abs(ahead) < shape.window
+    scores = np.einsum("qhd,khd->hqk", queries, keys) * shape.scale
+    if shape.bias_reach:
+        scores += bias[:, ahead.clip(-shape.bias_reach, shape.bias_reach) + shape.bias_reach]
+    weights = np.exp(scores) * visible
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"mask": "full", "window": 40, "bias_reach": 9},
+        pytest.param({"mask": "full"}, marks=pytest.mark.full),
+        pytest.param({"mask": "full", "window": 24, "aligned_window": True}, marks=pytest.mark.full),
+        pytest.param({"mask": "spans"}, marks=pytest.mark.full),
+    ],
+)
+def test_queries_see_later_keys_as_their_mask_allows(builds, features):
+    shape, random = shape_of(heads=2, key_dim=72, value_dim=72, **features), np.random.RandomState(0)
+    offsets = np.int32([0, 150, 151, 168, 168])
+    parts = random.standard_normal((3, 176, 2, 72)).astype(np.float32)
+    bias = random.standard_normal((2, 19)).astype(np.float32) if shape.bias_reach else None
+    batch = Batch.of(jnp.asarray(offsets), jnp.diff(offsets), 176, decoding=False)
+    ends = np.minimum(np.asarray(batch.slots) // 50 * 50 + 49, np.diff(offsets)[batch.owners] - 1)
+    batch = dataclasses.replace(batch, last_visible=jnp.asarray(ends))
+    rows = [slice(start, stop) for start, stop in itertools.pairwise(offsets[:4])]
+    expected = np.concatenate([dense_attention(shape, *parts[:, each], ends[each], bias) for each in rows])
+    for kernels in (TWIN, *builds):
+        out = jax.jit(functools.partial(kernels.attend_uncached, shape))(*parts, batch, None, bias)
+        np.testing.assert_allclose(out[:168], expected, atol=2e-5, rtol=0)
+
+
 def small_step(shape):
     random = np.random.RandomState(0)
     sizes = [(shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim), (shape.kv_heads, shape.value_dim)]
@@ -97,7 +139,7 @@ def test_an_exported_step_updates_a_pool_of_any_size_in_place(builds):
     attend = jax.jit(functools.partial(step, builds[0], shape))
     (pages,) = jax.export.symbolic_shape("pages")
     any_pool = tuple(jax.ShapeDtypeStruct((pages, *page.shape), page.dtype) for page in builds[0].page_shapes(shape))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(library.target("attend", builds[0].cpu_build))]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(library.target("attend_masked", builds[0].cpu_build))]
     exported = jax.export.export(attend, disabled_checks=allowed)(*parts, any_pool, *indices)
 
     pool = tuple(jnp.array(array) for array in poisoned_pool(builds[0], shape))

@@ -57,7 +57,7 @@ def test_attention_matches_its_twin(name, decoding, cores):
 
 
 def test_a_row_sees_up_to_its_last_visible_slot_and_measures_from_its_own():
-    shape, kernels, random = heads(2, 1, 64, window=40, alibi=True), hopper(), np.random.default_rng(0)
+    shape, kernels, random = heads(2, 1, 64, window=40, alibi=True, mask="spans"), hopper(), np.random.default_rng(0)
     queries, entries = random.standard_normal((70, 2, 64)) * 2, random.standard_normal((2, 64, 1, 128))
     queries, entries = queries.astype(jnp.bfloat16), entries.astype(jnp.bfloat16)
     slots, slopes = np.arange(30, 100), np.array([0.1, 0.02], np.float32)
@@ -66,7 +66,7 @@ def test_a_row_sees_up_to_its_last_visible_slot_and_measures_from_its_own():
     batch = dataclasses.replace(batch, last_visible=jnp.asarray(last_visible), positions=jnp.zeros(70, jnp.int32))
     with emulated(kernels.card) as gpu:
         operands = jnp.asarray(queries), None, None, (jnp.asarray(entries),), jnp.array([[0, 1]]), batch
-        ours = np.asarray(kernels.attend(shape, *operands, slopes=jnp.asarray(slopes))[0], np.float32)
+        ours = np.asarray(kernels.attend(shape, *operands, position_bias=jnp.asarray(slopes))[0], np.float32)
     assert gpu.launches == {"paged_attention": 1}
 
     keys, values = np.split(entries.astype(np.float32).reshape(128, 128), 2, axis=1)

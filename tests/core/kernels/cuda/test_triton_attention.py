@@ -94,7 +94,7 @@ class Step:
             "table": table,
             "batch": self.batch,
             "sinks": 3 * per_head + 3 if shape.sinks else None,
-            "slopes": per_head**2 / 20 if shape.alibi else None,
+            "position_bias": per_head**2 / 20 if shape.alibi else None,
         }
 
 
@@ -200,6 +200,16 @@ def test_a_row_sees_up_to_its_last_visible_slot():
     alone = Batch.of(jnp.arange(step.tokens + 1), last_visible + 1, step.tokens, decoding=True)
     expected = twins_result(shape, operands | {"batch": alone, "table": operands["table"][causal.owners]})
     assert_agrees(ours, expected, step.tokens)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("sm", "width"), [("sm_89", 32), ("sm_90", 72)])
+def test_an_encoder_sees_both_ways_with_a_bias_by_distance(sm, width):
+    shape, step = heads(2, 2, width, mask="full", window=50, bias_reach=9), Step((90, 1, 20), (90, 1, 20), tokens=112)
+    operands = step.operands(shape)
+    operands["batch"] = dataclasses.replace(step.batch, last_visible=shape.last_visible(step.batch))
+    operands["position_bias"] = np.random.default_rng(0).standard_normal((2, 19), np.float32)
+    assert_agrees(execute(shape, shrunk(sm), operands), twins_result(shape, operands), sum(step.new))
 
 
 @pytest.mark.full
