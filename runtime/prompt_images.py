@@ -45,7 +45,7 @@ class PromptImages:
         return b"".join(tile.digest + tile.span.start.to_bytes(4) for tile in self.within(start, stop))
 
     def chunk_stop(self, start: int, stop: int) -> int:
-        """Where a chunk may end, at `stop` or before it. That is `start` if it has to wait for a step with more room."""
+        """Where a chunk may end, at `stop` or before it. That is `start` if it must wait for a roomier step."""
         if self.sees_whole_tiles:
             for tile in self.within(stop - 1, stop):
                 if stop < tile.span.stop:

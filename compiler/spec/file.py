@@ -6,7 +6,7 @@ from typing import Any
 from tomlm.compiler.spec import vocabulary
 from tomlm.compiler.spec.digest import chain_digest
 from tomlm.compiler.spec.document import Document, Entry, Key
-from tomlm.compiler.spec.model import ConfigKey, RefusalRule, Rule, Spec, StoredName, WeightMap, override
+from tomlm.compiler.spec.model import ANY_TYPE, ConfigKey, RefusalRule, Rule, Spec, StoredName, WeightMap, override
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 
@@ -35,6 +35,7 @@ class SpecFile:
         inherited = base or Spec(self.document.path)
         settings = _without(self.data, *vocabulary.HEADINGS)
         lets = self._typed(self.data, ("let",), dict) or {}
+        image = self._typed(self.data, ("image",), dict) or {}
         return Spec(
             path=self.document.path,
             base=base,
@@ -48,6 +49,9 @@ class SpecFile:
             settings=override(inherited.settings, self.document.entries(settings, ())),
             rules=self._rules(inherited.rules),
             weights=self._weight_map(inherited.weights),
+            towers=self._towers() if "tower" in self.data else inherited.towers,
+            processor=inherited.processor | (self._typed(self.data, ("processor",), dict) or {}),
+            image=override(inherited.image, self.document.entries(image, ("image",))),
         )
 
     def report(self, key: Key, message: str) -> None:
@@ -73,6 +77,14 @@ class SpecFile:
                 allowed=old.allowed if allowed is None else tuple(allowed),
             )
         return keys
+
+    def _towers(self) -> dict[str, Entry]:
+        given = self.data["tower"]
+        by_type = given if isinstance(given, dict) else {ANY_TYPE: given}
+        if not all(isinstance(name, str) for name in by_type.values()):
+            self.report(("tower",), "expected the name of a tower's spec, or a table with one for each model_type.")
+            return {}
+        return {model_type: self._entry(("tower",), name) for model_type, name in by_type.items()}
 
     def _refusals(self) -> Iterator[RefusalRule]:
         for at, when, table in self._conditional_tables("refuse"):

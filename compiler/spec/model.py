@@ -10,6 +10,7 @@ from tomlm.compiler.spec.problems import Origin
 KINDS = ("type", "scheme")
 """The keys that choose which kind of thing a table describes."""
 Settings = dict[Key, Entry]
+ANY_TYPE = "*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +86,12 @@ class Spec:
     settings: Settings = dataclasses.field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
     weights: WeightMap = WeightMap()
+    towers: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    """The name of the tower's spec for each `model_type`, and under `ANY_TYPE` for all others."""
+    processor: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """In a tower's spec, the keys that it reads from the processor's files, with their defaults."""
+    image: Settings = dataclasses.field(default_factory=dict)
+    """In a tower's spec, its `[image]` table."""
 
     @property
     def name(self) -> str:

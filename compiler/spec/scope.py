@@ -2,6 +2,7 @@
 
 import ast
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
@@ -21,8 +22,10 @@ FRACTION_KEY = "partial_rotary_factor"
 class Scope:
     """Evaluates a spec's expressions for one config. Each name is worked out once for each layer."""
 
-    def __init__(self, spec: Spec, config: dict[str, Any]) -> None:
+    def __init__(self, spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = None) -> None:
+        """`given` has more names for expressions to read. A name that the spec declares comes before them."""
         self.spec = spec
+        self._given = {"outer": config, **(given or {})}
         self.config = _decoder_config(spec, config)
         self._overrides = _layer_overrides(self.config)
         self._evaluator = Evaluator()
@@ -110,6 +113,8 @@ class Scope:
         if name in self.spec.lets:
             return self.value(self.spec.lets[name], layer)
         if name not in self.spec.config:
+            if name in self._given:
+                return self._given[name]
             hint = did_you_mean(name, [*self.spec.config, *self.spec.lets]) or " Declare it in [config] or [let]."
             raise ExpressionError(f"'{name}' is not defined.{hint}")
         return self._config_value(name, layer)

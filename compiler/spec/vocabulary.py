@@ -15,9 +15,14 @@ from tomlm.compiler.spec.problems import Problem
 from tomlm.compiler.spec.tables import branch_kinds, check_kinds, settings_tables, weight_roles
 from tomlm.core.errors import did_you_mean
 
-HEADINGS = ("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights")
+HEADINGS = (
+    *("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights"),
+    *("tower", "processor", "image"),
+)
 """The top-level keys of a spec that are not tables of settings."""
 BUILT_IN_NAMES = ("layer", "rope")
+TOWER_NAMES = ("processor", "decoder")
+"""What only a tower's expressions may read: the image processor's settings, and the decoder's `[model]`."""
 KeyTree = dict[str, "KeyTree"]
 """The keys of a table, each with the keys that it may hold in turn."""
 
@@ -49,6 +54,7 @@ def entries(spec: Spec) -> Iterator[Entry]:
     yield from spec.lets.values()
     yield from (refusal.when for refusal in spec.refusals)
     yield from spec.settings.values()
+    yield from spec.image.values()
     for rule in spec.rules:
         yield from (rule.when, *rule.settings.values())
     if spec.weights.layers:
@@ -93,7 +99,7 @@ def _check_names(spec: Spec) -> Iterator[Problem]:
     for name, entry in spec.lets.items():
         if name in spec.config or name in BUILT_IN_NAMES:
             yield Problem(entry.origin, "this name is already a config key or built in. Choose another.")
-    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES]
+    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES, "outer", *(TOWER_NAMES if spec.image else ())]
     for entry in entries(spec):
         for value in filter(is_expression, as_list(entry.value)):
             yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))
