@@ -27,7 +27,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O3 -DNDEBUG")
 add_compile_options(-Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
 set(src core/kernels/cpu/src)
 
-add_library(common OBJECT ${src}/handlers.cc ${src}/workers.cc)
+add_library(common OBJECT ${src}/expert_cache.cc ${src}/handlers.cc ${src}/workers.cc)
 target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
 target_compile_options(common PRIVATE -O2)
 

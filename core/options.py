@@ -203,6 +203,11 @@ class CompileOptions(Options):
     max_step_tokens: FromOne | None = option("The most tokens in one step.", manual="The default is the platform's.")
     tp: FromOne = option("Devices that share each layer.", 1, manual="By default, 1. See [Devices](devices.md).")
     ep: FromOne = option("Devices that share the experts.", 1, manual="By default, 1.")
+    expert_memory: Size = option(
+        "The most that experts may take of each device, such as 8GiB.",
+        manual="The rest are [offloaded](expert-offload.md).",
+        metavar="SIZE",
+    )
     max_adapters: FromZero = option(
         "LoRA adapters that can share a batch.", 0, manual="By default, [slots](lora.md) are added on demand."
     )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from tomlm.compiler.layers.branch import BranchCache, CacheDtype
 from tomlm.compiler.layers.cache_layout import CacheLayout, lay_out
 from tomlm.compiler.layers.embedding import Embedding, LMHead
+from tomlm.compiler.layers.expert_stream import ExpertStream
 from tomlm.compiler.layers.layer import Layer, LayerCaches, LayerResult
 from tomlm.compiler.layers.position import rotation
 from tomlm.compiler.layers.step import Devices, Rotation, StepContext
@@ -129,6 +130,8 @@ class Network:
         x = embedding(inputs["tokens"], step)
         side = None if embedding.side is None else embedding.side(inputs["tokens"], x, step)
         states = {"embedding": x}
+        picked = [layer.pick(weights, layer_prefix(index)) for index, layer in enumerate(self.layers)]
+        expert_stream = ExpertStream(picked, [layer.slots for layer in self.layers], inputs["tokens"].size)
         for index, (layer, places) in enumerate(zip(self.layers, layout.places, strict=True)):
             prefix = layer_prefix(index)
             caches = {
@@ -145,7 +148,8 @@ class Network:
                 rotations={width: rotations[rope, width] for rope, width in layer.module.plan.rotations},
                 side_input=None if side is None else side[:, index],
             )
-            streams, pools = _run_layer(layer, layer.pick(weights, prefix), x, caches, layer_step)
+            layer_weights, x = expert_stream.weights_for(index, x)
+            streams, pools = _run_layer(layer, layer_weights, x, caches, layer_step)
             for name, own in places.items():
                 for at, pool in zip(own, pools[name], strict=True):
                     groups[at.group][at.arrays] = pool

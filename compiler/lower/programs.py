@@ -9,6 +9,7 @@ import chex
 
 from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.network import Network
+from tomlm.compiler.lower.offload import offload_experts
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.shard import shard
 from tomlm.compiler.plan.model import Plan
@@ -59,7 +60,8 @@ def lower(
     kernels, profile, shapes = network.devices.kernels, network.devices.profile, network.attention_shapes()
 
     max_context = _max_context(plan, options.max_context)
-    buckets = _buckets(profile, options)
+    offload = offload_experts(weights, requests, network.devices, options.expert_memory)
+    buckets = _buckets(profile, options, is_offloading=offload.buffer_bytes > 0)
     longest_step = max(bucket.tokens for bucket in buckets if bucket.phase == "prefill")
     layout = network.cache_layout(options.kv_layout, max_context, longest_step)
     if options.kv_layout == "ring" and not any(group.layout == "ring" for group in layout.groups):
@@ -79,7 +81,8 @@ def lower(
         programs=programs,
         buckets=buckets,
         cache_groups=layout.groups,
-        weights=weights,
+        weights=offload.weights,
+        expert_buffer_bytes=offload.buffer_bytes,
         adapter_sites=provenance.adapter_sites,
         adapter_slots=options.max_adapters,
         adapter_rank=options.adapter_rank,
@@ -159,10 +162,11 @@ def _max_context(plan: Plan, asked: int | None) -> int:
     return asked or trained
 
 
-def _buckets(profile: DeviceProfile, options: CompileOptions) -> tuple[Bucket, ...]:
+def _buckets(profile: DeviceProfile, options: CompileOptions, is_offloading: bool) -> tuple[Bucket, ...]:
     """The profile's sizes, up to a last one that is exactly the limit that the options set."""
-    max_sequences = options.max_sequences or profile.decode_buckets[-1]
-    max_tokens = options.max_step_tokens or profile.prefill_buckets[-1]
+    usual_sequences = profile.offloading_sequences if is_offloading else profile.decode_buckets[-1]
+    usual_tokens = profile.offloading_step_tokens if is_offloading else profile.prefill_buckets[-1]
+    max_sequences, max_tokens = options.max_sequences or usual_sequences, options.max_step_tokens or usual_tokens
 
     def up_to(limit: int, phase: Phase, sizes: tuple[int, ...]) -> list[Bucket]:
         kept = [size for size in sizes if size < limit] + [limit]

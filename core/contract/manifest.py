@@ -11,7 +11,7 @@ from tomlm.core.contract.record import Record
 from tomlm.core.formats.encodings import Encoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.choice import KernelChoice
-from tomlm.core.kernels.profile import DeviceProfile, profile_of
+from tomlm.core.kernels.profile import DeviceProfile, Residence, profile_of
 
 Phase = Literal["prefill", "decode"]
 MESH_AXES = ("ep", "tp")
@@ -87,6 +87,8 @@ class WeightInfo(Record):
     group: int = 0
     """How many inputs of a packed row share a scale."""
     splits: tuple[Split, ...] = ()
+    residence: Residence = "device"
+    """Where it is kept between uses. Only a stack of experts is ever off the device."""
 
     def abstract(self) -> Matrix | jax.ShapeDtypeStruct:
         return self.share(tp=1, ep=1)
@@ -104,6 +106,9 @@ class WeightInfo(Record):
     @property
     def nbytes(self) -> int:
         return _bytes_of(self.abstract())
+
+    def bytes_per_device(self, tp: int, ep: int) -> int:
+        return _bytes_of(self.share(tp, ep))
 
 
 def _bytes_of(tree: object) -> int:
@@ -172,6 +177,8 @@ class Manifest(Record):
     """For each phase, in rising size."""
     cache_groups: tuple[CacheGroup, ...]
     weights: dict[str, WeightInfo]
+    expert_buffer_bytes: int = 0
+    """The room on each device through which the experts that reside elsewhere pass."""
     adapter_sites: dict[str, AdapterSite]
     adapter_slots: int
     adapter_rank: int
@@ -194,7 +201,13 @@ class Manifest(Record):
 
     @property
     def weight_bytes_per_device(self) -> int:
-        return _bytes_of([info.share(self.tp, self.ep) for info in self.weights.values()])
+        """What the weights take of each device's own memory."""
+        return self.bytes_residing("device") + self.expert_buffer_bytes
+
+    def bytes_residing(self, residence: Residence) -> int:
+        """The size of one device's share of the weights that are kept in this place."""
+        kept = (info for info in self.weights.values() if info.residence == residence)
+        return sum(info.bytes_per_device(self.tp, self.ep) for info in kept)
 
     def cache_bytes_for(self, tokens: int) -> int:
         """The most bytes that a sequence holds on each device on its way to this length."""

@@ -1,6 +1,9 @@
 """What the compiler and the runtime assume about each kind of device."""
 
 import dataclasses
+from typing import Literal
+
+Residence = Literal["device", "host", "disk"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +21,11 @@ class DeviceProfile:
     is_host: bool
     """Whether its cores and memory are the host's. The host's work then can't overlap a step, and the cache has to
     leave memory for other programs."""
+    offloads_to: Residence
+    """Where experts stay when they are not on the device."""
+    offloading_step_tokens: int
+    offloading_sequences: int
+    """With experts offloaded, steps may grow this large, so that each expert that is fetched serves many tokens."""
 
     def activation_dtype(self, weight_dtype: str) -> str:
         return weight_dtype if self.narrow_activations else "float32"
@@ -42,6 +50,9 @@ CPU = DeviceProfile(
     bytes_per_multiply=0.5,  # Measured on two AVX2 cores. A lower figure gave no clear gain on wider ones.
     narrow_activations=False,
     is_host=True,
+    offloads_to="disk",
+    offloading_step_tokens=2048,
+    offloading_sequences=256,
 )
 GPU = DeviceProfile(
     page_size=64,
@@ -51,6 +62,9 @@ GPU = DeviceProfile(
     bytes_per_multiply=0.012,  # From an H100's data sheet.
     narrow_activations=True,
     is_host=False,
+    offloads_to="host",
+    offloading_step_tokens=16384,
+    offloading_sequences=512,
 )
 
 

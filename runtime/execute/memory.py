@@ -32,9 +32,7 @@ def size_pools(models: Sequence[Manifest], kv_memory: int | None = None, free: i
     weights = sum(model.weight_bytes_per_device for model in models)
     left = free - weights
     if left < 0:
-        raise TomlmError(
-            f"The weights take {weights:,} bytes and {free:,} are free. Free some memory, or use --quantize."
-        )
+        raise TomlmError(f"The weights take {weights:,} bytes and {free:,} are free. {_how_to_fit(target)}")
     if kv_memory is not None and kv_memory > left:
         raise TomlmError(f"--kv-memory is {kv_memory:,} bytes, and the weights leave {left:,}. Lower it.")
 
@@ -56,6 +54,14 @@ def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:
     sampling = 8 * 4 * rows * manifest.vocab_size  # Eight float32 arrays as large as the logits.
     weight_copy = 0 if manifest.profile.is_host else _weight_copy_bytes(manifest)
     return tokens * _activation_bytes_per_token(manifest) + sampling + adapters + weight_copy
+
+
+def _how_to_fit(manifest: Manifest) -> str:
+    if manifest.expert_buffer_bytes:
+        return "Free some memory, lower --expert-memory, or use --quantize."
+    if any(info.encoding and len(info.shape) > 2 for info in manifest.weights.values()):
+        return "Free some memory, keep most of the experts off the device with --expert-memory, or use --quantize."
+    return "Free some memory, or use --quantize."
 
 
 def _affordable_step_tokens(manifest: Manifest, room: int) -> int | None:

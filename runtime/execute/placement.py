@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.buffer_callback import buffer_callback
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tomlm.core.contract.compiled import Adapters, Cache, WeightReader, Weights
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import graphs
+from tomlm.runtime.execute.expert_file import ExpertFile
 from tomlm.runtime.execute.host_memory import free_host_bytes
-from tomlm.runtime.execute.sharding import cut, find_mesh, shard_of
+from tomlm.runtime.execute.sharding import cut, find_mesh, runs_of_experts, shard_of
+
+PINNED = "pinned_host"
 
 Progress = Callable[[str, int, int], None]
 """A callback that is told what is being done, how much of it is done, and how much there is."""
@@ -41,16 +45,23 @@ class Placement:
         self.is_cpu = manifest.profile.is_host
         self.lockstep = mesh is None and jax.process_count() > 1
         """Whether other processes run the same steps, so that no decision may depend on timing or chance."""
-        self.mesh: Any = mesh or (find_mesh(manifest) if manifest.devices > 1 or self.lockstep else None)
+        self._streams_experts = manifest.bytes_residing("host") > 0
+        # JAX tells a traced function that an array is on the host only if the array is on a mesh.
+        needs_mesh = manifest.devices > 1 or self.lockstep or self._streams_experts
+        self.mesh: Any = mesh or (find_mesh(manifest) if needs_mesh else None)
         self.replicated: Sharding = (
-            NamedSharding(self.mesh, PartitionSpec()) if self.mesh else SingleDeviceSharding(jax.local_devices()[0])
+            NamedSharding(self.mesh, PartitionSpec())
+            if self.mesh
+            else jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         )
         """How a step's inputs and results are laid out."""
         self.page_axis = int(manifest.devices > 1)
         """The axis of each cache array that counts pages."""
 
     def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
-        return graphs.compile_program(lowered, self.kernels, extra)
+        # Without this scheduler, XLA waits for each copy of experts as soon as it has started it.
+        overlap = {"xla_gpu_enable_latency_hiding_scheduler": True} if self._streams_experts else {}
+        return graphs.compile_program(lowered, self.kernels, {**overlap, **(extra or {})})
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which functions are traced for these devices."""
@@ -81,12 +92,18 @@ class Placement:
 
     def weights(self, read_weight: WeightReader, progress: Progress) -> Weights:
         """Read one weight at a time, so that the host never holds more than one beside the devices' copies."""
+        self._check_room_on_host()
         weights, done, total = {}, 0, self.manifest.weight_bytes
-        # The largest go first, while there is most room for their copies.
-        for name, info in sorted(self.manifest.weights.items(), key=lambda item: -item[1].nbytes):
-            progress("Loading weights", done, total)
-            weights[name] = jax.block_until_ready(self._place(read_weight, name, info))
-            done += info.nbytes
+        with contextlib.ExitStack() as open_files:
+            place = dict.fromkeys(("device", "host"), self._place)
+            if self.manifest.bytes_residing("disk"):
+                file = open_files.enter_context(contextlib.closing(self._expert_file()))
+                place["disk"] = functools.partial(self._place_in_file, file)
+            # The largest go first, while there is most room for their copies.
+            for name, info in sorted(self.manifest.weights.items(), key=lambda item: -item[1].nbytes):
+                progress("Loading weights", done, total)
+                weights[name] = jax.block_until_ready(place[info.residence](read_weight, name, info))
+                done += info.nbytes
         progress("Loading weights", total, total)
         return weights
 
@@ -127,28 +144,68 @@ class Placement:
         return free
 
     def _abstract_weight(self, info: WeightInfo) -> Any:
-        share = self._tile(info.share(self.manifest.tp, self.manifest.ep))
-        return jax.tree.map(lambda leaf: self.abstract(leaf.shape, leaf.dtype, on_each=bool(info.splits)), share)
+        def abstract(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            whole = self.abstract(leaf.shape, leaf.dtype, on_each=bool(info.splits))
+            if info.residence != "host":
+                return whole
+            # A card that is only compiled for has no memories, so its own mesh would drop the kind.
+            on_host = NamedSharding(self.mesh.abstract_mesh, whole.sharding.spec, memory_kind=PINNED)
+            return jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=on_host)
+
+        return jax.tree.map(abstract, self._tiled_share(info))
 
     def _place(self, read_weight: WeightReader, name: str, info: WeightInfo) -> Any:
-        if not info.splits:
+        if not info.splits and info.residence == "device":
             return self.put(self._tile(read_weight(name)))
-        devices = enumerate(self.mesh.devices.flat)
-        local = {index: device for index, device in devices if device.process_index == jax.process_index()}
-        shard = shard_of(info, self.manifest, local)
+        shard = shard_of(info, self.manifest, self._local_devices)
         weight = read_weight(name, shard) if shard else read_weight(name)
-        shares = [
-            jax.device_put(
-                jax.tree.map(lambda leaf: leaf[None], self._tile(cut(weight, info, self.manifest, index, shard))),
-                device,
+        return self._join_shares(info, lambda index: self._tile(cut(weight, info, self.manifest, index, shard)))
+
+    def _place_in_file(self, file: ExpertFile, read_weight: WeightReader, name: str, info: WeightInfo) -> Any:
+        def share_of(index: int) -> Any:
+            runs = runs_of_experts(info, self.manifest, index)
+            return file.add(self._tiled_share(info), (self._tile(read_weight(name, run)) for run in runs))
+
+        return self._join_shares(info, share_of)
+
+    def _join_shares(self, info: WeightInfo, share_of: Callable[[int], Any]) -> Any:
+        """One weight, from the NumPy share of each of this host's devices."""
+        kind = PINNED if info.residence == "host" else None
+
+        def put(index: int, device: Any) -> Any:
+            share = jax.tree.map(lambda leaf: leaf[None] if info.splits else leaf, share_of(index))
+            return jax.device_put(share, jax.sharding.make_single_device_sharding(device, memory_kind=kind))
+
+        def join(leaf: jax.ShapeDtypeStruct, *shares: jax.Array) -> jax.Array:
+            whole = self.abstract(leaf.shape, leaf.dtype, on_each=bool(info.splits))
+            sharding = whole.sharding.with_memory_kind(kind) if kind else whole.sharding
+            return jax.make_array_from_single_device_arrays(whole.shape, sharding, list(shares))
+
+        return jax.tree.map(join, self._tiled_share(info), *itertools.starmap(put, self._local_devices.items()))
+
+    @functools.cached_property
+    def _local_devices(self) -> dict[int, Any]:
+        """This host's devices, by their place in the mesh."""
+        devices = self.mesh.devices.flat if self.mesh else jax.local_devices()[:1]
+        return {index: device for index, device in enumerate(devices) if device.process_index == jax.process_index()}
+
+    def _expert_file(self) -> ExpertFile:
+        stacks = [self._tiled_share(info) for info in self.manifest.weights.values() if info.residence == "disk"]
+        devices = len(self._local_devices)
+        return ExpertFile(stacks * devices, self.manifest.expert_buffer_bytes * devices, self.kernels.cpu_build)
+
+    def _check_room_on_host(self) -> None:
+        if not self._streams_experts:
+            return
+        pinned = self.manifest.bytes_residing("host") * len(self._local_devices)
+        if pinned > (free := free_host_bytes()):
+            raise TomlmError(
+                f"The offloaded experts take {pinned:,} bytes of the host's memory, and {free:,} are free. "
+                "Free some, raise --expert-memory, or use --quantize."
             )
-            for index, device in local.items()
-        ]
-        return jax.tree.map(
-            lambda whole, *own: jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, list(own)),
-            self._abstract_weight(info),
-            *shares,
-        )
+
+    def _tiled_share(self, info: WeightInfo) -> Any:
+        return self._tile(info.share(self.manifest.tp, self.manifest.ep))
 
     def _tile(self, weight: Any) -> Any:
         return self.kernels.tile(weight) if isinstance(weight, Matrix) else weight

@@ -1,6 +1,7 @@
 """Finds the devices for a model, and cuts each weight into their shares."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jax.sharding import Mesh
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.selection import WHOLE, Selection, select
+
+RUN_WEIGHTS = 2**23
 
 
 def find_mesh(manifest: Manifest) -> Mesh:
@@ -47,6 +50,15 @@ def cut(weight: Any, info: WeightInfo, manifest: Manifest, device: int, shard: S
     }
     form = jax.tree.structure(info.share(manifest.tp, manifest.ep))
     return jax.tree.unflatten(form, [np.array(leaf, order="C") for leaf in jax.tree.leaves(select(weight, share))])
+
+
+def runs_of_experts(info: WeightInfo, manifest: Manifest, device: int) -> Iterator[Selection]:
+    """A device's share of a stack of experts, in pieces that are small enough to hold in memory."""
+    share = shard_of(info, manifest, [device])
+    experts = share.get(0, np.arange(info.shape[0]))
+    run = max(RUN_WEIGHTS // math.prod(info.shape[1:]), 1)
+    for start in range(0, len(experts), run):
+        yield {**share, 0: experts[start : start + run]}
 
 
 def _share_of(info: WeightInfo, manifest: Manifest, device: int) -> Selection:

@@ -84,10 +84,13 @@ class Explanation:
         manifest, room = self.manifest, self.room
         per_sequence = manifest.cache_bytes_for(self.context)
         pool = room.kv_memory if room.memory is None else max(room.memory - manifest.weight_bytes_per_device, 0)
+        offloaded = manifest.bytes_residing("host") + manifest.bytes_residing("disk")
         return {
             "dtype": manifest.kernels.dtype,
             "parameters": sum(math.prod(info.shape) for info in manifest.weights.values()),
             "weight_bytes": manifest.weight_bytes,
+            "offloaded_bytes_per_device": offloaded or None,
+            "weight_bytes_on_each_device": manifest.weight_bytes_per_device if offloaded else None,
             "kv_bytes_per_token": manifest.kv_bytes_per_token,
             "state_bytes_per_sequence": manifest.state_bytes_per_sequence,
             "context": self.context,

@@ -35,6 +35,8 @@ class LoadKeywords(TypedDict, total=False):
     """Devices that share each layer."""
     ep: int | None
     """Devices that share the experts."""
+    expert_memory: int | str | None
+    """The most that experts may take of each device, such as 8GiB."""
     max_adapters: int | None
     """LoRA adapters that can share a batch."""
     adapter_rank: int | None

@@ -37,6 +37,16 @@ def target(handler: str, build: str = BEST) -> str:
     return f"tomlm_{handler}" if build == BEST else f"tomlm_{build}_{handler}"
 
 
+def watch_experts(build: str, address: int, size: int, budget: int) -> None:
+    """Have the kernels keep at most `budget` bytes of this read-only mapping of a file in memory."""
+    _load(register(build)).tomlm_watch_experts(ctypes.c_void_p(address), ctypes.c_int64(size), ctypes.c_int64(budget))
+
+
+def forget_experts(build: str, address: int) -> None:
+    _load(register(build)).tomlm_forget_experts(ctypes.c_void_p(address))
+
+
+@functools.cache
 def _load(build: str) -> ctypes.CDLL:
     # An editable install has two folders: the sources, and what was built.
     for folder in importlib.import_module("tomlm.core.kernels.cpu").__path__:

@@ -38,10 +38,16 @@ class Datasheet(Card):
     clock_ghz: float
     l2_bytes: int
     nvlinks: int
+    pcie_generation: int
 
     @property
     def card(self) -> Card:
         return Card(self.device_kind, self.capability, self.cores, self.shared_bytes_per_core)
+
+    @property
+    def host_bytes_per_second(self) -> float:
+        """The most that sixteen PCIe lanes carry one way."""
+        return {4: 31.5e9, 5: 63e9}[self.pcie_generation]
 
     def abstract_mesh(self, ep: int = 1, tp: int = 1) -> AbstractMesh:
         """A mesh that is enough to trace and export for this card, with no CUDA installed."""
@@ -95,6 +101,7 @@ TARGETS = {
         l2_bytes=50 * MIB,
         shared_bytes_per_core=228 * KIB,
         nvlinks=18,
+        pcie_generation=5,
     ),
     "a100": Datasheet(
         device_kind="NVIDIA A100-SXM4-80GB",
@@ -108,6 +115,7 @@ TARGETS = {
         l2_bytes=40 * MIB,
         shared_bytes_per_core=164 * KIB,
         nvlinks=12,
+        pcie_generation=4,
     ),
     "rtx4090": Datasheet(
         device_kind="NVIDIA GeForce RTX 4090",
@@ -121,6 +129,7 @@ TARGETS = {
         l2_bytes=72 * MIB,
         shared_bytes_per_core=100 * KIB,
         nvlinks=0,
+        pcie_generation=4,
     ),
     "rtx3090": Datasheet(
         device_kind="NVIDIA GeForce RTX 3090",
@@ -134,6 +143,7 @@ TARGETS = {
         l2_bytes=6 * MIB,
         shared_bytes_per_core=100 * KIB,
         nvlinks=0,
+        pcie_generation=4,
     ),
     "l4": Datasheet(
         device_kind="NVIDIA L4",
@@ -147,6 +157,7 @@ TARGETS = {
         l2_bytes=48 * MIB,
         shared_bytes_per_core=100 * KIB,
         nvlinks=0,
+        pcie_generation=4,
     ),
     "rtx5090": Datasheet(
         device_kind="NVIDIA GeForce RTX 5090",
@@ -160,6 +171,7 @@ TARGETS = {
         l2_bytes=96 * MIB,
         shared_bytes_per_core=100 * KIB,
         nvlinks=0,
+        pcie_generation=5,
     ),
     "b200": Datasheet(
         device_kind="NVIDIA B200",
@@ -173,5 +185,6 @@ TARGETS = {
         l2_bytes=126 * MIB,
         shared_bytes_per_core=228 * KIB,
         nvlinks=18,
+        pcie_generation=5,
     ),
 }

@@ -1,10 +1,7 @@
 """Whether a model fits a card, and what its steps cost there."""
 
 import dataclasses
-import math
 from typing import Any
-
-import jax
 
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.stored_plan import read_plan
@@ -19,6 +16,15 @@ from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_s
 
 LOOKUP_TABLES = ("embedding.", "positions", "side.table.")
 """How the names begin of the weights of which a step reads only a few rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OffloadReport:
+    """What experts that stay on the host cost. The times are their bytes over the PCIe link's stated bandwidth."""
+
+    host_bytes: int
+    decode_floor_seconds: float
+    prefill_floor_seconds: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +46,7 @@ class TargetReport:
     prefill: StepReport
     estimated_floor_seconds: float
     """A decode step's bytes over the card's stated bandwidth."""
+    offload: OffloadReport | None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -53,7 +60,7 @@ class TargetReport:
             )
 
         floor = self.estimated_floor_seconds
-        return [
+        rows = [
             ("Card", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
             ("Weights", f"{_gib(self.weight_bytes)} on each device"),
             (
@@ -66,6 +73,14 @@ class TargetReport:
             (f"Prefill, {self.prefill.tokens} tokens", step(self.prefill)),
             ("Bandwidth floor", f"{floor * 1e3:.2f} ms a step, or {self.batch / floor:,.0f} tok/s (an estimate)"),
         ]
+        if offload := self.offload:
+            floors = (
+                f"{self.batch / offload.decode_floor_seconds:,.0f} tok/s in decode, and "
+                f"{self.prefill.tokens / offload.prefill_floor_seconds:,.0f} in prefill (estimates)"
+            )
+            rows.append(("Experts on the host", f"{_gib(offload.host_bytes)} of pinned memory for each device"))
+            rows.append(("Transfer floor", f"{offload.decode_floor_seconds * 1e3:,.1f} ms a step: at most {floors}"))
+        return rows
 
 
 def target_report(
@@ -82,7 +97,8 @@ def target_report(
     decode, _ = compile_step(compiled, target, bucket_for(manifest, "decode", batch), pool.pages)
     prefill, _ = compile_step(compiled, target, bucket_for(manifest, "prefill", pool.max_step_tokens), pool.pages)
     needed = manifest.weight_bytes_per_device + cache_bytes(manifest, needed_pages)
-    needed += max(decode.scratch_bytes, prefill.scratch_bytes)
+    # Experts from the host pass through the scratch, and the weights' size already counts that room.
+    needed += max(max(decode.scratch_bytes, prefill.scratch_bytes) - manifest.expert_buffer_bytes, 0)
     return TargetReport(
         name=target,
         devices=manifest.devices,
@@ -96,6 +112,7 @@ def target_report(
         decode=decode,
         prefill=prefill,
         estimated_floor_seconds=step_bytes(compiled, batch, context) / TARGETS[target].bytes_per_second,
+        offload=_offload_report(compiled, target, batch, prefill.tokens),
     )
 
 
@@ -105,20 +122,37 @@ def pool_on(target: str, manifest: Manifest, kv_memory: int | None = None) -> si
 
 
 def step_bytes(compiled: CompiledSpec, batch: int, context: int) -> int:
-    """What one device reads in a decode step, if each token picks its experts at random."""
+    """What one device reads in a decode step."""
+    manifest = compiled.manifest
+    seen = tuple(batch * group.pages_for(min(context, group.window or context)) for group in manifest.cache_groups)
+    return round(sum(_bytes_read(compiled, batch).values())) + cache_bytes(manifest, seen)
+
+
+def _offload_report(compiled: CompiledSpec, target: str, batch: int, prefill_tokens: int) -> OffloadReport | None:
+    manifest = compiled.manifest
+
+    def seconds(tokens: int) -> float:
+        read = _bytes_read(compiled, tokens)
+        fetched = sum(size for name, size in read.items() if manifest.weights[name].residence == "host")
+        return fetched / TARGETS[target].host_bytes_per_second
+
+    host_bytes = manifest.bytes_residing("host")
+    return OffloadReport(host_bytes, seconds(batch), seconds(prefill_tokens)) if host_bytes else None
+
+
+def _bytes_read(compiled: CompiledSpec, tokens: int) -> dict[str, float]:
+    """How much of each weight one device reads in a step, if each token picks its experts at random."""
     manifest, plan = compiled.manifest, read_plan(compiled.plan)
-    weights = 0.0
+    read: dict[str, float] = {}
     for request in Network.plain(plan).weight_requests():
-        on_device = manifest.weights[request.name].share(manifest.tp, manifest.ep)
-        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(on_device))
+        size = manifest.weights[request.name].bytes_per_device(manifest.tp, manifest.ep)
         is_head = request.name.startswith("embedding.") and plan.model.tied_head
         if request.slot.experts:
-            unchosen = (1 - request.slot.active_experts / request.slot.experts) ** batch
-            weights += size * (1 - unchosen)
+            unchosen = (1 - request.slot.active_experts / request.slot.experts) ** tokens
+            read[request.name] = size * (1 - unchosen)
         elif is_head or not request.name.startswith(LOOKUP_TABLES):
-            weights += size
-    seen = tuple(batch * group.pages_for(min(context, group.window or context)) for group in manifest.cache_groups)
-    return round(weights) + cache_bytes(manifest, seen)
+            read[request.name] = size
+    return read
 
 
 def _usable_bytes(target: str) -> int:

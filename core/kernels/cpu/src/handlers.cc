@@ -1,6 +1,7 @@
 // What XLA and library.py call. Shapes are right by construction in Python. Indices are data, and are checked here.
 #include <algorithm>
 
+#include "expert_cache.h"
 #include "kernels.h"
 #include "recurrence.h"
 #include "sampler.h"
@@ -24,7 +25,14 @@ ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Fl
   const Matrix matrix = {BytesOf(tiles), Encoding(encoding), int64_t(sizes.element_count()),
                          out->dimensions()[1], x.dimensions()[1], group};
   if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
-  Linear(matrix, x.typed_data(), x.dimensions()[0], sizes.typed_data(), exact, out->typed_data());
+  const int64_t expert_bytes = tiles.size_bytes() / matrix.experts;
+  InWaves(matrix.data, expert_bytes, matrix.experts, sizes.typed_data(), x.dimensions()[0], [&](const Wave& wave) {
+    Matrix part = matrix;
+    part.data += wave.first_expert * expert_bytes;
+    part.experts = wave.experts;
+    Linear(part, x.typed_data() + wave.first_row * matrix.inputs, wave.rows, sizes.typed_data() + wave.first_expert,
+           exact, out->typed_data() + wave.first_row * matrix.outputs);
+  });
   return ffi::Error::Success();
 }
 
@@ -170,6 +178,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_score, tomlm::ScoreCall,
                                   .Ret<Ints>().Attr<int64_t>("vocab").Attr<int64_t>("top"));
 
 extern "C" void tomlm_set_threads(int threads) { tomlm::SetThreads(threads); }
+
+extern "C" void tomlm_watch_experts(const uint8_t* mapping, int64_t bytes, int64_t budget) {
+  tomlm::WatchExperts(mapping, bytes, budget);
+}
+
+extern "C" void tomlm_forget_experts(const uint8_t* mapping) { tomlm::ForgetExperts(mapping); }
 
 // This file is built for the baseline instruction set, so it is safe to ask on any CPU.
 // Each build needs all that those before it need: portable, avx2, avx512, avx512bf16.
