@@ -1,5 +1,6 @@
 """Many devices, simulated in one process, and many hosts, as processes on loopback."""
 
+import contextlib
 import functools
 import json
 import os
@@ -7,7 +8,9 @@ import socket
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +19,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import tomlm
 from tests.loading.test_lora import write_adapter
+from tests.serve.http.loopback import serving
+from tests.serve.http.process import PATIENCE_SECONDS, Server
 from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
 from tests.support_text import open_frontend, tiny_text_checkpoint
 from tomlm.authoring.compare import check_golden
@@ -27,6 +32,7 @@ from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import Batch
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.speculation.costs import StepCost
+from tomlm.serve.protocol import Service
 
 full = pytest.mark.full
 
@@ -140,12 +146,16 @@ def on_two_hosts(*arguments):
     return [stdout for stdout, _ in outputs]
 
 
-def start_two_hosts(*arguments):
+def host_flags():
+    """All but the index, which comes next."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "tomlm", *map(str, arguments), "--max-step-tokens=16", "--max-sequences=1"]
-    command += ["--coordinator", coordinator, "--hosts=2", "--host-index"]
+    return ["--max-step-tokens=16", "--coordinator", coordinator, "--hosts=2", "--host-index"]
+
+
+def start_two_hosts(*arguments):
+    command = [sys.executable, "-m", "tomlm", *map(str, arguments), "--max-sequences=1", *host_flags()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
     hosts = [subprocess.Popen([*command, index], env=os.environ | {"TOMLM_THREADS": "1"}, **pipes) for index in "01"]
     try:
@@ -177,6 +187,7 @@ def test_run_on_two_hosts_matches_the_golden(name, axis):
     np.testing.assert_allclose(logprobs, expected.prompt_logprobs + expected.greedy_logprobs, atol=1e-3)
 
 
+@full
 def test_batch_on_two_hosts_equals_one_device(tmp_path):
     folder, prompts = tiny_text_checkpoint(), ["a", "bb", "ccc", "dddd", "eeeee"]
     bodies = [{"prompt": prompt, "max_tokens": 5, "temperature": 0} for prompt in prompts]
@@ -189,3 +200,50 @@ def test_batch_on_two_hosts_equals_one_device(tmp_path):
     with tomlm.load(folder, max_step_tokens=16, max_sequences=1) as model:
         expected = [each.text for each in model.generate(prompts, max_new_tokens=5, temperature=0)]
     assert (texts, len(records)) == (dict(zip(prompts, expected, strict=True)), 7)
+
+
+@full
+def test_two_hosts_serve_the_tokens_of_one_and_end_when_a_host_dies(tmp_path):
+    folder, adapter = tiny_text_checkpoint(), tmp_path / "adapter"
+    write_adapter(adapter, folder, ["q_proj", "v_proj"])
+    flags = ["--tp=2", "--max-sequences=2", "--kv-memory=1MiB", f"--adapter=tuned={adapter}", *host_flags()]
+    greedy = {"prompt": "Hello there", "max_tokens": 12, "temperature": 0}
+    bodies = [
+        greedy,
+        greedy | {"model": "tuned"},
+        greedy | {"prompt": "long " * 12, "echo": True, "logprobs": 1},
+        greedy | {"temperature": 1, "seed": 3, "n": 2, "frequency_penalty": 1},
+        greedy | {"regex": "[a-c]{3}[0-9]{4}"},
+        greedy | {"regex": "ab[a-z]{8}", "stop": "b"},
+    ]
+    endless = greedy | {"max_tokens": 200, "ignore_eos": True, "stream": True, "n": 8}
+
+    def texts(client):
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            replies = pool.map(lambda body: client.post("/v1/completions", json=body).json(), bodies)
+            return [[choice["text"] for choice in reply["choices"]] for reply in replies]
+
+    with open_frontend(folder, max_step_tokens=16, max_sequences=2, kv_memory="1MiB") as frontend:
+        service = Service(frontend, name="tiny", adapters={"tuned": adapter})
+        with serving(service) as url, httpx2.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as client:
+            expected = texts(client)
+    assert expected[0] != expected[1]
+
+    with subprocess.Popen([sys.executable, "-m", "tomlm", "serve", folder, *flags, "1"]) as follower:
+        try:
+            with contextlib.closing(Server(folder, *flags, "0")) as server:
+                with server.post_and_leave("/v1/completions", endless) as connection:
+                    connection.recv(1)
+                    assert texts(server.http) == expected
+                server.wait_until_idle()
+                assert texts(server.http) == expected
+
+                with server.http.stream("POST", "/v1/completions", json=endless) as stream:
+                    lines = stream.iter_lines()
+                    next(lines)
+                    follower.kill()
+                    assert "server_error" in "".join(lines)
+                assert server.process.wait(PATIENCE_SECONDS) == 1
+                assert "Host 1 has gone" in server.log
+        finally:
+            follower.kill()

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Literal
 
 from tomlm.core.contract.compiled import CompiledSpec
@@ -19,6 +20,7 @@ from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import checks
 from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask, Task
+from tomlm.runtime.execute import hosts
 from tomlm.runtime.execute.memory import size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.runner import ModelRunner
@@ -94,14 +96,18 @@ class Engine:
 
         progress = progress or (lambda stage, done, total: None)
         vocab = min(sampled_vocab or manifest.vocab_size, manifest.vocab_size)
-        runner = ModelRunner(compiled, self._pool.pages, vocab, progress)
+        is_leading = hosts.Followers.current is not None
+        runner = (hosts.LeadingRunner if is_leading else ModelRunner)(compiled, self._pool.pages, vocab, progress)
         if isinstance(drafter, CompiledSpec):
             drafter = ModelDrafter(_within(pools[1], drafter), manifest, pools[1], vocab, progress)
         elif isinstance(drafter, str):
             drafter = NgramDrafter()
         self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest))
 
-        self._lockstep = Placement(manifest).lockstep
+        if has_other_hosts := Placement(manifest).lockstep:
+            hosts.check_hosts_agree(manifest)
+        # A program that joined the hosts itself has no leader, and makes the same calls on each.
+        self._lockstep = has_other_hosts and not is_leading
         self._seeds = random.Random(0 if self._lockstep else None)
         self._lock = threading.Lock()
         self._inbox: deque[list[Command]] = deque()
@@ -164,6 +170,10 @@ class Engine:
 
         self._call(replace)
 
+    def follow(self, leader: Connection, with_adapter_slots: Callable[[int, int], CompiledSpec]) -> None:
+        """Run the steps that the first of several hosts schedules, until it has no more."""
+        hosts.follow(leader, self._loop.runner, lambda *slots: _within(self._pool, with_adapter_slots(*slots)))
+
     def capacity(self, tokens: int, forks: int = 0) -> int:
         """How many sequences of this length the pool holds at once, each with this many short forks."""
         return sizing.capacity(self.manifest, self._pool, tokens, forks)
@@ -189,13 +199,6 @@ class Engine:
             programs=loop.runner.compilations,
             host_seconds=loop.host_seconds,
         )
-
-    def wait_until_idle(self) -> None:
-        """Wait for the loop to end. A step that was planned ahead may still run after the last request has ended."""
-        with self._lock:  # A thread that is made but not yet started can't be joined.
-            thread = self._thread
-        if thread is not None:
-            thread.join()
 
     def close(self) -> None:
         """Cancel all work, and wait for the loop to end."""
@@ -261,14 +264,18 @@ class Engine:
                     self._thread = None
                     return
                 commands = self._take_commands()
-            try:
-                for command in commands:
+            # One that fails must not take the others with it, or their callers would wait for ever.
+            for command in (*commands, self._turn):
+                try:
                     command()
-                if self._is_closed:
-                    loop.abort_all()
-                loop.turn()
-            except Exception as error:
-                loop.recover(error)
+                except Exception as error:
+                    loop.recover(error)
+
+    def _turn(self) -> None:
+        if self._is_closed:
+            self._loop.abort_all()
+        if not self._loop.is_idle:
+            self._loop.turn()
 
 
 def _within(pool: sizing.PoolSize, compiled: CompiledSpec) -> CompiledSpec:

@@ -30,6 +30,8 @@ class Loop:
         self.host_seconds = 0.0
         self._tasks: dict[WorkItem, Task] = {}
         self._pending: PendingStep | None = None
+        self._unrecovered: Exception | None = None
+        """A fault from which the loop has yet to recover, so that nothing may run."""
 
     @property
     def is_idle(self) -> bool:
@@ -38,7 +40,12 @@ class Loop:
     def add(self, task: Task) -> None:
         if not task.live:  # Another thread's cancel overtook it.
             return
+        if self._unrecovered is not None:
+            self.recover(self._unrecovered)
         self._tasks |= dict.fromkeys(task.live, task)
+        if self._unrecovered is not None:
+            self._abandon_all(self._unrecovered)
+            return
         self.prompt_tokens += task.prompt_tokens
         self.scheduler.add(list(task.live), task.shared_tokens)
 
@@ -80,7 +87,16 @@ class Loop:
     def recover(self, error: Exception) -> None:
         """Start again with an empty cache after a turn has failed. Requests fail too, unless a retry may succeed."""
         self._pending = None
-        can_retry = self.runner.can_retry(error)
+        try:
+            self._start_again(error)
+            self._unrecovered = None
+        except Exception:
+            logger.exception("The engine could not recover from a failed step. It will try again at the next request.")
+            self._unrecovered = error
+            self._abandon_all(error)
+
+    def _start_again(self, error: Exception) -> None:
+        can_retry = self.runner.can_retry(error) and self._unrecovered is None
         self.runner.reset(recompile=can_retry)
         if self.speculator is not None:
             self.speculator.drafter.reset(recompile=can_retry)
@@ -92,6 +108,15 @@ class Loop:
             failed, self.scheduler = self.scheduler, Scheduler(self.runner.compiled.manifest, self.runner.pages)
             self.scheduler.preemptions, self.scheduler.prefix_hit_tokens = failed.preemptions, failed.prefix_hit_tokens
             self.abort_all(error)
+
+    def _abandon_all(self, error: Exception) -> None:
+        """Fail every task without the help of the scheduler or the runner, which may be what is broken."""
+        tasks, self._tasks = dict.fromkeys(self._tasks.values()), {}
+        for task in tasks:
+            updates = task.last_updates(error)
+            task.live.clear()
+            for update in updates:
+                task.deliver(update)
 
     def _grammar_masks(self, step: ScheduledStep) -> GrammarMasks:
         if not step.is_masked:

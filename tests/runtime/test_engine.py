@@ -284,6 +284,22 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on():
     assert generate(engine, prompt, 5) == toy.greedy(prompt, 5)
 
 
+def test_a_recovery_that_fails_leaves_no_caller_waiting(monkeypatch):
+    toy, prompt = Toy(), prompt_of(20)
+    engine = Engine(toy.compiled)
+
+    def fail(*arguments, **keywords):
+        raise OSError("no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelRunner, "launch", fail)
+        patch.setattr(ModelRunner, "reset", fail)
+        for _ in range(2):
+            with pytest.raises(OSError, match="no room"):
+                generate(engine, prompt, 5)
+    assert generate(engine, prompt, 5) == toy.greedy(prompt, 5)
+
+
 def test_a_step_that_fails_for_its_graphs_loops_is_compiled_again_and_fails_no_request(monkeypatch):
     toy, prompt, collect, verdicts = Toy(slots=2), prompt_of(20), ModelRunner.collect, [True]
     sampling, stages = Sampling(temperature=0, frequency_penalty=1), []

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tomlm.cli.hosts import host_flags
 from tomlm.cli.job import InputOption, OutputOption, frontend_identity, run_with_progress
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend
 from tomlm.core.files import read_json
@@ -20,6 +21,7 @@ OptionsOption = Annotated[
 
 
 @load_flags
+@host_flags
 def decide(
     model: ModelArgument = DEFAULT_MODEL,
     *,

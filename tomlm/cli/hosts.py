@@ -4,11 +4,21 @@ import atexit
 import functools
 import os
 import sys
-from typing import Any
+import threading
+import time
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any
 
-from tomlm.cli.console import BAD_INPUT
+from tomlm.cli.console import BAD_INPUT, Progress, show_error
 from tomlm.cli.flags import Command, with_flags
 from tomlm.core.options import Options, option
+
+if TYPE_CHECKING:
+    from tomlm.runtime.execute.hosts import Followers
+
+HOST_FAILED = 1
+_GRACE_SECONDS = 2
+"""Once the hosts cannot go on, open requests have this long to be told so."""
 
 
 class HostOptions(Options):
@@ -18,39 +28,59 @@ class HostOptions(Options):
 
     coordinator: str | None = option("Where the first host listens for the others.", metavar="ADDRESS:PORT")
     hosts: int | None = option("How many hosts run this command.")
-    host_index: int | None = option("This host's number, from 0. Host 0 writes the output.")
-
-    @property
-    def is_one_of_several(self) -> bool:
-        return bool(self.given())
-
-    @property
-    def is_follower(self) -> bool:
-        return self.host_index not in (None, 0)
+    host_index: int | None = option("This host's number, from 0. Host 0 takes the input and writes the output.")
 
 
 def host_flags(command: Command) -> Command:
-    """Let a command run on several hosts. It starts once they have all met, and gets `host_options`."""
+    """Let a command run on several hosts. Only the first calls it; the others load its `model`, and follow its steps.
+
+    This goes below `load_flags`, whose `load_options` it reads.
+    """
 
     @functools.wraps(command)
-    def joined(*, host_options: HostOptions, **arguments: Any) -> None:
-        if host_options.is_one_of_several:
-            _join(host_options)
+    def on_hosts(*, host_options: HostOptions, **arguments: Any) -> None:
+        if not host_options.given():
+            command(**arguments)
+            return
+        from tomlm.loading.hosts import join
+        from tomlm.loading.models import load_model
+        from tomlm.runtime.execute.hosts import Followers
+
+        # Gloo greets its peers on the process's standard output, which is kept for results.
+        sys.stdout = os.fdopen(os.dup(1), "w", errors="replace")
+        os.dup2(2, 1)
         try:
-            command(host_options=host_options, **arguments)
+            others = join(host_options.coordinator, host_options.hosts, host_options.host_index)
+            if isinstance(others, Followers):
+                _lead(others, functools.partial(command, **arguments))
+            else:
+                loaded = load_model(arguments["model"], arguments["load_options"], Progress())
+                loaded.engine.follow(others, loaded.adapters.with_slots)
         except Exception:
-            if host_options.is_one_of_several:
-                # At exit JAX would wait five minutes for the other hosts, which are waiting for this one.
-                atexit.register(os._exit, BAD_INPUT)
+            # At exit JAX would wait five minutes for the other hosts, which are waiting for this one.
+            atexit.register(os._exit, BAD_INPUT)
             raise
 
-    return with_flags(HostOptions, "host_options", panel="Several hosts")(joined)
+    return with_flags(HostOptions, "host_options", panel="Several hosts")(on_hosts)
 
 
-def _join(options: HostOptions) -> None:
-    from tomlm.loading.hosts import join
+def _lead(followers: "Followers", command: Command) -> None:
+    watch = threading.Thread(target=_exit_on_failure, args=(followers,), daemon=True)
+    watch.start()
+    try:
+        command()
+        followers.dismiss()
+    finally:
+        if followers.failure.done():
+            watch.join()  # It names the cause, of which any error here is only a symptom.
 
-    # Gloo greets its peers on the process's standard output, which is kept for results.
-    sys.stdout = os.fdopen(os.dup(1), "w", errors="replace")
-    os.dup2(2, 1)
-    join(options.coordinator, options.hosts, options.host_index)
+
+def _exit_on_failure(followers: "Followers") -> None:
+    """This has a thread of its own, since the engine's may be stuck in a collective that will never end."""
+    try:
+        reason = followers.failure.result()
+    except CancelledError:
+        return
+    show_error(f"{reason} Start every host again.")
+    time.sleep(_GRACE_SECONDS)
+    os._exit(HOST_FAILED)

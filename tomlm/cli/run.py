@@ -12,7 +12,7 @@ import typer
 
 from tomlm.cli import stdin
 from tomlm.cli.console import Progress
-from tomlm.cli.hosts import HostOptions, host_flags
+from tomlm.cli.hosts import host_flags
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend, request_flags
 from tomlm.cli.summary import summarize
 from tomlm.completion import Completion
@@ -41,17 +41,10 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each completion.")] = False,
     load_options: LoadOptions,
     request_options: RequestOptions,
-    host_options: HostOptions,
 ) -> None:
     """Compile a model, and generate from it."""
     id_lists = [_parse_ids(ids) for ids in prompt_ids or []]
-    texts = prompt or []
-    if not host_options.is_follower:
-        texts = _with_standard_input(texts, bool(id_lists), join_stdin)
-    if host_options.is_one_of_several:
-        from tomlm.loading.hosts import from_first_host
-
-        texts = from_first_host(texts)
+    texts = _with_standard_input(prompt or [], bool(id_lists), join_stdin)
     as_json = as_json or request_options.logprobs
     progress = Progress()
     with open_frontend(model, load_options, progress) as frontend:
@@ -59,9 +52,7 @@ def run(
         requests = [frontend.prepare(each, request_options) for each in (*prompts, *id_lists)]
         logger.info("Sampling: %s", _describe(requests[0].request.sampling))
         is_one_sample = len(requests) == 1 and request_options.n == 1
-        if host_options.is_follower:
-            completions = frontend.complete(requests)
-        elif is_one_sample and frontend.has_tokenizer and not as_json:
+        if is_one_sample and frontend.has_tokenizer and not as_json:
             completions = [_stream(frontend, requests[0], progress)]
         else:
             completions = frontend.complete(requests)

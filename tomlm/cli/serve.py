@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
+from tomlm.cli.hosts import host_flags
 from tomlm.cli.shared import ChatFormatOption, ModelArgument, load_flags, open_frontend
 from tomlm.core.errors import TomlmError
 from tomlm.options import DEFAULT_MODEL, LoadOptions
 
 
 @load_flags
+@host_flags
 def serve(
     model: ModelArgument = DEFAULT_MODEL,
     *,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import cachetools
 
+from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.errors import TomlmError
 from tomlm.loading.lora import read_adapter
 from tomlm.loading.sources import OpenedModel
@@ -38,6 +39,11 @@ class AdapterLoader:
                 self._kept[key] = self._read(folder)
             return self._kept[key]
 
+    def with_slots(self, slots: int, rank: int) -> CompiledSpec:
+        """The model lowered again, with this many adapter slots of this rank."""
+        reason = "The model has no slot for this adapter"
+        return self._opened.lowered_again(reason, max_adapters=slots, adapter_rank=rank)
+
     def _read(self, folder: Path) -> Adapter:
         manifest = self._engine.manifest
         # Read it as if there were no limit on rank, so that only an adapter that fits the model can change the model.
@@ -59,12 +65,7 @@ class AdapterLoader:
                 f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
                 f"Load the model with adapter_rank={rank}."
             )
-        roomier = self._opened.lowered_again(
-            "The model has no slot for this adapter",
-            max_adapters=manifest.adapter_slots or SLOTS_ON_DEMAND,
-            adapter_rank=slot_rank,
-        )
-        self._engine.replace_functions(roomier)
+        self._engine.replace_functions(self.with_slots(manifest.adapter_slots or SLOTS_ON_DEMAND, slot_rank))
 
 
 def _stamp(folder: Path) -> Stamp:
