@@ -23,6 +23,8 @@ from tomlm.runtime.execute.host_memory import free_host_bytes
 from tomlm.runtime.execute.sharding import cut, find_mesh, runs_of_experts, shard_of
 
 PINNED = "pinned_host"
+OVERLAP_COPIES = {"xla_gpu_enable_latency_hiding_scheduler": True}
+"""Without this, XLA waits for each copy of experts as soon as it has started it."""
 
 Progress = Callable[[str, int, int], None]
 """A callback that is told what is being done, how much of it is done, and how much there is."""
@@ -59,8 +61,7 @@ class Placement:
         """The axis of each cache array that counts pages."""
 
     def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
-        # Without this scheduler, XLA waits for each copy of experts as soon as it has started it.
-        overlap = {"xla_gpu_enable_latency_hiding_scheduler": True} if self._streams_experts else {}
+        overlap = OVERLAP_COPIES if self._streams_experts else {}
         return graphs.compile_program(lowered, self.kernels, {**overlap, **(extra or {})})
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
