@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Bool, Int, UInt8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +51,10 @@ class PromptImages:
                 if stop < tile.span.stop:
                     return max(start, tile.span.start)
         return stop
+
+    def is_placeholder(self, start: int, stop: int) -> Bool[np.ndarray, " tokens"]:
+        slots = [tile.slots.ravel() for tile in self.within(start, stop)]
+        return np.isin(np.arange(start, stop), np.concatenate([[], *slots]))
 
     def last_visible(self, start: int, stop: int) -> Int[np.ndarray, " tokens"]:
         """The last slot that each token attends to."""

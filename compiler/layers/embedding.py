@@ -1,9 +1,11 @@
 """The embedding, which leads from ids to the residual stream, and the LM head, which leads from there to logits."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.norm import NormModule
@@ -13,6 +15,7 @@ from tomlm.compiler.layers.weight import Part, Slot, Weight
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Learned, Sinusoidal
 from tomlm.compiler.plan.settings import ModelSettings, SideInput
+from tomlm.core.contract.compiled import Arrays
 
 MODEL_ROLES = {
     "embedding": "The token table.",
@@ -26,6 +29,22 @@ MODEL_ROLES = {
     "final_norm": "The norm after the last layer.",
     "head": "The map to the logits.",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageRows:
+    """What a tower gave for the placeholders among a step's tokens. The rows of other tokens are zeros."""
+
+    is_placeholder: Bool[Array, " tokens"]
+    rows: Float[Array, "tokens features hidden"]
+
+    @classmethod
+    def among(cls, inputs: Arrays) -> "ImageRows | None":
+        return cls(inputs["is_placeholder"] > 0, inputs["image_rows"]) if "image_rows" in inputs else None
+
+    def feature(self, index: int) -> Float[Array, "tokens hidden"]:
+        """Feature 0 replaces the embedding, and feature `n` is added after `n` layers."""
+        return self.rows[:, index].astype(jnp.float32)
 
 
 class VocabTable(nnx.Module):
@@ -81,10 +100,14 @@ class Embedding(nnx.Module):
         self.embedding_norm = NormModule(model.embedding_norm, "embedding_norm", hidden)
         self.side = SideEmbedding(model.side_input, model, devices) if model.side_input else None
 
-    def __call__(self, ids: Int[Array, " tokens"], step: StepContext) -> Float[Array, "tokens hidden"]:
+    def __call__(
+        self, ids: Int[Array, " tokens"], step: StepContext, images: ImageRows | None = None
+    ) -> Float[Array, "tokens hidden"]:
         x = self.embedding.embed(ids, step.devices) * self.model.embedding_scale
         if self.embedding_in is not None:
             x = self.embedding_in(x, step)
+        if images is not None:
+            x = jnp.where(images.is_placeholder[:, None], images.feature(0), x)
         if isinstance(self.position, Sinusoidal):
             x += waves(self.position, step.batch.positions, self.model.hidden)
         elif self.position and self.positions is not None:

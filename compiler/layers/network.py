@@ -5,21 +5,19 @@ import functools
 from typing import Generic, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tomlm.compiler.layers.branch import BranchCache, CacheDtype
 from tomlm.compiler.layers.cache_layout import CacheLayout, lay_out
-from tomlm.compiler.layers.embedding import Embedding, LMHead
+from tomlm.compiler.layers.embedding import Embedding, ImageRows, LMHead
 from tomlm.compiler.layers.expert_stream import ExpertStream
 from tomlm.compiler.layers.layer import Layer, LayerCaches, LayerResult
-from tomlm.compiler.layers.position import rotation
-from tomlm.compiler.layers.step import Devices, Rotation, StepContext
+from tomlm.compiler.layers.position import shared_rotation
+from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.layers.weight import Slot, Weight
 from tomlm.compiler.plan.layer import KvLayout
 from tomlm.compiler.plan.model import Plan
-from tomlm.compiler.plan.position import Rope
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Weights
 from tomlm.core.contract.programs import block_table
 from tomlm.core.kernels.interface import Kernels
@@ -120,14 +118,15 @@ class Network:
             batch = dataclasses.replace(batch, last_visible=inputs["last_visible"])
         adapter_slots = inputs["adapter_slots"][batch.owners] if adapters else None
         step = StepContext(self.devices, batch, adapter_slots=adapter_slots)
+        positions, images = inputs.get("grid_positions", batch.positions), ImageRows.among(inputs)
         rotations = {
-            (rope, width): self._rotation(rope, width, batch, inputs["total_lengths"][batch.owners])
+            (rope, width): shared_rotation(rope, width, positions, inputs["total_lengths"][batch.owners], step)
             for rope, width in self.plan.rotations
         }
         groups = [list(group) for group in cache]
 
         embedding = self.embedding.fill(weights)
-        x = embedding(inputs["tokens"], step)
+        x = embedding(inputs["tokens"], step, images)
         side = None if embedding.side is None else embedding.side(inputs["tokens"], x, step)
         states = {"embedding": x}
         picked = [layer.pick(weights, layer_prefix(index)) for index, layer in enumerate(self.layers)]
@@ -149,24 +148,16 @@ class Network:
                 side_input=None if side is None else side[:, index],
             )
             layer_weights, x = expert_stream.weights_for(index, x)
-            streams, pools = _run_layer(layer, layer_weights, x, caches, layer_step)
+            streams, pools = run_layer(layer, layer_weights, x, caches, layer_step)
             for name, own in places.items():
                 for at, pool in zip(own, pools[name], strict=True):
                     groups[at.group][at.arrays] = pool
+            if images is not None and index < self.plan.model.image_layers:
+                streams[-1] += images.feature(index + 1)
             states |= zip(block_names(self.plan, index), streams, strict=True)
             x = states[f"layers.{index}"] = streams[-1]
         states["hidden"] = step.as_operand(self.lm_head.fill(weights).final_hidden(x, step))
         return states, tuple(map(tuple, groups))
-
-    def _rotation(self, rope: Rope, width: int, batch: Batch, total_lengths: Int[Array, " tokens"]) -> Rotation:
-        table = functools.partial(rotation, rope, width, batch.positions, total_lengths)
-        if not self.devices.profile.is_host:
-            return table()
-        # XLA:CPU would fuse cos and sin into every layer, and work them out for each head. Only a branch stops it.
-        turn: Rotation = jax.lax.cond(
-            batch.live > 0, table, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(table))
-        )
-        return turn
 
     def logits(
         self, weights: Weights, rows: Float[Array, "rows width"], live: Int[Array, ""]
@@ -175,7 +166,7 @@ class Network:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _run_layer(
+def run_layer(
     layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
 ) -> LayerResult:
     return layer.fill(weights)(x, caches, step)

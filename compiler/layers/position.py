@@ -1,12 +1,14 @@
 """The numbers behind each position scheme."""
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tomlm.compiler.layers.step import Rotation
+from tomlm.compiler.layers.step import Rotation, StepContext
 from tomlm.compiler.plan import position as plan
 
 
@@ -58,15 +60,37 @@ def magnitude(scaling: plan.Scaling) -> float:
 
 
 def rotation(
-    rope: plan.Rope, head_dim: int, positions: Int[Array, " tokens"], total_lengths: Int[Array, " tokens"]
+    rope: plan.Rope, head_dim: int, positions: Int[Array, "tokens *axes"], total_lengths: Int[Array, " tokens"]
 ) -> Rotation:
-    """The cos and sin for each token. `total_lengths` tells how long its sequence is known to be."""
+    """The cos and sin for each token, from one position or three. `total_lengths` tells how long its sequence is."""
     rates = jnp.asarray(frequencies(rope, head_dim))[None]
     if isinstance(rope.scaling, plan.LongScaling):
         is_long = total_lengths[:, None] > rope.scaling.original_max_position_embeddings
         rates = jnp.where(is_long, frequencies(rope, head_dim, long=True)[None], rates)
-    angles, size = positions[:, None].astype(jnp.float32) * rates, magnitude(rope.scaling)
+    if rope.order is not None:
+        rates = rates[:, np.array(rope.order)]
+    pairs = rates.shape[1]
+    by_pair = positions[:, None] if positions.ndim == 1 else positions[:, np.array([*rope.axes, *[0] * pairs][:pairs])]
+    angles, size = by_pair.astype(jnp.float32) * rates, magnitude(rope.scaling)
     return size * jnp.cos(angles), (-size if rope.reverse else size) * jnp.sin(angles)
+
+
+def shared_rotation(
+    rope: plan.Rope,
+    head_dim: int,
+    positions: Int[Array, "tokens *axes"],
+    total_lengths: Int[Array, " tokens"],
+    step: StepContext,
+) -> Rotation:
+    """A `rotation` that is worked out once, however many layers read it."""
+    table = functools.partial(rotation, rope, head_dim, positions, total_lengths)
+    if not step.devices.profile.is_host:
+        return table()
+    # XLA:CPU would fuse cos and sin into every layer, and work them out for each head. Only a branch stops it.
+    turn: Rotation = jax.lax.cond(
+        step.batch.live > 0, table, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(table))
+    )
+    return turn
 
 
 def rotate(
@@ -79,6 +103,9 @@ def rotate(
     pairs = cos.shape[-1]
     if scheme.pairing == "halves":
         first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+    elif scheme.pairing == "quarters":
+        quarters = jnp.split(x[..., : 2 * pairs], 4, axis=-1)
+        first, second = jnp.concatenate(quarters[::2], axis=-1), jnp.concatenate(quarters[1::2], axis=-1)
     else:
         first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, x[..., 2 * pairs :]], axis=-1)

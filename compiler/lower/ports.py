@@ -6,6 +6,7 @@ from tomlm.compiler.layers.network import hidden_state_names
 from tomlm.compiler.plan.model import Plan
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Port, Program
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError, did_you_mean
 
 
@@ -16,12 +17,15 @@ class ExtraPorts:
     one of its blocks (`layers.3.attention`)."""
     positions: bool = False
     """Whether a `positions` input gives each token's position. Without one, that is its place in its sequence."""
+    images: bool = False
+    """Whether the model has a tower, and so one more program: a prefill that takes the tower's rows."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "ExtraPorts":
         """The extra ports that a compiled model has."""
         prefill = manifest.programs["prefill"]
-        return cls(tuple(name for name in prefill.outputs if name != "hidden"), "positions" in prefill.inputs)
+        hidden_states = tuple(name for name in prefill.outputs if name != "hidden")
+        return cls(hidden_states, "positions" in prefill.inputs, IMAGE_PREFILL in manifest.programs)
 
     def added_to(self, program: Program, plan: Plan) -> Program:
         known = hidden_state_names(plan)
@@ -31,7 +35,7 @@ class ExtraPorts:
                 raise TomlmError(f"The model has no hidden state called '{name}'.{hint}")
         state = Port(per="token", shape=(plan.model.hidden,), dtype="float32")
         inputs = dict(program.inputs)
-        if self.positions:
+        if self.positions or (self.images and _has_grid_positions(plan)):
             inputs["positions"] = Port(per="token")
         if "spans" in plan.masks:
             inputs["last_visible"] = Port(per="token")
@@ -40,3 +44,26 @@ class ExtraPorts:
             outputs=program.outputs | dict.fromkeys(self.hidden_states, state),
             stateful=program.stateful,
         )
+
+
+def image_prefill(prefill: Program, plan: Plan) -> Program:
+    """A prefill with these inputs too.
+
+    | Input            | Meaning                                                                                    |
+    |------------------|--------------------------------------------------------------------------------------------|
+    | `is_placeholder` | Whether the token's embedding is replaced                                                  |
+    | `image_rows`     | What replaces it, and then what is added after each of the first layers. For text, zeros.  |
+    | `grid_positions` | The token's position on each of three axes, if RoPE has axes                               |
+    """
+    rows = (1 + plan.model.image_layers, plan.model.hidden)
+    inputs = {
+        "is_placeholder": Port(per="token"),
+        "image_rows": Port(per="token", shape=rows, dtype=prefill.outputs["hidden"].dtype),
+    }
+    if _has_grid_positions(plan):
+        inputs["grid_positions"] = Port(per="token", shape=(3,))
+    return prefill.model_copy(update={"inputs": prefill.inputs | inputs})
+
+
+def _has_grid_positions(plan: Plan) -> bool:
+    return any(rope.axes for rope, _ in plan.rotations)

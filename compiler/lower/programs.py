@@ -10,7 +10,7 @@ import chex
 from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.lower.offload import offload_experts
-from tomlm.compiler.lower.ports import ExtraPorts
+from tomlm.compiler.lower.ports import ExtraPorts, image_prefill
 from tomlm.compiler.lower.shard import shard
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import DynamicScaling, Learned
@@ -19,6 +19,7 @@ from tomlm.compiler.weights.sources import Tensor, WeightSource
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase, WeightInfo
 from tomlm.core.contract.programs import Program, text_programs
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.selection import WHOLE, Selection, select
@@ -71,6 +72,8 @@ def lower(
     table_widths = [group.table_width for group in layout.groups]
     usual = text_programs(table_widths, hidden_size, plan.model.vocab, profile.activation_dtype(kernels.dtype))
     programs = usual | {phase: extra_ports.added_to(usual[phase], plan) for phase in phases}
+    if extra_ports.images:
+        programs[IMAGE_PREFILL] = image_prefill(programs["prefill"], plan)
     manifest = Manifest(
         identity=provenance.identity,
         vocab_size=plan.model.vocab,
@@ -95,10 +98,10 @@ def lower(
         ep=options.ep,
     )
     functions = {
-        "prefill": functools.partial(_step, network, layout, programs["prefill"], False),
-        "decode": functools.partial(_step, network, layout, programs["decode"], True),
-        "head": functools.partial(_head, network),
-    }
+        name: functools.partial(_step, network, layout, program, name == "decode")
+        for name, program in programs.items()
+        if program.stateful
+    } | {"head": functools.partial(_head, network)}
     return CompiledSpec(
         manifest=manifest,
         plan=plan.model_dump_json(),

@@ -97,8 +97,8 @@ class Rope(Node):
     """Rotate queries and keys."""
 
     scheme: Literal["rope"]
-    pairing: Literal["halves", "neighbours"]
-    """Element `i` turns with element `i + width / 2`, or element `2i` with `2i + 1`."""
+    pairing: Literal["halves", "neighbours", "quarters"]
+    """Element `i` turns with element `i + width / 2`; element `2i` with `2i + 1`; or each half pairs its own halves."""
     base: Annotated[float, Field(gt=1)] = 10_000.0
     """The base of the frequencies."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -109,6 +109,11 @@ class Rope(Node):
     """Turn the other way."""
     scaling: Annotated[Scaling, Field(discriminator="type")] = Unscaled()
     """How the frequencies are stretched. Its keys are those of a config's `rope_parameters`."""
+    axes: tuple[Literal[0, 1, 2], ...] = ()
+    """For each pair, what it follows in an image: 0 is the image's start, 1 the row and 2 the column. Text is alike on
+    all three. Pairs past the end of the list follow 0."""
+    order: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """For each pair, the number of the pair whose usual frequency it takes."""
 
     def rotated(self, head_dim: int) -> int:
         """How many elements of a head turn."""
@@ -120,6 +125,10 @@ class Rope(Node):
         width = self.rotated(head_dim)
         if width % 2 or not 0 < width <= head_dim:
             raise ValueError(f"position rotates {width} elements, which must be even and at most {head_dim}.")
+        if self.pairing == "quarters" and width % 4:
+            raise ValueError(f"position rotates {width} elements, which can't be paired in quarters.")
+        if self.order is not None and (len(self.order) != width // 2 or max(self.order) >= width // 2):
+            raise ValueError(f"position.order needs {width // 2} entries, each below that number.")
         long = self.scaling
         if isinstance(long, LongScaling) and not len(long.short_factor) == len(long.long_factor) == width // 2:
             raise ValueError(f"short_factor and long_factor each need {width // 2} entries, one for each pair.")

@@ -43,6 +43,8 @@ class ModelSettings(Node):
     """A norm on the embedding, after positions are added."""
     side_input: SideInput | None = None
     """What `side` branches read."""
+    image_layers: Annotated[int, Field(ge=0)] = 0
+    """After each of this many first layers, one more of the tower's features is added to an image's tokens."""
     final_norm: NormSlot = NORMED
     """A norm after the last layer."""
     tied_head: bool = False

@@ -42,3 +42,5 @@ class CompiledSpec:
     read_weight: WeightReader
     fixed_pages: tuple[int, ...] | None = None
     """Some exported functions serve only a cache with exactly these pages in each group."""
+    open_tower: "Callable[[], CompiledSpec] | None" = None
+    """Gives the model's image tower, which is a compiled result of its own. Until this is called, it costs nothing."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.record import Record
+from tomlm.core.contract.tower import TowerInfo
 from tomlm.core.formats.encodings import Encoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.choice import KernelChoice
@@ -186,6 +187,8 @@ class Manifest(Record):
     attention_kernels: dict[Phase, tuple[str, ...]]
     tp: int
     ep: int
+    tower: TowerInfo | None = None
+    """Set if this is an image tower's manifest. A tower has no vocabulary, cache or `buckets`."""
 
     @property
     def profile(self) -> DeviceProfile:

@@ -15,13 +15,14 @@ from typing import Literal
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.tower import TowerInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import checks
 from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask, Task
 from tomlm.runtime.execute import hosts
-from tomlm.runtime.execute.memory import size_pools
+from tomlm.runtime.execute.memory import pool_beside_tower, size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
@@ -109,7 +110,10 @@ class Engine:
         # A program that joined the hosts itself has no leader, and makes the same calls on each.
         self._lockstep = has_other_hosts and not is_leading
         self._seeds = random.Random(0 if self._lockstep else None)
-        self._lock = threading.Lock()
+        self._lock, self._tower_lock = threading.Lock(), threading.Lock()
+        is_crowded = compiled.open_tower is not None and not manifest.profile.is_host
+        self._free_bytes = Placement(manifest).free_bytes() if is_crowded else None
+        """What the weights and the cache leave on each device, if a tower may have to take from the cache."""
         self._inbox: deque[list[Command]] = deque()
         self._local = threading.local()
         self._thread: threading.Thread | None = None
@@ -118,6 +122,8 @@ class Engine:
 
     def submit(self, request: Request, listener: Listener) -> Handle:
         checks.check_request(request, self.manifest, self.max_context)
+        if request.images is not None and self._loop.runner.tower is None:
+            raise ValueError("A request with images needs the tower. Call load_tower first.")
         seed = request.sampling.seed
         task = RequestTask(request, listener, self._seeds.getrandbits(64) if seed is None else seed)
         self._start(task)
@@ -169,6 +175,21 @@ class Engine:
             self.manifest = new
 
         self._call(replace)
+
+    def load_tower(self) -> TowerInfo:
+        """Load the model's image tower, unless that is done. On a GPU, the cache gives up the memory that it needs."""
+        runner = self._loop.runner
+        assert runner.open_tower is not None
+        with self._tower_lock:
+            tower = runner.open_tower().manifest
+            if runner.tower is None:
+                pool = self._pool
+                if self._free_bytes is not None:
+                    pool = pool_beside_tower(runner.compiled, pool, tower, self._free_bytes)
+                self._call(lambda: self._loop.load_tower(pool))
+                self._pool, self.max_context = pool, pool.max_context
+        assert tower.tower is not None
+        return tower.tower
 
     def follow(self, leader: Connection, with_adapter_slots: Callable[[int, int], CompiledSpec]) -> None:
         """Run the steps that the first of several hosts schedules, until it has no more."""

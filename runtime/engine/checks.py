@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.runtime.prompt_images import PromptImages
 from tomlm.runtime.request import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Adapter, Probe, Request
 
 
@@ -36,6 +37,8 @@ def check_request(request: Request, manifest: Manifest, max_context: int) -> Non
     what = f"The prompt's {len(prompt):,} tokens and {request.max_new_tokens:,} new ones"
     _check_length(len(prompt) + request.max_new_tokens, what, manifest, max_context)
     _check_adapter(request.adapter, manifest)
+    if request.images is not None and request.images.sees_whole_tiles:
+        _check_spans(request.images, len(prompt), manifest)
 
 
 def check_probe(probe: Probe, manifest: Manifest, max_context: int) -> None:
@@ -72,6 +75,19 @@ def _check_length(length: int, what: str, manifest: Manifest, max_context: int) 
             f"{what} make {length:,}, which need {needed:,} bytes of cache, and the pool holds a context of "
             f"{max_context:,}. Shorten or crop the prompt, ask for fewer tokens, or raise --kv-memory."
         )
+
+
+def _check_spans(images: PromptImages, prompt_tokens: int, manifest: Manifest) -> None:
+    """Tokens that see each other have to run in one step, and before the step in which samples fork."""
+    longest = max(len(tile.span) for tile in images.tiles)
+    step_tokens = max(bucket.tokens for bucket in manifest.buckets if bucket.phase == "prefill")
+    if longest > step_tokens:
+        raise TomlmError(
+            f"An image's {longest:,} tokens attend to each other, so they must fit one step, which holds "
+            f"{step_tokens:,}. Raise --max-step-tokens."
+        )
+    if images.tiles[-1].span.stop == prompt_tokens:
+        raise TomlmError("The prompt ends with an image whose tokens attend to each other. Put some text after it.")
 
 
 def _check_adapter(adapter: Adapter | None, manifest: Manifest) -> None:

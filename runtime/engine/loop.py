@@ -9,6 +9,7 @@ from tomlm.runtime.engine.tasks import Task
 from tomlm.runtime.execute.logit_edits import GrammarMasks
 from tomlm.runtime.execute.results import Reading
 from tomlm.runtime.execute.runner import ModelRunner, PendingStep
+from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.scheduler import Scheduler
 from tomlm.runtime.schedule.step import ScheduledStep
 from tomlm.runtime.schedule.work import WorkItem
@@ -60,6 +61,18 @@ class Loop:
     def abort_all(self, error: Exception | None = None) -> None:
         for task in dict.fromkeys(self._tasks.values()):
             self.abort(task, error)
+
+    def load_tower(self, pool: PoolSize) -> None:
+        """Load the image tower beside a cache of this size. If that is a new size, sequences are prefilled again."""
+        if any(item.max_length > pool.max_context for item in self._tasks):
+            raise TomlmError(
+                f"The image tower leaves room for a context of {pool.max_context:,} tokens, and a running request may "
+                "need more. Send the image again once that has ended."
+            )
+        if pool.pages != self.runner.pages:
+            self._collect()
+            self.scheduler.restart(pool.pages)
+        self.runner.load_tower(pool.pages)
 
     def turn(self) -> None:
         """Launch the next step, and collect the one before it."""

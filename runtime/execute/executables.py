@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 import jax
 
 from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.runtime.execute import count_table, in_place, step
 from tomlm.runtime.execute.cache_misses import calling_on_miss
 from tomlm.runtime.execute.placement import Placement, Progress
@@ -25,6 +26,7 @@ class Executables:
     | Key                  | Program                                 |
     |----------------------|-----------------------------------------|
     | A `Bucket`           | A step                                  |
+    | `("images", bucket)` | A prefill that holds placeholders       |
     | `"read"`             | Log-probs from hidden states            |
     | `("copy", group)`    | Copies a page of a cache group          |
     | `"load adapter"`     | Fills an adapter slot                   |
@@ -53,6 +55,18 @@ class Executables:
         for bucket in manifest.buckets:
             description = f"{bucket.phase} for {bucket.tokens} {'token' if bucket.tokens == 1 else 'tokens'}"
             add(bucket, description, step.lower_step, compiled, bucket, pages, placement, vocab)
+            if bucket.phase == "prefill" and IMAGE_PREFILL in manifest.programs:
+                with_images = functools.partial(step.lower_step, with_images=True)
+                add(
+                    ("images", bucket),
+                    f"{description} with images",
+                    with_images,
+                    compiled,
+                    bucket,
+                    pages,
+                    placement,
+                    vocab,
+                )
             add(("count", bucket.sequences), "penalties", count_table.lower_update, placement, bucket.sequences, vocab)
         add("read", "log-probs", step.lower_read, compiled, placement, vocab)
         for group in range(len(manifest.cache_groups)):
@@ -76,7 +90,9 @@ class Executables:
     def compile_all(self, threads: int, reads: bool) -> None:
         """Tracing holds the interpreter's lock and compiling does not, so one thread traces while others compile."""
         self["load counts"]  # The first compilation on a GPU checks its graphs, so a small one goes first and alone.
-        keys = [key for key in self._recipes if key not in self._compiled and (reads or key != "read")]
+        # Programs for images wait for the first image, which may never come.
+        left_out = {("images", bucket) for bucket in self._placement.manifest.buckets} | (set() if reads else {"read"})
+        keys = [key for key in self._recipes if key not in self._compiled and key not in left_out]
         with concurrent.futures.ThreadPoolExecutor(threads, "tomlm-compile") as pool:
             futures = {}
             missed: set[Hashable] = set()

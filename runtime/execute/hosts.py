@@ -127,6 +127,10 @@ class LeadingRunner(ModelRunner):
         self._followers.send("replace_functions", compiled.manifest.adapter_slots, compiled.manifest.adapter_rank)
         super().replace_functions(compiled)
 
+    def load_tower(self, pages: tuple[int, ...]) -> None:
+        self._followers.send("load_tower", pages)
+        super().load_tower(pages)
+
     def can_retry(self, error: Exception) -> bool:
         """Every host meets a fault that a safer program would avoid. Any other leaves them out of step for good."""
         if super().can_retry(error):
@@ -163,6 +167,8 @@ def follow(leader: Connection, runner: ModelRunner, with_adapter_slots: Callable
                     runner.warm_up(*arguments)
                 case "replace_functions":
                     runner.replace_functions(with_adapter_slots(*arguments))
+                case "load_tower":
+                    runner.load_tower(*arguments)
                 case "reset":
                     launched.clear()
                     runner.reset(*arguments)

@@ -1,18 +1,24 @@
 """Shares a device's memory between the weights, a step's scratch and the KV cache."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
+from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.programs import Counts
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.backends import XLA
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.schedule.cache.sizing import PoolSize, size_pool
+
+logger = logging.getLogger(__name__)
 
 ACTIVATIONS_SHARE = 1 / 8
 """The most of what the weights leave on a GPU that is set aside for one step's activations."""
@@ -43,6 +49,28 @@ def size_pools(models: Sequence[Manifest], kv_memory: int | None = None, free: i
         dataclasses.replace(size_pool(model, budget * need // sum(needs)), max_step_tokens=step_tokens)
         for model, need in zip(models, needs, strict=True)
     ]
+
+
+def pool_beside_tower(model: CompiledSpec, pool: PoolSize, tower: Manifest, free: int) -> PoolSize:
+    """The pool that leaves room for an image tower. `free` is what the model and its present pool leave on a device."""
+    assert tower.tower is not None
+    manifest, buckets = model.manifest, tower.tower.buckets
+    largest_tile = next((bucket for bucket in buckets if bucket.rows >= pool.max_context), buckets[-1])
+    largest_step = Counts(tokens=max(bucket.tokens for bucket in manifest.buckets))
+    rows = manifest.programs[IMAGE_PREFILL].inputs["image_rows"].abstract(largest_step)
+    step_scratch = scratch_bytes(manifest) + rows.size * rows.dtype.itemsize
+    tower_scratch = largest_tile.tokens * _activation_bytes_per_token(tower)
+    shortfall = tower.weight_bytes_per_device + max(step_scratch, tower_scratch) - free
+    if shortfall <= 0:
+        return pool
+    budget = manifest.profile.cache_budget(pool.bytes - shortfall)
+    if model.fixed_pages is not None:
+        raise TomlmError(
+            f"The image tower needs {shortfall:,} bytes more than the artifact's cache leaves. "
+            f"Use --relower, or compile it with --kv-memory {budget}."
+        )
+    logger.info("The cache shrinks from %s to %s bytes, for the image tower.", f"{pool.bytes:,}", f"{budget:,}")
+    return dataclasses.replace(size_pool(manifest, budget), max_step_tokens=pool.max_step_tokens)
 
 
 def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:

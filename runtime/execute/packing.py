@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,20 +31,44 @@ class InputSource:
     """Whether the input goes up by one with each token, so that the device must advance it during a burst."""
 
 
+def _positions(chunk: Chunk) -> Iterable[int]:
+    images = chunk.item.images
+    return images.positions(chunk.start, chunk.stop)[:, 0] if images else range(chunk.start, chunk.stop)
+
+
+def _grid_positions(chunk: Chunk) -> Iterable[Sequence[int]]:
+    images = chunk.item.images
+    return images.positions(chunk.start, chunk.stop) if images else [(slot,) * 3 for slot in _positions(chunk)]
+
+
+def _last_visible(chunk: Chunk) -> Iterable[int]:
+    images = chunk.item.images
+    return images.last_visible(chunk.start, chunk.stop) if images else range(chunk.start, chunk.stop)
+
+
+def _is_placeholder(chunk: Chunk) -> Iterable[int]:
+    images = chunk.item.images
+    return images.is_placeholder(chunk.start, chunk.stop) if images else [0] * len(chunk.tokens)
+
+
+def _for_each_token(of_chunk: Callable[[Chunk], Iterable[Any]]) -> Callable[[list[Chunk]], list[Any]]:
+    return lambda chunks: [value for chunk in chunks for value in of_chunk(chunk)]
+
+
 INPUT_SOURCES = {
     "tokens": InputSource(lambda chunks: [token for chunk in chunks for token in chunk.tokens]),
     "offsets": InputSource(lambda chunks: [0, *itertools.accumulate([len(chunk.tokens) for chunk in chunks])], None),
     "lengths": InputSource(lambda chunks: [chunk.stop for chunk in chunks], counts_tokens=True),
     "total_lengths": InputSource(lambda chunks: [chunk.total_length for chunk in chunks], counts_tokens=True),
-    "positions": InputSource(
-        lambda chunks: [position for chunk in chunks for position in range(chunk.start, chunk.stop)], counts_tokens=True
-    ),
-    "last_visible": InputSource(
-        lambda chunks: [slot for chunk in chunks for slot in range(chunk.start, chunk.stop)], counts_tokens=True
-    ),
+    "positions": InputSource(_for_each_token(_positions), counts_tokens=True),
+    "grid_positions": InputSource(_for_each_token(_grid_positions)),
+    "last_visible": InputSource(_for_each_token(_last_visible), counts_tokens=True),
+    "is_placeholder": InputSource(_for_each_token(_is_placeholder)),
     "adapter_slots": InputSource(lambda chunks: [chunk.adapter_slot for chunk in chunks], NO_SLOT),
 }
 """A new input of the prefill or decode program needs its port and one entry here. Block tables are kept apart."""
+IMAGE_ROWS = "image_rows"
+"""The one input that is too large for the buffer, and is sent beside it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +81,10 @@ class BufferLayout:
     bursts: bool
 
     @classmethod
-    def of(cls, manifest: Manifest, bucket: Bucket) -> "BufferLayout":
-        inputs = manifest.programs[bucket.phase].abstract_inputs(bucket.counts)
+    def of(cls, manifest: Manifest, bucket: Bucket, program: str | None = None) -> "BufferLayout":
+        """By default, the `program` is the one that the bucket's phase names."""
+        inputs = manifest.programs[program or bucket.phase].abstract_inputs(bucket.counts)
+        inputs.pop(IMAGE_ROWS, None)
         known = {*INPUT_SOURCES, *map(block_table, range(len(manifest.cache_groups)))}
         for name, array in inputs.items():
             if name not in known or array.dtype.itemsize != 4:
@@ -87,8 +113,8 @@ class BufferLayout:
 class StepBuffer:
     """A bucket's buffer on the host. It is filled again for each step, but for the block tables that are unchanged."""
 
-    def __init__(self, manifest: Manifest, bucket: Bucket) -> None:
-        self._layout = BufferLayout.of(manifest, bucket)
+    def __init__(self, manifest: Manifest, bucket: Bucket, program: str | None = None) -> None:
+        self._layout = BufferLayout.of(manifest, bucket, program)
         self._buffer = np.zeros(self._layout.size, np.int32)
         self._fields = self._layout.views(self._buffer)
         self._inputs = [(self._fields[name], source) for name, source in INPUT_SOURCES.items() if name in self._fields]

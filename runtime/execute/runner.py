@@ -1,8 +1,10 @@
 """Holds one model's arrays on the devices, and runs the steps that a scheduler plans."""
 
 import dataclasses
+import functools
 import os
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 
 from tomlm.core.contract.compiled import Adapters, Arrays, CompiledSpec
 from tomlm.core.contract.manifest import Bucket
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.kernels import graphs
 from tomlm.core.kernels.sampling import LogitEdits
 from tomlm.runtime.execute import count_table
@@ -19,6 +22,7 @@ from tomlm.runtime.execute.packing import StepBuffer
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.results import Reading, Sampled, unpack_tokens, unpack_top
 from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
+from tomlm.runtime.execute.tower import TowerRunner
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.step import CountUpdates, ScheduledStep
 from tomlm.runtime.schedule.work import WorkItem
@@ -46,7 +50,9 @@ class ModelRunner:
         self._count_table: Any = None
         self._edits: dict[int, LogitEdits] = {}
         """By number of rows: masks and biases that change nothing, and the array that takes each step's counts."""
-        self._buffers: dict[Bucket, deque[StepBuffer]] = {}
+        self._buffers: dict[Hashable, deque[StepBuffer]] = {}
+        self.open_tower = functools.cache(compiled.open_tower) if compiled.open_tower else None
+        self.tower: TowerRunner | None = None
         self._is_cache_empty = True
         self._retired_programs = 0
         self._weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
@@ -61,6 +67,14 @@ class ModelRunner:
         """Take other functions for the same weights and cache. The adapter slots start empty."""
         self._retired_programs = self.compilations
         self._use_functions(compiled)
+
+    def load_tower(self, pages: tuple[int, ...]) -> None:
+        """Load the image tower's weights. If that needs a cache with other `pages`, the present one is dropped."""
+        if pages != self.pages:
+            self.pages = pages
+            self.reset(recompile=True)  # The cache's size is part of each program.
+        assert self.open_tower is not None
+        self.tower = TowerRunner(self.open_tower(), self._progress)
 
     def can_retry(self, error: Exception) -> bool:
         """Whether a step that failed with this error may succeed once its program is compiled in a safer way."""
@@ -79,6 +93,8 @@ class ModelRunner:
         if recompile:
             self._retired_programs = self.compilations
             self._start_programs()
+            if self.tower is not None:
+                self.tower.forget_programs()
 
     def warm_up(self, reads: bool = True) -> None:
         """Compile every program, in parallel if the cache is still empty."""
@@ -93,7 +109,7 @@ class ModelRunner:
             self._edits_for(bucket.sequences)
 
     def is_compiled(self, step: ScheduledStep) -> bool:
-        return step.bucket in self._programs
+        return self._program_key(step) in self._programs
 
     def launch(self, step: ScheduledStep, grammar_masks: GrammarMasks) -> PendingStep:
         """Hand a step to the device, and return at once."""
@@ -108,9 +124,12 @@ class ModelRunner:
         if step.count_updates is not None:
             self._update_counts(step.count_updates, step.bucket.sequences)
         edits = with_host_edits(self._edits_for(step.bucket.sequences), step, grammar_masks)
-        buffer = self._next_buffer(step.bucket).pack(step)
-        self._cache, self._last_tokens, results, outputs = self._programs[step.bucket](
-            self._leaves, self._cache, self._last_tokens, buffer, edits
+        key, image_rows = self._program_key(step), []
+        if key is not step.bucket and self.tower is not None:
+            image_rows.append(self._placement.put(self.tower.rows_for(step.chunks, step.bucket.tokens)))
+        buffer = self._next_buffer(key, step.bucket, IMAGE_PREFILL if image_rows else None).pack(step)
+        self._cache, self._last_tokens, results, outputs = self._programs[key](
+            self._leaves, self._cache, self._last_tokens, buffer, edits, *image_rows
         )
         results.copy_to_host_async()
         return PendingStep(step, results, outputs)
@@ -161,11 +180,16 @@ class ModelRunner:
     def _zeros(self, like: jax.ShapeDtypeStruct) -> Any:
         return self._placement.put(np.zeros(like.shape, like.dtype))
 
-    def _next_buffer(self, bucket: Bucket) -> StepBuffer:
+    def _program_key(self, step: ScheduledStep) -> Hashable:
+        may_have_images = self.tower is not None and step.bucket.phase == "prefill"
+        has_images = may_have_images and any(chunk.has_images for chunk in step.chunks)
+        return ("images", step.bucket) if has_images else step.bucket
+
+    def _next_buffer(self, key: Hashable, bucket: Bucket, program: str | None) -> StepBuffer:
         """Two buffers take turns, because the device may still be reading the one that the last step was given."""
-        buffers = self._buffers.get(bucket)
+        buffers = self._buffers.get(key)
         if buffers is None:
-            buffers = self._buffers[bucket] = deque(StepBuffer(self.compiled.manifest, bucket) for _ in range(2))
+            buffers = self._buffers[key] = deque(StepBuffer(self.compiled.manifest, bucket, program) for _ in range(2))
         buffers.rotate()
         return buffers[0]
 

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec, Weights
-from tomlm.core.contract.manifest import Bucket, Phase
+from tomlm.core.contract.manifest import Bucket
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.kernels.sampling import SETTINGS, LogitEdits, Sampler
 from tomlm.runtime.execute.logit_edits import abstract_edits
-from tomlm.runtime.execute.packing import INPUT_SOURCES, BufferLayout
+from tomlm.runtime.execute.packing import IMAGE_ROWS, INPUT_SOURCES, BufferLayout
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 from tomlm.runtime.schedule.policy import MAX_BURST
@@ -46,17 +47,27 @@ def resolve_in_flight(tokens: Int[Array, "*shape"], last_tokens: Int[Array, " mo
 
 
 def lower_step(
-    compiled: CompiledSpec, bucket: Bucket, pages: tuple[int, ...], placement: Placement, vocab: int | None = None
+    compiled: CompiledSpec,
+    bucket: Bucket,
+    pages: tuple[int, ...],
+    placement: Placement,
+    vocab: int | None = None,
+    with_images: bool = False,
 ) -> jax.stages.Lowered:
     """Lower the forward pass, the head and the sampler for one bucket. Compile the result with `placement.compile`."""
     vocab = vocab or compiled.manifest.vocab_size
     closure, leaves = _close_over(compiled, placement, vocab)
-    layout = BufferLayout.of(compiled.manifest, bucket)
+    program = IMAGE_PREFILL if with_images else bucket.phase
+    layout = BufferLayout.of(compiled.manifest, bucket, program)
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
     edits = abstract_edits(placement, bucket.sequences, vocab)
     # JAX keeps a function's programs as long as the function lives, so each gets its own, which ends with the model.
-    step = jax.jit(functools.partial(_step, closure, bucket.phase, layout), donate_argnames=("cache", "last_tokens"))
-    return placement.lower(step, leaves, cache, abstract_last_tokens(placement), buffer, edits)
+    step = jax.jit(functools.partial(_step, closure, program, layout), donate_argnames=("cache", "last_tokens"))
+    arguments = [leaves, cache, abstract_last_tokens(placement), buffer, edits]
+    if with_images:
+        rows = compiled.manifest.programs[program].abstract_inputs(bucket.counts)[IMAGE_ROWS]
+        arguments.append(placement.abstract(rows.shape, rows.dtype))
+    return placement.lower(step, *arguments)
 
 
 def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.stages.Lowered:
@@ -75,26 +86,27 @@ def _close_over(compiled: CompiledSpec, placement: Placement, vocab: int) -> tup
 
 def _step(
     closure: _Closure,
-    phase: Phase,
+    program: str,
     layout: BufferLayout,
     leaves: list[Array],
     cache: Cache,
     last_tokens: Int[Array, " most"],
     buffer: Int[Array, " size"],
     edits: LogitEdits,
+    image_rows: Float[Array, "tokens features hidden"] | None = None,
 ) -> tuple[Cache, Int[Array, " most"], Int[Array, "rows results"], Arrays]:
     """Return the new cache and last tokens, the sampler's results, and the program's outputs."""
     weights, adapters = jax.tree.unflatten(closure.tree, leaves)
-    fields = layout.views(buffer)
+    fields = layout.views(buffer) | {IMAGE_ROWS: image_rows}
     live = fields["live_rows"][0]
     counters = [name for name, source in INPUT_SOURCES.items() if source.counts_tokens and name in fields]
 
     def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Arrays, Cache]:
         """Run the step as it would be after `ahead` more tokens."""
-        inputs = {name: fields[name] for name in closure.compiled.manifest.programs[phase].inputs}
+        inputs = {name: fields[name] for name in closure.compiled.manifest.programs[program].inputs}
         inputs["tokens"] = jnp.maximum(tokens, 0)  # A row that failed runs on until the host hears of it.
         inputs |= {name: fields[name] + ahead for name in counters}
-        outputs, cache = closure.compiled.functions[phase](weights, adapters, cache, inputs)
+        outputs, cache = closure.compiled.functions[program](weights, adapters, cache, inputs)
         logits = closure.logits(weights, outputs["hidden"][fields["row_tokens"]], live)
         settings = fields["settings"] + ahead * np.array([[name == "position" for name in SETTINGS]], np.int32)
         return closure.sampler.sample(logits, settings, edits, live), outputs, cache
@@ -105,7 +117,7 @@ def _step(
         results, cache = _burst(run, tokens, cache, fields)
     else:
         results, outputs, cache = run(tokens, cache, 0)
-    if phase == "decode":  # Only reads need the final hidden states, and a step with reads is a prefill.
+    if program == "decode":  # Only reads need the final hidden states, and a step with reads is a prefill.
         outputs = {name: array for name, array in outputs.items() if name != "hidden"}
     return cache, jnp.pad(results[:, 0], (0, len(last_tokens) - len(results))), results, outputs
 

@@ -32,7 +32,7 @@ class Parrot:
     together = contextlib.nullcontext
 
     def __init__(self, tokenizer):
-        self.manifest = types.SimpleNamespace(stop_ids=(EOS,), vocab_size=tokenizer.size)
+        self.manifest = types.SimpleNamespace(stop_ids=(EOS,), vocab_size=tokenizer.size, programs={})
         self.prompts, self._tokenizer, self._is_rambling = [], tokenizer, False
 
     def submit(self, request, listener):

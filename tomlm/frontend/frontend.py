@@ -6,15 +6,26 @@ import os
 import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tomlm.chat.style import ChatStyle
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.tower import IMAGE_PREFILL, TowerInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.frontend.long_text import encode_within
-from tomlm.frontend.prompts import RAW_NEW_TOKENS, Prompt, as_ids, fit_to_context, has_image, is_chat, render_unfinished
+from tomlm.frontend.prompts import (
+    RAW_NEW_TOKENS,
+    ContextLengthError,
+    ImagesTooLongError,
+    Prompt,
+    as_ids,
+    fit_to_context,
+    has_images,
+    is_chat,
+    render_unfinished,
+)
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
 from tomlm.options import LoadOptions, RequestOptions
@@ -23,6 +34,9 @@ from tomlm.runtime.request import Adapter, Request, Sampling
 from tomlm.text.grammar import Grammars
 from tomlm.text.template import ChatTemplate, Message
 from tomlm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tomlm.frontend.image_parts import ChatImages
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -65,8 +79,12 @@ class Frontend:
         style: ChatStyle | None = None,
     ) -> PreparedRequest:
         refuse_forked_child()
-        if is_chat(messages) and any(map(has_image, messages)):
-            self.require_image_tower()
+        images = None
+        if is_chat(messages) and has_images(messages):
+            from tomlm.frontend.image_parts import ChatImages, without_pixels  # Text alone never imports Pillow.
+
+            tower = self.require_image_tower()
+            images, messages = ChatImages.read(messages, tower, self.engine.max_context), without_pixels(messages)
         if options.system is not None and is_chat(messages):
             if messages[0].get("role") == "system":
                 raise TomlmError("The chat already starts with a system message. Leave out the system option.")
@@ -79,6 +97,8 @@ class Frontend:
 
         is_unfinished = options.continue_final_message and is_chat(messages)
         text = render_unfinished(render, messages) if is_unfinished else render(messages)
+        if images is not None:
+            return self._prepare_with_images(text, images, options)
         ids = self.encode(text, add_special_tokens=False, may_crop=options.crop_prompt)
         return self._prepare_ids(ids, options, self.engine.max_context)
 
@@ -156,9 +176,15 @@ class Frontend:
             )
         return self._text.tokenizer
 
-    def require_image_tower(self) -> None:
-        """Every image is refused here, whatever brought it, since no spec describes a tower."""
-        raise TomlmError(f"{self.name} has no image tower, so it reads only text. Remove the image.")
+    @property
+    def has_image_tower(self) -> bool:
+        return IMAGE_PREFILL in self.manifest.programs
+
+    def require_image_tower(self) -> TowerInfo:
+        """The model's tower, which is loaded by the first call."""
+        if not self.has_image_tower:
+            raise TomlmError(f"{self.name} has no image tower, so it reads only text. Remove the image.")
+        return self.engine.load_tower()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -181,6 +207,15 @@ class Frontend:
     @functools.cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
+
+    def _prepare_with_images(self, text: str, images: "ChatImages", options: RequestOptions) -> PreparedRequest:
+        try:
+            ids = self.encode(images.written_into(text), add_special_tokens=False)
+            request = self._prepare_ids(ids, options.replace(crop_prompt=None), self.engine.max_context).request
+        except ContextLengthError as error:
+            raise ImagesTooLongError(error) from None
+        placed = images.placed_in(ids, self.tokenizer, self.manifest)
+        return PreparedRequest(dataclasses.replace(request, images=placed), options)
 
     def _prepare_ids(self, ids: Sequence[int], options: RequestOptions, default_new_tokens: int) -> PreparedRequest:
         refuse_forked_child()

@@ -45,15 +45,42 @@ class ContextLengthError(TomlmError):
         )
 
 
+class ImagesTooLongError(ContextLengthError):
+    """The same fault in a prompt with images, which is never cropped."""
+
+    def __init__(self, error: ContextLengthError) -> None:
+        super().__init__(error.prompt_ids, error.new_tokens, error.limit)
+        self.prompt_tokens, self._cause = error.prompt_tokens, error.cause
+
+    @property
+    def cause(self) -> str:
+        return self._cause
+
+    def __str__(self) -> str:
+        return f"{self.cause} Send fewer images or less text, or lower max_new_tokens: crop_prompt can't cut images."
+
+
 def is_chat(prompt: object) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def has_image(message: object) -> bool:
+def content_parts(message: object) -> Sequence[Any]:
+    """A message's content, if that is a list of parts."""
     parts = message.get("content") if isinstance(message, Mapping) else None
-    if not isinstance(parts, list | tuple):
-        return False
-    return any(isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS for part in parts)
+    return parts if isinstance(parts, list | tuple) else ()
+
+
+def is_image(part: object) -> bool:
+    """Whether a part of a message is an image. Video and audio are refused."""
+    kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+    for medium in ("video", "audio"):
+        if medium in kind:
+            raise TomlmError(f"A message holds {medium}, and only text and images are supported. Remove it.")
+    return kind in IMAGE_PARTS
+
+
+def has_images(messages: Sequence[Message]) -> bool:
+    return sum(is_image(part) for message in messages for part in content_parts(message)) > 0
 
 
 def render_unfinished(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:

@@ -6,7 +6,6 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from tomlm.frontend import ContextLengthError, Frontend
-from tomlm.frontend.long_text import LongTextError
 from tomlm.options.request import Count
 from tomlm.serve.protocol import logprobs
 from tomlm.serve.protocol.bodies import Body, Many
@@ -79,9 +78,9 @@ def chat_prompt_ids(chat: Json, open_chat: OpenChat) -> Sequence[int]:
     """The tokens that a chat would start from. Clients count them to learn whether it fits, so it need not."""
     try:
         return open_chat(chat).prompt_ids
-    except LongTextError:
-        raise
     except ContextLengthError as error:
+        if not error.prompt_ids:  # It is so long that it was never tokenised.
+            raise
         return error.prompt_ids
 
 
