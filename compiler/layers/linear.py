@@ -21,7 +21,9 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens inputs"], step: StepContext) -> Float[Array, "tokens outputs"]:
         """The result is float32."""
-        y = step.devices.kernels.linear(x, self.matrix.get_value(), step.batch.live)
+        matrix = self.matrix.get_value()
+        inputs = step.devices.inputs_of(matrix, x, is_split=self.slot.input_units > 0)
+        y = step.devices.kernels.linear(inputs, matrix, step.batch.live)
         if self.slot.parts[0].role in step.adapters:
             y += jnp.concatenate([self._adapt(x, part, step) for part in self.slot.parts], axis=-1)
         if self.slot.input_units:

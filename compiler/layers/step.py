@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.compiler.layers.weight import Part
 from tomlm.core.contract.compiled import Adapters
+from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.profile import DeviceProfile, profile_of
@@ -41,6 +42,13 @@ class Devices:
             return x
         total: Array = jax.lax.psum(x.astype(self.kernels.activation_dtype), sharded)
         return total.astype(x.dtype)
+
+    def inputs_of(self, matrix: Matrix, x: Array, is_split: bool) -> Array:
+        """What a device multiplies by its share of a matrix. Its share of ordered columns reads every device's `x`."""
+        if self.tp == 1 or not is_split or matrix.order is None:
+            return x
+        whole: Array = jax.lax.all_gather(x, "tp", axis=1, tiled=True)
+        return whole
 
     def units_here(self, units: int) -> int:
         """How many of these heads or channels one device holds. With too few to go round, it holds a copy of one."""

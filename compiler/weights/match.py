@@ -17,7 +17,8 @@ from tomlm.core.errors import did_you_mean
 from tomlm.core.formats.published import Packing, Stored
 from tomlm.core.formats.stores import Header
 
-WEIGHT_ENDINGS, BIAS_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks"), (".bias", "_bias")
+WEIGHT_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks", ".qweight", ".weight_packed")
+BIAS_ENDINGS = (".bias", "_bias")
 IGNORED_EVERYWHERE = ("*.inv_freq",)
 WRAPPER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 """A decoder that transformers took out of a multimodal model is saved under the names that it had there."""
@@ -111,7 +112,7 @@ class Matcher:
                     result.misshapen.append(Problem(candidate.entry.name.origin, str(error)))
                     continue
                 parts.append(stored)
-                used.update(tensor.scales for tensor in stored.tensors if tensor.scales)
+                used.update(name for tensor in stored.tensors for name in tensor.companions)
             if len(parts) == len(request.slot.parts):
                 result.parts[request.name] = parts
         result.unused = self._not_ignored(headers.keys() - used, packing, wrappers)
@@ -179,10 +180,10 @@ def _stored_part(
     shape = tuple(rest) if "{expert}" in candidate.modules[0] and slot.experts else (first // len(names), *rest)
     # Flax kernels are always [in, out].
     transposed = bool(slot.inputs) and (candidate.entry.transposed or names[0].endswith(".kernel"))
-    transposed &= tensors[0].packing.keeps_transposition
+    transposed &= tensors[0].keeps_transposition
     expected = _swap_last_axes(shape) if transposed else shape
     for tensor in tensors:
-        if tensor.shape != expected and (tensor.scales or not _regroups(tensor.shape, expected)):
+        if tensor.shape != expected and (tensor.encoding != "plain" or not _regroups(tensor.shape, expected)):
             is_flipped = tensor.shape == _swap_last_axes(expected)
             repair = (
                 f"Set transposed = {str(not transposed).lower()}."

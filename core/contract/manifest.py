@@ -5,12 +5,14 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.record import Record
 from tomlm.core.contract.tower import TowerInfo
 from tomlm.core.formats.encodings import Encoding
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.formats.selection import select
 from tomlm.core.kernels.choice import KernelChoice
 from tomlm.core.kernels.profile import DeviceProfile, Residence, profile_of
 
@@ -68,6 +70,9 @@ class Split(Record):
     over: Literal["tp", "ep"]
     parts: tuple[tuple[int, int], ...]
 
+    def indices(self, index: int, devices: int) -> np.ndarray:
+        return np.concatenate([np.arange(run.start, run.stop) for run in self.ranges(index, devices)])
+
     def ranges(self, index: int, devices: int) -> list[range]:
         """What device `index` of `devices` holds."""
         shares, start = [], 0
@@ -92,17 +97,15 @@ class WeightInfo(Record):
     """Where it is kept between uses. Only a stack of experts is ever off the device."""
 
     def abstract(self) -> Matrix | jax.ShapeDtypeStruct:
-        return self.share(tp=1, ep=1)
+        if self.encoding is None:
+            return jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return Matrix.abstract(self.shape, self.dtype, self.encoding, self.group)
 
     def share(self, tp: int, ep: int) -> Matrix | jax.ShapeDtypeStruct:
         """The form of one device's share."""
-        shape = list(self.shape)
-        for split in self.splits:
-            shape[split.axis] = sum(map(len, split.ranges(0, tp if split.over == "tp" else ep)))
-        if self.encoding is None:
-            return jax.ShapeDtypeStruct(shape, self.dtype)
-        group = shape[-1] if self.group == self.shape[-1] else self.group  # One scale a row stays one scale a row.
-        return Matrix.abstract(tuple(shape), self.dtype, self.encoding, group)
+        selection = {split.axis: split.indices(0, tp if split.over == "tp" else ep) for split in self.splits}
+        share: Matrix | jax.ShapeDtypeStruct = select(self.abstract(), selection)
+        return share
 
     @property
     def nbytes(self) -> int:

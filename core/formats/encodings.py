@@ -1,10 +1,11 @@
-"""The packed encodings of a weight: how each stores its numbers, reads them back and rounds to them.
+"""The encodings of a weight in memory.
 
-A weight is `value * scale`, with one scale for each group of inputs in a row. To add an encoding, add its class here,
-and its name to `Encoding` and `CODECS`. The XLA kernels then serve it, and a faster kernel declines it until that
-kernel learns to unpack it. `--quantize` offers the encodings that `core/options.py` lists.
+Four have names of their own, and a class here that stores their numbers, reads them back and rounds to them. In each,
+a weight is `value * scale`, with one scale for each group of inputs in a row. `--quantize` offers those that
+`core/options.py` lists. `Affine` holds what else is published, and `Mixed` joins rows of several encodings.
 """
 
+import dataclasses
 import math
 from typing import Any, ClassVar, Literal
 
@@ -14,9 +15,32 @@ from jax.typing import DTypeLike
 from jaxtyping import Float32
 
 from tomlm.core.formats import rounding
+from tomlm.core.formats.affine import Affine
 
-Encoding = Literal["plain", "int8", "int4", "fp8", "fp4"]
+NamedEncoding = Literal["plain", "int8", "int4", "fp8", "fp4"]
 """`plain` is float32 or bfloat16, with no scales."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """Neighbouring rows of a matrix that are encoded alike."""
+
+    rows: int
+    encoding: NamedEncoding | Affine
+    group: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixed:
+    """The encoding of a fused map whose parts came packed in different ways. Each band is multiplied on its own."""
+
+    bands: tuple[Band, ...]
+
+    def __str__(self) -> str:
+        return "+".join(str(band.encoding) for band in self.bands)
+
+
+Encoding = NamedEncoding | Affine | Mixed
 
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.formats.encodings import CODECS, Encoding
+from tomlm.core.formats.affine import Affine
+from tomlm.core.formats.encodings import CODECS, Encoding, NamedEncoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.stores import Header, Store
 
@@ -28,24 +29,26 @@ class Stored:
 
     name: str
     shape: tuple[int, ...]
-    packing: "Packing"
-    scales: str | None = None
-    block: tuple[int, int] = (0, 0)
-    """The rows and columns that share a scale."""
+    encoding: NamedEncoding | Affine = "plain"
+    group: int = 0
+    companions: tuple[str, ...] = ()
+    """The other tensors that it is made from."""
+    repack: Callable[[Store], Matrix] | None = dataclasses.field(default=None, compare=False)
+    keeps_transposition: bool = True
+    """Whether a matrix that the model stores as `[in, out]` is still so once it is packed."""
+    order: Callable[[Store], np.ndarray | None] = dataclasses.field(default=lambda store: None, compare=False)
+    """Reads the order of its inputs, if that is not the plain one. The matrix that it gives is then ordered."""
 
     @classmethod
     def at(cls, name: str, headers: Mapping[str, Header], packing: "Packing") -> "Stored":
         """Raises ValueError, with the reason, for a tensor that cannot be read."""
-        return packing.find(name, headers) or Packing().find_plain(name, headers[name])
-
-    @property
-    def encoding(self) -> Encoding:
-        return self.packing.encoding
+        header = headers[name]
+        if header.encoding != "plain":
+            return cls(name, header.shape, header.encoding, header.group, repack=lambda store: store.read_packed(name))
+        return packing.find(name, headers) or Packing().find_plain(name, header)
 
     def read(self, store: Store) -> np.ndarray | Matrix:
-        if self.scales is None:
-            return store.read(self.name)
-        return self.packing.repack(self, store.read(self.name), store.read(self.scales))
+        return self.repack(store) if self.repack else store.read(self.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +56,6 @@ class Packing:
     """How a checkpoint packs its matrices. This base class stands for one that packs none."""
 
     encoding: ClassVar[Encoding] = "plain"
-    keeps_transposition: ClassVar[bool] = True
-    """Whether a matrix that the model stores as `[in, out]` is still so once it is packed."""
     unused_scales: ClassVar[tuple[str, ...]] = ("*.input_scale", "*.k_scale", "*.v_scale")
     """These round activations and the cache. Both are kept more exactly here."""
 
@@ -77,10 +78,7 @@ class Packing:
             raise ValueError(
                 f"'{name}' holds {header.dtype}, and the config has no quantization_config that explains it."
             )
-        return Stored(name, header.shape, self)
-
-    def repack(self, stored: Stored, values: np.ndarray, scales: np.ndarray) -> Matrix:
-        raise NotImplementedError
+        return Stored(name, header.shape)
 
     def usual_encoding(self, inputs: int, is_expert: bool) -> tuple[Encoding, int]:
         """The encoding and group size that such a checkpoint gives a linear map inside a layer."""
@@ -92,7 +90,6 @@ class Mxfp4Packing(Packing):
     """`NAME_blocks` holds 16 bytes for each scale in `NAME_scales`. Only experts are packed."""
 
     encoding = "fp4"
-    keeps_transposition = False
 
     def find(self, name: str, headers: Mapping[str, Header]) -> Stored | None:
         if not name.endswith("_blocks"):
@@ -102,10 +99,12 @@ class Mxfp4Packing(Packing):
             raise ValueError(f"'{name}' needs its scales in '{scales}', one for each 16 bytes.")
         if not headers[name].dtype == headers[scales].dtype == np.uint8:
             raise ValueError(f"'{name}' and '{scales}' must hold bytes.")
-        return Stored(name, (*shape[:-2], shape[-2] * FP4_GROUP), self, scales, (1, FP4_GROUP))
+        shape = (*shape[:-2], shape[-2] * FP4_GROUP)
 
-    def repack(self, stored: Stored, values: np.ndarray, scales: np.ndarray) -> Matrix:
-        return Matrix(values.reshape(*stored.shape[:-1], -1), scales, stored.shape, self.encoding, FP4_GROUP)
+        def repack(store: Store) -> Matrix:
+            return Matrix.from_packed(store.read(name), shape, "fp4", FP4_GROUP, scales=store.read(scales))
+
+        return Stored(name, shape, "fp4", FP4_GROUP, (scales,), repack, keeps_transposition=False)
 
     def usual_encoding(self, inputs: int, is_expert: bool) -> tuple[Encoding, int]:
         return (self.encoding, FP4_GROUP) if is_expert else ("plain", 0)
@@ -137,14 +136,14 @@ class Fp8Packing(Packing):
             raise ValueError(f"'{scales}' holds {dtype}, but scales must be floats, or exponents in bytes.")
         *stack, rows, columns = shape
         if math.prod(stored_grid) == 1 and not self.block:
-            return Stored(name, shape, self, scales, (rows, columns))
+            return self._stored(name, shape, scales, (rows, columns))
         grids = {
             block: (*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
             for block in self._possible_blocks(shape, stored_grid)
         }
         for block, grid in grids.items():
             if _squeezed(stored_grid) == _squeezed(grid):
-                return Stored(name, shape, self, scales, block)
+                return self._stored(name, shape, scales, block)
         expected = next(iter(grids.values()))
         raise ValueError(f"'{scales}' has the shape {list(stored_grid)}, but {list(expected)} was expected.")
 
@@ -156,17 +155,22 @@ class Fp8Packing(Packing):
             return [(rows, 1)]
         return [*declared, (1, columns), (rows, columns)]
 
-    def repack(self, stored: Stored, values: np.ndarray, scales: np.ndarray) -> Matrix:
-        *stack, rows, columns = stored.shape
-        block_rows, block_columns = stored.block
-        if scales.dtype == np.uint8:  # UE8M0: the byte n stands for 2^(n - 127).
-            scales = scales.view(jnp.float8_e8m0fnu)
-        grid = (*stack, math.ceil(rows / block_rows), math.ceil(columns / block_columns))
-        # np.resize repeats a lone scale for each expert of a stack.
-        by_block = np.resize(scales.astype(np.float32), grid)
-        # Each row takes a copy of its scales, so that rows can then be cut and joined freely.
-        by_row = np.repeat(by_block, block_rows, axis=-2)[..., :rows, :]
-        return Matrix(values, by_row, stored.shape, self.encoding, min(block_columns, columns))
+    def _stored(self, name: str, shape: tuple[int, ...], scales_name: str, block: tuple[int, int]) -> Stored:
+        *stack, rows, columns = shape
+        block_rows, group = block[0], min(block[1], columns)
+
+        def repack(store: Store) -> Matrix:
+            scales = store.read(scales_name)
+            if scales.dtype == np.uint8:  # UE8M0: the byte n stands for 2^(n - 127).
+                scales = scales.view(jnp.float8_e8m0fnu)
+            grid = (*stack, math.ceil(rows / block_rows), math.ceil(columns / group))
+            # np.resize repeats a lone scale for each expert of a stack.
+            by_block = np.resize(scales.astype(np.float32), grid)
+            # Each row takes a copy of its scales, so that rows can then be cut and joined freely.
+            by_row = np.repeat(by_block, block_rows, axis=-2)[..., :rows, :]
+            return Matrix(store.read(name), by_row, shape, "fp8", group)
+
+        return Stored(name, shape, "fp8", group, (scales_name,), repack)
 
     def usual_encoding(self, inputs: int, is_expert: bool) -> tuple[Encoding, int]:
         return self.encoding, min(self.block[1], inputs) if self.block else inputs

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 
 from tomlm.core.errors import TomlmError
+from tomlm.core.formats.affine import Affine
+from tomlm.core.formats.encodings import NamedEncoding
+from tomlm.core.formats.matrix import Matrix
 
 SAMPLE_BYTES = 4096
 
@@ -20,6 +23,10 @@ class Header:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    _: dataclasses.KW_ONLY
+    encoding: NamedEncoding | Affine = "plain"
+    """For a file that packs its own tensors, what `Store.read_packed` gives. `shape` then counts weights."""
+    group: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -37,6 +44,10 @@ class Store:
     def mapped(self) -> "Store":
         """The same tensors, of which only the pages that get used are read, if the format allows that."""
         return self
+
+    def read_packed(self, name: str) -> Matrix:
+        """A tensor whose header names an encoding."""
+        raise NotImplementedError
 
     def sample(self, name: str) -> bytes:
         """A few bytes from the middle of a tensor."""

@@ -88,7 +88,7 @@ def check_kernels(kernels: Kernels, shapes: Iterable[AttentionShape], matrices: 
     A kernel for a card that is not here is checked later, when an artifact's functions first meet that card.
     """
     phases = [(shape, decoding) for shape in shapes for decoding in (True, False)]
-    matrices = list(matrices)
+    matrices = [band.without_order() for matrix in matrices for band in matrix.bands]
     if kernels.card is not None:
         trials: list[Trial] = [AttentionTrial.of(shape, decoding) for shape, decoding in phases]
         trials += [MatrixTrial.of(matrix) for matrix in matrices]

@@ -1,5 +1,6 @@
 """Bring experts that live in pinned host memory to the device, inside a step."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -33,4 +34,6 @@ def fetch_chosen(
         return filled
 
     empty = jax.tree.map(lambda leaf: jax.lax.empty((room, *leaf.shape[1:]), leaf.dtype), matrix)
-    return jax.lax.fori_loop(0, jnp.count_nonzero(sizes), fetch_one, empty), sizes[chosen]
+    fetched: Matrix = jax.lax.fori_loop(0, jnp.count_nonzero(sizes), fetch_one, empty)
+    bands = [dataclasses.replace(band, shape=(room, *band.shape[1:])) for band in fetched.bands]
+    return Matrix.of_bands(bands), sizes[chosen]

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels import registry
+from tomlm.core.kernels import host_experts, registry
 from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
 from tomlm.core.kernels.cpu import library
@@ -58,17 +58,22 @@ class Kernels(Machine):
 
     def tile(self, matrix: Matrix) -> Matrix:
         """Reorder a NumPy matrix for its kernel, once, at load. Given abstract shapes, return abstract shapes."""
-        return self._matmul(matrix)[0].tile(matrix)
+        return Matrix.of_bands([self._matmul(band)[0].tile(band) for band in matrix.bands])
 
     def embed(self, matrix: Matrix, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         """Look up rows of a matrix, in float32."""
-        return self._matmul(matrix)[0].embed(matrix, ids)
+        rows = self._matmul(matrix)[0].embed(matrix.without_order(), ids)
+        return rows if matrix.order is None else rows[:, jnp.argsort(matrix.order)]
 
     def linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]
     ) -> Float[Array, "rows outputs"]:
         """`x @ matrix.T` in float32. Rows from `live` on are padding: their results are finite and mean nothing."""
-        return self._matmul(matrix)[0].linear(x, matrix, live)
+        products = []
+        for band in matrix.bands:
+            inputs = x if band.order is None else x[:, band.order]
+            products.append(self._matmul(band)[0].linear(inputs, band.without_order(), live))
+        return jnp.concatenate(products, axis=-1)
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]
@@ -77,7 +82,16 @@ class Kernels(Machine):
 
         The results for rows left over mean nothing, and may be NaN.
         """
-        return self._matmul(matrix)[0].grouped_linear(x, matrix, sizes)
+        if host_experts.is_on_host(matrix):
+            matrix, sizes = host_experts.fetch_chosen(matrix, sizes, x.shape[0])
+        products = []
+        for band in matrix.bands:
+            inputs = x
+            if band.order is not None:
+                experts = jnp.sum(jnp.arange(x.shape[0])[:, None] >= jnp.cumsum(sizes)[None, :-1], axis=1)
+                inputs = jnp.take_along_axis(x, band.order[experts], axis=1)
+            products.append(self._matmul(band)[0].grouped_linear(inputs, band.without_order(), sizes))
+        return jnp.concatenate(products, axis=-1)
 
     def page_shapes(self, shape: AttentionShape) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The shape of one page of each array in a layer's pool."""
@@ -162,7 +176,7 @@ class Kernels(Machine):
         return self._attention(shape, decoding)[1]
 
     def linear_verdict(self, matrix: Matrix) -> Verdict:
-        """The verdict for a matrix, or for a stack of experts."""
+        """The verdict for one band of a matrix, or of a stack of experts."""
         return self._matmul(matrix)[1]
 
     def recurrence_verdict(self, key_dim: int, value_dim: int, decoding: bool) -> Verdict:
@@ -176,7 +190,7 @@ class Kernels(Machine):
 
     def explain_linear(self, matrix: Matrix) -> str:
         """Which kernel multiplies by this matrix or stack, and why if it is a fallback."""
-        return self.describe(self.linear_verdict(matrix))
+        return ", ".join(dict.fromkeys(self.describe(self.linear_verdict(band)) for band in matrix.bands))
 
     def explain_attention(self, shape: AttentionShape, decoding: bool) -> str:
         """Which kernel attends, and why if it is a fallback."""

@@ -63,10 +63,13 @@ class StoredWeights:
         expected = self._weights[name].abstract()
         if not isinstance(expected, Matrix):
             return select(self._read(name, expected), selection)
-        arrays: dict[str, Any] = {
-            part: self._read(f"{name}.{part}", shape) for part, shape in _arrays(expected).items()
-        }
-        return select(dataclasses.replace(expected, **arrays), selection)
+        bands = []
+        for prefix, band in _prefixed_bands(expected):
+            arrays: dict[str, Any] = {
+                part: self._read(f"{name}.{prefix}{part}", shape) for part, shape in band.arrays().items()
+            }
+            bands.append(dataclasses.replace(band, **arrays))
+        return select(Matrix.of_bands(bands), selection)
 
     @functools.cached_property
     def _stores(self) -> dict[str, Store]:
@@ -121,7 +124,12 @@ def _check_space(artifact: Path, unwritten: Sequence[WeightInfo]) -> None:
 def _arrays(weight: Any) -> Any:
     if not isinstance(weight, Matrix):
         return weight
-    return {"values": weight.values} | ({} if weight.scales is None else {"scales": weight.scales})
+    return {prefix + part: array for prefix, band in _prefixed_bands(weight) for part, array in band.arrays().items()}
+
+
+def _prefixed_bands(matrix: Matrix) -> list[tuple[str, Matrix]]:
+    """Each band, and what the names of its arrays begin with."""
+    return [(f"band{index}_" if index else "", band) for index, band in enumerate(matrix.bands)]
 
 
 def _is_about_us(record: logging.LogRecord) -> bool:

@@ -116,9 +116,11 @@ def _weight_copy_bytes(manifest: Manifest) -> int:
     kernels = manifest.kernels.restore()
     shares = [info.share(manifest.tp, manifest.ep) for info in manifest.weights.values()]
     unpacked = [
-        math.prod(share.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize
+        math.prod(band.shape[-2:]) * jnp.dtype(manifest.kernels.dtype).itemsize
         for share in shares
-        if isinstance(share, Matrix) and (kernels is None or kernels.linear_verdict(share).backend == XLA.name)
+        if isinstance(share, Matrix)
+        for band in share.bands
+        if kernels is None or kernels.linear_verdict(band).backend == XLA.name
     ]
     stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
     return max(unpacked + stored, default=0)

@@ -24,6 +24,9 @@ class CpuMatmul(MatmulKernel):
     over four times its row's root mean square.
     """
 
+    def obstacle(self, matrix: Matrix) -> str | None:
+        return None if tiling.format_of(matrix) in tiling.BITS else f"it cannot unpack {matrix.encoding}"
+
     def tile(self, matrix: Matrix) -> Matrix:
         return tiling.tile(matrix)
 

@@ -19,7 +19,7 @@ BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 
 
 def format_of(matrix: Matrix) -> str:
-    return matrix.values.dtype.name if matrix.encoding == "plain" else matrix.encoding
+    return matrix.values.dtype.name if matrix.encoding == "plain" else str(matrix.encoding)
 
 
 def group_of(matrix: Matrix) -> int:

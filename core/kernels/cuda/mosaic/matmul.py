@@ -32,6 +32,8 @@ def obstacle(matrix: Matrix) -> str | None:
     outputs, inputs = matrix.shape[-2:]
     if matrix.encoding == "plain" and matrix.values.dtype != jnp.bfloat16:
         return f"the weights are {matrix.values.dtype}"
+    if matrix.encoding != "plain" and matrix.encoding not in unpack.PER_WORD:
+        return f"it cannot unpack {matrix.encoding}"
     if inputs % 64 or outputs % 16:
         return f"{outputs} x {inputs} is not a whole number of 16 x 64 tiles"
     if 0 < matrix.group < inputs and (matrix.group not in (32, 64, 128) or inputs % matrix.group):
