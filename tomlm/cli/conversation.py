@@ -51,10 +51,12 @@ class Conversation:
         warms_up: bool,
     ) -> None:
         self.is_over = False
-        self._options, self._chat_format, self._as_json, self._warms_up = options, chat_format, as_json, warms_up
+        self._options = options.replace(image=None)  # Images go with the first message, and not with every one.
+        self._chat_format, self._as_json, self._warms_up = chat_format, as_json, warms_up
         self._style: ChatStyle | None = None
         self._messages: list[dict[str, Any]] = []
-        self._images: list[Path] = []
+        self._images = [_read_image(path) for path in options.image]
+        """The pictures for the next message. They are read at once, so that a later turn never misses a file."""
         self.load = BackgroundLoad(model, load_options, self._get_ready)
 
     def take(self, line: str) -> None:
@@ -89,14 +91,17 @@ class Conversation:
         if not typed:
             raise TomlmError("/image needs a file, as in /image photo.png.")
         self.load.wait().require_image_tower()
-        self._images.append(_existing_file(typed))
-        logger.info("%s goes with your next message.", self._images[-1])
+        path = _existing_file(typed)
+        self._images.append(_read_image(path))
+        logger.info("%s goes with your next message.", path)
 
     def _get_ready(self, frontend: "Frontend") -> None:
         """Try a first turn. That finds a bad option now, and compiles what a real turn needs while the user types."""
         from tomlm.chat.style import ChatStyle
 
         self._style = ChatStyle(frontend.chat_template, self._chat_format)
+        if self._images:
+            frontend.require_image_tower()
         prepared = self._prepare(frontend, [{"role": "user", "content": "Hello"}]).prepared
         if self._warms_up:
             new_tokens = min(prepared.request.max_new_tokens, _WARM_UP_TOKENS)
@@ -118,7 +123,7 @@ class Conversation:
 
     def _answer(self, text: str) -> None:
         frontend = self.load.wait()
-        images = [{"type": "image", "image": path} for path in self._images]
+        images = [{"type": "image", "image": image} for image in self._images]
         question = {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
         turn = self._prepare(frontend, [*self._messages, question])
         parser, reply = turn.new_parser(), _Reply(is_shown=not self._as_json)
@@ -183,6 +188,12 @@ class _Reply:
         if self._is_reasoning:
             stderr.out("\n")
             self._is_reasoning = False
+
+
+def _read_image(path: str | Path) -> Any:
+    from tomlm.images.reading import read_image
+
+    return read_image(path)
 
 
 def _existing_file(typed: str) -> Path:

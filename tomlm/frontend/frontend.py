@@ -22,9 +22,12 @@ from tomlm.frontend.prompts import (
     Prompt,
     as_ids,
     fit_to_context,
-    has_images,
+    image_parts,
+    images_in,
     is_chat,
     render_unfinished,
+    with_images,
+    without_pixels,
 )
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
@@ -36,7 +39,7 @@ from tomlm.text.template import ChatTemplate, Message
 from tomlm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from tomlm.frontend.image_parts import ChatImages
+    from tomlm.frontend.request_images import RequestImages
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -68,6 +71,8 @@ class Frontend:
             raise TomlmError(
                 "A raw prompt has no messages. Leave out continue_final_message and add_generation_prompt."
             )
+        if options.image:
+            return self._prepare_raw_with_images(prompt, options, raw_new_tokens)
         ids = self.encode(prompt, may_crop=options.crop_prompt) if isinstance(prompt, str) else as_ids(prompt)
         return self._prepare_ids(ids, options, raw_new_tokens)
 
@@ -79,12 +84,11 @@ class Frontend:
         style: ChatStyle | None = None,
     ) -> PreparedRequest:
         refuse_forked_child()
+        if options.image:
+            messages = with_images(messages, options.image)
         images = None
-        if is_chat(messages) and has_images(messages):
-            from tomlm.frontend.image_parts import ChatImages, without_pixels  # Text alone never imports Pillow.
-
-            tower = self.require_image_tower()
-            images, messages = ChatImages.read(messages, tower, self.engine.max_context), without_pixels(messages)
+        if is_chat(messages) and (parts := images_in(messages)):
+            images, messages = self._read_images(parts), without_pixels(messages)
         if options.system is not None and is_chat(messages):
             if messages[0].get("role") == "system":
                 raise TomlmError("The chat already starts with a system message. Leave out the system option.")
@@ -98,7 +102,7 @@ class Frontend:
         is_unfinished = options.continue_final_message and is_chat(messages)
         text = render_unfinished(render, messages) if is_unfinished else render(messages)
         if images is not None:
-            return self._prepare_with_images(text, images, options)
+            return self._prepare_with_images(text, images, options, self.engine.max_context, add_special_tokens=False)
         ids = self.encode(text, add_special_tokens=False, may_crop=options.crop_prompt)
         return self._prepare_ids(ids, options, self.engine.max_context)
 
@@ -208,10 +212,26 @@ class Frontend:
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
 
-    def _prepare_with_images(self, text: str, images: "ChatImages", options: RequestOptions) -> PreparedRequest:
+    def _read_images(self, parts: Sequence[Mapping[str, Any]]) -> "RequestImages":
+        from tomlm.frontend.request_images import RequestImages  # Text alone never imports Pillow.
+
+        tower = self.require_image_tower()
+        return RequestImages.read(parts, tower, self.engine.max_context)
+
+    def _prepare_raw_with_images(self, prompt: Prompt, options: RequestOptions, new_tokens: int) -> PreparedRequest:
+        """A raw text says where its images go, with the marker that a chat template would write."""
+        images = self._read_images(image_parts(options.image))
+        marker = images.tower.preprocessing.marker
+        if not isinstance(prompt, str) or prompt.count(marker) != len(options.image):
+            raise TomlmError(f"A raw prompt with images must be text that holds {marker} once for each. Or use a chat.")
+        return self._prepare_with_images(prompt, images, options, new_tokens, add_special_tokens=True)
+
+    def _prepare_with_images(
+        self, text: str, images: "RequestImages", options: RequestOptions, new_tokens: int, add_special_tokens: bool
+    ) -> PreparedRequest:
         try:
-            ids = self.encode(images.written_into(text), add_special_tokens=False)
-            request = self._prepare_ids(ids, options.replace(crop_prompt=None), self.engine.max_context).request
+            ids = self.encode(images.written_into(text), add_special_tokens)
+            request = self._prepare_ids(ids, options.model_copy(update={"crop_prompt": False}), new_tokens).request
         except ContextLengthError as error:
             raise ImagesTooLongError(error) from None
         placed = images.placed_in(ids, self.tokenizer, self.manifest)

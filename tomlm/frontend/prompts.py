@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 
 from tomlm.core.errors import TomlmError
 from tomlm.options import RequestOptions
-from tomlm.text.template import Message
+from tomlm.text.template import Message, require_messages
 
 logger = logging.getLogger(__name__)
 
@@ -64,13 +64,13 @@ def is_chat(prompt: object) -> TypeGuard[Sequence[Message]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def content_parts(message: object) -> Sequence[Any]:
+def _content_parts(message: object) -> Sequence[Any]:
     """A message's content, if that is a list of parts."""
     parts = message.get("content") if isinstance(message, Mapping) else None
     return parts if isinstance(parts, list | tuple) else ()
 
 
-def is_image(part: object) -> bool:
+def _is_image(part: object) -> bool:
     """Whether a part of a message is an image. Video and audio are refused."""
     kind = str(part.get("type")) if isinstance(part, Mapping) else ""
     for medium in ("video", "audio"):
@@ -79,8 +79,35 @@ def is_image(part: object) -> bool:
     return kind in IMAGE_PARTS
 
 
-def has_images(messages: Sequence[Message]) -> bool:
-    return sum(is_image(part) for message in messages for part in content_parts(message)) > 0
+def images_in(messages: Sequence[Message]) -> list[Mapping[str, Any]]:
+    """A chat's image parts, in order."""
+    return [part for message in messages for part in _content_parts(message) if _is_image(part)]
+
+
+def without_pixels(messages: Sequence[Message]) -> list[Message]:
+    """The chat as a template expects it, with each image as a bare part."""
+
+    def bare(message: Message) -> Message:
+        parts = [{"type": "image"} if _is_image(part) else part for part in _content_parts(message)]
+        return {**message, "content": parts} if parts else message
+
+    return [bare(message) for message in messages]
+
+
+def with_images(messages: Sequence[Message], images: Sequence[Any]) -> list[Message]:
+    """The chat, with these images at the start of the user's last message."""
+    require_messages(messages)
+    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+    if last is None:
+        raise TomlmError("An image needs a message of the user's to go in. Add one.")
+    content = messages[last].get("content")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else _content_parts(messages[last])
+    shown = {**messages[last], "content": [*image_parts(images), *parts]}
+    return [*messages[:last], shown, *messages[last + 1 :]]
+
+
+def image_parts(images: Sequence[Any]) -> list[dict[str, Any]]:
+    return [{"type": "image", "image": image} for image in images]
 
 
 def render_unfinished(render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:

@@ -128,6 +128,8 @@ class RequestKeywords(TypedDict, total=False):
     """Another name for choices."""
     structured_outputs: Mapping[str, Any] | None
     """vLLM's form of json_schema, regex and choices."""
+    image: Any | Sequence[Any] | None
+    """An image to ask about."""
     system: str | None
     """The system message."""
     continue_final_message: bool | None

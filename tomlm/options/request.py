@@ -24,6 +24,10 @@ def _one_or_many(stop: Any) -> Any:
     return (stop,) if isinstance(stop, str) else stop
 
 
+def _one_image_or_many(images: Any) -> Any:
+    return images if isinstance(images, list | tuple) else (images,)
+
+
 def parse_schema(schema: Any) -> Any:
     """The JSON Schema that a Pydantic class or a JSON text stands for. Anything else is returned as it is."""
     if isinstance(schema, type) and issubclass(schema, BaseModel):
@@ -74,6 +78,7 @@ StopStrings = Annotated[
 JsonSchema = Annotated[
     dict[str, Any], BeforeValidator(parse_schema, json_schema_input_type=dict[str, Any] | type[BaseModel] | str)
 ]
+Images = Annotated[tuple[Any, ...], BeforeValidator(_one_image_or_many, json_schema_input_type=Any | tuple[Any, ...])]
 TemplateArguments = Annotated[dict[str, Any], AfterValidator(_none_reserved)]
 
 
@@ -169,6 +174,12 @@ class RequestOptions(Options):
         python_only=True,
     )
 
+    image: Images = option(
+        "An image to ask about.",
+        (),
+        manual="It goes before the text of the last user message. See [Images](images.md).",
+        metavar="FILE",
+    )
     system: str | None = option("The system message.")
     continue_final_message: bool = option(
         "Go on with the last message, instead of starting a new one.",

@@ -23,7 +23,7 @@ from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, MESSAGES, RE
 
 def create_app(service: Service, *, api_key: str | None, max_requests: int, origins: Collection[str] = ()) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(service.frontend)
-    preparation = Preparation()
+    preparation = Preparation(service.frontend.has_image_tower)
     _add_generating_routes(app, service, metrics, preparation)
     _add_other_routes(app, service, metrics, preparation)
     routes = [route for route in app.routes if isinstance(route, APIRoute)]

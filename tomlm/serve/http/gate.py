@@ -19,6 +19,8 @@ from tomlm.serve.http.responses import error_response
 from tomlm.serve.protocol.errors import RequestError
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 48 * 2**20
+"""The limit for a model that takes images. In base64, it holds one of the largest."""
 BODY_SECONDS = 60
 LARGE_BODY_BYTES = 2**15
 MAX_LARGE_BODIES = 2
@@ -82,23 +84,24 @@ class Gate:
 class Preparation:
     """Works on bodies off the event loop. Large ones take turns, which bounds their memory and lets small ones by."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool = False) -> None:
+        self._max_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
         self._turns = asyncio.Semaphore(MAX_LARGE_BODIES)
 
     async def run(self, work: Callable[[Any], _Result], request: Request) -> _Result:
-        data = await _read_body(request)
+        data = await _read_body(request, self._max_bytes)
         async with self._turns if len(data) > LARGE_BODY_BYTES else contextlib.nullcontext():
             return await run_in_threadpool(lambda: work(_parse_body(data)))
 
 
-async def _read_body(request: Request) -> bytearray:
+async def _read_body(request: Request, limit: int) -> bytearray:
     data = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 data += chunk
-                _check_size(len(data))
+                _check_size(len(data), limit)
     except TimeoutError:
         raise RequestError(f"The body did not arrive within {BODY_SECONDS} seconds.", status=408) from None
     return data
@@ -112,6 +115,6 @@ def _parse_body(data: bytearray) -> Any:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise RequestError(f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes. Send less.", status=413)
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(f"The body is larger than the limit of {limit:,} bytes. Send less.", status=413)

@@ -210,6 +210,8 @@ def _content_part(part: Any) -> dict[str, str]:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return {"type": "image", "url": url}  # Not under "image", which may hold a path.
+        case {"type": str(kind)} if "video" in kind or "audio" in kind:
+            raise ValueError(f"a part of type {kind!r:.80} is not supported, since only text and images are")
     raise ValueError(
         'a content part is {"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}, '
         "since only text and images are supported"

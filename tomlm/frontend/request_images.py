@@ -1,4 +1,4 @@
-"""A chat's images on their way into a request: out of its messages, into its text, and onto its tokens."""
+"""A request's images on their way to the engine: read, written into its text, and placed on its tokens."""
 
 import dataclasses
 import itertools
@@ -11,28 +11,26 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.tower import IMAGE_PREFILL, TowerInfo
 from tomlm.core.errors import TomlmError
 from tomlm.frontend.long_text import LongTextError
-from tomlm.frontend.prompts import ImagesTooLongError, content_parts, is_image
+from tomlm.frontend.prompts import ImagesTooLongError
 from tomlm.images.preprocessing import PreparedImage, prepare_image
 from tomlm.images.reading import read_data_url, read_image
 from tomlm.runtime.prompt_images import PromptImages, Tile
-from tomlm.text.template import Message
 from tomlm.text.tokenizer import Tokenizer
 
 MAX_IMAGES = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class ChatImages:
-    """The images of one chat, in its order, read and cut into tiles."""
+class RequestImages:
+    """The images of one request, in its order, read and cut into tiles."""
 
     images: list[PreparedImage]
     tower: TowerInfo
 
     @classmethod
-    def read(cls, messages: Sequence[Message], tower: TowerInfo, context: int) -> "ChatImages":
-        parts = [part for message in messages for part in content_parts(message) if is_image(part)]
+    def read(cls, parts: Sequence[Mapping[str, Any]], tower: TowerInfo, context: int) -> "RequestImages":
         if len(parts) > MAX_IMAGES:
-            raise TomlmError(f"The chat has {len(parts):,} images, and the limit is {MAX_IMAGES}. Send fewer.")
+            raise TomlmError(f"The request has {len(parts):,} images, and the limit is {MAX_IMAGES}. Send fewer.")
         images, placeholders = [], 0
         for part in parts:
             images.append(prepare_image(_picture(part), tower))
@@ -42,7 +40,7 @@ class ChatImages:
         return cls(images, tower)
 
     def written_into(self, text: str) -> str:
-        """The chat's text, with each image's own text in the place of the marker that the template wrote for it."""
+        """The text, with each image's own text in the place of the marker that the template wrote for it."""
         marker = self.tower.preprocessing.marker
         first, *between = text.split(marker)
         if len(between) > len(self.images):
@@ -74,16 +72,6 @@ class ChatImages:
             for index, (pixels, (rows, cols)) in enumerate(zip(image.tiles, image.grids, strict=True)):
                 own = np.fromiter(itertools.islice(slots, rows * cols), np.int64).reshape(rows, cols)
                 yield Tile(pixels, image.digest + index.to_bytes(4), own)
-
-
-def without_pixels(messages: Sequence[Message]) -> list[Message]:
-    """The messages as a chat template expects them, with each image as a bare part."""
-
-    def bare(message: Message) -> Message:
-        parts = [{"type": "image"} if is_image(part) else part for part in content_parts(message)]
-        return {**message, "content": parts} if parts else message
-
-    return [bare(message) for message in messages]
 
 
 def _picture(part: Mapping[str, Any]) -> Any:
