@@ -50,7 +50,7 @@ def lay_out(
     places: list[dict[str, tuple[CachePlace, ...]]] = []
     for layer in layers:
         here = {}
-        for name in layer.plan.layer.branches:
+        for name in layer.branches:
             lender = layer.plan.branches[name].cache_from
             if lender is None:
                 here[name] = tuple(place(need) for need in layer.branches[name].cache_needs(devices))

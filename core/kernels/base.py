@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.machine import Card, Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias, Shortlist
 from tomlm.core.kernels.sampling import Sampler
 
 
@@ -83,12 +83,32 @@ class RecurrenceKernel(Kernel):
         queries: Float[Array, "tokens heads key_dim"],
         keys: Float[Array, "tokens heads key_dim"],
         values: Float[Array, "tokens heads value_dim"],
-        log_decay: Float[Array, "tokens heads"],
+        log_decay: Float[Array, "tokens heads"] | Float[Array, "tokens heads key_dim"],
         strength: Float[Array, "tokens heads"] | None,
         states: Float[Array, "pages heads key_dim value_dim"],
         pages: Int[Array, " sequences"],
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]: ...
+
+
+class SelectiveScanKernel(Kernel):
+    @abc.abstractmethod
+    def selective_scan(
+        self,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens heads key_dim"],
+        values: Float[Array, "tokens heads value_dim"],
+        steps: Float[Array, "tokens heads value_dim"],
+        rates: Float[Array, "heads key_dim value_dim"],
+        states: Float[Array, "pages heads key_dim value_dim"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]: ...
+
+
+class SelectionKernel(Kernel):
+    @abc.abstractmethod
+    def keep_best(self, best: Shortlist, scores: Float[Array, "*rows offered"], first: Int[Array, ""]) -> Shortlist: ...
 
 
 class SamplingKernel(Kernel):

@@ -14,7 +14,7 @@ from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.machine import Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias, Shortlist
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
 from tomlm.core.kernels.sampling import Sampler
@@ -154,7 +154,7 @@ class Kernels(Machine):
         queries: Float[Array, "tokens heads key_dim"],
         keys: Float[Array, "tokens heads key_dim"],
         values: Float[Array, "tokens heads value_dim"],
-        log_decay: Float[Array, "tokens heads"],
+        log_decay: Float[Array, "tokens heads"] | Float[Array, "tokens heads key_dim"],
         strength: Float[Array, "tokens heads"] | None,
         states: Float[Array, "pages heads key_dim value_dim"],
         pages: Int[Array, " sequences"],
@@ -163,9 +163,32 @@ class Kernels(Machine):
         """For each token, `S = decay * S + outer(k, u)` and the result is `q @ S`.
 
         `u` is the value, or with a `strength` the delta rule's `strength * (value - k @ S)`, taken after the decay.
+        A head has one decay, or one for each key channel, which is a row of `S`.
         """
         kernel, _ = self._recurrence(keys.shape[-1], values.shape[-1], batch.decoding)
         return kernel.linear_recurrence(queries, keys, values, log_decay, strength, states, pages, batch)
+
+    def selective_scan(
+        self,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens heads key_dim"],
+        values: Float[Array, "tokens heads value_dim"],
+        steps: Float[Array, "tokens heads value_dim"],
+        rates: Float[Array, "heads key_dim value_dim"],
+        states: Float[Array, "pages heads key_dim value_dim"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+        """For each token, `S = exp(step * rates) * S + outer(k, v)` and the result is `q @ S`, as in Mamba-1."""
+        kernel, _ = self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)
+        return kernel.selective_scan(queries, keys, values, steps, rates, states, pages, batch)
+
+    def keep_best(self, best: Shortlist, scores: Float[Array, "*rows offered"], first: Int[Array, ""]) -> Shortlist:
+        """Offer each row more candidates, which are numbered from `first`, past all that it has had.
+
+        Of equal scores the earlier wins. A score of -infinity or NaN is never kept.
+        """
+        return self._select("selection", registry.SELECTION, lambda _: None)[0].keep_best(best, scores, first)
 
     def sampler(self, vocab: int, top: int) -> Sampler:
         """A sampler that chooses among the first `vocab` tokens, and can report the `top` likeliest."""
@@ -181,6 +204,12 @@ class Kernels(Machine):
 
     def recurrence_verdict(self, key_dim: int, value_dim: int, decoding: bool) -> Verdict:
         return self._recurrence(key_dim, value_dim, decoding)[1]
+
+    def selective_scan_verdict(self) -> Verdict:
+        return self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)[1]
+
+    def selection_verdict(self) -> Verdict:
+        return self._select("selection", registry.SELECTION, lambda _: None)[1]
 
     def describe(self, verdict: Verdict) -> str:
         """A verdict as users are shown it. The C++ kernels also name the build that this CPU runs."""

@@ -9,7 +9,15 @@ import pkgutil
 from typing import Generic, TypeVar
 
 from tomlm.core.kernels.backends import CPP, MOSAIC, TRITON, XLA, Backend
-from tomlm.core.kernels.base import AttentionKernel, Kernel, MatmulKernel, RecurrenceKernel, SamplingKernel
+from tomlm.core.kernels.base import (
+    AttentionKernel,
+    Kernel,
+    MatmulKernel,
+    RecurrenceKernel,
+    SamplingKernel,
+    SelectionKernel,
+    SelectiveScanKernel,
+)
 from tomlm.core.kernels.machine import Machine
 
 K = TypeVar("K", bound=Kernel)
@@ -51,6 +59,14 @@ GROUPED_LINEAR: list[Implementation[MatmulKernel]] = [
 RECURRENCE: list[Implementation[RecurrenceKernel]] = [
     Implementation(CPP, "cpu.recurrence:CpuRecurrence"),
     Implementation(XLA, "xla.kernels:XlaRecurrence"),
+]
+SELECTIVE_SCAN: list[Implementation[SelectiveScanKernel]] = [
+    Implementation(CPP, "cpu.recurrence:CpuSelectiveScan"),
+    Implementation(XLA, "xla.kernels:XlaSelectiveScan"),
+]
+SELECTION: list[Implementation[SelectionKernel]] = [
+    Implementation(CPP, "cpu.selection:CpuSelection"),
+    Implementation(XLA, "xla.kernels:XlaSelection"),
 ]
 SAMPLING: list[Implementation[SamplingKernel]] = [
     Implementation(CPP, "cpu.kernels:CpuSampling"),

@@ -1,10 +1,10 @@
-"""The linear recurrence in C++, which updates each state in place."""
+"""The recurrences in C++, which update each state in place."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tomlm.core.kernels.base import RecurrenceKernel
+from tomlm.core.kernels.base import RecurrenceKernel, SelectiveScanKernel
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.operands import Batch
 
@@ -15,15 +15,36 @@ class CpuRecurrence(RecurrenceKernel):
         queries: Float[Array, "tokens heads key_dim"],
         keys: Float[Array, "tokens heads key_dim"],
         values: Float[Array, "tokens heads value_dim"],
-        log_decay: Float[Array, "tokens heads"],
+        log_decay: Float[Array, "tokens heads"] | Float[Array, "tokens heads key_dim"],
         strength: Float[Array, "tokens heads"] | None,
         states: Float[Array, "pages heads key_dim value_dim"],
         pages: Int[Array, " sequences"],
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
         strength = jnp.zeros(0, jnp.float32) if strength is None else strength
-        operands = (queries, keys, values, log_decay, strength, batch.offsets, batch.lengths, pages, states)
-        results = [jax.ShapeDtypeStruct(array.shape, jnp.float32) for array in (values, states)]
         target = library.target("recur", self.machine.cpu_build)
-        out, states = jax.ffi.ffi_call(target, results, input_output_aliases={len(operands) - 1: 1})(*operands)
-        return out, states
+        return _advance(target, (queries, keys, values, log_decay, strength), states, pages, batch)
+
+
+class CpuSelectiveScan(SelectiveScanKernel):
+    def selective_scan(
+        self,
+        queries: Float[Array, "tokens heads key_dim"],
+        keys: Float[Array, "tokens heads key_dim"],
+        values: Float[Array, "tokens heads value_dim"],
+        steps: Float[Array, "tokens heads value_dim"],
+        rates: Float[Array, "heads key_dim value_dim"],
+        states: Float[Array, "pages heads key_dim value_dim"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+        target = library.target("selective_scan", self.machine.cpu_build)
+        return _advance(target, (queries, keys, values, steps, rates), states, pages, batch)
+
+
+def _advance(target: str, inputs: tuple[Array, ...], states: Array, pages: Array, batch: Batch) -> tuple[Array, Array]:
+    """Call a handler whose inputs start with queries, keys and values."""
+    operands = (*inputs, batch.offsets, batch.lengths, pages, states)
+    results = [jax.ShapeDtypeStruct(array.shape, jnp.float32) for array in (inputs[2], states)]
+    out, states = jax.ffi.ffi_call(target, results, input_output_aliases={len(operands) - 1: 1})(*operands)
+    return out, states

@@ -1,5 +1,7 @@
-"""The two stateful operations of recurrent mixers, over packed sequences. State is float32, one page a sequence."""
+"""The stateful operations of recurrent mixers, over packed sequences. State is float32, one page a sequence."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,8 +14,15 @@ from tomlm.core.kernels.xla.linear import contract
 
 CHUNK = 64
 """Tokens whose recurrence is worked out together, as matrix products. A power of two."""
+SHORT_CHUNK = 32
+"""The same, where the decay differs within a head."""
 DECODE_BLOCK = 32
 """How many of a mixed step's decoding sequences advance at once."""
+
+States = Float[Array, "pages heads key_dim value_dim"]
+Results = Float[Array, "tokens heads value_dim"]
+Advanced = tuple[Array, Array]
+"""Some tokens' results, and the state after them."""
 
 
 class TokenInputs(NamedTuple):
@@ -22,7 +31,8 @@ class TokenInputs(NamedTuple):
     queries: Float[Array, "*tokens key_dim"]
     keys: Float[Array, "*tokens key_dim"]
     values: Float[Array, "*tokens value_dim"]
-    log_decay: Float[Array, "*tokens"]
+    log_decay: Float[Array, "..."]
+    """One number, one for each key channel, or in the selective scan a step for each value channel."""
     strength: Float[Array, "*tokens"] | None
 
 
@@ -69,59 +79,138 @@ def linear_recurrence(
     queries: Float[Array, "tokens heads key_dim"],
     keys: Float[Array, "tokens heads key_dim"],
     values: Float[Array, "tokens heads value_dim"],
-    log_decay: Float[Array, "tokens heads"],
+    log_decay: Float[Array, "tokens heads"] | Float[Array, "tokens heads key_dim"],
     strength: Float[Array, "tokens heads"] | None,
-    states: Float[Array, "pages heads key_dim value_dim"],
+    states: States,
     pages: Int[Array, " sequences"],
     batch: Batch,
-) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+) -> tuple[Results, States]:
     """For each token, `S = decay * S + outer(k, u)` and the result is `q @ S`.
 
     `u` is the value, or with a `strength` the delta rule's `strength * (value - k @ S)`, taken after the decay.
     """
     inputs = TokenInputs(queries, keys, values, log_decay, strength)
+    if log_decay.ndim == 2:
+        return _advance(inputs, states, pages, batch, lambda decay: decay[..., None, None], _advance_in_chunks)
+    every_head = jax.vmap(_channel_decay_chunk, in_axes=(1, 0), out_axes=(1, 0))
+    in_chunks = functools.partial(_advance_each_sequence, every_head)
+    return _advance(inputs, states, pages, batch, lambda decay: decay[..., None], in_chunks)
+
+
+def selective_scan(
+    queries: Float[Array, "tokens heads key_dim"],
+    keys: Float[Array, "tokens heads key_dim"],
+    values: Float[Array, "tokens heads value_dim"],
+    steps: Float[Array, "tokens heads value_dim"],
+    rates: Float[Array, "heads key_dim value_dim"],
+    states: States,
+    pages: Int[Array, " sequences"],
+    batch: Batch,
+) -> tuple[Results, States]:
+    """For each token, `S = exp(step * rates) * S + outer(k, v)` and the result is `q @ S`."""
+
+    def spread(steps: Float[Array, "rows heads value_dim"]) -> Array:
+        return steps[:, :, None, :] * rates[None]
+
+    def compose(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    def scan_chunk(chunk: TokenInputs, state: Array) -> tuple[Array, Array]:
+        written = chunk.keys[..., None] * chunk.values[..., None, :]
+        kept, added = jax.lax.associative_scan(compose, (jnp.exp(spread(chunk.log_decay)), written))
+        after_each = kept * state[None] + added
+        return (chunk.queries[..., None] * after_each).sum(-2), after_each[-1]
+
+    inputs = TokenInputs(queries, keys, values, steps, None)
+    return _advance(inputs, states, pages, batch, spread, functools.partial(_advance_each_sequence, scan_chunk))
+
+
+def _advance(
+    inputs: TokenInputs,
+    states: States,
+    pages: Int[Array, " sequences"],
+    batch: Batch,
+    spread: Callable[[Array], Array],
+    in_chunks: Callable[[TokenInputs, States, Array, Batch], tuple[Results, States]],
+) -> tuple[Results, States]:
+    """Run a step. `spread` gives some rows' `log_decay` the axes of their states."""
+
+    def one_token(inputs: TokenInputs, states: States, pages: Array, is_first: Array, is_live: Array) -> Advanced:
+        queries, keys, values, log_decay, strength = inputs
+        state = jnp.where(is_first[:, None, None, None], 0, states[pages]) * jnp.exp(spread(log_decay))
+        if strength is not None:
+            values = strength[..., None] * (values - (keys[..., None] * state).sum(-2))
+        state += keys[..., None] * values[..., None, :]
+        return (queries[..., None] * state).sum(-2), set_rows(states, pages, is_live, state)
+
     if batch.decoding:
-        return _advance_one_token(inputs, states, pages, batch.slots == 0, batch.is_live)
-    out, states = _advance_in_chunks(inputs, states, pages, batch)
+        return one_token(inputs, states, pages, batch.slots == 0, batch.is_live)
+    out, states = in_chunks(inputs, states, pages, batch)
 
     # The chunks leave out the sequences that have one token in this step. Those advance a block at a time.
     is_single = jnp.diff(batch.offsets) == 1
     (singles,) = jnp.nonzero(is_single, size=is_single.size)
 
     def visit(
-        _: Int[Array, ""], listed: Int[Array, " size"], inside: Bool[Array, " size"], carry: tuple[Array, Array]
-    ) -> tuple[Array, Array]:
+        _: Int[Array, ""], listed: Int[Array, " size"], inside: Bool[Array, " size"], carry: Advanced
+    ) -> Advanced:
         out, states = carry
         rows = batch.offsets[singles[listed]]
         block = jax.tree.map(lambda array: array[rows], inputs)
-        results, states = _advance_one_token(block, states, pages[singles[listed]], batch.slots[rows] == 0, inside)
+        results, states = one_token(block, states, pages[singles[listed]], batch.slots[rows] == 0, inside)
         return set_rows(out, rows, inside, results), states
 
     return for_each_block(jnp.array([0, is_single.sum()]), min(DECODE_BLOCK, pages.size), visit, (out, states))
 
 
-def _advance_one_token(
+def _advance_each_sequence(
+    advance_chunk: Callable[[TokenInputs, Array], Advanced],
     inputs: TokenInputs,
-    states: Float[Array, "pages heads key_dim value_dim"],
-    pages: Int[Array, " rows"],
-    is_first: Bool[Array, " rows"],
-    is_live: Bool[Array, " rows"],
-) -> tuple[Float[Array, "rows heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
+    states: States,
+    pages: Int[Array, " sequences"],
+    batch: Batch,
+) -> tuple[Results, States]:
+    """Advance the sequences that have two or more tokens, one chunk of one sequence at a time.
+
+    This serves decays that differ within a head, whose temporaries are too large to make for all chunks at once.
+    """
+
+    def visit(sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Array, carry: Advanced) -> Advanced:
+        out, states = carry
+
+        def rows_of(array: Array) -> Array:
+            """A row of zeros leaves the state as it was."""
+            return jnp.where(inside.reshape(-1, *[1] * (array.ndim - 1)), array[rows], 0)
+
+        state = jnp.where(batch.slots[rows[0]] == 0, 0, states[pages[sequence]])
+        results, state = advance_chunk(jax.tree.map(rows_of, inputs), state)
+        return set_rows(out, rows, inside, results), states.at[pages[sequence]].set(state)
+
+    size = min(SHORT_CHUNK, len(inputs.values))
+    return for_each_block(batch.offsets, size, visit, (jnp.zeros_like(inputs.values), states), shortest=2)
+
+
+def _channel_decay_chunk(inputs: TokenInputs, state: Float[Array, "key_dim value_dim"]) -> Advanced:
+    """Advance one head through a chunk, with a decay for each key channel."""
     queries, keys, values, log_decay, strength = inputs
-    state = jnp.where(is_first[:, None, None, None], 0, states[pages]) * jnp.exp(log_decay)[..., None, None]
+    sees = jnp.tri(len(keys), dtype=jnp.float32)
+    # decay[i, j] is what is left at token i of token j's write. A quotient of two running products would overflow.
+    after = jnp.tril(sees, -1)[:, :, None] * log_decay[:, None, :]
+    decayed_keys = sees[:, :, None] * jnp.exp(contract("im,mjk->ijk", sees, after)) * keys[None]
+    kept = jnp.exp(contract("im,mk->ik", sees, log_decay))
+
     if strength is not None:
-        values = strength[..., None] * (values - (keys[..., None] * state).sum(-2))
-    state += keys[..., None] * values[..., None, :]
-    return (queries[..., None] * state).sum(-2), set_rows(states, pages, is_live, state)
+        solve = _invert_unit_lower(strength[:, None] * contract("ik,ijk->ij", keys, decayed_keys)) * strength[None, :]
+        values = contract("ij,jv->iv", solve, values - contract("ik,kv->iv", kept * keys, state))
+    results = contract("ik,kv->iv", kept * queries, state)
+    results += contract("ij,jv->iv", contract("ik,ijk->ij", queries, decayed_keys), values)
+    return results, kept[-1][:, None] * state + contract("jk,jv->kv", decayed_keys[-1], values)
 
 
 def _advance_in_chunks(
-    inputs: TokenInputs,
-    states: Float[Array, "pages heads key_dim value_dim"],
-    pages: Int[Array, " sequences"],
-    batch: Batch,
-) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
-    """Advance the sequences that have two or more tokens.
+    inputs: TokenInputs, states: States, pages: Int[Array, " sequences"], batch: Batch
+) -> tuple[Results, States]:
+    """Advance the sequences that have two or more tokens, with one decay for each head.
 
     The packed tokens are cut into chunks wherever the sequences' edges fall, and all chunks are prepared at once. Only
     the state's pass is in order: a loop over spans, each the part of one sequence that lies in one chunk.

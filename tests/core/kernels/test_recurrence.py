@@ -54,13 +54,27 @@ def draw(counts, delta, tokens=TOKENS):
     return arrays | {"pages": pages, "offsets": offsets, "lengths": (before + counts).astype(np.int32)}
 
 
-def by_definition(queries, keys, values, log_decay, strength, states, pages, offsets, lengths):
+def draw_uneven(form, counts, tokens=TOKENS):
+    """A step whose decay differs within a head. Some channels decay enough to overflow a quotient of decays."""
+    step, random = draw(counts, form == "delta_rule", tokens), np.random.default_rng(1)
+    rates = -(random.exponential(size=(HEADS, KEY_DIM, VALUE_DIM)).astype(np.float32) ** 3)
+    if form != "selective_scan":
+        return step | {"log_decay": step["log_decay"][..., None] * -rates[None, :, :, 0]}
+    del step["log_decay"], step["strength"]
+    return step | {"steps": random.uniform(size=step["values"].shape).astype(np.float32), "rates": rates}
+
+
+def by_definition(queries, keys, values, states, pages, offsets, lengths, strength=None, **decay):
     out, states = np.zeros(values.shape), states.astype(np.float64)
+    if "rates" in decay:
+        log_decay = decay["steps"][:, :, None, :] * decay["rates"]
+    else:
+        log_decay = decay["log_decay"].reshape(len(keys), HEADS, -1, 1)
     for page, start, stop, length in zip(pages, offsets, offsets[1:], lengths, strict=False):
         if stop - start == length > 0:
             states[page] = 0
         for row in range(start, stop):
-            state, written = states[page] * np.exp(log_decay[row])[:, None, None], values[row]
+            state, written = states[page] * np.exp(log_decay[row]), values[row]
             if strength is not None:
                 written = strength[row][:, None] * (written - np.einsum("hk,hkv->hv", keys[row], state))
             states[page] = state + np.einsum("hk,hv->hkv", keys[row], written)
@@ -70,7 +84,8 @@ def by_definition(queries, keys, values, log_decay, strength, states, pages, off
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run(kernels, decoding, offsets, lengths, **arrays):
-    return kernels.linear_recurrence(**arrays, batch=Batch.of(offsets, lengths, len(arrays["keys"]), decoding))
+    operation = kernels.selective_scan if "rates" in arrays else kernels.linear_recurrence
+    return operation(**arrays, batch=Batch.of(offsets, lengths, len(arrays["keys"]), decoding))
 
 
 def assert_right(kernels, step, decoding=False):
@@ -90,6 +105,13 @@ def test_prefill(kernels, counts, delta):
 @pytest.mark.parametrize("delta", [False, True], ids=["decay", "delta_rule"])
 def test_decode(kernels, delta):
     assert_right(kernels, draw([1] * 7, delta, tokens=SEQUENCES), decoding=True)
+
+
+@pytest.mark.parametrize("form", [pytest.param("decay", marks=pytest.mark.full), "delta_rule", "selective_scan"])
+def test_a_decay_that_differs_within_a_head(kernels, form):
+    for counts in STEPS.values():
+        assert_right(kernels, draw_uneven(form, counts))
+    assert_right(kernels, draw_uneven(form, [1] * 7, tokens=SEQUENCES), decoding=True)
 
 
 def test_a_repeated_key_loses_no_precision(kernels):

@@ -5,6 +5,7 @@
 #include "kernels.h"
 #include "recurrence.h"
 #include "sampler.h"
+#include "selection.h"
 #include "workers.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -106,11 +107,32 @@ ffi::Error RecurCall(Floats queries, Floats keys, Floats values, Floats log_deca
                      Ints lengths, Ints pages, Floats, ffi::Result<Floats> out, ffi::Result<Floats> states) {
   const auto shape = states->dimensions();
   const Recurrence recurrence = {shape[1], shape[2], shape[3], queries.typed_data(), keys.typed_data(),
-                                 values.typed_data(), log_decay.typed_data(), OrNull(strength)};
+                                 values.typed_data(), log_decay.typed_data(), OrNull(strength),
+                                 log_decay.dimensions().size() == 3};
   const Batch batch = {offsets.typed_data(), lengths.typed_data(), pages.typed_data(), queries.dimensions()[0],
                        pages.dimensions()[0], 1};
   if (!IsValid(batch, shape[0])) return WrongBatch();
   Recur(recurrence, batch, states->typed_data(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error SelectiveScanCall(Floats queries, Floats keys, Floats values, Floats steps, Floats rates, Ints offsets,
+                             Ints lengths, Ints pages, Floats, ffi::Result<Floats> out, ffi::Result<Floats> states) {
+  const auto shape = states->dimensions();
+  const SelectiveScan scan = {shape[1], shape[2], shape[3], queries.typed_data(), keys.typed_data(),
+                              values.typed_data(), steps.typed_data(), rates.typed_data()};
+  const Batch batch = {offsets.typed_data(), lengths.typed_data(), pages.typed_data(), queries.dimensions()[0],
+                       pages.dimensions()[0], 1};
+  if (!IsValid(batch, shape[0])) return WrongBatch();
+  Scan(scan, batch, states->typed_data(), out->typed_data());
+  return ffi::Error::Success();
+}
+
+// The shortlists are updated in place.
+ffi::Error KeepBestCall(Floats, Ints, Floats scores, Ints first, ffi::Result<Floats> best, ffi::Result<Ints> numbers) {
+  const int64_t count = best->dimensions().back(), rows = best->element_count() / count;
+  KeepBest({best->typed_data(), numbers->typed_data(), rows, count}, scores.typed_data(), scores.dimensions().back(),
+           first.typed_data()[0]);
   return ffi::Error::Success();
 }
 
@@ -167,6 +189,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend_masked, tomlm::AttendMaskedCall,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_recur, tomlm::RecurCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_selective_scan, tomlm::SelectiveScanCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best, tomlm::KeepBestCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
+                                  .Ret<Ints>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()

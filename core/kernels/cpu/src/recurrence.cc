@@ -17,10 +17,38 @@ struct Strip {
   int64_t first_row, stop_row, head, column;
   float* state;
   bool starts_empty;
+  const float* decays;  // [row - first_row][key_dim], if each channel has its own.
 };
 
+// Lanes past `count` hold zero.
+INLINE Floats LoadSome(const float* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  Floats some{};
+  std::memcpy(&some, from, count * sizeof(float));
+  return some;
+}
+
+INLINE void WriteSome(float* to, Floats values, int64_t count) {
+  if (count >= kLanes) return Write(to, values);
+  std::memcpy(to, &values, count * sizeof(float));
+}
+
+// The decay of each channel in some rows of one head. All of the head's strips share them.
+const float* ChannelDecays(const Recurrence& recurrence, int64_t head, int64_t first_row, int64_t stop_row) {
+  const int64_t key_dim = recurrence.key_dim;
+  thread_local Scratch<float> scratch;
+  float* const decays = scratch.Reserve((stop_row - first_row) * key_dim);
+  for (int64_t row = first_row; row < stop_row; ++row) {
+    const float* logs = recurrence.log_decay + (row * recurrence.heads + head) * key_dim;
+    for (int64_t dim = 0; dim < key_dim; dim += kLanes) {
+      WriteSome(decays + (row - first_row) * key_dim + dim, Exp(LoadSome(logs + dim, key_dim - dim)), key_dim - dim);
+    }
+  }
+  return decays;
+}
+
 // Advances a strip of kCount elements of T, which is a vector, or a float for the columns left over.
-template <class T, int kCount>
+template <class T, int kCount, bool kByChannel>
 void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
   constexpr int kStep = sizeof(T) / sizeof(float), kWidth = kStep * kCount;
   const int64_t key_dim = recurrence.key_dim, value_dim = recurrence.value_dim;
@@ -36,27 +64,36 @@ void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
     }
   }
 
-  T recalled[kCount] = {};  // The state's answer to the next token's key.
+  // The state's answer to the next token's key. A channel's decay is folded into that key, and a head's comes later.
+  T recalled[kCount] = {};
+  const auto decays_of = [&](int64_t row) {
+    return kByChannel ? strip.decays + (row - strip.first_row) * key_dim : nullptr;
+  };
   const auto key_of = [&](int64_t row) { return recurrence.keys + (row * recurrence.heads + strip.head) * key_dim; };
   for (int64_t dim = 0; recurrence.strength && dim < key_dim; ++dim) {
-    const float key = key_of(strip.first_row)[dim];
+    const float key = key_of(strip.first_row)[dim] * (kByChannel ? strip.decays[dim] : 1);
     UNROLL for (int part = 0; part < kCount; ++part) recalled[part] += key * Read<T>(state + dim * kWidth + part * kStep);
   }
 
   for (int64_t row = strip.first_row; row < strip.stop_row; ++row) {
     const int64_t index = row * recurrence.heads + strip.head;
-    const float decay = std::exp(recurrence.log_decay[index]);
+    const float head_decay = kByChannel ? 1 : std::exp(recurrence.log_decay[index]);
     T written[kCount], result[kCount] = {};
     UNROLL for (int part = 0; part < kCount; ++part) {
       written[part] = Read<T>(recurrence.values + index * value_dim + strip.column + part * kStep);
-      if (recurrence.strength) written[part] = recurrence.strength[index] * (written[part] - decay * recalled[part]);
+      if (recurrence.strength) {
+        written[part] = recurrence.strength[index] * (written[part] - head_decay * recalled[part]);
+      }
       recalled[part] = T{};
     }
     // One pass updates the state, reads it with the query, and reads it with the next key.
     const float *query = recurrence.queries + index * key_dim, *key = key_of(row);
-    const float* next_key = key_of(std::min(row + 1, strip.stop_row - 1));
+    const int64_t next_row = std::min(row + 1, strip.stop_row - 1);
+    const float *next_key = key_of(next_row), *decays = decays_of(row), *next_decays = decays_of(next_row);
     for (int64_t dim = 0; dim < key_dim; ++dim) {
-      const float query_element = query[dim], key_element = key[dim], next_element = next_key[dim];
+      const float query_element = query[dim], key_element = key[dim];
+      const float decay = kByChannel ? decays[dim] : head_decay;
+      const float next_element = kByChannel ? next_key[dim] * next_decays[dim] : next_key[dim];
       UNROLL for (int part = 0; part < kCount; ++part) {
         float* const place = state + dim * kWidth + part * kStep;
         const T updated = decay * Read<T>(place) + key_element * written[part];
@@ -75,27 +112,72 @@ void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
   }
 }
 
-}  // namespace
+template <bool kByChannel>
+void AdvanceHead(const Recurrence& recurrence, Strip strip, float* out) {
+  const int64_t value_dim = recurrence.value_dim;
+  if (kByChannel) strip.decays = ChannelDecays(recurrence, strip.head, strip.first_row, strip.stop_row);
+  while (value_dim - strip.column >= kLanes) {
+    const int64_t vectors = std::min<int64_t>((value_dim - strip.column) / kLanes, kStripVectors);
+    WithConstant<kStripVectors>(vectors, [&](auto count) { Advance<Floats, count, kByChannel>(recurrence, strip, out); });
+    strip.column += vectors * kLanes;
+  }
+  for (; strip.column < value_dim; ++strip.column) Advance<float, 1, kByChannel>(recurrence, strip, out);
+}
 
-void Recur(const Recurrence& recurrence, const Batch& batch, float* states, float* out) {
-  const int64_t heads = recurrence.heads, value_dim = recurrence.value_dim;
+// Advances a strip of one vector, or of the columns left over. An exponential for each element is most of the work.
+void ScanStrip(const SelectiveScan& scan, const Strip& strip, float* out) {
+  const int64_t key_dim = scan.key_dim, value_dim = scan.value_dim, columns = value_dim - strip.column;
+  thread_local Scratch<Floats> scratch;
+  Floats *const state = scratch.Reserve(2 * key_dim), *const rates = state + key_dim;
+  for (int64_t dim = 0; dim < key_dim; ++dim) {
+    const int64_t at = dim * value_dim + strip.column;
+    state[dim] = strip.starts_empty ? Floats{} : LoadSome(strip.state + at, columns);
+    rates[dim] = LoadSome(scan.rates + strip.head * key_dim * value_dim + at, columns);
+  }
+  for (int64_t row = strip.first_row; row < strip.stop_row; ++row) {
+    const int64_t index = row * scan.heads + strip.head, at = index * value_dim + strip.column;
+    const float *query = scan.queries + index * key_dim, *key = scan.keys + index * key_dim;
+    const Floats step = LoadSome(scan.steps + at, columns), value = LoadSome(scan.values + at, columns);
+    Floats result{};
+    for (int64_t dim = 0; dim < key_dim; ++dim) {
+      state[dim] = Exp(step * rates[dim]) * state[dim] + key[dim] * value;
+      result += query[dim] * state[dim];
+    }
+    WriteSome(out + at, result, columns);
+  }
+  for (int64_t dim = 0; dim < key_dim; ++dim) {
+    WriteSome(strip.state + dim * value_dim + strip.column, state[dim], columns);
+  }
+}
+
+// Zeroes the padding rows of `out`, and calls `body` on each strip of `width` columns of each live head.
+template <class Shape, class Body>
+void ForEachStrip(const Shape& shape, int64_t width, const Batch& batch, float* states, float* out, const Body& body) {
+  const int64_t heads = shape.heads, value_dim = shape.value_dim, strips = CeilDiv(value_dim, width);
   const int64_t live_rows = batch.offsets[batch.sequences];
   std::fill(out + live_rows * heads * value_dim, out + batch.rows * heads * value_dim, 0.0f);
 
-  // Tasks go head by head, so that every thread gets its share of a long sequence.
-  ParallelFor(heads * batch.sequences, [&](int64_t task) {
-    const int64_t head = task / batch.sequences, sequence = task % batch.sequences;
+  // Sequences come last, so that every thread gets its share of a long one.
+  ParallelFor(heads * strips * batch.sequences, [&](int64_t task) {
+    const int64_t sequence = task % batch.sequences, head = task / batch.sequences / strips;
     const int64_t first_row = batch.offsets[sequence], stop_row = batch.offsets[sequence + 1];
     if (first_row == stop_row) return;
-    float* const state = states + (batch.table[sequence] * heads + head) * recurrence.key_dim * value_dim;
-    Strip strip = {first_row, stop_row, head, 0, state, batch.lengths[sequence] == stop_row - first_row};
-    while (value_dim - strip.column >= kLanes) {
-      const int64_t vectors = std::min<int64_t>((value_dim - strip.column) / kLanes, kStripVectors);
-      WithConstant<kStripVectors>(vectors, [&](auto count) { Advance<Floats, count>(recurrence, strip, out); });
-      strip.column += vectors * kLanes;
-    }
-    for (; strip.column < value_dim; ++strip.column) Advance<float, 1>(recurrence, strip, out);
+    const int64_t column = task / batch.sequences % strips * width;
+    float* const state = states + (batch.table[sequence] * heads + head) * shape.key_dim * value_dim;
+    body(Strip{first_row, stop_row, head, column, state, batch.lengths[sequence] == stop_row - first_row, nullptr});
   });
+}
+
+}  // namespace
+
+void Recur(const Recurrence& recurrence, const Batch& batch, float* states, float* out) {
+  const auto advance = recurrence.decays_by_channel ? AdvanceHead<true> : AdvanceHead<false>;
+  ForEachStrip(recurrence, recurrence.value_dim, batch, states, out,
+               [&](const Strip& head) { advance(recurrence, head, out); });
+}
+
+void Scan(const SelectiveScan& scan, const Batch& batch, float* states, float* out) {
+  ForEachStrip(scan, kLanes, batch, states, out, [&](const Strip& strip) { ScanStrip(scan, strip, out); });
 }
 
 }  // namespace tomlm

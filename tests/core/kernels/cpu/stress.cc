@@ -11,6 +11,7 @@
 #include "kernels.h"
 #include "recurrence.h"
 #include "sampler.h"
+#include "selection.h"
 #include "workers.h"
 
 using namespace tomlm;
@@ -103,8 +104,23 @@ struct Stress {
     const auto values = Floats(rows * heads * value_dim), gates = Floats(rows * heads);
     const Recurrence recurrence = {heads, key_dim, value_dim, queries.data(), keys.data(), values.data(), gates.data(),
                                    Between(0, 1) ? gates.data() : nullptr};
+    Recurrence by_channel = recurrence;
+    by_channel.log_decay = keys.data(), by_channel.decays_by_channel = true;
     std::vector<float> states = Floats(sequences * heads * key_dim * value_dim), out(values.size());
-    Recur(recurrence, {offsets.data(), lengths.data(), pages.data(), rows, sequences, 1}, states.data(), out.data());
+    const Batch batch = {offsets.data(), lengths.data(), pages.data(), rows, sequences, 1};
+    Recur(Between(0, 1) ? recurrence : by_channel, batch, states.data(), out.data());
+    const auto rates = Floats(heads * key_dim * value_dim);
+    Scan({heads, key_dim, value_dim, queries.data(), keys.data(), values.data(), values.data(), rates.data()}, batch,
+         states.data(), out.data());
+  }
+
+  void Selections() {
+    const int rows = Between(1, 4), count = Between(1, 40), offered = Between(1, 50);
+    std::vector<float> best(rows * count, -INFINITY);
+    std::vector<int32_t> numbers(best.size());
+    for (int turn = 0; turn < 3; ++turn) {
+      KeepBest({best.data(), numbers.data(), rows, count}, Floats(rows * offered).data(), offered, turn * offered);
+    }
   }
 
   void Samples() {
@@ -137,6 +153,7 @@ int main(int, char** arguments) {
       stress.Matrices();
       stress.Attentions();
       stress.Recurrences();
+      stress.Selections();
       stress.Samples();
     };
     std::thread first(run, 0), second(run, 1);

@@ -31,7 +31,8 @@ def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, build, rou
     flags += FLAGS[runnable[0] if build == "best" else build]
     # As one unit, the standard headers are read once.
     units = [
-        f"-include{SOURCES / name}.cc" for name in ("attention", "linear", "recurrence", "sampler", "store", "workers")
+        f"-include{SOURCES / name}.cc"
+        for name in ("attention", "linear", "recurrence", "sampler", "selection", "store", "workers")
     ]
     program = tmp_path / "stress"
     subprocess.run(

@@ -1,0 +1,19 @@
+// The choice of keys for sparse attention, on raw pointers. `Kernels.keep_best` defines what it computes.
+#pragma once
+
+#include <cstdint>
+
+namespace tomlm {
+
+// Each row has `count` places: the best candidates so far, and then empty ones, which have a score of -infinity.
+struct Shortlists {
+  float* scores;
+  int32_t* numbers;
+  int64_t rows, count;
+};
+
+// Offers each row `offered` more candidates, numbered from `first`, which is past all that it holds.
+// The candidates in a row stay in rising order of their numbers.
+void KeepBest(const Shortlists& lists, const float* scores, int64_t offered, int32_t first);
+
+}  // namespace tomlm

@@ -1,0 +1,91 @@
+"""An array of the cache that holds one row for each token, or for each group of tokens."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from tomlm.core.kernels.operands import Batch, Pool
+
+
+@dataclasses.dataclass(frozen=True)
+class RowFormat:
+    shape: tuple[int, ...]
+    dtype: str
+    """An int8 row has one scale for each run along its last axis."""
+    every: int = 1
+    """Only the last token of each group of this many has a row.
+
+    The row is in that token's own page, so it depends on no token past the page's end, and prefixes can share it.
+    """
+
+    def page_shapes(self, page_size: int, platform: str) -> tuple[jax.ShapeDtypeStruct, ...]:
+        rows = -(-page_size // self.every)
+        # XLA:CPU rewrites the whole pool to scatter into bfloat16, so the bits are kept as integers.
+        stored = "uint16" if (self.dtype, platform) == ("bfloat16", "cpu") else self.dtype
+        entries = jax.ShapeDtypeStruct((rows, *self.shape), stored)
+        scales = jax.ShapeDtypeStruct((rows, *self.shape[:-1], 1), jnp.float32)
+        return (entries, scales) if stored == "int8" else (entries,)
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedRows:
+    """The rows of all sequences. A slot's row is in page `table[sequence, slot // page_size % width]`."""
+
+    format: RowFormat
+    page_size: int
+    pool: Pool
+    table: Int[Array, "sequences width"]
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that one sequence's pages can hold."""
+        return self.table.shape[1] * self.page_size
+
+    def write(self, values: Array, batch: Batch) -> "PagedRows":
+        """Store a row for each live token of `batch`. For groups, that is the batch that `closing_tokens` gives."""
+        page, row = self._locate(batch.owners, batch.slots)
+        page = jnp.where(batch.is_live, page, len(self.pool[0]))
+        if self.format.dtype == "int8":
+            values = values.astype(jnp.float32)
+            scales = jnp.maximum(jnp.abs(values).max(-1, keepdims=True), 1e-30) / 127
+            stored = [jnp.round(values / scales).astype(jnp.int8), scales]
+        else:
+            stored = [values.astype(self.format.dtype).view(self.pool[0].dtype)]
+        pool = (array.at[page, row].set(new, mode="drop") for array, new in zip(self.pool, stored, strict=True))
+        return dataclasses.replace(self, pool=tuple(pool))
+
+    def read(
+        self, sequences: Int[Array, "..."], slots: Int[Array, "..."], dtype: DTypeLike, *within: Int[Array, "..."]
+    ) -> Array:
+        """The row of each slot's group, or the part of it that `within` indexes. The indices broadcast together.
+
+        A row that has not been written may hold anything, NaN included.
+        """
+        every = self.format.every
+        index = (*self._locate(sequences, jnp.maximum(slots, 0) // every * every + every - 1), *within)
+        entries, *scales = (array.at[index].get(mode="clip") for array in self.pool)
+        values: Array = entries.astype(jnp.float32) * scales[0] if scales else entries.view(self.format.dtype)
+        return values.astype(dtype)
+
+    def _locate(self, sequences: Array, slots: Array) -> tuple[Array, Array]:
+        page = self.table[sequences, slots // self.page_size % self.table.shape[1]]
+        return page, slots % self.page_size // self.format.every
+
+
+def closing_tokens(batch: Batch, every: int) -> tuple[Int[Array, " rows"], Batch]:
+    """The rows of a step whose tokens end a group of `every`, and a batch of those alone."""
+    tokens = batch.slots.size
+    closes = batch.is_live & (batch.slots % every == every - 1)
+    (rows,) = jnp.nonzero(closes, size=min(tokens, tokens // every + batch.lengths.size))
+    return rows, dataclasses.replace(
+        batch,
+        offsets=jnp.pad(jnp.cumsum(closes, dtype=jnp.int32), (1, 0))[batch.offsets],
+        owners=batch.owners[rows],
+        slots=batch.slots[rows],
+        last_visible=batch.last_visible[rows],
+        positions=batch.positions[rows],
+        decoding=False,
+    )

@@ -1,0 +1,66 @@
+"""Choose the keys that each query attends to."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tomlm.core.kernels.operands import Batch, Shortlist
+from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_query_blocks
+
+KeepBest = Callable[[Shortlist, Float[Array, "*rows offered"], Int[Array, ""]], Shortlist]
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    count: int
+    """How many keys, or blocks, a query takes."""
+    heads: int = 1
+    """How many scores a pair has. Each makes a choice of its own."""
+    every: int = 1
+    """There is one key for each group of this many tokens, in the slot of the group's last."""
+    block: int = 1
+    """Take runs of this many tokens, each scored by its best key. Above 1, it is a multiple of `every`."""
+    open_score: float = -math.inf
+    """The score of the first group that has not yet closed."""
+
+
+def select_keys(
+    selection: Selection, score: PairFunction, batch: Batch, tiling: PairTiling, keep_best: KeepBest
+) -> Int[Array, "tokens heads count block"]:
+    """The slots of each query's best visible keys, in no set order, and then -1 for any places left.
+
+    Of equal scores the earlier wins. A score of -infinity or NaN is never taken.
+    """
+    count, heads, every, block = selection.count, selection.heads, selection.every, selection.block
+    keys_in_block = max(block // every, 1)
+    most_keys = min([tiling.scored_keys, *(each.capacity // every + 1 for each in score.kept)])
+    candidates = -(-most_keys // keys_in_block)
+    tile_keys = candidates * keys_in_block
+
+    def choose(queries: QueryBlock) -> Int[Array, "rows heads count block"]:
+        rows, slots = queries.rows.size, batch.slots[queries.rows]
+        closed = ((slots + 1) // every)[:, None, None]
+
+        def visit(tile: Int[Array, ""], best: Shortlist) -> Shortlist:
+            keys = tile * tile_keys + jnp.arange(tile_keys)
+            key_slots = jnp.broadcast_to(keys * every + every - 1, (queries.sequences.size, tile_keys))
+            scores = score(queries, key_slots).astype(jnp.float32).reshape(rows, tile_keys, heads).swapaxes(1, 2)
+            unseen = jnp.where(keys[None, None] == closed, selection.open_score, -jnp.inf)
+            scores = jnp.where(keys[None, None] < closed, scores, unseen)
+            return keep_best(best, scores.reshape(rows, heads, candidates, keys_in_block).max(-1), tile * candidates)
+
+        empty = Shortlist(jnp.full((rows, heads, count), -jnp.inf), jnp.zeros((rows, heads, count), jnp.int32))
+        last_key = closed.max() - int(selection.open_score == -math.inf)
+        best: Shortlist = jax.lax.fori_loop(0, last_key // tile_keys + 1, visit, empty)
+        numbers, is_taken = best.numbers[..., None], best.scores[..., None] > -jnp.inf
+        if block == 1:
+            return jnp.where(is_taken, numbers * every + every - 1, -1)
+        chosen = numbers * block + jnp.arange(block)[None, None, None]
+        return jnp.where(is_taken & (chosen <= slots[:, None, None, None]), chosen, -1)
+
+    nothing = jnp.full((batch.slots.size, heads, count, block), -1, jnp.int32)
+    return map_query_blocks(choose, nothing, batch, tiling, share_keys=True)
