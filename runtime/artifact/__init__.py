@@ -1,6 +1,7 @@
 """A compiled model as a folder. The plan and the weights last; the functions serve one platform and JAX version."""
 
 import functools
+import logging
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import PositiveInt, ValidationError
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.record import Record
+from tomlm.core.contract.tower import TOWER
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import member, read_json, read_text
 from tomlm.runtime.artifact import format1
@@ -19,6 +21,8 @@ from tomlm.runtime.artifact.folder import BUILD, CHECKSUMS, COMPILE_AGAIN, MANIF
 from tomlm.runtime.artifact.functions import FUNCTIONS, StoredFunctions, write_functions
 from tomlm.runtime.artifact.weights import StoredWeights, write_weights
 from tomlm.runtime.execute.placement import Progress
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 2
 
@@ -65,6 +69,17 @@ def write_artifact(
         write_weights(folder, compiled, functools.partial(progress, "Writing weights"))
         target = str(build.options["target"]) if "target" in build.options else None
         write_functions(folder, compiled, target, pages, functools.partial(progress, "Exporting functions"))
+        if tower := _tower_of(compiled):
+            write_artifact(folder / TOWER, tower, build, {}, (), progress)
+
+
+def _tower_of(compiled: CompiledSpec) -> CompiledSpec | None:
+    """A checkpoint whose tower can't be compiled still makes an artifact for text."""
+    try:
+        return compiled.open_tower() if compiled.open_tower else None
+    except TomlmError as error:
+        logger.warning("The artifact will read only text. %s", error)
+        return None
 
 
 class Artifact:
@@ -73,12 +88,18 @@ class Artifact:
     def __init__(self, folder: Path, functions: bool = True) -> None:
         self.folder = folder
         _refuse_unknown_format(folder)
-        self._files = verified_files(folder, skip=None if functions else FUNCTIONS)
+        self._files = verified_files(folder, skip=[TOWER] if functions else [TOWER, FUNCTIONS])
         self.manifest = self._read_manifest()
         self.build = self._validate(Build, BUILD, read_json(self._listed(BUILD)))
         self.plan = read_text(self._listed(PLAN))
         self._functions = StoredFunctions(folder, self._files, self.manifest)
         self.read_weight = StoredWeights(folder, self._files, self.manifest.weights)
+
+    def tower_folder(self) -> Path:
+        """The image tower is an artifact inside this one. Its files are checked only when it is opened."""
+        if f"{TOWER}/{CHECKSUMS}" not in self._files:
+            raise TomlmError(f"{self.folder} was compiled without its image tower. Use the checkpoint for images.")
+        return self.folder / TOWER
 
     def refuse_added(self, names: Iterable[str]) -> None:
         """Refuse any of these files that is in the folder, and was not when the artifact was made."""

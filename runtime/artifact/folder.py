@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,9 +56,16 @@ def _code_in(message: str) -> int | None:
     return next((code for code in codes if os.strerror(code) in message), None)
 
 
-def verified_files(folder: Path, skip: str | None = None) -> list[str]:
-    """The names of the files, each checked against its hash. Those under the subfolder `skip` are not opened."""
-    expected = {name: digest for name, digest in _listed(folder).items() if name.partition("/")[0] != skip}
+def verified_files(folder: Path, skip: Collection[str] = ()) -> list[str]:
+    """The names of the files, each checked against its hash.
+
+    Of the subfolders in `skip`, only their own lists of hashes are opened.
+    """
+    expected = {
+        name: digest
+        for name, digest in _listed(folder).items()
+        if name.partition("/")[0] not in skip or name.endswith(f"/{CHECKSUMS}")
+    }
     for name in expected:
         if not member(folder, name).is_file():
             raise TomlmError(f"{folder / name} is missing. {COMPILE_AGAIN}")

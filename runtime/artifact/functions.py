@@ -12,6 +12,7 @@ from jax import export
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Function, Weights
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Counts, Program
+from tomlm.core.contract.tower import IMAGE_PREFILL, TOWER
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
@@ -34,7 +35,7 @@ def write_functions(
     placement = Placement(manifest, TARGETS[target].abstract_mesh(manifest.ep, manifest.tp) if target else None)
     any_size: Any = export.symbolic_shape(",".join(f"pages{group}" for group in range(len(manifest.cache_groups))))
     weights = placement.abstract_weights()
-    state = placement.abstract_adapters(), placement.abstract_cache(pages or any_size)
+    state = placement.abstract_adapters(), placement.abstract_cache(any_size if pages is None else pages)
     allowed = [export.DisabledSafetyCheck.custom_call(name) for name in placement.kernels.custom_calls]
     files = _function_files(manifest)
 
@@ -66,6 +67,8 @@ class StoredFunctions:
     def fixed_pages(self) -> tuple[int, ...] | None:
         """The pages in each cache group that the functions were exported for, or None if they serve any number."""
         manifest = self._manifest
+        if not manifest.cache_groups:
+            return None
         file, name = next((file, name) for file, (name, _) in self._files.items() if manifest.programs[name].stateful)
         arguments = self._read(file).in_avals
         # The cache's arrays come just before the program's inputs.
@@ -103,12 +106,15 @@ class StoredFunctions:
 
 def _function_files(manifest: Manifest) -> dict[str, tuple[str, Counts]]:
     """For each file, the program that it holds and its size."""
-    files: dict[str, tuple[str, Counts]] = {
-        f"{FUNCTIONS}/{bucket.phase}-{bucket.tokens}x{bucket.sequences}.stablehlo": (bucket.phase, bucket.counts)
-        for bucket in manifest.buckets
-    }
-    for rows in sorted({READ_ROWS, *(bucket.sequences for bucket in manifest.buckets)}):
-        files[f"{FUNCTIONS}/head-{rows}.stablehlo"] = ("head", Counts(rows=rows))
+    sizes: list[tuple[str, Counts]] = [(bucket.phase, bucket.counts) for bucket in manifest.buckets]
+    if IMAGE_PREFILL in manifest.programs:
+        sizes += [(IMAGE_PREFILL, counts) for name, counts in sizes if name == "prefill"]
+    if manifest.tower is not None:
+        sizes += [(TOWER, counts) for counts in manifest.tower.buckets]
+    files = {f"{FUNCTIONS}/{name}-{each.tokens}x{each.sequences}.stablehlo": (name, each) for name, each in sizes}
+    if "head" in manifest.programs:
+        for rows in sorted({READ_ROWS, *(bucket.sequences for bucket in manifest.buckets)}):
+            files[f"{FUNCTIONS}/head-{rows}.stablehlo"] = ("head", Counts(rows=rows))
     return files
 
 

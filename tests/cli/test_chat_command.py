@@ -13,6 +13,7 @@ from pathlib import Path
 import pexpect
 import pyte
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from tests.support_text import CHATML, EOS, frontend_over, tiny_frontend, tiny_text_checkpoint, write_tokenizer
@@ -115,7 +116,7 @@ def test_a_line_that_is_refused_leaves_the_conversation_going(piped, line, messa
 
 def test_an_image_goes_with_the_next_message(piped, frontend, monkeypatch, tmp_path):
     photo, chats = tmp_path / "a photo.png", []
-    photo.touch()
+    Image.new("RGB", (3, 2), "red").save(photo)
     prepare_chat = frontend.prepare_chat
 
     def without_the_image(messages, *rest):
@@ -125,7 +126,7 @@ def test_an_image_goes_with_the_next_message(piped, frontend, monkeypatch, tmp_p
     monkeypatch.setattr(frontend, "require_image_tower", lambda: None)
     monkeypatch.setattr(frontend, "prepare_chat", without_the_image)
     assert "There is no file 'absent.png'" in piped(f"/image absent.png\n/image '{photo}'\na\nb\n").stderr
-    parts = [{"type": "image", "image": photo}, {"type": "text", "text": "a"}]
+    parts = [{"type": "image", "image": Image.new("RGB", (3, 2), "red")}, {"type": "text", "text": "a"}]
     assert [message["content"] for message in chats[-1] if message["role"] == "user"] == [parts, "b"]
 
 
