@@ -37,6 +37,15 @@ def test_a_grid_of_names_is_one_pattern():
     assert patterns.compress(names) == ["layers.{1,3}.experts.{0..7}.w1"]
 
 
+def test_a_golden_may_hold_whole_numbers(tmp_path):
+    tensors = BIGRAM | {"experts": ((64, 3), 4), "primes": ((2,), [3, 2**61 - 1])}
+    record_golden({}, tensors, load_bigram, reference="bigram").write(tmp_path / "golden.json")
+    stored = load_file(Golden.read(tmp_path / "golden.json").write_checkpoint(tmp_path) / "model.safetensors")
+    assert stored["primes"].tolist() == [3, 2**61 - 1]
+    assert set(stored["experts"].flat) == {0, 1, 2, 3}
+    assert all(len(set(row)) == 3 for row in stored["experts"])
+
+
 def test_a_checkpoint_has_the_recorded_config_shapes_and_scales(tmp_path):
     golden = Golden.read(LLAMA)
     golden.write_checkpoint(tmp_path)

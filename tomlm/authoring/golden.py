@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 import pydantic
 import safetensors.numpy
-from jaxtyping import Float32
+from jaxtyping import Num
 
 from tomlm.authoring import patterns
 from tomlm.core.errors import TomlmError
@@ -21,7 +21,7 @@ from tomlm.core.files import read_json
 FORMAT = 1
 MAX_PARAMETERS = 20_000_000
 
-Tensors = dict[str, Float32[np.ndarray, "..."]]
+Tensors = dict[str, Num[np.ndarray, "..."]]
 
 
 class Normal(NamedTuple):
@@ -32,6 +32,23 @@ class Normal(NamedTuple):
     scale: pydantic.FiniteFloat
 
 
+class Indices(NamedTuple):
+    """The shape of a table of whole numbers, such as each token's experts. A row holds distinct ones below a limit."""
+
+    shape: tuple[pydantic.PositiveInt, ...]
+    limit: Annotated[int, pydantic.Field(strict=True, gt=0, le=2**14)]
+
+
+class Integers(NamedTuple):
+    """The shape and the elements of a tensor of whole numbers that the reference works out, and does not learn."""
+
+    shape: tuple[pydantic.PositiveInt, ...]
+    elements: tuple[Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)], ...]
+
+
+Recipe = Normal | Indices | Integers
+
+
 class Golden(pydantic.BaseModel):
     """A golden is stored as a few KB of JSON. docs/goldens.md describes each field."""
 
@@ -40,7 +57,7 @@ class Golden(pydantic.BaseModel):
     format: Literal[1]
     reference: str
     config: dict[str, Any]
-    tensors: dict[str, Normal]
+    tensors: dict[str, Recipe]
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)]
     checksum: str
     prompt_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=2)]
@@ -95,25 +112,36 @@ class Golden(pydantic.BaseModel):
         return save_checkpoint(Path(folder), self.config, tensors)
 
 
-def compress(normals: Mapping[str, Normal]) -> dict[str, Normal]:
+def compress(recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
     """Join the tensors that repeat across layers and experts into one entry, whose key is a pattern."""
     names = defaultdict(list)
-    for name, normal in normals.items():
-        names[normal].append(name)
-    return dict(sorted((pattern, normal) for normal, alike in names.items() for pattern in patterns.compress(alike)))
+    for name, recipe in recipes.items():
+        names[recipe].append(name)
+    return dict(sorted((pattern, recipe) for recipe, alike in names.items() for pattern in patterns.compress(alike)))
 
 
-def draw(normals: Mapping[str, Normal], seed: int) -> Tensors:
+def draw(recipes: Mapping[str, Recipe], seed: int) -> Tensors:
     """Draw each tensor from its own stream of `RandomState`, whose output NumPy promises never to change."""
     tensors, parameters = {}, 0
-    for pattern, (shape, mean, scale) in normals.items():
+    for pattern, recipe in recipes.items():
         for name in patterns.expand(pattern):
-            parameters += math.prod(shape)
+            parameters += math.prod(recipe.shape)
             if parameters > MAX_PARAMETERS:
                 raise TomlmError(f"A golden may have at most {MAX_PARAMETERS:,} parameters. Shrink its config.")
-            noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
-            tensors[name] = np.asarray(mean + scale * noise, dtype="<f4")
+            try:
+                tensors[name] = _draw_one(recipe, np.random.RandomState([seed, zlib.crc32(name.encode())]))
+            except (ValueError, IndexError):
+                raise TomlmError(f"The golden's numbers for {name} do not fill its shape. Record it again.") from None
     return tensors
+
+
+def _draw_one(recipe: Recipe, random: np.random.RandomState) -> Num[np.ndarray, "..."]:
+    if isinstance(recipe, Normal):
+        return np.asarray(recipe.mean + recipe.scale * random.standard_normal(recipe.shape), dtype="<f4")
+    if isinstance(recipe, Integers):
+        return np.array(recipe.elements, "<i8").reshape(recipe.shape)
+    rows = [random.choice(recipe.limit, recipe.shape[-1], replace=False) for _ in range(math.prod(recipe.shape[:-1]))]
+    return np.array(rows, "<i8").reshape(recipe.shape)
 
 
 def checksum(tensors: Tensors) -> str:

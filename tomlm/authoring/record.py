@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
 from jaxtyping import Float
 
-from tomlm.authoring.golden import FORMAT, Golden, Normal, checksum, compress, draw, save_checkpoint
+from tomlm.authoring.golden import FORMAT, Golden, Recipe, checksum, compress, draw, save_checkpoint
 from tomlm.core.errors import TomlmError
 
 PROMPT_TOKENS = 61  # Several prefill chunks and a ragged last one: enough to wrap a ring.
@@ -25,7 +26,7 @@ Logits = Callable[[list[int]], Any]
 
 def record_golden(
     config: Mapping[str, Any],
-    tensors: Mapping[str, tuple[Sequence[int], float, float]],
+    tensors: Mapping[str, tuple[Sequence[int], float, float] | Recipe],
     load: Callable[[Path], Logits],
     *,
     reference: str,
@@ -38,13 +39,13 @@ def record_golden(
     model.safetensors, and returns the reference's ids-to-logits function. Seeds are tried from `seed` upwards until the
     greedy output is varied and none of its choices is close.
     """
-    normals = compress({name: Normal(tuple(shape), mean, scale) for name, (shape, mean, scale) in tensors.items()})
+    recipes = compress(pydantic.TypeAdapter(dict[str, Recipe]).validate_python(tensors))
     for attempt in range(seed, seed + SEEDS_TRIED):
-        weights = draw(normals, attempt)
+        weights = draw(recipes, attempt)
         with tempfile.TemporaryDirectory() as folder:
             outputs = _outputs(load(save_checkpoint(Path(folder), config, weights)), attempt, prompt_tokens)
         if isinstance(outputs, dict):
-            recipe = {"config": config, "tensors": normals, "seed": attempt, "checksum": checksum(weights)}
+            recipe = {"config": config, "tensors": recipes, "seed": attempt, "checksum": checksum(weights)}
             return Golden.model_validate({"format": FORMAT, "reference": reference, **recipe, **outputs})
     raise TomlmError(
         f"None of {SEEDS_TRIED} seeds gave a trustworthy golden; with the last, {outputs}. "

@@ -9,7 +9,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Normal
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Indices, Integers, Normal, Recipe
 from tomlm.authoring.record import PROMPT_TOKENS, Logits, record_golden
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import read_json
@@ -111,11 +111,11 @@ def record(config: Mapping[str, Any], seed: int = 0) -> Golden:
     return record_golden(config, stored_tensors(config), lambda path: logits_of(load(path)), reference=NAME, seed=seed)
 
 
-def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
+def stored_tensors(config: Mapping[str, Any]) -> dict[str, Recipe]:
     """Decide how to draw each tensor that `save_pretrained` writes.
 
     Saving renames, splits and joins parameters. So each is filled with the number of its distribution, and the saved
-    file shows where that went.
+    file shows where that went. A table of experts is filled with minus their number.
     """
     torch.manual_seed(0)
     model = _build(config)
@@ -124,7 +124,10 @@ def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
     distributions: list[tuple[float, float]] = []
     for name, tensor in [*model.named_parameters(), *saved_buffers]:
         if not tensor.is_floating_point():
-            raise TomlmError(f"A golden holds only floating-point tensors, and {name} is {tensor.dtype}.")
+            owner = model.get_submodule(name.rpartition(".")[0])
+            if hasattr(owner, "num_experts") and not tensor.any():  # A router's table, which starts blank.
+                tensor.fill_(-owner.num_experts)
+            continue
         distribution = _distribution(name, model.get_submodule(name.rpartition(".")[0]), tensor.detach())
         if distribution not in distributions:
             distributions.append(distribution)
@@ -132,7 +135,15 @@ def stored_tensors(config: Mapping[str, Any]) -> dict[str, Normal]:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         saved = safetensors.numpy.load_file(Path(folder, "model.safetensors"))
-    return {name: Normal(marks.shape, *distributions[int(marks.flat[0])]) for name, marks in saved.items()}
+
+    def recipe(marks: Any) -> Recipe:
+        if marks.dtype.kind == "f":
+            return Normal(marks.shape, *distributions[int(marks.flat[0])])
+        if marks.min() == marks.max() < 0:
+            return Indices(marks.shape, -int(marks.flat[0]))
+        return Integers(marks.shape, tuple(map(int, marks.flat)))
+
+    return {name: recipe(marks) for name, marks in saved.items()}
 
 
 def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
@@ -153,7 +164,9 @@ def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
         return 1.0, 1.0
     if isinstance(owner, torch.nn.Embedding):
         return 0.0, 0.25
-    if leaf.endswith("bias"):  # Larger biases drown the input, and the output settles on one token.
+    if (
+        leaf.endswith("bias") and leaf != "position_bias"
+    ):  # Larger biases drown the input, and the output settles on one token.
         return 0.0, 0.08
     if isinstance(owner, torch.nn.Conv1d):
         return 0.0, round(initial[0].numel() ** -0.5, 3)
