@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.sparse.pages import PagedRows
-from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_query_blocks
+from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
 from tomlm.core.kernels.xla.attention import MASKED, Sums
 from tomlm.core.kernels.xla.linear import contract
 
@@ -117,7 +117,7 @@ class PagedAttention:
         if self.bias is None:
             return scores
         rows, kv_heads, group, width = scores.shape
-        bias = self.bias(block, key_slots.reshape(len(key_slots), -1)).astype(jnp.float32)
+        bias = map_pairs(self.bias, block, key_slots.reshape(len(key_slots), -1))
         bias = bias.reshape(rows, -1, width, kv_heads, group)
         if key_slots.shape[1] == 1:
             return scores + bias[:, 0].transpose(0, 2, 3, 1)

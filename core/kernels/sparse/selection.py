@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.operands import Batch, Shortlist
-from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_query_blocks
+from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
 
 KeepBest = Callable[[Shortlist, Float[Array, "*rows offered"], Int[Array, ""]], Shortlist]
 
@@ -37,8 +37,7 @@ def select_keys(
     """
     count, heads, every, block = selection.count, selection.heads, selection.every, selection.block
     keys_in_block = max(block // every, 1)
-    most_keys = min([tiling.scored_keys, *(each.capacity // every + 1 for each in score.kept)])
-    candidates = -(-most_keys // keys_in_block)
+    candidates = -(-tiling.scored_keys // keys_in_block)
     tile_keys = candidates * keys_in_block
 
     def choose(queries: QueryBlock) -> Int[Array, "rows heads count block"]:
@@ -48,7 +47,7 @@ def select_keys(
         def visit(tile: Int[Array, ""], best: Shortlist) -> Shortlist:
             keys = tile * tile_keys + jnp.arange(tile_keys)
             key_slots = jnp.broadcast_to(keys * every + every - 1, (queries.sequences.size, tile_keys))
-            scores = score(queries, key_slots).astype(jnp.float32).reshape(rows, tile_keys, heads).swapaxes(1, 2)
+            scores = map_pairs(score, queries, key_slots).reshape(rows, tile_keys, heads).swapaxes(1, 2)
             unseen = jnp.where(keys[None, None] == closed, selection.open_score, -jnp.inf)
             scores = jnp.where(keys[None, None] < closed, scores, unseen)
             return keep_best(best, scores.reshape(rows, heads, candidates, keys_in_block).max(-1), tile * candidates)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from tomlm.core.kernels.operands import Batch
-from tomlm.core.kernels.sparse.pages import PagedRows
 from tomlm.core.kernels.xla.blocks import Carry, for_each_block, set_rows
 
 
@@ -36,29 +35,17 @@ class QueryBlock(NamedTuple):
     sequences: Int[Array, " _shared"]
 
 
-@dataclasses.dataclass(frozen=True)
-class PairFunction:
-    """A function of one query and one key, such as an indexer's score."""
+PairFunction = Callable[[Int[Array, ""], Int[Array, ""], Int[Array, ""]], Array]
+"""A function of one query and one key, such as an indexer's score. It is given the query's row in the step, their
+sequence, and the key's slot."""
 
-    function: Callable[[tuple[Array, ...], tuple[Array, ...], Int[Array, ""]], Array]
-    """It is given the query's row of each of `inputs`, the key's row of each of `kept`, and the key's slot."""
-    inputs: tuple[Array, ...]
-    kept: tuple[PagedRows, ...]
 
-    def __call__(self, block: QueryBlock, slots: Int[Array, "_shared keys"]) -> Array:
-        """The results by row and then by key. Keys that the rows share are read once, for one matrix product."""
-        kept = tuple(
-            each.read(block.sequences[:, None], slots, "int32" if each.format.dtype == "int32" else "float32")
-            for each in self.kept
-        )
-        shared = len(slots) == 1
-        if shared:
-            kept, slots = jax.tree.map(lambda array: array[0], (kept, slots))
-        over_keys = jax.vmap(self.function, in_axes=(None, 0, 0))
-        over_rows = jax.vmap(
-            over_keys, in_axes=(0, None, None) if shared else 0, axis_size=block.rows.size if shared else None
-        )
-        return over_rows(tuple(each[block.rows] for each in self.inputs), kept, slots)
+def map_pairs(function: PairFunction, block: QueryBlock, slots: Int[Array, "_shared keys"]) -> Array:
+    """The results by row and then by key. Keys that the rows share are read once, for one matrix product."""
+    over_keys = jax.vmap(function, in_axes=(None, None, 0))
+    if len(slots) == 1:
+        return jax.vmap(over_keys, in_axes=(0, None, None))(block.rows, block.sequences[0], slots[0])
+    return jax.vmap(over_keys)(block.rows, block.sequences, slots)
 
 
 def map_query_blocks(

@@ -13,7 +13,7 @@ from tomlm.core.kernels.operands import AttentionShape, Batch, Shortlist
 from tomlm.core.kernels.sparse.attention import PagedAttention
 from tomlm.core.kernels.sparse.pages import PagedRows, RowFormat, closing_tokens
 from tomlm.core.kernels.sparse.selection import Selection, select_keys
-from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling
+from tomlm.core.kernels.sparse.tiles import PairTiling
 
 PAGE, KV_HEADS, GROUP, DIM = 4, 2, 3, 5
 TILING = PairTiling(shared_rows=4, separate_rows=2, scored_keys=6, read_keys=3)
@@ -76,7 +76,11 @@ def test_selection(selection, phase, kernels):
 
     @jax.jit
     def run(queries):
-        score = PairFunction(lambda q, k, slot: q[0] @ k[0] + jnp.float32(slot % 2), (queries,), (store(keys, every),))
+        kept = store(keys, every)
+
+        def score(row, sequence, slot):
+            return queries[row] @ kept.read(sequence, slot, jnp.float32) + jnp.float32(slot % 2)
+
         return select_keys(selection, score, batch, TILING, KERNELS[kernels].keep_best)
 
     picks = np.asarray(run(queries))
@@ -128,9 +132,11 @@ def test_attention_with_a_bias_and_sinks(case):
 
     @jax.jit
     def run(queries):
-        bias = PairFunction(
-            lambda q, k, slot: k[0] * jnp.float32(q[0] - slot) / 9, (batch.slots,), (store(gains, case.every),)
-        )
+        kept = store(gains, case.every)
+
+        def bias(row, sequence, slot):
+            return kept.read(sequence, slot, jnp.float32) * jnp.float32(batch.slots[row] - slot) / 9
+
         stored = [store(each, case.every, case.dtype) for each in (keys, values)]
         chosen = jnp.array(picks) if case.pick_heads else None
         read = PagedAttention(shape, stored[0], None if case.latent else stored[1], chosen, bias, jnp.array(sinks))
