@@ -113,6 +113,7 @@ class Probe:
     context_ids: tuple[int, ...]
     branches: tuple[Continuation, ...]
     adapter: Adapter | None = None
+    is_background: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

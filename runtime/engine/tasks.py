@@ -4,6 +4,7 @@ import abc
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -174,16 +175,17 @@ class ProbeTask(Task):
 
     def __init__(self, probe: Probe) -> None:
         context, items = probe.context_ids, []
+        new_item = functools.partial(WorkItem, adapter=probe.adapter, is_background=probe.is_background)
         self._read_orders: list[list[int]] = []
         """For each continuation, the numbers of its reads in order of position, which is the order of the answers."""
         for branch in probe.branches:
             ordered = sorted((index, number, candidates) for number, (index, candidates) in enumerate(branch.reads))
             reads = tuple(Read(len(context) + index, tuple(candidates)) for index, _, candidates in ordered)
             tokens = (*context, *branch.ids)
-            items.append(WorkItem(tokens, len(tokens), adapter=probe.adapter, reads=reads))
+            items.append(new_item(tokens, len(tokens), reads=reads))
             self._read_orders.append([number for _, number, _ in ordered])
         prompt_tokens = len(context) + sum(len(branch.ids) for branch in probe.branches)
-        super().__init__(items or [WorkItem(context, len(context), adapter=probe.adapter)], len(context), prompt_tokens)
+        super().__init__(items or [new_item(context, len(context))], len(context), prompt_tokens)
         self.future: concurrent.futures.Future[ProbeResult] = concurrent.futures.Future()
         self._readings: list[list[Reading]] = [[] for _ in probe.branches]
         self._started = self._prefilled = time.perf_counter()

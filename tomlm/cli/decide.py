@@ -1,16 +1,20 @@
 """`tomlm decide`."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tomlm.cli.hosts import host_flags
-from tomlm.cli.job import InputOption, OutputOption, frontend_identity, run_with_progress
+from tomlm.cli.job import frontend_identity, run_with_progress
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend
+from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions
+
+logger = logging.getLogger(__name__)
 
 MAX_SCHEMA_BYTES = 16 * 2**20
 
@@ -26,21 +30,34 @@ def decide(
     model: ModelArgument = DEFAULT_MODEL,
     *,
     schema: SchemaOption,
-    input_path: InputOption,
-    output_path: OutputOption,
+    input_path: Annotated[Path, typer.Option("--input", "-i", help="A JSONL, .csv or .tsv file.")],
+    output_path: Annotated[Path, typer.Option("--output", "-o", help="The JSONL, .csv or .tsv file to write.")],
+    text_column: Annotated[str, typer.Option(help="The column, or the key of a line, that holds the text.")] = "text",
+    encoding: Annotated[str | None, typer.Option(help="A CSV file's encoding, if it is not Unicode: cp1252.")] = None,
     options: OptionsOption = None,
     load_options: LoadOptions,
 ) -> None:
-    """Decide a schema's fields for the "text" of each line of a file. Run it again to resume."""
+    """Decide a schema's fields for the text of each line or row of a file. Run it again to resume."""
     from tomlm.decide import Decider
     from tomlm.decide.fields import read_fields
+    from tomlm.serve.jobs.decision_sheet import records_path, write_sheet
     from tomlm.serve.jobs.decisions import decide_lines
+    from tomlm.serve.jobs.reader import InputFile
     from tomlm.serve.jobs.runner import model_identity, open_job
+    from tomlm.serve.jobs.spreadsheet import CsvInput, is_spreadsheet
 
     json_schema = read_json(schema, MAX_SCHEMA_BYTES)
-    read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.
+    fields = read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.
     chosen = DecideOptions.parse(**(read_json(options, MAX_SCHEMA_BYTES) if options else {}))
-    with open_job(input_path, output_path) as job, open_frontend(model, load_options) as frontend:
+    if encoding and not is_spreadsheet(input_path):
+        raise TomlmError("--encoding is for a .csv or .tsv file. Save a JSONL file as UTF-8.")
+    source = (
+        CsvInput(input_path, text_column, encoding)
+        if is_spreadsheet(input_path)
+        else InputFile(input_path, text_column)
+    )
+    records = records_path(output_path, input_path) if is_spreadsheet(output_path) else output_path
+    with open_job(source, records) as job, open_frontend(model, load_options) as frontend:
         decider = Decider(frontend, json_schema, chosen)
         identity = {
             "command": "decide",
@@ -50,4 +67,9 @@ def decide(
             "adapter": chosen.adapter and frontend.adapter(chosen.adapter).digest,
             **frontend_identity(frontend, load_options),
         }
-        run_with_progress(job, identity, functools.partial(decide_lines, decider=decider))
+        if text_column != "text" or encoding:  # Other jobs keep the note that they have always had.
+            identity["command"] = ["decide", text_column, encoding]
+        run_with_progress(job, identity, functools.partial(decide_lines, decider=decider, key=text_column))
+        if is_spreadsheet(output_path):
+            write_sheet(output_path, job, list(fields), text_column)
+            logger.info("Wrote %s", output_path)

@@ -39,6 +39,16 @@ def frontend_identity(frontend: "Frontend", options: LoadOptions) -> dict[str, A
     return identity
 
 
+def batch_identity(frontend: "Frontend", options: LoadOptions, chat_format: str | None) -> dict[str, Any]:
+    """All that the answers to a file of requests depend on."""
+    from tomlm.chat.chat_format import read_format
+    from tomlm.serve.jobs.runner import model_identity
+
+    chosen_format = None if chat_format is None else read_format(chat_format).model_dump(exclude_unset=True)
+    identity = {"command": "batch", **model_identity(frontend.manifest), "chat_format": chosen_format}
+    return identity | frontend_identity(frontend, options) | {"defaults": frontend.defaults}
+
+
 def run_with_progress(job: "Job", identity: dict[str, Any], work: "Work") -> None:
     start = last_logged = time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -1,11 +1,13 @@
 """`tomlm serve`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tomlm.cli.hosts import host_flags
+from tomlm.cli.job import batch_identity
 from tomlm.cli.shared import ChatFormatOption, ModelArgument, load_flags, open_frontend
 from tomlm.core.errors import TomlmError
 from tomlm.options import DEFAULT_MODEL, LoadOptions
@@ -30,10 +32,16 @@ def serve(
     ] = None,
     chat_format: ChatFormatOption = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Open requests beyond this many get a 429.")] = 512,
+    data_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Offer /v1/files and /v1/batches, and keep them here.")
+    ] = None,
     load_options: LoadOptions,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP."""
     from tomlm.chat.chat_format import read_format
+    from tomlm.serve.batches.folder import claim_data_folder
+    from tomlm.serve.batches.store import BatchStore
+    from tomlm.serve.batches.worker import BatchWorker
     from tomlm.serve.http.origins import parse_origin
     from tomlm.serve.http.process import claim, run
     from tomlm.serve.protocol import Service
@@ -44,11 +52,19 @@ def serve(
     origins = [parse_origin(origin) for origin in allow_origin or []]
     if chat_format is not None:
         read_format(chat_format)  # Find a mistake before the model loads.
-    with claim(host, port) as socket, open_frontend(model, load_options) as frontend:
-        service = Service(
-            frontend, name=name or model, adapters=adapters, chat_format=chat_format, keeps_responses=True
-        )
-        run(service, socket, api_key=api_key, max_requests=max_requests, origins=origins)
+    data_dir = data_dir and data_dir.expanduser()
+    with claim(host, port) as socket, claim_data_folder(data_dir) if data_dir else contextlib.nullcontext():
+        store = BatchStore(data_dir) if data_dir else None
+        with open_frontend(model, load_options) as frontend:
+            service = Service(
+                frontend, name=name or model, adapters=adapters, chat_format=chat_format, keeps_responses=True
+            )
+            batches = None
+            if store:
+                names = [service.name, {name: frontend.adapter(adapters[name]).digest for name in sorted(adapters)}]
+                identity = batch_identity(frontend, load_options, chat_format) | {"names": names}
+                batches = BatchWorker(store, service, identity)
+            run(service, socket, api_key=api_key, max_requests=max_requests, origins=origins, batches=batches)
 
 
 def _parse_adapters(pairs: list[str]) -> dict[str, Path]:

@@ -11,7 +11,9 @@ from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
+from tomlm.serve.batches.worker import BatchWorker
 from tomlm.serve.http.access_log import AccessLog
+from tomlm.serve.http.batch_routes import add_batch_routes, add_file_routes
 from tomlm.serve.http.delivery import ClientWatch, Delivery, Doorbell
 from tomlm.serve.http.gate import Gate, Preparation
 from tomlm.serve.http.metrics import Metrics
@@ -21,11 +23,20 @@ from tomlm.serve.protocol.exchange import Json
 from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, MESSAGES, RESPONSES, Service
 
 
-def create_app(service: Service, *, api_key: str | None, max_requests: int, origins: Collection[str] = ()) -> FastAPI:
+def create_app(
+    service: Service,
+    *,
+    api_key: str | None,
+    max_requests: int,
+    origins: Collection[str] = (),
+    batches: BatchWorker | None = None,
+) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(service.frontend)
     preparation = Preparation(service.frontend.has_image_tower)
     _add_generating_routes(app, service, metrics, preparation)
     _add_other_routes(app, service, metrics, preparation)
+    add_file_routes(app, batches)
+    add_batch_routes(app, batches, preparation)
     routes = [route for route in app.routes if isinstance(route, APIRoute)]
     listed = ", ".join(f"{method} {route.path_format}" for route in routes for method in route.methods or ())
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import hmac
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -94,16 +94,30 @@ class Preparation:
             return await run_in_threadpool(lambda: work(_parse_body(data)))
 
 
+async def chunks_within(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    """Yield a body as it arrives, and refuse it as soon as it is known to have more than `limit` bytes."""
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        _check_size(size, limit)
+        yield chunk
+
+
+@contextlib.asynccontextmanager
+async def arriving_within(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {seconds} seconds.", status=408) from None
+
+
 async def _read_body(request: Request, limit: int) -> bytearray:
     data = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)), limit)
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                data += chunk
-                _check_size(len(data), limit)
-    except TimeoutError:
-        raise RequestError(f"The body did not arrive within {BODY_SECONDS} seconds.", status=408) from None
+    async with arriving_within(BODY_SECONDS):
+        async for chunk in chunks_within(request, limit):
+            data += chunk
     return data
 
 

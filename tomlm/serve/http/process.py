@@ -1,5 +1,6 @@
 """A server's life: claim the port, warm up, listen, and drain on a signal."""
 
+import contextlib
 import gc
 import ipaddress
 import logging
@@ -11,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tomlm.core.errors import TomlmError
+from tomlm.serve.batches.worker import BatchWorker
 from tomlm.serve.http.app import create_app
 from tomlm.serve.http.deadlines import HEADER_SECONDS, ListeningSocket, with_deadlines
 from tomlm.serve.http.origins import ANY_ORIGIN
@@ -40,7 +42,13 @@ def claim(host: str, port: int) -> ListeningSocket:
 
 
 def run(
-    service: Service, server: ListeningSocket, *, api_key: str | None, max_requests: int, origins: Collection[str]
+    service: Service,
+    server: ListeningSocket,
+    *,
+    api_key: str | None,
+    max_requests: int,
+    origins: Collection[str],
+    batches: BatchWorker | None = None,
 ) -> None:
     host, port = server.getsockname()[:2]
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
@@ -51,7 +59,8 @@ def run(
         logger.info("Chat format: %s", service.chat_format or "none, since the model has no chat template")
     service.frontend.engine.warm_up()
 
-    config = configure(create_app(service, api_key=api_key, max_requests=max_requests, origins=origins), server)
+    app = create_app(service, api_key=api_key, max_requests=max_requests, origins=origins, batches=batches)
+    config = configure(app, server)
     config.load()
     _freeze_heap()
     web = uvicorn.Server(config)
@@ -63,7 +72,8 @@ def run(
     except OSError as error:
         raise TomlmError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
     logger.info("Serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
-    web.run(sockets=[server])
+    with batches or contextlib.nullcontext():
+        web.run(sockets=[server])
 
 
 def configure(app: ASGIApp, server: ListeningSocket) -> uvicorn.Config:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.serve.jobs.reader import Line
 from tomlm.serve.jobs.runner import Record, error_of
@@ -19,7 +20,14 @@ logger = logging.getLogger(__name__)
 Answer = Callable[[str, dict[str, Any]], Future[dict[str, Any]]]
 """A function that starts on a URL and a request body, and promises the response body."""
 
+REQUEST_KEY = "body"
+"""A file whose lines lack this is not a file of requests."""
 _KEYS = ("custom_id", "method", "url", "body")
+
+
+def window_for(manifest: Manifest) -> int:
+    """How many requests to keep in flight. With a second batch waiting, the engine never has to run short."""
+    return 2 * max(bucket.sequences for bucket in manifest.buckets)
 
 
 def answer_lines(lines: Iterator[Line], answer: Answer, window: int) -> Iterator[Record]:
@@ -38,7 +46,7 @@ def answer_lines(lines: Iterator[Line], answer: Answer, window: int) -> Iterator
     try:
         for line in lines:
             try:
-                future = answer(*read_request(line))
+                future = answer(*_read_request(line))
             except TomlmError as error:
                 yield _record(line, error)
                 continue
@@ -53,7 +61,7 @@ def answer_lines(lines: Iterator[Line], answer: Answer, window: int) -> Iterator
             future.cancel()
 
 
-def read_request(line: Line) -> tuple[str, dict[str, Any]]:
+def _read_request(line: Line) -> tuple[str, dict[str, Any]]:
     if isinstance(line.value, TomlmError):
         raise line.value
     for key in line.value:
@@ -69,15 +77,20 @@ def read_request(line: Line) -> tuple[str, dict[str, Any]]:
 
 
 def warn_of_repeated_ids(lines: Iterable[Line]) -> None:
-    """Warn if two lines have one custom_id. Only a hash of each id is held, which is 8 bytes a line."""
+    if repeats := describe_repeated_ids(lines):
+        logger.warning('%s Match results by "line".', repeats)
+
+
+def describe_repeated_ids(lines: Iterable[Line]) -> str | None:
+    """Say which two lines first share a custom_id. Only a hash of each id is held, which is 8 bytes a line."""
     hashes = np.frombuffer(array.array("q", (hash(id) for _, id in _custom_ids(lines))), np.int64)
     hashes.sort()
     repeats = hashes[1:][hashes[1:] == hashes[:-1]]
-    if repeats.size:
-        sharing = ((number, id) for number, id in _custom_ids(lines) if hash(id) == repeats[0])
-        (first, id), (second, _) = next(sharing), next(sharing)
-        message = 'Lines %d and %d have the same custom_id, %.80s (repeats in all: %d). Match results by "line".'
-        logger.warning(message, first, second, id, repeats.size)
+    if not repeats.size:
+        return None
+    sharing = ((number, id) for number, id in _custom_ids(lines) if hash(id) == repeats[0])
+    (first, id), (second, _) = next(sharing), next(sharing)
+    return f"Lines {first} and {second} have the same custom_id, {id:.80} (repeats in all: {repeats.size})."
 
 
 def _custom_ids(lines: Iterable[Line]) -> Iterator[tuple[int, str]]:

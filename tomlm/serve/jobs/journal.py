@@ -20,10 +20,24 @@ _KEYS_IN_WORDS = {
     "chat_template": "chat template",
     "chat_template_flag": "chat template",
     "plan": "model config",
+    "names": "--name or set of adapters",
+    "command": "command, --text-column or --encoding",
     "defaults": "generation config",
 }
 _NOT_IN_FORMAT_1 = ("chat_template", "plan", "tokenizer", "defaults")
 """What the first format did not note, so that its jobs resume without it."""
+
+
+class ChangedJobError(TomlmError):
+    """A job cannot resume, since something that its results depend on has changed."""
+
+    def __init__(self, message: str, changed: str) -> None:
+        super().__init__(message)
+        self.changed = changed
+
+
+def as_line(record: Mapping[str, Any]) -> bytes:
+    return (json.dumps(record, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 class Journal:
@@ -67,7 +81,8 @@ class Journal:
                 continue
             if noted.get(name) != value:
                 changed = _KEYS_IN_WORDS.get(name, name)
-                raise TomlmError(f"Cannot resume {self.path}: it was begun with a different {changed}. {repair}")
+                message = f"Cannot resume {self.path}: it was begun with a different {changed}. {repair}"
+                raise ChangedJobError(message, changed)
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Yield what earlier runs wrote. Reading to the end also cuts off a torn last line."""
@@ -85,7 +100,7 @@ class Journal:
                 yield record
 
     def append(self, record: Mapping[str, Any]) -> None:
-        data = (json.dumps(record, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+        data = as_line(record)
         with self._writing():
             while data:
                 data = data[self._file.write(data) :]

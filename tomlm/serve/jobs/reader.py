@@ -1,9 +1,11 @@
 """Read a JSONL file a line at a time, in any encoding and with any line ends. A bad line spoils only itself."""
 
+import abc
 import codecs
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +16,12 @@ from tomlm.core.files import refuse_placeholder
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 MAX_NESTING = 128
+LINES_SAMPLED = 1000
+"""A file with no usable line among this many is taken to be the wrong file."""
 
 # No decoder yields a lone surrogate, so one can stand for bytes that could not be decoded.
-_UNDECODED = "\udcff"
-codecs.register_error("tomlm.mark", lambda error: (_UNDECODED, error.end))
+UNDECODED = "\udcff"
+codecs.register_error("tomlm.mark", lambda error: (UNDECODED, error.end))
 # Files that were joined keep their byte-order marks, and DOS tools add an end-of-file mark.
 _PADDING = " \t\n\f\v\xa0\ufeff\x1a"
 
@@ -28,15 +32,20 @@ class Line:
 
     number: int
     value: dict[str, Any] | TomlmError
+    cells: dict[str, str] | None = None
+    """A spreadsheet's row, by column."""
 
     def get(self, key: str) -> Any:
         return None if isinstance(self.value, TomlmError) else self.value.get(key)
 
 
-class InputFile:
-    """A JSONL file that can be iterated over any number of times."""
+class JobInput(abc.ABC):
+    """A text file that can be iterated over any number of times, and that must not change meanwhile."""
 
-    def __init__(self, path: Path) -> None:
+    size: int
+    """How many lines it yields."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
         with self._reading():
             if path.exists() and not path.is_file():
@@ -45,28 +54,17 @@ class InputFile:
             with path.open("rb") as file:
                 start = file.read(64)
         refuse_placeholder(path, start)
-        self._encoding = json.detect_encoding(start)
-        self.size = sum(1 for _ in self._texts())
-        """How many lines are not blank."""
-        if not self.size:
-            raise TomlmError(f"{path} has only blank lines. Write one JSON object on each line.")
-        _, first = next(self._texts())
-        if first in ("[", "{", "[{"):
-            raise TomlmError(f"{path} is JSON spread over many lines, not JSONL. Write one JSON object on each line.")
+        self._encoding = encoding or json.detect_encoding(start)
 
-    def __iter__(self) -> Iterator[Line]:
-        for number, text in self._texts():
-            try:
-                yield Line(number, _parse(text))
-            except TomlmError as error:
-                yield Line(number, error)
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Line]: ...
 
-    def _texts(self) -> Iterator[tuple[int, str | None]]:
+    def _lines(self) -> Iterator[str | None]:
+        """Yield each line, or None for one that is too long to hold."""
         with self._reading(), self.path.open(encoding=self._encoding, errors="tomlm.mark") as file:
-            for number, text in enumerate(_bounded_lines(file), 1):
-                if text != "":
-                    self._require_unchanged()
-                    yield number, text
+            for text in _bounded_lines(file):
+                self._require_unchanged()
+                yield text
             self._require_unchanged()
 
     def _require_unchanged(self) -> None:
@@ -87,6 +85,54 @@ class InputFile:
             raise TomlmError(
                 f"Cannot read {self.path}: {error.strerror}. Check the path and its permissions."
             ) from None
+        except (LookupError, UnicodeError):
+            raise TomlmError(f"Cannot read {self.path} as '{self._encoding}'. Name an encoding like cp1252.") from None
+
+
+class InputFile(JobInput):
+    """A JSONL file. It is refused as a whole if its lines are not objects, or if none of them has `key`."""
+
+    def __init__(self, path: Path, key: str | None = None, max_lines: int | None = None) -> None:
+        super().__init__(path)
+        self.size = sum(1 for _ in itertools.islice(self._texts(), max_lines and max_lines + 1))
+        if not self.size:
+            raise TomlmError(f"{path} has only blank lines. Write one JSON object on each line.")
+        if max_lines and self.size > max_lines:
+            raise TomlmError(f"{path} has more than the limit of {max_lines:,} lines. Split it.")
+        _, first = next(self._texts())
+        if first in ("[", "{", "[{"):
+            raise TomlmError(f"{path} is JSON spread over many lines, not JSONL. Write one JSON object on each line.")
+        self._refuse_wrong_kind(key)
+
+    def __iter__(self) -> Iterator[Line]:
+        return itertools.starmap(_line, self._texts())
+
+    def _texts(self) -> Iterator[tuple[int, str | None]]:
+        for number, padded in enumerate(self._lines(), 1):
+            if (text := padded and padded.strip(_PADDING)) != "":
+                yield number, text
+
+    def _refuse_wrong_kind(self, key: str | None) -> None:
+        fault = None
+        for number, text in itertools.islice(self._texts(), LINES_SAMPLED):
+            if text == "null":  # Exporters write this for a missing object, so it says nothing of the file's kind.
+                continue
+            value = _line(number, text).value
+            if isinstance(value, TomlmError):
+                fault = fault or f"is not JSONL, which has one JSON object on each line. Line {number}: {value}"
+            elif key is None or key in value:
+                return
+            else:
+                fault = fault or f'has no "{key}" on its lines. Line {number} has the keys {list(value)!r:.200}.'
+        if fault:
+            raise TomlmError(f"{self.path} {fault} Check that it is the right file for this job.")
+
+
+def _line(number: int, text: str | None) -> Line:
+    try:
+        return Line(number, _parse(text))
+    except TomlmError as error:
+        return Line(number, error)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -101,10 +147,9 @@ def _digest(path: Path) -> str:
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str | None]:
-    """Yield each line less its padding, or None for one that is too long to hold."""
     while text := file.readline(MAX_LINE_CHARACTERS + 1):
         if len(text) <= MAX_LINE_CHARACTERS or text.endswith("\n"):
-            yield text.strip(_PADDING)
+            yield text
             continue
         while text and not text.endswith("\n"):
             text = file.readline(MAX_LINE_CHARACTERS)
@@ -114,7 +159,7 @@ def _bounded_lines(file: TextIO) -> Iterator[str | None]:
 def _parse(text: str | None) -> dict[str, Any]:
     if text is None:
         raise TomlmError(f"The line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters. Shorten it.")
-    if _UNDECODED in text:
+    if UNDECODED in text:
         raise TomlmError("The line holds bytes that are not text in the file's encoding. Save the file as UTF-8.")
     try:
         value = json.loads(text)

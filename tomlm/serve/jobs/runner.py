@@ -11,7 +11,7 @@ from typing import Any
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.serve.jobs.journal import Journal
-from tomlm.serve.jobs.reader import InputFile, Line
+from tomlm.serve.jobs.reader import InputFile, JobInput, Line
 from tomlm.serve.protocol.errors import RequestError
 
 Record = dict[str, Any]
@@ -46,7 +46,7 @@ class Tally:
 class Job:
     """An input file, and the output that answers it."""
 
-    input: InputFile
+    input: JobInput
     journal: Journal
 
     def run(self, identity: Mapping[str, Any], work: Work, progress: Callable[[Tally], None]) -> Tally:
@@ -66,12 +66,21 @@ class Job:
             progress(tally)
         return tally
 
+    def in_order(self) -> Iterator[tuple[Line, Record]]:
+        """Yield each line of a finished job with its record. Only records that finished early are held."""
+        records, ahead = self.journal.records(), {}
+        for line in self.input:
+            while line.number not in ahead:
+                record = next(records)
+                ahead[record["line"]] = record
+            yield line, ahead.pop(line.number)
+
 
 @contextlib.contextmanager
-def open_job(input_path: Path, output_path: Path) -> Iterator[Job]:
-    """Open a job. This checks both paths, so call it before the slow work of loading a model."""
-    source = InputFile(input_path)
-    with contextlib.closing(Journal(output_path, input_path)) as journal:
+def open_job(source: JobInput | Path, output_path: Path) -> Iterator[Job]:
+    """Open a job on an input, or on any JSONL file. This checks both paths, so call it before loading a model."""
+    source = InputFile(source) if isinstance(source, Path) else source
+    with contextlib.closing(Journal(output_path, source.path)) as journal:
         yield Job(source, journal)
 
 
@@ -82,7 +91,9 @@ def error_of(error: TomlmError) -> dict[str, str]:
 
 def model_identity(manifest: Manifest) -> dict[str, Any]:
     """What a model's results depend on. Pool sizes, layouts and devices are free to change between runs."""
-    weights = {name: (info.dtype, info.encoding) for name, info in sorted(manifest.weights.items())}
+    weights = {
+        name: (info.dtype, info.encoding and str(info.encoding)) for name, info in sorted(manifest.weights.items())
+    }
     cache = sorted({array.dtype for group in manifest.cache_groups for array in group.arrays})
     return {"model": manifest.identity.model_dump(), "dtypes": [weights, cache]}
 

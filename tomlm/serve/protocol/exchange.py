@@ -59,13 +59,14 @@ class Exchange:
         if isinstance(body, ChatBody) and body.return_token_ids:
             self._said_once["prompt_token_ids"] = list(self.prompt_ids)
 
-    def start(self, wake: Callable[[], None]) -> None:
+    def start(self, wake: Callable[[], None], is_background: bool = False) -> None:
         """Submit the prompts. The engine's thread calls `wake` when a stream has chunks, or the response is ready."""
         try:
             with self._frontend.engine.together():
                 for index, prepared in enumerate(self._prompts):
                     on_delta = functools.partial(self._receive, index * self._n, wake)
-                    self._running.append(self._frontend.submit(prepared, on_delta))
+                    marked = _in_background(prepared) if is_background else prepared
+                    self._running.append(self._frontend.submit(marked, on_delta))
         except BaseException:
             self.cancel()
             raise
@@ -146,6 +147,10 @@ class Exchange:
             if delta.completion:
                 self.completions[index] = delta.completion
         return {index: _join(deltas) for index, deltas in arrived.items()}
+
+
+def _in_background(prepared: PreparedRequest) -> PreparedRequest:
+    return dataclasses.replace(prepared, request=dataclasses.replace(prepared.request, is_background=True))
 
 
 def _join(deltas: list[CompletionDelta]) -> CompletionDelta:

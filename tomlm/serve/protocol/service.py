@@ -1,6 +1,7 @@
 """A model behind the request and response bodies of OpenAI's and Anthropic's APIs."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +32,8 @@ from tomlm.serve.protocol.translation import TranslatedExchange
 COMPLETIONS, CHAT, DECIDE = "/v1/completions", "/v1/chat/completions", "/v1/decide"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+BATCHABLE = (*GENERATING, DECIDE)
+"""The routes that `Service.answer` takes."""
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _DECIDE_THREADS = 16
 MAX_MESSAGES = 2**14
@@ -67,6 +70,7 @@ class Service:
         self.responses = ResponseStore() if keeps_responses else ResponseStore(max_bytes=0)
         self._created = int(time.time())
         self._deciders = ThreadPoolExecutor(_DECIDE_THREADS, thread_name_prefix="tomlm-decide")
+        self._background_deciders = ThreadPoolExecutor(_DECIDE_THREADS, thread_name_prefix="tomlm-decide")
 
     def models(self) -> Json:
         return {"object": "list", "data": [self.describe(name) for name in (self.name, *self._adapters)]}
@@ -98,7 +102,7 @@ class Service:
         except ContextLengthError as error:
             prompt_field, note = "messages" if url == CHAT else "prompt", " crop_prompt would drop the prompt's start."
             raise past_the_context(error, prompt_field, _limit_field(url, body), note) from None
-        known = ", ".join((*GENERATING, DECIDE))
+        known = ", ".join(BATCHABLE)
         raise RequestError(f"There is no route {url!r:.80}. Use one of: {known}.", status=404)
 
     def tokenize(self, body: Any) -> Json:
@@ -116,15 +120,15 @@ class Service:
         _refuse_many_messages(body)
         return count_tokens(self.frontend, CountTokensBody.parse(body), self._open_chat, self._thinking)
 
-    def answer(self, url: str, body: Any) -> Future[Json]:
+    def answer(self, url: str, body: Any, is_background: bool = False) -> Future[Json]:
         """Start a request, and promise its whole response. Cancelling the future frees the request."""
         if url == DECIDE:
-            return self._decide(DecideBody.parse(body))
+            return self._decide(DecideBody.parse(body), is_background)
         exchange = self.open(url, body)
         response = Future[Json]()
         if exchange.stream:
             raise RequestError("Only a server can stream. Remove stream.", param="stream")
-        exchange.start(lambda: _settle(response, exchange.response))
+        exchange.start(lambda: _settle(response, exchange.response), is_background)
         response.add_done_callback(lambda _: exchange.cancel())
         return response
 
@@ -136,7 +140,7 @@ class Service:
     def _thinking(self) -> ThinkingSwitch:
         return ThinkingSwitch.of(self._style or self.frontend.chat_style)
 
-    def _decide(self, body: DecideBody) -> Future[Json]:
+    def _decide(self, body: DecideBody, is_background: bool) -> Future[Json]:
         name, adapter = self._target(body)
         response = Future[Json]()  # The executor's own future could not be cancelled once it runs.
 
@@ -144,7 +148,7 @@ class Service:
             limit, answer = self.frontend.engine.max_context, max((len(each.ids) for each in probe.branches), default=0)
             if len(probe.context_ids) + answer > limit:
                 raise past_the_context(ContextLengthError(probe.context_ids, answer, limit), "context", None)
-            scoring = self.frontend.engine.score(probe)
+            scoring = self.frontend.engine.score(dataclasses.replace(probe, is_background=is_background))
             response.add_done_callback(lambda _: scoring.cancel())
             return scoring
 
@@ -153,7 +157,7 @@ class Service:
             decision = Decider(self.frontend, body.schema_, options, score).decide(body.context)
             return {"object": "decision", "model": name} | decision.to_dict()
 
-        work = self._deciders.submit(_settle, response, decide)
+        work = (self._background_deciders if is_background else self._deciders).submit(_settle, response, decide)
         response.add_done_callback(lambda _: work.cancel())
         return response
 

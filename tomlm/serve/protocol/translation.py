@@ -95,8 +95,8 @@ class TranslatedExchange(abc.ABC):
         self._events: list[Json] = []
         self._begun = False
 
-    def start(self, wake: Callable[[], None]) -> None:
-        self._chat.start(wake)
+    def start(self, wake: Callable[[], None], is_background: bool = False) -> None:
+        self._chat.start(wake, is_background)
 
     def cancel(self) -> None:
         self._chat.cancel()
