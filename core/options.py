@@ -171,6 +171,7 @@ Name = Annotated[str | Path | None, PlainValidator(_name_or_path)]
 Size = Annotated[int | None, PlainValidator(_size, json_schema_input_type=int | str)]
 """A number of bytes, which may be given as text such as 4GiB."""
 Quantization = Literal["int8", "int4", "fp8"]
+Task = Literal["generate", "embed", "rerank", "classify"]
 
 
 class CompileOptions(Options):
@@ -182,6 +183,10 @@ class CompileOptions(Options):
         "A spec file, or a shipped spec's name.",
         manual="By default, `tomlm.toml` beside the weights, else the shipped spec for the `model_type`.",
         metavar="FILE",
+    )
+    task: Task | None = option(
+        "generate, embed, rerank or classify. By default, what the checkpoint was made for.",
+        manual="See [Embeddings](embeddings.md#what-a-checkpoint-does).",
     )
     dtype: Literal["float32", "bfloat16"] | None = option(
         "float32 or bfloat16. By default, as stored.",

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from tomlm.cli.flags import Flag, flags_of
 from tomlm.core.options import Options, literal_choices
 from tomlm.options import DecideOptions, LoadOptions, RequestOptions
+from tomlm.options.pooling import EmbedOptions, ScoreOptions
 
 ROOT = Path(__file__).parents[1]
 KEYWORDS = ROOT / "tomlm/options/keywords.py"
@@ -34,6 +35,7 @@ from pydantic import BaseModel
 from tomlm.options.decide import AtLeast, AtMost, Excludes, Implies
 '''
 KEYWORD_CLASSES = {"LoadKeywords": LoadOptions, "RequestKeywords": RequestOptions, "DecideKeywords": DecideOptions}
+KEYWORD_CLASSES |= {"EmbedKeywords": EmbedOptions, "ScoreKeywords": ScoreOptions}
 METAVARS = {int: "N", float: "X", bool: ""}
 
 

@@ -5,14 +5,20 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
+import numpy as np
+from jaxtyping import Float32
+
 from tomlm.completion import ChatReply, Completion
 from tomlm.core.errors import TomlmError
 from tomlm.decide import Decider, Decision, Schema
 from tomlm.frontend import Frontend, Tools
+from tomlm.frontend.pooling import listed_inputs, wait_for
+from tomlm.frontend.pooling_inputs import Input
 from tomlm.frontend.prompts import Prompt, each_prompt
 from tomlm.frontend.turn import prepare_turn
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions, RequestOptions
-from tomlm.options.keywords import DecideKeywords, LoadKeywords, RequestKeywords
+from tomlm.options.keywords import DecideKeywords, EmbedKeywords, LoadKeywords, RequestKeywords, ScoreKeywords
+from tomlm.options.pooling import EmbedOptions, ScoreOptions
 from tomlm.text.template import Message
 
 logger = logging.getLogger(__name__)
@@ -56,6 +62,25 @@ class Model:
     ) -> Iterator[Decision[Any]]:
         """Yield a decision for each context, in order."""
         return Decider(self._frontend, schema, DecideOptions.parse(**options)).decide_many(contexts)
+
+    def embed(self, texts: Input | Iterable[Input], **options: Unpack[EmbedKeywords]) -> Float32[np.ndarray, "..."]:
+        """Give a vector for each text or list of ids, as the rows of an array. A lone text gives a lone vector."""
+        embedder, (inputs, is_one) = self._frontend.pooling("embed"), listed_inputs(texts)
+        vectors = wait_for(embedder.embed(inputs, EmbedOptions.parse(**options))).values
+        return vectors[0] if is_one else vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[ScoreKeywords]
+    ) -> Float32[np.ndarray, " documents"]:
+        """Score how well each document answers the query. The scores are in the documents' order."""
+        reranker, (texts, _) = self._frontend.pooling("rerank"), listed_inputs(documents)
+        return wait_for(reranker.rerank(query, texts, ScoreOptions.parse(**options))).values[:, 0]
+
+    def classify(self, texts: Input | Iterable[Input], **options: Unpack[ScoreKeywords]) -> list[dict[str, float]]:
+        """Give each label's probability for each text, pair of texts, list of ids or chat."""
+        classifier, (inputs, _) = self._frontend.pooling("classify"), listed_inputs(texts)
+        scores = wait_for(classifier.classify(inputs, ScoreOptions.parse(**options))).values
+        return [dict(zip(classifier.info.labels, row, strict=True)) for row in scores.tolist()]
 
     def close(self) -> None:
         """Cancel what is running. Memory is freed once nothing refers to the model."""

@@ -98,8 +98,8 @@ class SpecFile:
         rules = list(inherited)
         for at, when, table in self._conditional_tables("layers"):
             name = self._typed(table, (*at, "name"), str)
-            if "model" in table:
-                self.report((*at, "model"), "[model] cannot differ by layer.")
+            for whole in sorted(table.keys() & {"model", "output"}):
+                self.report((*at, whole), f"[{whole}] cannot differ by layer.")
             rule = Rule(name, when, self.document.entries(_without(table, "name"), at))
             names = [each.name for each in rules]
             if name is not None and name in names:

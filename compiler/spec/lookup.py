@@ -81,13 +81,13 @@ def _why_unserved(config: dict[str, Any]) -> str | None:
         if config["model_type"] in entry["model_types"]:
             return str(entry["because"])
     if config.get("is_encoder_decoder"):
-        return "it has an encoder as well as a decoder, and only decoders run here"
+        return "it has an encoder as well as a decoder, and a spec describes only one of them"
     return why_no_text(config)
 
 
 def why_no_text(config: dict[str, Any]) -> str | None:
     """Why the model cannot generate text, if its `architectures` say that it was made for another task."""
-    for name in _architectures(config):
+    for name in architectures(config):
         if re.search(r"For(MaskedLM|\w*Classification|QuestionAnswering|MultipleChoice|CTC)$", name):
             return f"it is a {name}, which does not predict the next token"
     return None
@@ -96,10 +96,10 @@ def why_no_text(config: dict[str, Any]) -> str | None:
 def _by_architecture(config: dict[str, Any]) -> Path | None:
     """The spec for a class such as SomeModelV2ForCausalLM, whose type is some_model_v2."""
     by_class = {re.sub("[-_]", "", name) + "forcausallm": path for name, path in shipped_types().items()}
-    return next((by_class[name.lower()] for name in _architectures(config) if name.lower() in by_class), None)
+    return next((by_class[name.lower()] for name in architectures(config) if name.lower() in by_class), None)
 
 
-def _architectures(config: dict[str, Any]) -> list[str]:
+def architectures(config: dict[str, Any]) -> list[str]:
     names = config.get("architectures")
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 

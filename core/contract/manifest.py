@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tomlm.core.contract.pooling import PoolerInfo
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.record import Record
 from tomlm.core.contract.tower import TowerInfo
@@ -16,7 +17,7 @@ from tomlm.core.formats.selection import select
 from tomlm.core.kernels.choice import KernelChoice
 from tomlm.core.kernels.profile import DeviceProfile, Residence, profile_of
 
-Phase = Literal["prefill", "decode"]
+Phase = Literal["prefill", "decode", "pool"]
 MESH_AXES = ("ep", "tp")
 
 
@@ -190,6 +191,8 @@ class Manifest(Record):
     attention_kernels: dict[Phase, tuple[str, ...]]
     tp: int
     ep: int
+    pooler: PoolerInfo | None = None
+    """Set if the model embeds or scores. Its one program is then `pool`, and it has no cache."""
     tower: TowerInfo | None = None
     """Set if this is an image tower's manifest. A tower has no vocabulary, cache or `buckets`."""
 

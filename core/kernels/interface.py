@@ -18,6 +18,7 @@ from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBia
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
 from tomlm.core.kernels.sampling import Sampler
+from tomlm.core.kernels.scratch_pages import pages_for_step
 from tomlm.core.kernels.xla import recurrence
 
 
@@ -130,11 +131,7 @@ class Kernels(Machine):
         position_bias: PositionBias | None = None,
     ) -> Float[Array, "tokens heads value_dim"]:
         """Attend within sequences that are whole in this step, as an encoder's are. Their pages last for this call."""
-        page_size, tokens = self.page_size, queries.shape[0]
-        pages = (tokens + batch.lengths.size * (page_size - 1)) // page_size  # However the tokens fall into sequences.
-        counts = -(-jnp.diff(batch.offsets) // page_size)
-        firsts = jnp.cumsum(counts) - counts
-        table = jnp.minimum(firsts[:, None] + jnp.arange(-(-tokens // page_size))[None, :], pages - 1)
+        pages, table = pages_for_step(batch, self.page_size)
         pool = tuple(jnp.zeros((pages, *page.shape), page.dtype) for page in self.page_shapes(shape))
         return self.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)[0]
 

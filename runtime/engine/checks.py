@@ -32,8 +32,8 @@ def check_request(request: Request, manifest: Manifest, max_context: int) -> Non
     for name, (value, low, high) in ranges.items():
         if not low <= value <= high:
             raise TomlmError(f"{name} is {value}. Give a number from {low} to {high}.")
-    _check_ids(prompt, "The prompt", manifest)
-    _check_ids(sampling.logit_bias.keys(), "logit_bias", manifest)
+    check_ids(prompt, "The prompt", manifest)
+    check_ids(sampling.logit_bias.keys(), "logit_bias", manifest)
     what = f"The prompt's {len(prompt):,} tokens and {request.max_new_tokens:,} new ones"
     _check_length(len(prompt) + request.max_new_tokens, what, manifest, max_context)
     _check_adapter(request.adapter, manifest)
@@ -44,20 +44,20 @@ def check_request(request: Request, manifest: Manifest, max_context: int) -> Non
 def check_probe(probe: Probe, manifest: Manifest, max_context: int) -> None:
     if not (probe.context_ids or probe.branches) or not all(branch.ids for branch in probe.branches):
         raise TomlmError("A probe or one of its branches is empty. Give at least one token.")
-    _check_ids(probe.context_ids, "The context", manifest)
+    check_ids(probe.context_ids, "The context", manifest)
     for branch in probe.branches:
-        _check_ids(branch.ids, "A branch", manifest)
+        check_ids(branch.ids, "A branch", manifest)
         for index, candidates in branch.reads:
             if not 0 <= index < len(branch.ids):
                 raise TomlmError(f"A branch of {len(branch.ids)} tokens is read at {index}. Give an index inside it.")
-            _check_ids(candidates, "A list of candidates", manifest)
+            check_ids(candidates, "A list of candidates", manifest)
     longest = max((len(branch.ids) for branch in probe.branches), default=0)
     what = f"The context's {len(probe.context_ids):,} tokens and a branch's {longest:,}"
     _check_length(len(probe.context_ids) + longest, what, manifest, max_context)
     _check_adapter(probe.adapter, manifest)
 
 
-def _check_ids(ids: Collection[int], what: str, manifest: Manifest) -> None:
+def check_ids(ids: Collection[int], what: str, manifest: Manifest) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < manifest.vocab_size:
             raise TomlmError(f"{what} holds the token id {token}. Use ids from 0 to {manifest.vocab_size - 1}.")

@@ -20,7 +20,7 @@ def spec_schema() -> Schema:
     plan = settings_tables().model_json_schema()
     tables = {name: _as_written(table) for name, table in plan["properties"].items()}
     rule = {"when": _WHEN, "name": _TEXT | {"description": "A rule of the same name replaces this one."}}
-    rule |= {name: table for name, table in tables.items() if name != "model"}
+    rule |= {name: table for name, table in tables.items() if name not in ("model", "output")}
     # A table with any other name is a branch, and says which kind. A rule need not say so again.
     any_branch = {"anyOf": [tables[kind] for kind in BRANCH_KINDS]}
     named_branches = {"additionalProperties": any_branch}

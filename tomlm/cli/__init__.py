@@ -14,7 +14,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from tomlm.cli import batch, bench, chat, compile, decide, run, serve, spec
+from tomlm.cli import batch, bench, chat, compile, decide, embed, run, serve, spec
 from tomlm.cli.console import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, show_error, show_notices
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda import driver
@@ -55,7 +55,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, chat.chat, compile.compile, serve.serve, batch.batch, decide.decide, bench.bench):
+for command in (run.run, chat.chat, compile.compile, serve.serve, batch.batch, decide.decide, embed.embed, bench.bench):
     app.command()(command)
 app.add_typer(spec.app, name="spec")
 

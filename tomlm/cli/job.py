@@ -30,7 +30,7 @@ def frontend_identity(frontend: "Frontend", options: LoadOptions) -> dict[str, A
     """
     template = frontend.chat_template if frontend.has_chat_template else None
     identity: dict[str, Any] = {
-        "plan": frontend.engine.plan,
+        "plan": frontend.any_engine.plan,
         "tokenizer": frontend.tokenizer.json if frontend.has_tokenizer else None,
         "chat_template": template and [template.source, template.tool_source],
     }

@@ -15,6 +15,7 @@ from tomlm.core.contract.tower import IMAGE_PREFILL, TowerInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.frontend.long_text import encode_within
+from tomlm.frontend.pooling import PoolingFrontend, WrongTaskError
 from tomlm.frontend.prompts import (
     RAW_NEW_TOKENS,
     ContextLengthError,
@@ -32,7 +33,9 @@ from tomlm.frontend.prompts import (
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
 from tomlm.options import LoadOptions, RequestOptions
+from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Progress
+from tomlm.runtime.pooling import PoolingEngine
 from tomlm.runtime.request import Adapter, Request, Sampling
 from tomlm.text.grammar import Grammars
 from tomlm.text.template import ChatTemplate, Message
@@ -49,9 +52,12 @@ class Frontend:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.name = loaded.name
-        self.engine = loaded.engine
+        self.any_engine = loaded.engine
+        """The engine, whether the model generates or pools."""
         self._text = loaded.text
         self._adapters = loaded.adapters
+        is_pooling = isinstance(loaded.engine, PoolingEngine)
+        self._pooling = PoolingFrontend(loaded.name, loaded.engine, loaded.text) if is_pooling else None
         stop_ids = (*loaded.text.stop_ids, *self.manifest.stop_ids)
         self._stop_ids = frozenset(id for id in stop_ids if 0 <= id < self.manifest.vocab_size)
 
@@ -61,8 +67,28 @@ class Frontend:
         refuse_forked_child()
         return cls(load_model(model, options, progress))
 
+    @property
+    def engine(self) -> Engine:
+        """The engine of a model that generates. Every request to generate needs it, so others are refused here."""
+        if isinstance(self.any_engine, PoolingEngine):
+            raise WrongTaskError(self.name, "generate", self.tasks)
+        return self.any_engine
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What the model can do."""
+        return self.manifest.pooler.tasks if self.manifest.pooler else ("generate",)
+
+    def pooling(self, task: str) -> PoolingFrontend:
+        """The way in for requests to `embed`, `rerank` or `classify`. A model that can't do this task is refused."""
+        if self._pooling is None or task not in self.tasks:
+            raise WrongTaskError(self.name, task, self.tasks)
+        return self._pooling
+
     def prepare(self, prompt: Prompt, options: RequestOptions, raw_new_tokens: int = RAW_NEW_TOKENS) -> PreparedRequest:
         """Do all of a request's slow work on the caller's thread. `raw_new_tokens` is a raw prompt's default limit."""
+        if "generate" not in self.tasks:
+            raise WrongTaskError(self.name, "generate", self.tasks)
         if is_chat(prompt):
             return self.prepare_chat(prompt, options)
         if options.system is not None or options.chat_template_kwargs:
@@ -108,7 +134,7 @@ class Frontend:
 
     def encode(self, text: str, add_special_tokens: bool = True, may_crop: bool = False) -> list[int]:
         """Tokenise a request's text, in time and memory that the context bounds."""
-        return encode_within(self.tokenizer, text, self.engine.max_context, add_special_tokens, may_crop)
+        return encode_within(self.tokenizer, text, self.any_engine.max_context, add_special_tokens, may_crop)
 
     def submit(
         self, prepared: PreparedRequest, on_delta: Callable[[CompletionDelta], object] | None = None
@@ -143,10 +169,12 @@ class Frontend:
 
     def adapter(self, folder: str | os.PathLike[str]) -> Adapter:
         """Load a LoRA adapter, or find it loaded already."""
+        if self._adapters is None:
+            raise TomlmError(f"{self.name} embeds or scores, so it takes no LoRA adapter. Merge it into the weights.")
         return self._adapters.load(Path(folder))
 
     def close(self) -> None:
-        self.engine.close()
+        self.any_engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,7 +184,7 @@ class Frontend:
 
     @property
     def manifest(self) -> Manifest:
-        return self.engine.manifest
+        return self.any_engine.manifest
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -170,7 +198,7 @@ class Frontend:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._text.chat_template is not None
+        return self._text.chat_template is not None and "generate" in self.tasks
 
     def require_tokenizer(self) -> Tokenizer:
         if self._text.tokenizer is None:
@@ -197,6 +225,8 @@ class Frontend:
     @property
     def chat_template(self) -> ChatTemplate:
         refuse_forked_child()
+        if "generate" not in self.tasks:
+            raise WrongTaskError(self.name, "generate", self.tasks)
         if self._text.chat_template is None:
             raise TomlmError(
                 f"{self.name} has no chat template, so it cannot chat. "

@@ -15,6 +15,8 @@ from tomlm.options.decide import AtLeast, AtMost, Excludes, Implies
 class LoadKeywords(TypedDict, total=False):
     spec: str | PathLike[str] | None
     """A spec file, or a shipped spec's name."""
+    task: Literal["generate", "embed", "rerank", "classify"] | None
+    """generate, embed, rerank or classify. By default, what the checkpoint was made for."""
     dtype: Literal["float32", "bfloat16"] | None
     """float32 or bfloat16. By default, as stored."""
     quantize: Literal["int8", "int4", "fp8"] | None
@@ -155,3 +157,31 @@ class DecideKeywords(TypedDict, total=False):
     """A PEFT LoRA folder."""
     chat_template_kwargs: Mapping[str, Any] | None
     """Arguments for the chat template."""
+
+
+class EmbedKeywords(TypedDict, total=False):
+    prompt: str | None
+    """A text to put before each input, such as an instruction."""
+    prompt_name: str | None
+    """The name of one of the model's own prompts, such as query."""
+    crop_prompt: bool | None
+    """Crop an input that is too long, instead of refusing it."""
+    truncate: bool | None
+    """Another name for crop_prompt."""
+    dimensions: int | None
+    """Keep only this many elements of each vector."""
+    normalize: bool | None
+    """Scale each vector to unit length, even if the model does not."""
+
+
+class ScoreKeywords(TypedDict, total=False):
+    prompt: str | None
+    """A text to put before each input, such as an instruction."""
+    prompt_name: str | None
+    """The name of one of the model's own prompts, such as query."""
+    crop_prompt: bool | None
+    """Crop an input that is too long, instead of refusing it."""
+    truncate: bool | None
+    """Another name for crop_prompt."""
+    raw_scores: bool | None
+    """Give the logits, with no sigmoid or softmax."""

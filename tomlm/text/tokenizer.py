@@ -46,6 +46,11 @@ class Tokenizer:
         self.size: int = max(self.vocabulary.values(), default=-1) + 1
 
     @property
+    def backend(self) -> tokenizers.Tokenizer:
+        """The library's own object. Threads share it, so it must not be changed."""
+        return self._backend
+
+    @property
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab(with_added_tokens=True))
 

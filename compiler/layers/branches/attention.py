@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field, model_validator
 
@@ -16,6 +17,7 @@ from tomlm.compiler.layers.branch import (
     BranchSite,
     CacheNeed,
 )
+from tomlm.compiler.layers.distance_bias import DistanceBias
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.position import rotate, slopes
@@ -34,8 +36,9 @@ from tomlm.compiler.plan.base import (
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.position import Alibi
 from tomlm.compiler.plan.settings import ModelSettings
+from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape, Mask
+from tomlm.core.kernels.operands import AttentionShape, Mask, PositionBias
 from tomlm.core.kernels.xla.linear import contract
 
 Heads = Float[Array, "tokens _heads _width"]
@@ -51,6 +54,7 @@ ROLES = {
     "v_norm": "The norm on values.",
     "inner_norm": "The norm before the output map.",
     "sinks": "One logit for each head.",
+    "distance_bias": "A bias for each bucket of distances and each head.",
     "q_down": "The map to the query latent.",
     "q_latent_norm": "The norm on the query latent.",
     "kv_down": "The map to the key-value latent.",
@@ -92,6 +96,8 @@ class BaseAttention(BranchPlan):
     """A query sees this many keys, its own included. With a `full` mask, it sees as many on each side."""
     window_type: Literal["sliding", "chunked"] = "sliding"
     """The window ends at the query, or is the fixed chunk that the query falls in."""
+    distance_bias: DistanceBias | None = None
+    """A learned bias on each score, by the distance between the key and the query."""
     sinks: bool = False
     """A learned logit for each head joins the softmax and adds no value."""
     gate: Literal["none", "element", "head"] = "none"
@@ -224,6 +230,7 @@ def _attention_shape(plan: GroupedAttention | LatentAttention, site: BranchSite)
         cap=plan.cap,
         sinks=plan.sinks,
         alibi=isinstance(site.layer.position, Alibi),
+        bias_reach=plan.distance_bias.max_distance if plan.distance_bias else None,
         mask=plan.mask,
     )
 
@@ -239,6 +246,12 @@ class AttentionModule(BranchModule):
         gate = Part(site.role("gate"), heads if plan.gate == "head" else width, heads)
         out_bias = plan.bias if plan.out_bias is None else plan.out_bias
         self.sinks = vector(site.role("sinks"), heads, heads) if plan.sinks else None
+        self.distance_bias = None
+        if plan.distance_bias:
+            if self.shape.alibi:
+                raise TomlmError("A layer has both ALiBi and a distance_bias. Remove one of them from the spec.")
+            buckets = Part(site.role("distance_bias"), plan.distance_bias.buckets)
+            self.distance_bias = nnx.data(Weight(Slot("array", (buckets,), heads)))
         self.gate = None if plan.gate == "none" else Linear(hidden, gate, bias=plan.gate_bias)
         self.inner_norm = NormModule(plan.inner_norm, site.role("inner_norm"), width, units=heads)
         self.out = Linear(width, Part(site.role("out"), hidden), bias=out_bias, input_units=heads)
@@ -253,6 +266,15 @@ class AttentionModule(BranchModule):
 
     def rotate(self, heads: Heads, step: StepContext) -> Heads:
         return rotate(heads, self.position, step.rotations.get(heads.shape[-1]))
+
+    def _position_bias(self, step: StepContext) -> PositionBias | None:
+        plan = self.common
+        if isinstance(self.position, Alibi):
+            return step.devices.share(slopes(self.position, plan.heads), 0, plan.heads)
+        if plan.distance_bias is None or self.distance_bias is None:
+            return None
+        by_distance = self.distance_bias.get_value()[plan.distance_bias.bucket_by_distance()]
+        return step.devices.share(by_distance.T, 0, plan.heads)
 
     def cache_needs(self, devices: Devices) -> tuple[CacheNeed, ...]:
         if self.shape.mask == "full":
@@ -277,17 +299,15 @@ class AttentionModule(BranchModule):
             queries *= apply(plan.query_scale, position=step.batch.positions)[:, None, None]
         keys, values = (None if each is None else step.as_operand(each) for each in (keys, values))
         sinks = None if self.sinks is None else self.sinks.get_value()
-        alibi = None
-        if isinstance(self.position, Alibi):
-            alibi = step.devices.share(slopes(self.position, plan.heads), 0, plan.heads)
+        bias = self._position_bias(step)
         queries, pools = step.as_operand(queries), []
         if self.shape.mask == "full":
             assert keys is not None
-            mixed = kernels.attend_uncached(self.shape, queries, keys, values, step.batch, sinks, alibi)
+            mixed = kernels.attend_uncached(self.shape, queries, keys, values, step.batch, sinks, bias)
         else:
             cache = inputs.caches[0]
             mixed, pool = kernels.attend(
-                self.shape, queries, keys, values, cache.pool, cache.block_table, step.batch, sinks, alibi
+                self.shape, queries, keys, values, cache.pool, cache.block_table, step.batch, sinks, bias
             )
             pools.append(pool)
         mixed = self.expand(mixed)

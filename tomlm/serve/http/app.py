@@ -20,7 +20,7 @@ from tomlm.serve.http.metrics import Metrics
 from tomlm.serve.http.responses import error_response, json_response
 from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.exchange import Json
-from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, MESSAGES, RESPONSES, Service
+from tomlm.serve.protocol.service import CHAT, COMPLETIONS, DECIDE, EMBEDDINGS, MESSAGES, RERANK, RESPONSES, Service
 
 
 def create_app(
@@ -71,17 +71,19 @@ def _add_generating_routes(app: FastAPI, service: Service, metrics: Metrics, pre
         exchange = await preparation.run(functools.partial(service.open, request.scope["route"].path), request)
         return Delivery(exchange, doorbell, metrics)
 
+    @app.post(RERANK)
+    @app.post(EMBEDDINGS)
     @app.post(DECIDE)
-    async def decide(request: Request) -> Response:
-        answer = await preparation.run(functools.partial(service.answer, DECIDE), request)
-        decision, watch = asyncio.wrap_future(answer), ClientWatch()
-        decision.add_done_callback(lambda _: watch.news.set())
+    async def answer_whole(request: Request) -> Response:
+        promised = await preparation.run(functools.partial(service.answer, request.scope["route"].path), request)
+        answer, watch = asyncio.wrap_future(promised), ClientWatch()
+        answer.add_done_callback(lambda _: watch.news.set())
         try:
             with watch.over(request.receive):
                 await watch.wait()
-            return json_response(decision.result())
+            return json_response(answer.result())
         finally:
-            decision.cancel()
+            answer.cancel()
 
 
 def _add_other_routes(app: FastAPI, service: Service, metrics: Metrics, preparation: Preparation) -> None:

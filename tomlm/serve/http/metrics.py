@@ -62,7 +62,7 @@ class _EngineCollector(Collector):
         self._frontend = frontend
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._frontend.engine.stats()
+        stats = self._frontend.any_engine.stats()
         for family, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, meaning in meanings.items():
                 yield family(f"tomlm_{name}", meaning, value=getattr(stats, name))

@@ -57,7 +57,7 @@ def run(
         logger.warning("Any page that you visit can use this server. Name its origin, or guard it with --api-key.")
     if service.frontend.has_chat_template:
         logger.info("Chat format: %s", service.chat_format or "none, since the model has no chat template")
-    service.frontend.engine.warm_up()
+    service.frontend.any_engine.warm_up()
 
     app = create_app(service, api_key=api_key, max_requests=max_requests, origins=origins, batches=batches)
     config = configure(app, server)

@@ -23,6 +23,7 @@ from tomlm.serve.protocol.errors import RequestError, past_the_context
 from tomlm.serve.protocol.exchange import Exchange, Json
 from tomlm.serve.protocol.messages.body import CountTokensBody, MessagesBody
 from tomlm.serve.protocol.messages.request import count_tokens, open_message
+from tomlm.serve.protocol.pooling import EmbeddingsBody, RerankBody, answer_embeddings, answer_rerank
 from tomlm.serve.protocol.responses.body import ResponsesBody
 from tomlm.serve.protocol.responses.request import open_response
 from tomlm.serve.protocol.responses.store import ResponseStore
@@ -31,8 +32,9 @@ from tomlm.serve.protocol.translation import TranslatedExchange
 
 COMPLETIONS, CHAT, DECIDE = "/v1/completions", "/v1/chat/completions", "/v1/decide"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
-BATCHABLE = (*GENERATING, DECIDE)
+BATCHABLE = (*GENERATING, DECIDE, EMBEDDINGS, RERANK)
 """The routes that `Service.answer` takes."""
 _LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _DECIDE_THREADS = 16
@@ -82,7 +84,7 @@ class Service:
             "created": self._created,
             "owned_by": "tomlm",
             "parent": self.name if self._adapter(name) else None,
-            "max_model_len": self.frontend.engine.max_context,
+            "max_model_len": self.frontend.any_engine.max_context,
         }
 
     def open(self, url: str, body: Any) -> AnyExchange:
@@ -122,6 +124,12 @@ class Service:
 
     def answer(self, url: str, body: Any, is_background: bool = False) -> Future[Json]:
         """Start a request, and promise its whole response. Cancelling the future frees the request."""
+        if url == EMBEDDINGS:
+            embeddings = EmbeddingsBody.parse(body)
+            return answer_embeddings(self.frontend, self._target(embeddings)[0], embeddings, is_background)
+        if url == RERANK:
+            rerank = RerankBody.parse(body)
+            return answer_rerank(self.frontend, self._target(rerank)[0], rerank, is_background)
         if url == DECIDE:
             return self._decide(DecideBody.parse(body), is_background)
         exchange = self.open(url, body)

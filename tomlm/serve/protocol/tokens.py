@@ -61,7 +61,7 @@ def tokenize(frontend: Frontend, body: TokenizeBody, open_chat: OpenChat) -> Jso
         "tokens": [{"id": id, "piece": _piece(tokenizer, id)} for id in ids] if body.with_pieces else list(ids),
         "token_strs": [logprobs.label(frontend, id) for id in ids] if body.return_token_strs else None,
         "count": len(ids),
-        "max_model_len": frontend.engine.max_context,
+        "max_model_len": frontend.any_engine.max_context,
     }
 
 

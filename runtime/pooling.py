@@ -1,0 +1,234 @@
+"""The engine of a model that embeds or scores. It packs whole texts into steps, with no padding between them."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float32
+
+from tomlm.core.contract.compiled import Arrays, CompiledSpec, Weights
+from tomlm.core.contract.manifest import Bucket
+from tomlm.core.errors import TomlmError
+from tomlm.core.forks import refuse_forked_child
+from tomlm.runtime.engine import Stats
+from tomlm.runtime.engine.checks import check_ids
+from tomlm.runtime.execute.placement import Placement, Progress
+
+Pooled = Float32[np.ndarray, "texts width"]
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolInput:
+    """One text, or one pair of texts."""
+
+    ids: Sequence[int]
+    types: Sequence[int] = ()
+    """The type of each token. With none, all are 0."""
+    prompt_length: int = 0
+    """How many of the first tokens are a prompt, which some models leave out of the pooling."""
+
+
+class _Submission:
+    """Some inputs, and the promise of their results."""
+
+    def __init__(self, inputs: Sequence[PoolInput], width: int, is_background: bool) -> None:
+        self.inputs, self.is_background, self.future = inputs, is_background, Future[Pooled]()
+        self.results, self.unfinished = np.empty((len(inputs), width), np.float32), len(inputs)
+        self.waiting = sorted(range(len(inputs)), key=self.length)
+
+    def length(self, index: int) -> int:
+        return len(self.inputs[index].ids)
+
+    def take_longest(self, room: int) -> int | None:
+        """Take the longest waiting input that has at most `room` tokens."""
+        fitting = bisect.bisect_right(self.waiting, room, key=self.length)
+        return self.waiting.pop(fitting - 1) if fitting else None
+
+
+_Step = list[tuple[_Submission, int]]
+"""The inputs that run together, each as its submission and its number there."""
+
+
+class PoolingEngine:
+    """Any thread may submit. One thread of the engine's own runs the steps, and fills each from all who wait."""
+
+    def __init__(self, compiled: CompiledSpec, progress: Progress | None = None) -> None:
+        refuse_forked_child()
+        manifest = self.manifest = compiled.manifest
+        assert manifest.pooler is not None
+        self.plan, self.info, self.max_context = compiled.plan, manifest.pooler, manifest.max_context
+        self._compiled, self._placement = compiled, Placement(manifest)
+        if self._placement.lockstep:
+            raise TomlmError("A model that embeds or scores runs on one host. Start a copy on each instead.")
+        self._progress = progress or (lambda stage, done, total: None)
+        self._weights = self._placement.weights(compiled.read_weight, self._progress)
+        self._programs: dict[Bucket, jax.stages.Compiled] = {}
+        self._shared = max(manifest.buckets, key=lambda bucket: (bucket.sequences, bucket.tokens))
+        self._lock = threading.Lock()
+        self._queue: deque[_Submission] = deque()
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="tomlm-engine")
+        self._is_closed = False
+        self._running = self._steps = self._tokens = 0
+        self._host_seconds = 0.0
+
+    def submit(self, inputs: Sequence[PoolInput], is_background: bool = False) -> Future[Pooled]:
+        """Promise a row for each input, in order. Cancelling the future drops those that have not run.
+
+        Background work gets the room that other work leaves in a step.
+        """
+        refuse_forked_child()
+        for each in inputs:
+            if not 0 < len(each.ids) <= self.max_context:
+                raise TomlmError(f"An input has {len(each.ids):,} tokens. Give from 1 to {self.max_context:,}.")
+            check_ids(each.ids, "An input", self.manifest)
+        submission = _Submission(inputs, self.info.width, is_background)
+        with self._lock:
+            if self._is_closed:
+                raise TomlmError("The model is closed. Load it again.")
+            if inputs:
+                self._queue.append(submission)
+                self._worker.submit(self._run_all)
+            else:
+                submission.future.set_result(submission.results)
+        return submission.future
+
+    def warm_up(self) -> None:
+        """Compile every program now."""
+        list(self._worker.map(self._program, self.manifest.buckets))
+
+    def stats(self) -> Stats:
+        """The engine's counters. Those of the cache, of adapters and of generation are zero."""
+        with self._lock:
+            waiting = sum(len(each.waiting) for each in self._queue)
+        zeros: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)}
+        return dataclasses.replace(
+            Stats(**zeros),
+            running=self._running,
+            waiting=waiting,
+            steps=self._steps,
+            prompt_tokens=self._tokens,
+            programs=len(self._programs),
+            host_seconds=self._host_seconds,
+        )
+
+    def close(self) -> None:
+        """Cancel all work, and wait for the step that is running."""
+        with self._lock:
+            self._is_closed, waiting = True, list(self._queue)
+        for submission in waiting:
+            submission.future.cancel()
+        self._worker.shutdown()
+
+    def _run_all(self) -> None:
+        """Run steps until none is left. Each is launched before the one ahead of it is collected."""
+        pending: tuple[_Step, jax.Array] | None = None
+        while (step := self._next_step()) or pending:
+            start, launched = time.thread_time(), None
+            self._running = len(step)
+            if step:
+                try:
+                    launched = step, self._launch([submission.inputs[index] for submission, index in step])
+                except Exception as error:
+                    _fail(step, error)
+            if pending:
+                _collect(*pending)
+            pending = launched
+            self._host_seconds += time.thread_time() - start
+        self._running = 0
+
+    def _next_step(self) -> _Step:
+        """Start from the oldest submission's longest input, and add the longest that still fit."""
+        step: _Step = []
+        with self._lock:
+            self._queue = deque(each for each in self._queue if each.waiting and not each.future.done())
+            room = self._shared.tokens
+            for submission in sorted(self._queue, key=lambda each: each.is_background):
+                while len(step) < self._shared.sequences:
+                    index = submission.take_longest(room if step else self.max_context)
+                    if index is None:
+                        break
+                    step.append((submission, index))
+                    room -= submission.length(index)
+        return step
+
+    def _launch(self, inputs: list[PoolInput]) -> jax.Array:
+        offsets = np.cumsum([0, *(len(each.ids) for each in inputs)])
+        buckets = self.manifest.buckets
+        bucket = next(each for each in buckets if each.tokens >= offsets[-1] and each.sequences >= len(inputs))
+        values = {
+            "tokens": np.concatenate([each.ids for each in inputs]),
+            "offsets": np.pad(offsets, (0, bucket.sequences - len(inputs)), "edge"),
+            "token_types": np.concatenate([each.types or np.zeros(len(each.ids), int) for each in inputs]),
+            "prompt_lengths": np.array([each.prompt_length for each in inputs]),
+        }
+        arrays = {
+            name: np.pad(values[name], (0, port.size - len(values[name]))).astype(port.dtype)
+            for name, port in self.manifest.programs["pool"].abstract_inputs(bucket.counts).items()
+        }
+        program = self._program(bucket)
+        if bucket.tokens > self._shared.tokens:
+            self._check_memory(program, int(offsets[-1]))
+        self._steps, self._tokens = self._steps + 1, self._tokens + int(offsets[-1])
+        pooled: jax.Array = program(self._weights, arrays)
+        return pooled
+
+    def _program(self, bucket: Bucket) -> jax.stages.Compiled:
+        if bucket not in self._programs:
+            stage = f"Preparing a step of {bucket.tokens} tokens"
+            self._progress(stage, 0, 1)
+            self._programs[bucket] = self._placement.compile(lower_pool(self._compiled, bucket, self._placement))
+            self._progress(stage, 1, 1)
+        return self._programs[bucket]
+
+    def _check_memory(self, program: jax.stages.Compiled, tokens: int) -> None:
+        """A long text runs in one step, and a host that runs out of memory ends the process without a word."""
+        analysis: Any = program.memory_analysis()
+        needed, free = analysis.temp_size_in_bytes, self._placement.free_bytes()
+        if needed > free:
+            raise TomlmError(
+                f"A text of {tokens:,} tokens needs {needed:,} bytes, and {free:,} are free. "
+                "Shorten it, or lower --max-context and crop it."
+            )
+
+
+def lower_pool(compiled: CompiledSpec, bucket: Bucket, placement: Placement) -> jax.stages.Lowered:
+    """Lower the `pool` program for one bucket. Compile the result with `placement.compile`."""
+    ports = compiled.manifest.programs["pool"].abstract_inputs(bucket.counts)
+    inputs = {name: placement.abstract(port.shape, port.dtype) for name, port in ports.items()}
+    return placement.lower(jax.jit(functools.partial(_pooled, compiled)), placement.abstract_weights(), inputs)
+
+
+def _pooled(compiled: CompiledSpec, weights: Weights, inputs: Arrays) -> jax.Array:
+    outputs, _ = compiled.functions["pool"](weights, {}, (), inputs)
+    return outputs["pooled"]
+
+
+def _collect(step: _Step, pooled: jax.Array) -> None:
+    try:
+        rows = np.asarray(pooled)
+    except Exception as error:
+        _fail(step, error)
+        return
+    for (submission, index), row in zip(step, rows, strict=False):
+        if not np.isfinite(row).all():
+            _fail([(submission, index)], TomlmError("The model gave NaN or infinite values. Check its weights."))
+        submission.results[index] = row
+        submission.unfinished -= 1
+        if not submission.unfinished:
+            with contextlib.suppress(InvalidStateError):  # It was cancelled, or has failed already.
+                submission.future.set_result(submission.results)
+
+
+def _fail(step: _Step, error: Exception) -> None:
+    for submission, _ in step:
+        with contextlib.suppress(InvalidStateError):
+            submission.future.set_exception(error)

@@ -1,0 +1,135 @@
+"""The one path of every request to embed, rerank or classify."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tomlm.core.contract.pooling import ScoreActivation
+from tomlm.core.errors import TomlmError
+from tomlm.frontend.pooling_inputs import Input, InputReader
+from tomlm.options.pooling import EmbedOptions, PoolingOptions, ScoreOptions
+from tomlm.runtime.pooling import Pooled, PoolingEngine
+from tomlm.text.assets import TextAssets
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_WAYS = {
+    "generate": "generate text (model.generate, model.chat, /v1/chat/completions)",
+    "embed": "embed texts (model.embed, tomlm embed, /v1/embeddings)",
+    "rerank": "rerank documents (model.rerank, /v1/rerank)",
+    "classify": "classify texts (model.classify)",
+}
+
+
+class WrongTaskError(TomlmError):
+    """The model was asked for something that it does not do."""
+
+    def __init__(self, name: str, asked: str, tasks: Sequence[str]) -> None:
+        repair = "Choose a model that was made for that."
+        if "generate" in tasks and asked != "classify":
+            repair += f" If this one was, load it with --task {asked}."
+        can = " and ".join(_WAYS[task] for task in tasks)
+        super().__init__(f"{name} cannot {_WAYS[asked].partition(' (')[0]}. It can {can}. {repair}")
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolResult:
+    values: Pooled
+    """A vector, or a score for each label, for each input in order."""
+    tokens: int
+
+
+class PoolingFrontend:
+    """Each method tokenises on the caller's thread, and promises the result. Cancelling the future frees the work."""
+
+    def __init__(self, name: str, engine: PoolingEngine, text: TextAssets) -> None:
+        self._engine, self.info = engine, engine.info
+        self._reader = InputReader(name, text, engine.info.text, engine.max_context)
+
+    def embed(self, inputs: Sequence[Input], options: EmbedOptions, is_background: bool = False) -> Future[PoolResult]:
+        width = options.dimensions or self.info.width
+        if width > self.info.width:
+            raise TomlmError(f"dimensions is {width:,}, and the model's vectors have {self.info.width:,}. Lower it.")
+        rescales = options.normalize or (self.info.is_normalized and width < self.info.width)
+
+        def finish(vectors: Pooled) -> Pooled:
+            kept = np.ascontiguousarray(vectors[:, :width])
+            return kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12) if rescales else kept
+
+        return self._submit(inputs, options, finish, is_background)
+
+    def rerank(
+        self, query: str, documents: Sequence[str], options: ScoreOptions, is_background: bool = False
+    ) -> Future[PoolResult]:
+        if not isinstance(query, str) or not all(isinstance(document, str) for document in documents):
+            raise TomlmError("rerank takes a query and a list of documents, all of them texts.")
+        activation = "identity" if options.raw_scores else self.info.rerank_activation
+        pairs = [(query, document) for document in documents]
+        return self._submit(pairs, options, functools.partial(_activate, activation), is_background)
+
+    def classify(self, inputs: Sequence[Input], options: ScoreOptions) -> Future[PoolResult]:
+        activation = "identity" if options.raw_scores else self.info.label_activation
+        return self._submit(inputs, options, functools.partial(_activate, activation))
+
+    def _submit(
+        self,
+        inputs: Sequence[Input],
+        options: PoolingOptions,
+        finish: Callable[[Pooled], Pooled],
+        is_background: bool = False,
+    ) -> Future[PoolResult]:
+        read = self._reader.read(inputs, options)
+        tokens = sum(len(each.ids) for each in read)
+        return chained(self._engine.submit(read, is_background), lambda values: PoolResult(finish(values), tokens))
+
+
+def listed_inputs(given: Any) -> tuple[list[Any], bool]:
+    """The inputs that a caller means, and whether they gave one alone: a text, a list of ids or a chat."""
+    if isinstance(given, str):
+        return [given], True
+    if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping):
+        raise TomlmError(f"Give a text or a list of texts, not {given!r:.80}.")
+    inputs = list(given)
+    is_one = bool(inputs) and isinstance(inputs[0], int | np.integer | Mapping)
+    return ([inputs], True) if is_one else (inputs, False)
+
+
+def chained(source: Future[T], convert: Callable[[T], U]) -> Future[U]:
+    """Promise what `convert` makes of a future's result. Cancelling either future cancels the other."""
+    target = Future[U]()
+
+    def settle(_: object) -> None:
+        if source.cancelled():
+            target.cancel()
+            return
+        with contextlib.suppress(InvalidStateError):  # The target was cancelled.
+            try:
+                target.set_result(convert(source.result()))
+            except Exception as error:
+                target.set_exception(error)
+
+    source.add_done_callback(settle)
+    target.add_done_callback(lambda _: source.cancel())
+    return target
+
+
+def wait_for(future: Future[T]) -> T:
+    """The future's result. If the wait is interrupted, as by Ctrl-C, the work is cancelled."""
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _activate(activation: ScoreActivation, scores: Pooled) -> Pooled:
+    if activation == "softmax":
+        return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+    if activation == "sigmoid":
+        return np.exp(-np.logaddexp(0, -scores))
+    return np.tanh(scores) if activation == "tanh" else scores
