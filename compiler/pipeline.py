@@ -56,7 +56,7 @@ def compile_model(
     else:
         store = source.open()
         network = build_network(bound.plan, options, stored_dtype(store.headers))
-        matching = Matcher(bound, network.weight_requests()).match(store.headers, packing)
+        matching = Matcher(source.as_stored(bound), network.weight_requests()).match(store.headers, packing)
         if matching.problems:
             raise SpecError(matching.problems)
         network = _untie_if_needed(network, matching, store)

@@ -6,8 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tomlm.compiler.spec.bind import Bound
+from tomlm.compiler.spec.model import WeightMap
+from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import MAX_CONFIG_BYTES, member, read_json
+from tomlm.core.files import MAX_CONFIG_BYTES, foreign_tokenizer, member, read_file, read_json
+from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.formats.opening import open_store
 from tomlm.core.formats.published import MODELOPT_FILE, quantization_settings
 from tomlm.core.formats.stores import Store
@@ -17,12 +21,21 @@ from tomlm.core.formats.stores import Store
 class Source:
     config: dict[str, Any]
     weights: Any = None
-    """A checkpoint's folder, a pytree, or None."""
+    """A checkpoint's folder, an open store, a pytree, or None."""
     tokenizer: Path | None = None
     """The folder with the tokenizer, if that is not the one with the weights."""
+    weight_map: WeightMap | None = None
+    """The tensors' names, if the file's format has its own and the spec's do not apply."""
+    vocabulary: list[Any] | None = None
+    """The ids of the tokens and of the added tokens, if the weights' file holds the tokenizer too."""
 
     @classmethod
     def of(cls, folder: Path) -> "Source":
+        """Open a checkpoint's folder, or a GGUF file."""
+        if is_gguf(folder):
+            from tomlm.compiler.gguf import translate  # The gguf package is slow to import.
+
+            return cls(**vars(translate(folder)))
         if not (folder / "config.json").exists():
             raise TomlmError(f"{folder} has no config.json. Give a checkpoint's folder, an artifact or a hub id.")
         config = read_json(member(folder, "config.json"), MAX_CONFIG_BYTES)
@@ -38,7 +51,14 @@ class Source:
     def open(self) -> Store:
         if self.weights is None:
             raise TomlmError("A spec alone has no weights. Give a checkpoint with --spec, or pass --random-weights.")
-        return open_store(self.weights)
+        return self.weights if isinstance(self.weights, Store) else open_store(self.weights)
+
+    def as_stored(self, bound: Bound) -> Bound:
+        """The bound spec, with the weight map that these tensors are named by."""
+        if self.weight_map is None:
+            return bound
+        spec = dataclasses.replace(bound.scope.spec, weights=self.weight_map)
+        return dataclasses.replace(bound, scope=Scope(spec, self.config))
 
     def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
         """Every `eos_token_id` that any of the checkpoint's configs lists."""
@@ -56,6 +76,8 @@ class Source:
 
     def tokenizer_identity(self) -> str | None:
         """A hash of what each id means, so that the layout of the file does not matter."""
+        if self.tokenizer and is_gguf(self.tokenizer):
+            return Source.of(self.tokenizer).tokenizer_identity()
         if file := self._file("tokenizer.json"):
             tokenizer = read_json(file)
             model, added = tokenizer.get("model"), tokenizer.get("added_tokens")
@@ -65,7 +87,9 @@ class Source:
                 raise TomlmError(f"{file} is not a tokenizer: it lacks a vocabulary. Download it again.") from None
         elif file := self._file("vocab.json"):
             meaning = [read_json(file), []]
-        else:
+        elif (folder := self.tokenizer or self.folder) and (file := foreign_tokenizer(folder)):
+            return hashlib.sha256(read_file(file)).hexdigest()
+        elif (meaning := self.vocabulary) is None:
             return None
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
 

@@ -13,6 +13,8 @@ from tomlm.core.errors import TomlmError
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_CONFIG_BYTES = 2**24
 LFS_POINTER = b"version https://git-lfs"
+FOREIGN_TOKENIZERS = ("tekken.json", "tokenizer.model", "spiece.model", "tiktoken.model", "*.tiktoken")
+"""The tokenizer files of other libraries, in order of preference."""
 
 
 def cache_folder() -> Path:
@@ -40,7 +42,7 @@ def refuse_placeholder(path: Path, start: bytes) -> None:
         raise TomlmError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
-def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+def read_file(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -49,7 +51,11 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     if len(data) > max_bytes:
         raise TomlmError(f"{path} is larger than the limit of {max_bytes:,} bytes. Check that it is the right file.")
     refuse_placeholder(path, data)
-    return decode_text(data, str(path))
+    return data
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_file(path, max_bytes), str(path))
 
 
 def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> dict[str, Any]:
@@ -81,6 +87,12 @@ def member(folder: Path, name: str) -> Path:
     if is_special:  # Opening a pipe would wait for ever.
         raise TomlmError(f"{path} is a pipe or a device. Put the file itself in its place.")
     return path
+
+
+def foreign_tokenizer(folder: Path) -> Path | None:
+    """The file in which another library keeps this folder's tokenizer, if there is one."""
+    found = (path for pattern in FOREIGN_TOKENIZERS for path in sorted(folder.glob(pattern)))
+    return next((member(folder, path.name) for path in found), None)
 
 
 def _hub_stores(home: Path) -> Iterator[Path]:

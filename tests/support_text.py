@@ -80,3 +80,22 @@ def tiny_frontend(name="llama", **options):
 def tiny_model(name="llama", **options):
     """The public face of `tiny_frontend`."""
     return tomlm.Model(tiny_frontend(name, **options))
+
+
+AWKWARD_TEXTS = [
+    "",
+    " ",
+    "Hello, world!",
+    " a leading space, and a trailing one ",
+    "two  three   four    spaces," + " " * 37 + "and many",
+    "tabs\tand\nnew lines\n\n\n and\r\nreturns \n",
+    "def f(x):\n        return x**2  # ===== done =====\n",
+    "I'm sure they'll've DON'T he'S",
+    "1234567 3.14159 1,000,000 x86_64 ١٢٣ ½ ²",
+    "naïve café nai\u0308ve Straße ÅNGSTRÖM",
+    "日本語のテキスト、中文文本。한국어 텍스트",
+    "Привет мир, नमस्ते दुनिया, مرحبا بالعالم",
+    "👩‍👩‍👧 🦙🦙 🇯🇵 \u00a0\u2003\u200b\ufeff",
+    "https://example.com/a/b?c=d&e=f#g <div class='x'></div> $100 `code` ~~~",
+    "aaaaaaaaaaaaaaaaa ................ ------------- ▁ <0x41>",
+]

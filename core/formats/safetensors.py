@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,13 @@ logger = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 100 * 2**20
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+PICKLES = "pytorch_model*.bin"
+CONVERT_PICKLES = (
+    'python -c "import glob, torch, safetensors.torch as s; s.save_file({name: tensor.contiguous().clone() '
+    f"for file in glob.glob('{PICKLES}') for name, tensor in torch.load(file, 'cpu', weights_only=True).items()}}, "
+    f"'{SINGLE}')\""
+)
+"""A command that converts the folder that it is run in."""
 DTYPES = {
     code: jnp.dtype(name)
     for code, name in {
@@ -59,7 +67,7 @@ class SafetensorsStore(Store):
 
     def read(self, name: str) -> np.ndarray:
         at = self._located[name]
-        return _read_bytes(at.file, at.offset, at.nbytes).view(at.dtype).reshape(at.shape)
+        return read_bytes(at.file, at.offset, at.nbytes).view(at.dtype).reshape(at.shape)
 
     def mapped(self) -> Store:
         return _MappedStore(self._located)
@@ -67,7 +75,7 @@ class SafetensorsStore(Store):
     def sample(self, name: str) -> bytes:
         at = self._located[name]
         skipped = math.prod(at.shape) // 2 * at.dtype.itemsize
-        return _read_bytes(at.file, at.offset + skipped, min(SAMPLE_BYTES, at.nbytes - skipped)).tobytes()
+        return read_bytes(at.file, at.offset + skipped, min(SAMPLE_BYTES, at.nbytes - skipped)).tobytes()
 
 
 class _MappedStore(Store):
@@ -121,6 +129,11 @@ def _files(folder: Path) -> list[Path]:
             folder,
             SINGLE,
         )
+    if not names and any(folder.glob(PICKLES)):
+        raise TomlmError(
+            f"{folder} has its weights only as a pickle, which is never opened, since it can run code. "
+            f"If you trust it, convert it where torch is installed:\ncd {shlex.quote(str(folder))} && {CONVERT_PICKLES}"
+        )
     if not names:
         raise TomlmError(
             f"{folder} has no .safetensors weights, and other formats are not read (a pickle can run code). "
@@ -129,7 +142,7 @@ def _files(folder: Path) -> list[Path]:
     return [member(folder, name) for name in names]
 
 
-def _read_bytes(file: Path, offset: int, count: int) -> np.ndarray:
+def read_bytes(file: Path, offset: int, count: int) -> np.ndarray:
     try:
         data = np.fromfile(file, np.uint8, count, offset=offset)
     except OSError as error:
@@ -145,13 +158,13 @@ def _read_header(file: Path) -> dict[str, _Located]:
     if not file.is_file():
         raise TomlmError(f"{file} is missing. Download it again.")
     size = file.stat().st_size
-    start = _read_bytes(file, 0, min(size, 64)).tobytes()
+    start = read_bytes(file, 0, min(size, 64)).tobytes()
     refuse_placeholder(file, start)
     length = int.from_bytes(start[:8], "little")
     try:
         if length > MAX_HEADER_BYTES:
             raise ValueError(f"its header claims {length:,} bytes")
-        entries = json.loads(_read_bytes(file, 8, length).tobytes())
+        entries = json.loads(read_bytes(file, 8, length).tobytes())
         located = {name: _locate(file, 8 + length, entry) for name, entry in entries.items() if name != "__metadata__"}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise TomlmError(f"{file} is not a valid safetensors file ({error!r}). Download it again.") from None

@@ -15,10 +15,13 @@ from huggingface_hub.utils._http import default_client_factory
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import tomlm
+from tests.gguf import files as gguf_files
 from tests.support import tiny_checkpoint
 from tests.support_text import open_frontend, write_tokenizer
 from tomlm import TomlmError
+from tomlm.core.options import CompileOptions
 from tomlm.loading import hub
+from tomlm.loading.sources import locate, open_model
 
 COMMIT = "c" * 40
 SHARD = safetensors.numpy.save({"weight": np.zeros((2, 3), np.float32)})
@@ -38,6 +41,7 @@ FILES = {
 class Hub:
     def __init__(self):
         self.files = dict(FILES)
+        self.commit = COMMIT
         self.failure = None
         self.requests = []
 
@@ -55,9 +59,9 @@ class Hub:
             ]
             return httpx.Response(200, json=entries)
         if request.url.path.startswith("/api/"):
-            return httpx.Response(200, json={"id": "owner/model", "sha": COMMIT})
+            return httpx.Response(200, json={"id": "owner/model", "sha": self.commit})
         name = request.url.path.split("/", 5)[5]
-        headers = {"X-Repo-Commit": COMMIT}
+        headers = {"X-Repo-Commit": self.commit}
         if name not in self.files:
             return httpx.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         data = self.files[name]
@@ -237,3 +241,73 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(server, files
     with pytest.raises(TomlmError, match=reason):
         tomlm.load("owner/model")
     assert not any(name.endswith(".safetensors") for name in server.downloaded())
+
+
+def publish_gguf(server, folder):
+    gguf_files.write_case(folder / "m-Q4_K_M.gguf", split_max_tensors=12)
+    gguf_files.write(folder / "m-Q2_K.gguf", "rwkv7", {}, {})
+    server.files = {f"sub/{path.name}": path.read_bytes() for path in folder.glob("*.gguf")}
+
+
+def test_a_tag_fetches_every_part_of_one_gguf_model_and_only_once(server, tmp_path):
+    publish_gguf(server, tmp_path)
+    opened = open_model("owner/model:q4_k_m", CompileOptions())
+    assert opened.model_type == "llama"
+    assert server.downloaded() == {f"sub/m-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)}
+    server.requests.clear()
+    assert locate(f"owner/model:Q4_K_M@{COMMIT}", True) == locate("owner/model@main:Q4_K_M", True) == opened.folder
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/model", "Choose one, as in owner/model:Q2_K. It has Q2_K, Q4_K_M"),
+        ("owner/model:Q8_0", "has no Q8_0"),
+        ("owner/model:Q2_K", "has the architecture 'rwkv7'"),
+    ],
+)
+def test_a_gguf_model_that_cannot_run_is_not_downloaded(server, tmp_path, name, message):
+    publish_gguf(server, tmp_path)
+    with pytest.raises(TomlmError, match=message):
+        tomlm.load(name)
+    assert not server.downloaded()
+
+
+class PickledHub(Hub):
+    """Its main revision has only a pickle, and a pull request adds safetensors."""
+
+    def __init__(self, author, parent):
+        super().__init__()
+        self.author, self.parent = author, parent
+
+    def __call__(self, request):
+        path, converted = request.url.path, "d" * 40
+        when = "2026-01-01T00:00:00.000Z"
+        if path.endswith("/discussions"):
+            proposal = {"title": "", "num": 7, "author": {"name": self.author}, "createdAt": when, "status": "open"}
+            proposal |= {"isPullRequest": True, "repo": {"name": "owner/model", "type": "model"}}
+            return httpx.Response(200, json={"discussions": [proposal], "count": 1, "start": 0})
+        if "/commits/" in path:
+            commit = {"authors": [], "date": when, "title": "", "message": ""}
+            return httpx.Response(200, json=[commit | {"id": id} for id in (converted, self.parent)])
+        self.commit = converted if "refs/pr/7" in path or converted in path else COMMIT
+        self.files = {"config.json": b"{}", "pytorch_model.bin": b"pickle"}
+        if self.commit == converted:
+            self.files["model.safetensors"] = SHARD
+        return super().__call__(request)
+
+
+@pytest.mark.parametrize(
+    ("author", "parent", "is_used"),
+    [("SFconvertbot", COMMIT, True), ("SFconvertbot", "0" * 40, False), ("stranger", COMMIT, False)],
+)
+def test_pickled_weights_give_way_to_the_hubs_own_conversion_of_that_commit(server, author, parent, is_used):
+    pickled = PickledHub(author, parent)
+    server.failure = pickled
+    if is_used:
+        assert (hub.fetch("owner/model") / "model.safetensors").read_bytes() == SHARD
+    else:
+        with pytest.raises(TomlmError, match=r"only as a pickle.*\nhf download owner/model .* && python -c"):
+            hub.fetch("owner/model")
+    assert "pytorch_model.bin" not in pickled.downloaded()

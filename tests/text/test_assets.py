@@ -49,9 +49,9 @@ def test_a_vocabulary_and_merges_make_a_tokenizer(tmp_path, caplog):
 
 
 def test_a_tokenizer_in_another_format_is_named(tmp_path, caplog):
-    (tmp_path / "tokenizer.model").write_bytes(b"\n")
+    (tmp_path / "vocab.json").write_text("{}")
     assert TextAssets.read(tmp_path).tokenizer is None
-    assert "has tokenizer.model but no tokenizer.json" in caplog.text
+    assert "has vocab.json but no tokenizer.json" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from tomlm.compiler.stored_plan import read_plan
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.options import CompileOptions
 from tomlm.loading.sources import locate, open_model
@@ -106,6 +107,9 @@ def _compile(model: str, options: CompileOptions) -> tuple[CompiledSpec, Compile
     if path and is_artifact(path):
         opened = open_model(path, options, relower=True)
         return opened.compiled, opened.options, None
+    if path and is_gguf(path):  # Only its headers tell how each tensor is packed.
+        source = Source.of(path)
+        return compile_model(source, options), options, find_spec(source.config, options.spec)
     unread = options.replace(random_weights=True)
     if path and path.is_file():
         return compile_model(path, unread), options, find_spec({}, options.spec or path)

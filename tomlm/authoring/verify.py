@@ -41,6 +41,10 @@ def verify_checkpoint(
 
     A model that passes is run once more if it has thresholds, such as a window, that the prompt is too short to test.
     """
+    if folder.is_file():
+        raise TomlmError(
+            f"{folder} is a file, and a spec is verified on a checkpoint's folder. Name the original model."
+        )
     source = Source.of(folder)
     run = CheckpointRun(source, options, prompt)
     if not _compare(run, folder, source.config, say, tolerance):

@@ -13,7 +13,8 @@ from typing import Any
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.errors import TomlmError, did_you_mean
-from tomlm.core.files import member, read_json
+from tomlm.core.files import FOREIGN_TOKENIZERS, member, read_json
+from tomlm.core.formats.gguf.names import is_gguf, models_among
 from tomlm.core.kernels.choice import choose_kernels
 from tomlm.core.options import CompileOptions
 from tomlm.loading import hub
@@ -35,7 +36,7 @@ class OpenedModel:
     recorded_options: Mapping[str, Any]
     """The compile options behind it, as an artifact records them. A later tomlm's may hold some that this one lacks."""
     folder: Path | None
-    """Where its tokenizer would be."""
+    """Where its tokenizer would be: a folder, or a GGUF file."""
     model_type: str | None
     kv_memory: int | None = None
     """The size of cache that an artifact was compiled for."""
@@ -56,7 +57,7 @@ def open_model(
     tokenizer: Path | None = None,
     relower: bool = False,
 ) -> OpenedModel:
-    """Open a hub id, a tree of arrays, or the path of a checkpoint, an artifact or a spec."""
+    """Open a hub id, a tree of arrays, or the path of a checkpoint, a GGUF file, an artifact or a spec."""
     is_named = isinstance(model, str | os.PathLike)
     path = locate(model, not options.random_weights, options if config is None else None) if is_named else None
     if path and is_artifact(path):
@@ -67,7 +68,12 @@ def open_model(
     from tomlm.compiler.pipeline import compile_model
     from tomlm.compiler.source import Source
 
-    if path and path.is_file():
+    gguf_file = path if path and is_gguf(path) else None
+    if gguf_file:
+        if config is not None:
+            raise TomlmError(f"{path} is a GGUF file, which holds its own config. Leave out the config.")
+        source = Source.of(gguf_file)
+    elif path and path.is_file():
         if options.spec is not None:
             raise TomlmError(f"{path} is a spec already. Leave out the spec option, or name a checkpoint.")
         source = Source({} if config is None else _read_config(config))
@@ -80,13 +86,16 @@ def open_model(
         raise TomlmError(f"A model is a hub id or a path, not a {type(model).__name__}. A pytree also needs config=.")
     compiled = compile_model(dataclasses.replace(source, tokenizer=tokenizer), options)
     model_type = source.config.get("model_type")
-    return OpenedModel(compiled, options.given(), source.folder, model_type if isinstance(model_type, str) else None)
+    return OpenedModel(
+        compiled, options.given(), gguf_file or source.folder, model_type if isinstance(model_type, str) else None
+    )
 
 
 def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions | None = None) -> Path:
     """A path that exists, or else the hub's checkpoint of that name.
 
-    With `options`, no weights are downloaded for a config that cannot be compiled with them.
+    With `options`, no weights are downloaded for a config that cannot be compiled with them. A GGUF file
+    holds its config and its weights together, and so is fetched whatever `weights` says.
     """
 
     def check(folder: Path) -> None:
@@ -100,12 +109,29 @@ def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions 
         _need_compiler(f"{hub_id} is not an artifact")
         return hub.fetch(hub_id, weights, check)
 
-    return _locate(name, fetch)
+    if isinstance(name, str) and not os.path.exists(name) and (gguf_id := hub.split_gguf_id(name)):  # noqa: PTH110
+        _need_compiler(f"{name} is not an artifact")
+        from tomlm.compiler.gguf import find_dialect
+
+        return hub.fetch_gguf(*gguf_id, check=find_dialect)
+    path = _locate(name, fetch)
+    return _gguf_model_in(path) or path
+
+
+def _gguf_model_in(folder: Path) -> Path | None:
+    """The one GGUF model in a folder that holds no other weights."""
+    models = models_among(path.name for path in folder.glob("*"))
+    if not models or any(folder.glob("*.safetensors")) or is_artifact(folder):
+        return None
+    if len(models) > 1:
+        raise TomlmError(f"{folder} holds several GGUF models. Name one of its files: {', '.join(models)}.")
+    return member(folder, models[0])
 
 
 def locate_tokenizer(name: str | os.PathLike[str]) -> Path:
-    """The folder of a tokenizer that is named by its folder, its tokenizer.json or a hub id."""
-    return _locate(Path(name).parent if Path(name).name == "tokenizer.json" else name, hub.fetch_tokenizer)
+    """The folder or GGUF file of a tokenizer, which may also be named by its own file or by a hub id."""
+    is_its_file = any(Path(name).match(pattern) for pattern in ("tokenizer.json", *FOREIGN_TOKENIZERS))
+    return _locate(Path(name).parent if is_its_file else name, hub.fetch_tokenizer)
 
 
 def _locate(name: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
@@ -113,10 +139,12 @@ def _locate(name: str | os.PathLike[str], fetch: Callable[[str], Path]) -> Path:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - Path.expanduser raises for an unknown user.
     is_spec = path.suffix.lower() == ".toml"
     if text and os.path.exists(path):  # noqa: PTH110 - Path.exists raises for an overlong name.
-        if path.is_file() and not is_spec:
-            raise TomlmError(f"{path} is a file. Name a folder of safetensors and config.json, or a .toml spec.")
+        if path.is_file() and not is_spec and not is_gguf(path):
+            raise TomlmError(
+                f"{path} is a file. Name a folder of safetensors and config.json, a GGUF file, or a .toml spec."
+            )
         return path
-    if isinstance(name, str) and hub.is_hub_id(name) and not is_spec:
+    if isinstance(name, str) and hub.is_hub_id(name) and path.suffix.lower() not in (".toml", ".gguf"):
         return fetch(name)
     neighbours = [other.name for other in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
     raise TomlmError(f"There is no file or folder '{text}'.{did_you_mean(path.name, neighbours) or ' Check the path.'}")

@@ -9,7 +9,8 @@ from typing import Any, Self
 import tokenizers
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import member, read_json, read_text
+from tomlm.core.files import foreign_tokenizer, member, read_json, read_text
+from tomlm.text.conversion import convert
 from tomlm.text.defaults import GenerationDefaults
 from tomlm.text.implied import IMPLIED_FILE, ImpliedSettings, TokenizerClass
 from tomlm.text.overrides import apply_overrides
@@ -48,10 +49,12 @@ class TextAssets:
 
     @classmethod
     def read(cls, folder: Path, checkpoint: Path | None = None, chat_template: Path | None = None) -> Self:
-        """Read a folder. If the weights are in another, `checkpoint`, that one's generation defaults come first.
+        """Read a folder or a GGUF file. The generation defaults of a separate `checkpoint` come first.
 
         `chat_template` is a Jinja file that takes the place of the folder's templates.
         """
+        if folder.is_file():
+            return cls._read_gguf(folder, chat_template)
         names = TEXT_FILES if (folder / "tokenizer.json").exists() else TEXT_FILES + VOCABULARY_FILES
         files = {name: member(folder, name) for name in names if (folder / name).exists()}
         if checkpoint and (checkpoint / GENERATION_CONFIG).exists():
@@ -75,9 +78,33 @@ class TextAssets:
         if path is None:
             return cls(defaults=defaults, stop_ids=frozenset(defaults.stop_ids), files=kept)
         tokenizer, special_tokens = _read_tokenizer(path, files, config, implied.tokenizer)
+        if path not in files.values():  # An artifact keeps the conversion, and so needs no other library.
+            kept["tokenizer.json"] = tokenizer.json
+            kept["tokenizer_config.json"] = json.dumps(config | special_tokens)
+            implied.tokenizer = TokenizerClass()
+            kept[IMPLIED_FILE] = implied.model_dump_json()
         eos = tokenizer.token_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
         stop_ids = frozenset(defaults.stop_ids if eos is None else (*defaults.stop_ids, eos))
         return cls(tokenizer, _read_template(files, config, special_tokens), defaults, stop_ids, kept)
+
+    @classmethod
+    def _read_gguf(cls, path: Path, chat_template: Path | None) -> Self:
+        from tomlm.text.gguf import USE_ANOTHER, read_gguf_text  # The gguf package is slow to import.
+
+        text = read_gguf_text(path)
+        config, defaults = text.tokenizer_config, GenerationDefaults.parse(text.generation_config, path)
+        kept: dict[str, Path | str] = {GENERATION_CONFIG: json.dumps(text.generation_config)}
+        if text.tokenizer is None:
+            return cls(defaults=defaults, files=kept)
+        special_tokens = _named_tokens(config)
+        with library_faults(f"{path} has a faulty tokenizer", USE_ANOTHER):
+            backend = tokenizers.Tokenizer.from_str(json.dumps(text.tokenizer))
+            _add_ends(backend, config, special_tokens)
+            tokenizer = Tokenizer(backend)
+        given = {"chat_template.jinja": chat_template} if chat_template else {}
+        kept |= {"tokenizer.json": tokenizer.json, "tokenizer_config.json": json.dumps(config)} | given
+        template = _read_template({"tokenizer_config.json": path} | given, config, special_tokens)
+        return cls(tokenizer, template, defaults, frozenset(defaults.stop_ids), kept)
 
 
 def _read_config(files: dict[str, Path]) -> dict[str, Any]:
@@ -103,9 +130,9 @@ def _vocabulary_file(folder: Path, files: dict[str, Path]) -> Path | None:
     path = files.get("tokenizer.json")
     if not path and "merges.txt" in files:
         path = files.get("vocab.json")
-    others = [name for name in ("tokenizer.model", "tekken.json", "vocab.json") if (folder / name).exists()]
-    if others and not path:
-        logger.warning("%s has %s but no tokenizer.json, so it runs on ids alone. %s.", folder, others[0], CONVERT)
+    path = path or foreign_tokenizer(folder)
+    if not path and "vocab.json" in files:
+        logger.warning("%s has vocab.json but no tokenizer.json, so it runs on ids alone. %s.", folder, CONVERT)
     return path
 
 
@@ -116,7 +143,16 @@ def _read_tokenizer(
     problem = f"{path} and its tokenizer_config.json do not make a tokenizer"
     with library_faults(problem, "Download them again, or upgrade the tokenizers package."):
         whole = path.name == "tokenizer.json"
-        backend = _load(path, config, kind) if whole else _assemble(files, config)
+        if whole:
+            backend = _load(read_json(path), config, kind)
+        elif path.name == "vocab.json":
+            backend = _assemble(files, config)
+        else:
+            converted = convert(path, config, {id: each["content"] for id, each in _listed(files, config).items()})
+            config = converted.defaults | {key: value for key, value in config.items() if value is not None}
+            # The file's own library decides where spaces go, unless the config asks for transformers' newer rule.
+            rules = kind if config.get("legacy") is False else kind.model_copy(update={"steps": ()})
+            backend = _load(converted.tokenizer, config, rules)
         # A default that the vocabulary lacks would get an id that the model has never seen.
         config = {name: text for name, text in kind.tokens.items() if backend.token_to_id(text) is not None} | config
         _add_tokens(backend, files, config)
@@ -127,8 +163,7 @@ def _read_tokenizer(
         return Tokenizer(backend), named
 
 
-def _load(path: Path, config: dict[str, Any], kind: TokenizerClass) -> tokenizers.Tokenizer:
-    file = read_json(path)
+def _load(file: dict[str, Any], config: dict[str, Any], kind: TokenizerClass) -> tokenizers.Tokenizer:
     apply_overrides(file, config, kind, _named_tokens(kind.tokens | config).values())
     return tokenizers.Tokenizer.from_str(json.dumps(file))
 
@@ -159,15 +194,19 @@ def _assemble(files: dict[str, Path], config: dict[str, Any]) -> tokenizers.Toke
     return backend
 
 
-def _add_tokens(backend: tokenizers.Tokenizer, files: dict[str, Path], config: dict[str, Any]) -> None:
-    """Add the tokens that only the side files list. The library numbers them in the order they come."""
+def _listed(files: dict[str, Path], config: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """The added tokens that the side files list, by id."""
     plain = read_json(files["added_tokens.json"]) if "added_tokens.json" in files else {}
     listed: dict[int, dict[str, Any]] = {id: {"content": text} for text, id in plain.items()}
-    listed |= {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()}
+    return listed | {int(id): token for id, token in config.get("added_tokens_decoder", {}).items()}
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, files: dict[str, Path], config: dict[str, Any]) -> None:
+    """Add the tokens that only the side files list. The library numbers them in the order they come."""
     extra = [config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
     unnamed = [_content(token) for tokens in extra if isinstance(tokens, list) for token in tokens]
     special = [text for text in (*_named_tokens(config).values(), *unnamed) if text]
-    tokens = {token["content"]: token for _, token in sorted(listed.items())}
+    tokens = {token["content"]: token for _, token in sorted(_listed(files, config).items())}
     tokens |= {text: tokens.get(text, {"content": text}) | {"special": True} for text in special}
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_tokens([tokenizers.AddedToken(**token) for text, token in tokens.items() if text not in known])

@@ -7,13 +7,11 @@ from typing import Any
 import tokenizers
 
 from tomlm.text.implied import TokenizerClass
+from tomlm.text.vocabularies import MARK_SPACES, PREPEND_SPACE, SPACE
 
 logger = logging.getLogger(__name__)
 
-SPACE = "▁"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_PREPEND = {"type": "Prepend", "prepend": SPACE}
-_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 
 
 def apply_overrides(
@@ -54,13 +52,13 @@ def _only_marks_spaces(file: dict[str, Any]) -> bool:
     normalizers, splitters = _steps(file, "normalizer"), _steps(file, "pre_tokenizer")
     if splitters:
         return not normalizers and [step["type"] for step in splitters] == ["Metaspace"]
-    return normalizers in ([_PREPEND, _REPLACE], [_REPLACE])
+    return normalizers in ([PREPEND_SPACE, MARK_SPACES], [MARK_SPACES])
 
 
 def _place_first_space(file: dict[str, Any], config: dict[str, Any]) -> None:
     """A space goes before the text. With `legacy`, one also goes after each added token."""
     splitter = next(iter(_steps(file, "pre_tokenizer")), {})
-    has_prefix = _PREPEND in _steps(file, "normalizer") or (splitter and splitter.get("prepend_scheme") != "never")
+    has_prefix = PREPEND_SPACE in _steps(file, "normalizer") or (splitter and splitter.get("prepend_scheme") != "never")
     add_prefix = config.get("add_prefix_space")
     if add_prefix is None and not has_prefix:
         logger.info("Following tokenizer.json, which puts no space before a text. transformers would put one.")
