@@ -1,6 +1,6 @@
 """A learned bias on attention scores, by how far the key is from the query, as in T5."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
 import numpy as np
 from jaxtyping import Int
@@ -27,7 +27,7 @@ class DistanceBias(Node):
         return np.where(abs(ahead) < exact, abs(ahead), far) + np.where(ahead > 0, per_side, 0)
 
     @model_validator(mode="after")
-    def _reaches_past_the_exact_buckets(self) -> Self:
+    def _reaches_past_the_exact_buckets(self) -> "DistanceBias":
         if self.max_distance <= self.buckets // 4:
             raise ValueError("max_distance must be more than a quarter of buckets.")
         return self
