@@ -15,6 +15,8 @@ MAX_CONFIG_BYTES = 2**24
 LFS_POINTER = b"version https://git-lfs"
 FOREIGN_TOKENIZERS = ("tekken.json", "tokenizer.model", "spiece.model", "tiktoken.model", "*.tiktoken")
 """The tokenizer files of other libraries, in order of preference."""
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+"""The files that say how a checkpoint's images are prepared."""
 
 
 def cache_folder() -> Path:

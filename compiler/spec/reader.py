@@ -27,23 +27,27 @@ def shipped_parts() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("parts/*.toml"))}
 
 
-def read_spec(path: Path, *, parent: Path | None = None, within: Path | None = None) -> Spec:
+def shipped_towers() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("towers/*.toml"))}
+
+
+def read_spec(path: Path, *, parent: Path | None = None, within: Path | None = None, is_tower: bool = False) -> Spec:
     """Read a spec, or raise `SpecError` with all of its problems.
 
     `parent` stands in for the spec that this one extends. A spec from a stranger may name only shipped files and
-    files in the folder `within`.
+    files in the folder `within`. A tower's spec extends other towers' specs.
     """
-    spec, problems = read_with_problems(path, parent=parent, within=within)
+    spec, problems = read_with_problems(path, parent=parent, within=within, is_tower=is_tower)
     if problems:
         raise SpecError(problems)
     return spec
 
 
 def read_with_problems(
-    path: Path, *, parent: Path | None = None, within: Path | None = None
+    path: Path, *, parent: Path | None = None, within: Path | None = None, is_tower: bool = False
 ) -> tuple[Spec, list[Problem]]:
     """Return as much of the spec as can be read, and what is wrong with the rest."""
-    reader = _ChainReader(within)
+    reader = _ChainReader(within, is_tower)
     spec = reader.read(path, parent, MAX_EXTENDS)
     return spec, [*reader.problems, *vocabulary.check(spec)]
 
@@ -58,6 +62,7 @@ class _ChainReader:
     """Follows `extends` and `use` from file to file."""
 
     within: Path | None
+    is_tower: bool = False
     problems: list[Problem] = dataclasses.field(default_factory=list)
 
     def read(self, path: Path, parent: Path | None, extends_left: int) -> Spec:
@@ -91,9 +96,13 @@ class _ChainReader:
         return file
 
     def _read_parent(self, file: SpecFile, name: str, stand_in: Path | None, extends_left: int) -> Spec:
-        path = self._locate(name, file, shipped_specs())
+        path = self._locate(name, file, shipped_towers() if self.is_tower else shipped_specs())
         if extends_left == 0:
             raise file.fatal(("extends",), f"specs extend each other more than {MAX_EXTENDS} deep, or in a circle.")
+        if path is None and self.is_tower:
+            raise file.fatal(
+                ("extends",), f"there is no tower '{name}'. Give a .toml, or one of {', '.join(shipped_towers())}."
+            )
         if path is None:
             raise file.fatal(("extends",), f"there is no spec '{name}'.{_repair_for_extends(name)}")
         return self.read(stand_in or path, None, extends_left - 1)

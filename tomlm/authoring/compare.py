@@ -28,17 +28,25 @@ def check_golden(golden: Golden | str | Path, spec: str | Path | None = None, **
     if not isinstance(golden, Golden):
         golden = Golden.read(golden)
     context = len(golden.prompt_ids) + len(golden.greedy_ids)
-    options = {"spec": spec, "max_context": context, **SMALL_PROGRAMS, **compile_options}
+    options = {"spec": spec, "max_context": context, **SMALL_PROGRAMS}
+    if golden.images is not None:
+        options["max_step_tokens"] = golden.images.step_tokens
+    options |= compile_options
     with (
         tempfile.TemporaryDirectory() as folder,
         tomlm.load(golden.write_checkpoint(folder), **options) as model,
     ):
         (completion,) = model.generate(
-            [list(golden.prompt_ids)],
+            [golden.images.chat() if golden.images else list(golden.prompt_ids)],
             max_new_tokens=len(golden.greedy_ids),
             temperature=0,
             ignore_eos=True,
             logprobs=True,
+        )
+    if tuple(completion.prompt_ids) != golden.prompt_ids:
+        raise GoldenMismatch(
+            f"The pictures' prompt has other ids than the reference's processor gave: {len(completion.prompt_ids)} "
+            f"against {len(golden.prompt_ids)}. Look at image.steps and image.text in the tower's spec."
         )
     prompt_gap = _largest_gap("prompt", completion.prompt_logprobs, golden.prompt_logprobs, first_position=1)
     if tuple(completion.token_ids) != golden.greedy_ids:

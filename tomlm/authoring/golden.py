@@ -15,6 +15,7 @@ import safetensors.numpy
 from jaxtyping import Num
 
 from tomlm.authoring import patterns
+from tomlm.authoring.pictures import GoldenImages
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 
@@ -64,6 +65,8 @@ class Golden(pydantic.BaseModel):
     prompt_logprobs: tuple[pydantic.FiniteFloat, ...]
     greedy_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=1)]
     greedy_logprobs: tuple[pydantic.FiniteFloat, ...]
+    images: GoldenImages | None = None
+    """If set, the prompt is a chat about pictures, and `prompt_ids` is what the reference's processor made of it."""
 
     @pydantic.model_validator(mode="after")
     def _lengths_agree(self) -> Self:
@@ -94,7 +97,9 @@ class Golden(pydantic.BaseModel):
             items = [f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()]
             return "{\n" + ",\n".join(items) + "\n }"
 
-        lines = [f' "{field}": {render(value)}' for field, value in self.model_dump(mode="json").items()]
+        lines = [
+            f' "{field}": {render(value)}' for field, value in self.model_dump(mode="json").items() if value is not None
+        ]
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -102,14 +107,17 @@ class Golden(pydantic.BaseModel):
             raise TomlmError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
     def write_checkpoint(self, folder: str | Path) -> Path:
-        """Write config.json and model.safetensors, exactly as the reference saw them."""
+        """Write config.json and model.safetensors, and any processor's files, exactly as the reference saw them."""
         tensors = draw(self.tensors, self.seed)
         if checksum(tensors) != self.checksum:
             raise TomlmError(
                 "The weights drawn from this golden do not match its checksum, so its tensors or seed were edited. "
                 "Record it again with `tomlm spec record`."
             )
-        return save_checkpoint(Path(folder), self.config, tensors)
+        checkpoint = save_checkpoint(Path(folder), self.config, tensors)
+        if self.images is not None:
+            self.images.write_files(checkpoint)
+        return checkpoint
 
 
 def compress(recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:

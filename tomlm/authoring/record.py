@@ -32,18 +32,20 @@ def record_golden(
     reference: str,
     seed: int = 0,
     prompt_tokens: int = PROMPT_TOKENS,
+    prompt_ids: Sequence[int] | None = None,
 ) -> Golden:
     """Draw a checkpoint and record what the reference computes from it.
 
     `tensors` gives each stored tensor's shape, mean and scale. `load` takes a folder that holds config.json and
     model.safetensors, and returns the reference's ids-to-logits function. Seeds are tried from `seed` upwards until the
-    greedy output is varied and none of its choices is close.
+    greedy output is varied and none of its choices is close. The prompt is `prompt_ids`, or else random ids.
     """
     recipes = compress(pydantic.TypeAdapter(dict[str, Recipe]).validate_python(tensors))
     for attempt in range(seed, seed + SEEDS_TRIED):
         weights = draw(recipes, attempt)
         with tempfile.TemporaryDirectory() as folder:
-            outputs = _outputs(load(save_checkpoint(Path(folder), config, weights)), attempt, prompt_tokens)
+            logits = load(save_checkpoint(Path(folder), config, weights))
+            outputs = _outputs(logits, list(prompt_ids or _random_ids(logits, attempt, prompt_tokens)))
         if isinstance(outputs, dict):
             recipe = {"config": config, "tensors": recipes, "seed": attempt, "checksum": checksum(weights)}
             return Golden.model_validate({"format": FORMAT, "reference": reference, **recipe, **outputs})
@@ -60,13 +62,16 @@ def log_softmax(logits: Any) -> Float[np.ndarray, "tokens vocab"]:
     return shifted
 
 
-def _outputs(logits: Logits, seed: int, prompt_tokens: int) -> dict[str, Any] | str:
-    """Return the golden's expected outputs, or the reason to try another seed."""
+def _random_ids(logits: Logits, seed: int, count: int) -> list[int]:
     shape = np.shape(logits([0, 1]))
     if len(shape) != 2 or shape[0] != 2:
         raise TomlmError(f"For 2 ids the reference returned shape {shape}. It must return (2, vocabulary size).")
-    ids = np.random.RandomState(seed).randint(FIRST_ORDINARY_ID, shape[1], prompt_tokens).tolist()
-    passes = []
+    return list(np.random.RandomState(seed).randint(FIRST_ORDINARY_ID, shape[1], count).tolist())
+
+
+def _outputs(logits: Logits, ids: list[int]) -> dict[str, Any] | str:
+    """Return the golden's expected outputs for this prompt, or the reason to try another seed."""
+    prompt_tokens, passes = len(ids), []
     for _ in range(GREEDY_TOKENS):
         passes.append(log_softmax(logits(ids)))
         ids = [*ids, int(passes[-1][-1].argmax())]

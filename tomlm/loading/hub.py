@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import FOREIGN_TOKENIZERS, foreign_tokenizer, member
+from tomlm.core.files import FOREIGN_TOKENIZERS, PROCESSOR_FILES, foreign_tokenizer, member
 from tomlm.core.formats.gguf.names import choose_model, models_among, split_parts, tag_of
 from tomlm.core.formats.published import MODELOPT_FILE
 from tomlm.core.formats.safetensors import CONVERT_PICKLES, DTYPES, PICKLES, SINGLE, SafetensorsStore, weight_files
@@ -39,6 +39,7 @@ _SENTENCE_TRANSFORMERS_FILES = [
 _SMALL_FILES = [
     *("config.json", MODELOPT_FILE, "*.safetensors.index.json", "*.toml"),
     *TEXT_FILES,
+    *PROCESSOR_FILES,
     *_SENTENCE_TRANSFORMERS_FILES,
 ]
 _PARALLEL_DOWNLOADS = 4

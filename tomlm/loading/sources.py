@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import FOREIGN_TOKENIZERS, member, read_json
 from tomlm.core.formats.gguf.names import is_gguf, models_among
@@ -47,7 +48,8 @@ class OpenedModel:
 
     def lowered_again(self, why: str, **changes: Any) -> CompiledSpec:
         """The same plan and weights, lowered for this machine with some options changed."""
-        return _relower(self.compiled, self.options.replace(**changes), why)
+        compiled = _relower(self.compiled, self.options.replace(**changes), why)
+        return dataclasses.replace(compiled, open_tower=self.compiled.open_tower)
 
 
 def open_model(
@@ -178,6 +180,15 @@ def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> Open
         compiled, kernels = artifact.compiled(), artifact.manifest.kernels
         if (best := choose_kernels(kernels.dtype).name) != kernels.name:
             logger.warning("%s uses the %s kernels. With relower it would use %s.", folder, kernels.name, best)
+
+    def open_tower() -> CompiledSpec:
+        tower = Artifact(artifact.tower_folder(), functions=not why_lower)
+        if why := why_lower or ((obstacle := tower.obstacle()) and f"The image tower can't be used: {obstacle}"):
+            return _relower(tower, _parse_recorded(recorded), why)
+        return tower.compiled()
+
+    if IMAGE_PREFILL in compiled.manifest.programs:
+        compiled = dataclasses.replace(compiled, open_tower=open_tower)
     return OpenedModel(compiled, recorded, folder, artifact.build.model_type, artifact.build.kv_memory)
 
 
