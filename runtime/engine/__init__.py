@@ -20,6 +20,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import checks
 from tomlm.runtime.engine.loop import Loop
+from tomlm.runtime.engine.offload import KVOffload
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask, Task
 from tomlm.runtime.execute import hosts
 from tomlm.runtime.execute.memory import pool_beside_tower, size_pools
@@ -77,6 +78,7 @@ class Engine:
         *,
         pools: Sequence[sizing.PoolSize] | None = None,
         kv_memory: int | None = None,
+        kv_offload: KVOffload | None = None,
         sampled_vocab: int | None = None,
         drafter: Literal["ngram"] | CompiledSpec | Drafter | None = None,
         progress: Progress | None = None,
@@ -87,6 +89,8 @@ class Engine:
         models = [compiled.manifest, drafter.manifest] if isinstance(drafter, CompiledSpec) else [compiled.manifest]
         if drafter is not None:
             check_drafting(*models)
+        if kv_offload is not None:
+            kv_offload.check(compiled.manifest)
         pools = pools or size_pools(models, kv_memory)
         self._pool = pools[0]
         _log_limits(self._pool, compiled.manifest)
@@ -98,12 +102,14 @@ class Engine:
         progress = progress or (lambda stage, done, total: None)
         vocab = min(sampled_vocab or manifest.vocab_size, manifest.vocab_size)
         is_leading = hosts.Followers.current is not None
-        runner = (hosts.LeadingRunner if is_leading else ModelRunner)(compiled, self._pool.pages, vocab, progress)
+        runner_type = hosts.LeadingRunner if is_leading else ModelRunner
+        runner = runner_type(compiled, self._pool.pages, vocab, progress, offloads=kv_offload is not None)
         if isinstance(drafter, CompiledSpec):
             drafter = ModelDrafter(_within(pools[1], drafter), manifest, pools[1], vocab, progress)
         elif isinstance(drafter, str):
             drafter = NgramDrafter()
-        self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest))
+        store = None if kv_offload is None else kv_offload.open(runner)
+        self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest), store)
 
         if has_other_hosts := Placement(manifest).lockstep:
             hosts.check_hosts_agree(manifest)
@@ -176,6 +182,10 @@ class Engine:
 
         self._call(replace)
 
+    def reset_prefix_cache(self) -> None:
+        """Make sure that no page computed so far is used with weights that have changed since, from any tier."""
+        self._call(self._loop.reset_prefix_cache)
+
     def load_tower(self) -> TowerInfo:
         """Load the model's image tower, unless that is done. On a GPU, the cache gives up the memory that it needs."""
         runner = self._loop.runner
@@ -222,11 +232,13 @@ class Engine:
         )
 
     def close(self) -> None:
-        """Cancel all work, and wait for the loop to end."""
+        """Cancel all work, and wait for the loop to end and for offloaded pages to be written."""
         with self._lock:
             self._is_closed, thread = True, self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
+        if self._loop.store is not None:
+            self._loop.store.flush()
 
     def _start(self, task: Task) -> None:
         if self._is_closed:
@@ -297,6 +309,8 @@ class Engine:
             self._loop.abort_all()
         if not self._loop.is_idle:
             self._loop.turn()
+        if self._loop.is_idle:
+            self._loop.finish_offload()
 
 
 def _within(pool: sizing.PoolSize, compiled: CompiledSpec) -> CompiledSpec:

@@ -9,6 +9,7 @@ from tomlm.runtime.engine.tasks import Task
 from tomlm.runtime.execute.logit_edits import GrammarMasks
 from tomlm.runtime.execute.results import Reading
 from tomlm.runtime.execute.runner import ModelRunner, PendingStep
+from tomlm.runtime.schedule.cache.offload import PageStore
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.scheduler import Scheduler
 from tomlm.runtime.schedule.step import ScheduledStep
@@ -24,9 +25,9 @@ class Loop:
     It belongs to one thread at a time. Others only read its counters.
     """
 
-    def __init__(self, runner: ModelRunner, speculator: Speculator | None) -> None:
-        self.runner, self.speculator = runner, speculator
-        self.scheduler = Scheduler(runner.compiled.manifest, runner.pages)
+    def __init__(self, runner: ModelRunner, speculator: Speculator | None, store: PageStore | None = None) -> None:
+        self.runner, self.speculator, self.store = runner, speculator, store
+        self.scheduler = Scheduler(runner.compiled.manifest, runner.pages, store)
         self.steps = self.prompt_tokens = self.generated_tokens = 0
         self.host_seconds = 0.0
         self._tasks: dict[WorkItem, Task] = {}
@@ -71,15 +72,29 @@ class Loop:
             )
         if pool.pages != self.runner.pages:
             self._collect()
+            self.finish_offload()
             self.scheduler.restart(pool.pages)
         self.runner.load_tower(pool.pages)
 
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached page, offloaded or not. Sequences that are under way are prefilled again."""
+        self._collect()
+        self.finish_offload()
+        self.scheduler.restart()
+        if self.store is not None:
+            self.store.invalidate()
+        if self.speculator is not None:
+            self.speculator.drafter.reset(recompile=False)
+
+    def finish_offload(self) -> None:
+        """Once there is no step to come, make the spills that would have gone with it."""
+        if self.store is not None and self._unrecovered is None:
+            self.runner.finish_moves(self.scheduler.take_page_moves())
+
     def turn(self) -> None:
-        """Launch the next step, and collect the one before it."""
+        """Launch the next step, and collect the one before it. An awaited step is collected too."""
         start = time.thread_time()
         scheduler, speculator, drafts = self.scheduler, self.speculator, None
-        if self._pending is not None and self._pending.step.needs_host:
-            self._collect()
         if speculator is not None and speculator.is_worthwhile(scheduler.decoding(), scheduler.running):
             self._collect()
             drafts = speculator.propose(scheduler.decoding(), scheduler.running)
@@ -95,6 +110,8 @@ class Loop:
             raise RuntimeError("The scheduler has work and can run none of it.")
         self._collect()
         self._pending = launched
+        if step is not None and step.is_awaited:
+            self._collect()
         self.host_seconds += time.thread_time() - start
 
     def recover(self, error: Exception) -> None:
@@ -118,7 +135,8 @@ class Loop:
         else:
             logger.debug("A step failed, and every request with it.", exc_info=error)
             # The fault may be the scheduler's own, so it is replaced before anything more is asked of it.
-            failed, self.scheduler = self.scheduler, Scheduler(self.runner.compiled.manifest, self.runner.pages)
+            failed = self.scheduler
+            self.scheduler = Scheduler(self.runner.compiled.manifest, self.runner.pages, self.store)
             self.scheduler.preemptions, self.scheduler.prefix_hit_tokens = failed.preemptions, failed.prefix_hit_tokens
             self.abort_all(error)
 

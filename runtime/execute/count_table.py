@@ -9,11 +9,10 @@ import numpy as np
 from jaxtyping import Array, Int, Int32, UInt16
 
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.execute.step import abstract_last_tokens, resolve_in_flight
+from tomlm.runtime.execute.step import MAX_COUNT, abstract_last_tokens, resolve_in_flight
 from tomlm.runtime.schedule.penalty_counts import MAX_NEW_TOKENS
 from tomlm.runtime.schedule.step import NO_TOKEN, CountLoad, CountUpdates
 
-MAX_COUNT = np.iinfo(np.uint16).max
 # These are the columns of a row's packed updates.
 SLOT, IN_FLIGHT = 0, 1
 SETTLED = slice(2, 2 + MAX_NEW_TOKENS)

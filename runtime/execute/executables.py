@@ -9,7 +9,7 @@ import jax
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.tower import IMAGE_PREFILL
-from tomlm.runtime.execute import count_table, in_place, step
+from tomlm.runtime.execute import count_table, in_place, page_transfers, step
 from tomlm.runtime.execute.cache_misses import calling_on_miss
 from tomlm.runtime.execute.placement import Placement, Progress
 
@@ -29,13 +29,21 @@ class Executables:
     | `("images", bucket)` | A prefill that holds placeholders       |
     | `"read"`             | Log-probs from hidden states            |
     | `("copy", group)`    | Copies a page of a cache group          |
+    | `("spill", group)`   | Reads pages that are offloaded          |
+    | `("fill", group)`    | Writes pages that were offloaded        |
     | `"load adapter"`     | Fills an adapter slot                   |
     | `"load counts"`      | Fills a slot of the penalty counts      |
     | `("count", rows)`    | Updates the penalty counts for a step   |
     """
 
     def __init__(
-        self, compiled: CompiledSpec, placement: Placement, pages: tuple[int, ...], vocab: int, progress: Progress
+        self,
+        compiled: CompiledSpec,
+        placement: Placement,
+        pages: tuple[int, ...],
+        vocab: int,
+        progress: Progress,
+        offloads: bool,
     ) -> None:
         self._placement, self._progress = placement, progress
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
@@ -71,6 +79,9 @@ class Executables:
         add("read", "log-probs", step.lower_read, compiled, placement, vocab)
         for group in range(len(manifest.cache_groups)):
             add(("copy", group), "page copies", in_place.lower_page_copy, placement, pages, group)
+            if offloads:
+                add(("spill", group), "KV offload", page_transfers.lower_spill, placement, pages, group)
+                add(("fill", group), "KV offload", page_transfers.lower_fill, placement, pages, group)
         if manifest.adapter_slots:
             add("load adapter", "adapter loading", in_place.lower_slot_fill, placement, placement.abstract_adapters())
 

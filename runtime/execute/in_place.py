@@ -22,15 +22,21 @@ def lower_slot_fill(placement: Placement, slots: Any) -> jax.stages.Lowered:
     return placement.lower(_fill_slot, slots, values, placement.abstract((), np.int32))
 
 
+def copy_page(
+    axis: int, sources: tuple[Array, ...], source: Int[Array, ""], targets: tuple[Array, ...], target: Int[Array, ""]
+) -> tuple[Array, ...]:
+    """Return the target arrays, each with one page from its source array."""
+    return tuple(
+        jax.lax.dynamic_update_index_in_dim(into, jax.lax.dynamic_index_in_dim(array, source, axis), target, axis)
+        for array, into in zip(sources, targets, strict=True)
+    )
+
+
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="arrays")
 def _copy_page(
     axis: int, arrays: tuple[Array, ...], source: Int[Array, ""], target: Int[Array, ""]
 ) -> tuple[Array, ...]:
-    def copy(array: Array) -> Any:
-        page = jax.lax.dynamic_index_in_dim(array, source, axis)
-        return jax.lax.dynamic_update_index_in_dim(array, page, target, axis)
-
-    return tuple(map(copy, arrays))
+    return copy_page(axis, arrays, source, arrays, target)
 
 
 @functools.partial(jax.jit, donate_argnames="slots")

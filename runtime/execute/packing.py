@@ -12,11 +12,11 @@ from jaxtyping import Int32
 from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.core.contract.programs import block_table
 from tomlm.core.errors import TomlmError
-from tomlm.core.kernels.sampling import FAILED, SETTINGS
+from tomlm.core.kernels.sampling import SETTINGS
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT
 from tomlm.runtime.schedule.cache.allocation import BlockRows
 from tomlm.runtime.schedule.policy import MAX_BURST_STOPS, longest_burst
-from tomlm.runtime.schedule.step import Chunk, ScheduledStep
+from tomlm.runtime.schedule.step import NO_TOKEN, Chunk, ScheduledStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,9 +95,9 @@ class BufferLayout:
         rows = bucket.sequences
         shapes = {name: array.shape for name, array in inputs.items()}
         shapes |= {"live_rows": (1,), "row_tokens": (rows,), "settings": (rows, len(SETTINGS))}
-        bursts = bucket.phase == "decode" and rows == 1 and longest_burst(manifest) > 1
+        bursts = longest_burst(manifest, bucket) > 1
         if bursts:
-            shapes |= {"burst": (1,), "stop_ids": (MAX_BURST_STOPS,)}
+            shapes |= {"burst": (1,), "stop_ids": (rows, MAX_BURST_STOPS)}
         fields, size = [], 0
         for name, shape in shapes.items():
             dtype = np.dtype(inputs[name].dtype if name in inputs else np.int32)
@@ -159,7 +159,8 @@ class StepBuffer:
         fields["row_tokens"][live:] = fields["settings"][live:] = 0
 
     def _pack_burst(self, step: ScheduledStep) -> None:
-        sampler = step.chunks[0].item.sampler
-        stop_ids = list(sampler.stop_ids) if sampler is not None and step.burst > 1 else []
-        self._fields["burst"][0] = step.burst
-        self._fields["stop_ids"][:] = stop_ids + [FAILED] * (MAX_BURST_STOPS - len(stop_ids))
+        """A stop id that is left out for want of room costs only time, since the host still ends the sample there."""
+        self._fields["burst"][0], self._fields["stop_ids"][:] = step.burst, NO_TOKEN
+        for row, chunk in zip(self._fields["stop_ids"], step.chunks if step.burst > 1 else (), strict=False):
+            if (sampler := chunk.item.sampler) and sampler.stop_ids:
+                row[: len(sampler.stop_ids)] = sorted(sampler.stop_ids)[:MAX_BURST_STOPS]

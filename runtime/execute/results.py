@@ -20,8 +20,12 @@ class Reading:
     top: tuple[tuple[int, float], ...]
 
 
-def unpack_tokens(step: ScheduledStep, results: Int32[np.ndarray, "rows results"]) -> Sampled:
+def unpack_tokens(step: ScheduledStep, results: Int32[np.ndarray, "_burst _rows _results"]) -> Sampled:
     """A chunk with a draft gives what was sampled up to and including the first token that differs from the draft."""
+    return _unpack_rows(step, np.concatenate(results[: step.burst, : sum(chunk.rows for chunk in step.chunks)]))
+
+
+def _unpack_rows(step: ScheduledStep, results: Int32[np.ndarray, "rows results"]) -> Sampled:
     ids, logprobs = results[:, 0].tolist(), results[:, 1].view(np.float32).tolist()
     sampled: Sampled = []
     first = 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections import deque
 from collections.abc import Hashable
@@ -19,11 +20,13 @@ from tomlm.runtime.execute import count_table
 from tomlm.runtime.execute.executables import Executables
 from tomlm.runtime.execute.logit_edits import GrammarMasks, abstract_edits, neutral_edits, with_host_edits
 from tomlm.runtime.execute.packing import StepBuffer
+from tomlm.runtime.execute.page_transfers import PageTransfers
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.results import Reading, Sampled, unpack_tokens, unpack_top
 from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
 from tomlm.runtime.execute.tower import TowerRunner
 from tomlm.runtime.request import Adapter
+from tomlm.runtime.schedule.cache.moves import Fill, PageCopy, PageMove, Spill
 from tomlm.runtime.schedule.step import CountUpdates, ScheduledStep
 from tomlm.runtime.schedule.work import WorkItem
 
@@ -43,8 +46,10 @@ class PendingStep:
 class ModelRunner:
     """Steps run in the order of their launch. When one is launched, at most one other may be uncollected."""
 
-    def __init__(self, compiled: CompiledSpec, pages: tuple[int, ...], vocab: int, progress: Progress) -> None:
-        self.pages, self._vocab, self._progress = pages, vocab, progress
+    def __init__(
+        self, compiled: CompiledSpec, pages: tuple[int, ...], vocab: int, progress: Progress, offloads: bool = False
+    ) -> None:
+        self.pages, self._vocab, self._progress, self._offloads = pages, vocab, progress, offloads
         self._cache: Any = None
         self._last_tokens: Any = None
         self._count_table: Any = None
@@ -55,8 +60,9 @@ class ModelRunner:
         self.tower: TowerRunner | None = None
         self._is_cache_empty = True
         self._retired_programs = 0
-        self._weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
+        self.weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
         self._use_functions(compiled)
+        self._transfers = PageTransfers(self._placement, pages)
         self._allocate()
 
     @property
@@ -89,6 +95,7 @@ class ModelRunner:
         """
         self._cache = self._count_table = None
         self._edits, self._buffers, self._is_cache_empty = {}, {}, True
+        self._transfers = PageTransfers(self._placement, self.pages)
         self._use_adapters({})
         if recompile:
             self._retired_programs = self.compilations
@@ -113,14 +120,13 @@ class ModelRunner:
 
     def launch(self, step: ScheduledStep, grammar_masks: GrammarMasks) -> PendingStep:
         """Hand a step to the device, and return at once."""
+        self._transfers.finish_spills()  # They came before the step that is running now.
         if self._cache is None:
             self._allocate()
         self._is_cache_empty = False
         for slot, adapter in step.adapter_loads.items():
             self._load_adapter(slot, adapter)
-        for group, source, target in step.page_copies:
-            arrays = self._programs["copy", group](self._cache[group], np.int32(source), np.int32(target))
-            self._cache = (*self._cache[:group], arrays, *self._cache[group + 1 :])
+        self._move_pages(step.page_moves)
         if step.count_updates is not None:
             self._update_counts(step.count_updates, step.bucket.sequences)
         edits = with_host_edits(self._edits_for(step.bucket.sequences), step, grammar_masks)
@@ -128,15 +134,22 @@ class ModelRunner:
         if key is not step.bucket and self.tower is not None:
             image_rows.append(self._placement.put(self.tower.rows_for(step.chunks, step.bucket.tokens)))
         buffer = self._next_buffer(key, step.bucket, IMAGE_PREFILL if image_rows else None).pack(step)
-        self._cache, self._last_tokens, results, outputs = self._programs[key](
-            self._leaves, self._cache, self._last_tokens, buffer, edits, *image_rows
+        self._cache, self._last_tokens, counts, results, outputs = self._programs[key](
+            self._leaves, self._cache, self._last_tokens, buffer, *edits, *image_rows
         )
+        if counts is not None:
+            self._edits[step.bucket.sequences] = self._edits[step.bucket.sequences]._replace(counts=counts)
         results.copy_to_host_async()
         return PendingStep(step, results, outputs)
 
     def collect(self, pending: PendingStep) -> Sampled:
         """Wait for a step, and return what it sampled."""
         return unpack_tokens(pending.step, np.asarray(pending.results))
+
+    def finish_moves(self, moves: list[PageMove]) -> None:
+        """Make moves that have no step to go with, and wait until every spill has arrived."""
+        self._move_pages(moves)
+        self._transfers.finish_spills()
 
     def read(self, pending: PendingStep, top: int) -> dict[WorkItem, list[Reading]]:
         """Answer the reads of a step's chunks, each with the `top` likeliest tokens."""
@@ -164,18 +177,32 @@ class ModelRunner:
 
     def _start_programs(self) -> None:
         """Begin again with no program compiled."""
-        self._programs = Executables(self.compiled, self._placement, self.pages, self._vocab, self._progress)
+        self._programs = Executables(
+            self.compiled, self._placement, self.pages, self._vocab, self._progress, self._offloads
+        )
         self._graph_mode = graphs.graph_mode(self._placement.kernels)
 
     def _use_adapters(self, adapters: Adapters) -> None:
         self._adapters = adapters
-        self._leaves = jax.tree.leaves((self._weights, adapters))
+        self._leaves = jax.tree.leaves((self.weights, adapters))
 
     def _allocate(self) -> None:
         if not self._adapters:
             self._use_adapters(self._placement.adapters())
         self._last_tokens = self._zeros(abstract_last_tokens(self._placement))
         self._cache = self._placement.cache(self.pages)
+
+    def _move_pages(self, moves: list[PageMove]) -> None:
+        for (kind, group), alike in itertools.groupby(moves, lambda move: (type(move), move.group)):
+            arrays, run = self._cache[group], list[Any](alike)
+            if kind is Spill:
+                self._transfers.spill(self._programs["spill", group], arrays, run)
+            elif kind is Fill:
+                arrays = self._transfers.fill(self._programs["fill", group], arrays, run)
+            elif kind is PageCopy:
+                for copy in run:
+                    arrays = self._programs["copy", group](arrays, np.int32(copy.source), np.int32(copy.target))
+            self._cache = (*self._cache[:group], arrays, *self._cache[group + 1 :])
 
     def _zeros(self, like: jax.ShapeDtypeStruct) -> Any:
         return self._placement.put(np.zeros(like.shape, like.dtype))

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt16, UInt32
 
 from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec, Weights
 from tomlm.core.contract.manifest import Bucket
@@ -21,6 +21,8 @@ from tomlm.runtime.schedule.policy import MAX_BURST
 
 READ_ROWS, READ_CANDIDATES = 64, 256
 """The size of one reading. Artifacts hold a head that was exported for `READ_ROWS` rows, so that must not change."""
+MAX_COUNT = np.iinfo(np.uint16).max
+"""Penalty counts stop at this."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +38,18 @@ class _Closure:
         return outputs["logits"]
 
 
+class _Burst(NamedTuple):
+    steps: Int[Array, ""]
+    is_done: Bool[Array, " rows"]
+    tokens: Int[Array, " rows"]
+    results: Int[Array, "burst rows results"]
+    cache: Cache
+    counts: UInt16[Array, "rows vocab"]
+
+
 def abstract_last_tokens(placement: Placement) -> jax.ShapeDtypeStruct:
     """The token that each row of the last step sampled. Every bucket takes this array and overwrites it."""
-    return placement.abstract((max(MAX_BURST, *(bucket.sequences for bucket in placement.manifest.buckets)),), np.int32)
+    return placement.abstract((max(bucket.sequences for bucket in placement.manifest.buckets),), np.int32)
 
 
 def resolve_in_flight(tokens: Int[Array, "*shape"], last_tokens: Int[Array, " most"]) -> Int[Array, "*shape"]:
@@ -61,9 +72,10 @@ def lower_step(
     layout = BufferLayout.of(compiled.manifest, bucket, program)
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
     edits = abstract_edits(placement, bucket.sequences, vocab)
+    donated = ("cache", "last_tokens", "counts") if layout.bursts else ("cache", "last_tokens")
     # JAX keeps a function's programs as long as the function lives, so each gets its own, which ends with the model.
-    step = jax.jit(functools.partial(_step, closure, program, layout), donate_argnames=("cache", "last_tokens"))
-    arguments = [leaves, cache, abstract_last_tokens(placement), buffer, edits]
+    step = jax.jit(functools.partial(_step, closure, program, layout), donate_argnames=donated)
+    arguments = [leaves, cache, abstract_last_tokens(placement), buffer, *edits]
     if with_images:
         rows = compiled.manifest.programs[program].abstract_inputs(bucket.counts)[IMAGE_ROWS]
         arguments.append(placement.abstract(rows.shape, rows.dtype))
@@ -92,56 +104,69 @@ def _step(
     cache: Cache,
     last_tokens: Int[Array, " most"],
     buffer: Int[Array, " size"],
-    edits: LogitEdits,
+    allowed: UInt32[Array, "rows words"],
+    counts: UInt16[Array, "rows vocab"],
+    biases: Int[Array, "rows 2 biases"],
     image_rows: Float[Array, "tokens features hidden"] | None = None,
-) -> tuple[Cache, Int[Array, " most"], Int[Array, "rows results"], Arrays]:
-    """Return the new cache and last tokens, the sampler's results, and the program's outputs."""
+) -> tuple[Cache, Int[Array, " most"], UInt16[Array, "rows vocab"] | None, Int[Array, "burst rows results"], Arrays]:
+    """Return the new cache and last tokens, the counts if a burst took them, the results, and the program's outputs."""
     weights, adapters = jax.tree.unflatten(closure.tree, leaves)
     fields = layout.views(buffer) | {IMAGE_ROWS: image_rows}
     live = fields["live_rows"][0]
     counters = [name for name, source in INPUT_SOURCES.items() if source.counts_tokens and name in fields]
 
-    def run(tokens: Array, cache: Cache, ahead: Array | int) -> tuple[Array, Arrays, Cache]:
-        """Run the step as it would be after `ahead` more tokens."""
+    def run(tokens: Array, cache: Cache, counts: Array, ahead: Array | None = None) -> tuple[Array, Arrays, Cache]:
+        """Run the step, or a decode step as it would be after `ahead` more tokens in each row."""
         inputs = {name: fields[name] for name in closure.compiled.manifest.programs[program].inputs}
         inputs["tokens"] = jnp.maximum(tokens, 0)  # A row that failed runs on until the host hears of it.
-        inputs |= {name: fields[name] + ahead for name in counters}
+        settings = fields["settings"]
+        if ahead is not None:
+            inputs |= {name: fields[name] + ahead for name in counters}
+            settings += ahead[:, None] * np.array([[name == "position" for name in SETTINGS]], np.int32)
         outputs, cache = closure.compiled.functions[program](weights, adapters, cache, inputs)
         logits = closure.logits(weights, outputs["hidden"][fields["row_tokens"]], live)
-        settings = fields["settings"] + ahead * np.array([[name == "position" for name in SETTINGS]], np.int32)
-        return closure.sampler.sample(logits, settings, edits, live), outputs, cache
+        return closure.sampler.sample(logits, settings, LogitEdits(allowed, counts, biases), live), outputs, cache
 
     tokens = resolve_in_flight(fields["tokens"], last_tokens)
     outputs: Arrays = {}
     if layout.bursts:
-        results, cache = _burst(run, tokens, cache, fields)
+        results, sampled, cache, new_counts = _burst(run, tokens, cache, counts, fields)
     else:
-        results, outputs, cache = run(tokens, cache, 0)
+        result, outputs, cache = run(tokens, cache, counts)
+        results, sampled, new_counts = result[None], result[:, 0], None
     if program == "decode":  # Only reads need the final hidden states, and a step with reads is a prefill.
         outputs = {name: array for name, array in outputs.items() if name != "hidden"}
-    return cache, jnp.pad(results[:, 0], (0, len(last_tokens) - len(results))), results, outputs
+    return cache, jnp.pad(sampled, (0, len(last_tokens) - len(sampled))), new_counts, results, outputs
 
 
-def _burst(run: Any, token: Int[Array, " 1"], cache: Cache, fields: Arrays) -> tuple[Int[Array, "rows results"], Cache]:
-    """Decode a lone sequence until the burst is done or a stop id is sampled.
+def _burst(
+    run: Any, tokens: Int[Array, " rows"], cache: Cache, counts: UInt16[Array, "rows vocab"], fields: Arrays
+) -> tuple[Int[Array, "burst rows results"], Int[Array, " rows"], Cache, UInt16[Array, "rows vocab"]]:
+    """Decode until the burst is over, or every row is done. Return the results, last tokens, cache and counts.
 
-    Each result also fills the rows after its own, so the last row always holds the latest token.
+    A row is done once it has sampled a stop id. It keeps that token and runs on, in its own pages, to no effect.
     """
+    rows = jnp.arange(len(tokens))
+    is_padding = rows >= fields["offsets"][-1]
 
-    def goes_on(state: tuple[Array, Array, Cache]) -> Array:
-        done, results, _ = state
-        was_sampled = (done > 0) | (fields["tokens"][0] < 0)  # A stop id in the prompt stops nothing.
-        has_stopped = was_sampled & (results[-1, 0] == fields["stop_ids"]).any()
-        return jnp.logical_and(done < fields["burst"][0], ~has_stopped)
+    def is_stop(tokens: Array) -> Array:
+        return (tokens[:, None] == fields["stop_ids"]).any(axis=1)
 
-    def decode(state: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
-        done, results, cache = state
-        result, _, cache = run(results[-1:, 0], cache, done)
-        return done + 1, jnp.where(jnp.arange(MAX_BURST)[:, None] >= done, result, results), cache
+    def goes_on(state: _Burst) -> Array:
+        return (state.steps < fields["burst"][0]) & ~state.is_done.all()
 
-    start = jnp.full((MAX_BURST, 2 + 2 * MAX_TOP_LOGPROBS), token[0])
-    _, results, cache = jax.lax.while_loop(goes_on, decode, (jnp.int32(0), start, cache))
-    return results, cache
+    def decode(state: _Burst) -> _Burst:
+        result, _, cache = run(state.tokens, state.cache, state.counts, jnp.where(is_padding, 0, state.steps))
+        tokens = jnp.where(state.is_done, state.tokens, result[:, 0])
+        places = rows, jnp.maximum(tokens, 0)
+        counts = state.counts.at[places].set(jnp.clip(state.counts[places], 1, MAX_COUNT - 1) + 1)
+        results = state.results.at[state.steps].set(result)
+        return _Burst(state.steps + 1, state.is_done | is_stop(tokens), tokens, results, cache, counts)
+
+    is_done = is_padding | ((fields["tokens"] < 0) & is_stop(tokens))  # A stop id in the prompt stops nothing.
+    results = jnp.zeros((MAX_BURST, len(tokens), 2 + 2 * MAX_TOP_LOGPROBS), jnp.int32)
+    end = jax.lax.while_loop(goes_on, decode, _Burst(jnp.int32(0), is_done, tokens, results, cache, counts))
+    return end.results, end.tokens, end.cache, end.counts
 
 
 def _read(

@@ -1,65 +1,137 @@
-"""The scheduler's choices: who goes first, who gives way, and how large a step is.
+"""The scheduler's choices: how a step's rows and tokens are divided, who gives way, and how large a step is.
 
-Sequences are served oldest first and preempted youngest first. Any one of them fits the pool, so all of them finish.
+A sequence is preempted only for an older one, or because it yields. Any one of them fits the pool, so all finish.
 """
 
-from collections.abc import Iterable
+import math
+from collections import Counter
+from collections.abc import Container
 
 from tomlm.core.contract.manifest import Bucket, Manifest
-from tomlm.runtime.schedule.sequence import Sequence
+from tomlm.runtime.schedule.lineup import Lineup
+from tomlm.runtime.schedule.sequence import Sequence, Ticket
 
 MAX_BURST, MAX_BURST_STOPS = 8, 16
 BURST_BYTES = 2**31
 """A burst reads at most this much of weights, which keeps it to about a tenth of a second."""
+LONG_STEP_TOKENS = 64
+"""A burst decodes at most this many tokens in all. On a CPU, nothing is planned behind a step that has as many."""
+PROMPT_SHARE = 1 / 8
+"""Beside other requests, each prompt adds this share of the largest step to what a step may prefill."""
+CHUNK_STEP = 32
+"""Limits on a chunk are rounded up to this many tokens."""
+QUERIES_PER_KEY = 4
+"""About how many query heads read each cached element."""
+SMALL_MODEL_WEIGHTS = 2**27
+"""A model is taken to have at least this many weights, since a smaller one's steps are short anyway."""
 
 
-def longest_burst(manifest: Manifest) -> int:
-    """How many tokens one step may decode for a lone sequence.
+def longest_burst(manifest: Manifest, bucket: Bucket) -> int:
+    """How many tokens a step in this bucket may decode for each sequence.
 
     A CPU's cores are the host's too, so there the cost of a dispatch can't be hidden. It can only be shared.
     """
     can_burst = (
         manifest.profile.is_host
-        and Bucket(phase="decode", tokens=1, sequences=1) in manifest.buckets
+        and bucket.phase == "decode"
         and manifest.programs["decode"].outputs.keys() == {"hidden"}  # A burst keeps nothing but its tokens.
     )
-    return max(min(BURST_BYTES // manifest.weight_bytes, MAX_BURST), 1) if can_burst else 1
+    if not can_burst:
+        return 1
+    # A ring has room for one step's tokens, and two bursts may be under way.
+    in_ring = max(each.tokens for each in manifest.buckets if each.phase == "prefill") // 2
+    return max(min(BURST_BYTES // manifest.weight_bytes, LONG_STEP_TOKENS // bucket.sequences, in_ring, MAX_BURST), 1)
 
 
 class Policy:
-    """Makes choices and changes nothing. A step takes the running sequences in order, and then starts more."""
+    """Makes choices and changes nothing. A step takes decoding sequences first, and then prompts in their order."""
 
     def __init__(self, manifest: Manifest) -> None:
         by_size = sorted(manifest.buckets, key=lambda bucket: bucket.tokens)
         self._prefill_buckets = [bucket for bucket in by_size if bucket.phase == "prefill"]
         self._decode_buckets = [bucket for bucket in by_size if bucket.phase == "decode"]
-        self._longest_burst = longest_burst(manifest)
+        self._longest_bursts = {bucket.sequences: longest_burst(manifest, bucket) for bucket in self._decode_buckets}
+        self._is_host = manifest.profile.is_host
+        self._attention_cost = _attention_cost(manifest) if self._is_host else 0  # A GPU pays for the whole bucket.
         self.max_tokens = self._prefill_buckets[-1].tokens
         self.max_rows = self._prefill_buckets[-1].sequences
 
-    def next_to_start(self, waiting: Iterable[Sequence]) -> Sequence | None:
-        """The first interactive sequence in the queue, or else its head. None overtakes it, even with no room."""
-        return min(waiting, key=lambda sequence: sequence.item.is_background, default=None)
+    def divide_rows(
+        self, decoding: list[Sequence], prompts: list[Sequence], next_to_start: Sequence | None
+    ) -> tuple[list[Sequence], list[Sequence]]:
+        """Split the decoding sequences into those that get a row, and those that get one only if prompts leave it.
 
-    def next_to_preempt(self, running: list[Sequence]) -> Sequence:
-        """The youngest sequence. The choice must not be one that already has a chunk in the step being planned."""
-        return running[-1]
+        Each request gets a row for its first sequence, then each for its second, and so on.
+        """
+        wanted = len({each.ticket for each in prompts})
+        if len(decoding) + wanted + (next_to_start is not None) <= self.max_rows:
+            return decoding, []
+        sizes: Counter[Ticket] = Counter()
+        ranks = {}
+        for sequence in decoding:
+            ranks[sequence] = sizes[sequence.ticket]
+            sizes[sequence.ticket] += 1
+        # A new request takes a row only from one that has more than it would, or over half of them.
+        if next_to_start is not None and sizes:
+            wanted += max(sizes.values()) > min(next_to_start.ticket.sequences, self.max_rows // 2)
+        rows = min(max(self.max_rows - wanted, len(sizes)), self.max_rows)
+        chosen = set(sorted(decoding, key=ranks.__getitem__)[:rows])
+        return [each for each in decoding if each in chosen], [each for each in decoding if each not in chosen]
 
-    def burst(self, running: list[Sequence], waiting: int) -> int:
-        """How many tokens the next step should decode in one dispatch. Only a lone sequence gets more than one."""
-        if len(running) > 1 or waiting:
-            return 1
-        sampler = running[0].item.sampler
-        if sampler is None or sampler.has_penalty or sampler.is_masked or len(sampler.stop_ids) > MAX_BURST_STOPS:
-            return 1
-        generated = running[0].length - len(running[0].item.prompt)
-        # Bursts start short, so that the first words appear at once.
-        burst = max(min(self._longest_burst, self.max_tokens, generated), 1)
-        # All of a burst's tokens share one mask, so it must end where stop ids become allowed.
-        too_short_by = sampler.min_length - running[0].length
-        return min(burst, too_short_by) if too_short_by > 0 else burst
+    def prefill_budget(self, prompts: int, is_shared: bool) -> float:
+        """What the prompts in a step may cost in all. A step that other requests wait for is kept short."""
+        share = max(self.max_tokens * PROMPT_SHARE, CHUNK_STEP)
+        return min(share * max(prompts, 1), self.max_tokens) if is_shared else self.max_tokens
+
+    def token_cost(self, position: int) -> float:
+        """The cost of prefilling a token at this position, where the first token costs 1."""
+        return 1 + position * self._attention_cost
+
+    def longest_chunk(self, position: int, budget: float) -> int:
+        """How many tokens from this position on the budget pays for."""
+        return int(-(-budget / self.token_cost(position) // CHUNK_STEP)) * CHUNK_STEP
+
+    def next_to_preempt(self, lineup: Lineup, needy: Sequence, placed: Container[Sequence]) -> Sequence | None:
+        """Who gives up pages for the needy sequence: one that yields, or the youngest, which may be the needy one.
+
+        Return None if all the younger ones already have chunks in the step. The needy one then sits it out.
+        """
+        younger = lineup.running[lineup.running.index(needy) + 1 :]
+        if not younger:
+            return self.next_to_displace(lineup) or needy
+        return self.next_to_displace(lineup) or next((each for each in reversed(younger) if each not in placed), None)
+
+    def next_to_displace(self, lineup: Lineup) -> Sequence | None:
+        """The youngest sequence that yields. It gives up its pages and adapter slot to any that doesn't."""
+        return next(filter(lineup.yields, reversed(lineup.running)), None)
+
+    def burst(self, sequences: list[Sequence], bucket: Bucket) -> int:
+        """How many tokens a decode step should give each sequence in one dispatch, given that nothing waits."""
+        burst = self._longest_bursts[bucket.sequences]
+        for sequence in sequences:
+            sampler = sequence.item.sampler
+            if sampler is None or sampler.is_masked:
+                return 1
+            # Bursts start short, so that the first words appear at once.
+            burst = min(burst, sequence.length - len(sequence.item.prompt))
+            # All of a burst's tokens share one mask, so it must end where stop ids become allowed.
+            if sequence.length < sampler.min_length:
+                burst = min(burst, sampler.min_length - sequence.length)
+        return max(burst, 1)
+
+    def is_long(self, tokens: int) -> bool:
+        """Whether a step of this many tokens should end before the next is planned, so that new requests join that."""
+        return self._is_host and tokens >= LONG_STEP_TOKENS
 
     def bucket(self, tokens: int, rows: int, can_decode: bool) -> Bucket:
         """The smallest bucket that holds the step, from the decode program if that can run it."""
         buckets = self._decode_buckets + self._prefill_buckets if can_decode else self._prefill_buckets
         return next(bucket for bucket in buckets if bucket.tokens >= tokens and bucket.sequences >= rows)
+
+
+def _attention_cost(manifest: Manifest) -> float:
+    """The cost of attending to one more token, as a share of multiplying a token by every weight."""
+    weights = sum(math.prod(info.shape) for info in manifest.weights.values())
+    growing = [group for group in manifest.cache_groups if not group.is_bounded]
+    elements = sum(math.prod(array.shape) / group.page_size for group in growing for array in group.arrays)
+    return QUERIES_PER_KEY * elements * manifest.tp / max(weights, SMALL_MODEL_WEIGHTS)

@@ -1,4 +1,4 @@
-"""Decides what each step runs. It reads no clock and draws no random number, so a run can be repeated exactly.
+"""Decides what each step runs. No choice depends on the clock or on chance, so a run can be repeated exactly.
 
 `Scheduler.check` asserts these invariants:
 - A sequence is running, waiting, or yet to be forked from one that is. Only running ones hold pages or an adapter slot.
@@ -9,17 +9,22 @@ No step writes to a page that another sequence holds, or that the prefix cache o
 
 import bisect
 import dataclasses
-from collections import OrderedDict, abc
+import itertools
+from collections import abc
 from typing import NamedTuple
 
-from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT, AdapterSlots
+from tomlm.runtime.schedule.cache.allocation import CacheHit
 from tomlm.runtime.schedule.cache.groups import Extent
 from tomlm.runtime.schedule.cache.manager import KVCacheManager
+from tomlm.runtime.schedule.cache.moves import PageMove
+from tomlm.runtime.schedule.cache.offload import PageStore
+from tomlm.runtime.schedule.lineup import Lineup, place_in_line
 from tomlm.runtime.schedule.penalty_counts import PenaltyCounts
 from tomlm.runtime.schedule.policy import Policy
-from tomlm.runtime.schedule.sequence import Sequence
+from tomlm.runtime.schedule.sequence import Sequence, Ticket
 from tomlm.runtime.schedule.step import Chunk, ScheduledStep
 from tomlm.runtime.schedule.work import WorkItem
 
@@ -44,47 +49,88 @@ class Usage(NamedTuple):
     adapters: int
 
 
+@dataclasses.dataclass(slots=True)
+class _Plan:
+    """The step that is being filled."""
+
+    tokens_left: int
+    rows_left: int
+    chunks: dict[Sequence, Chunk] = dataclasses.field(default_factory=dict)
+    is_short_of_pages: bool = False
+
+    def add(self, sequence: Sequence, chunk: Chunk) -> None:
+        self.chunks[sequence] = chunk
+        self.tokens_left -= len(chunk.tokens)
+        self.rows_left -= chunk.rows or 1
+
+
 class Scheduler:
     """Turns work items into steps. When `plan` is called, at most one earlier step may be yet to reach `accept`."""
 
-    def __init__(self, manifest: Manifest, pages: tuple[int, ...]) -> None:
-        self.policy = Policy(manifest)
+    def __init__(self, manifest: Manifest, pages: tuple[int, ...], store: PageStore | None = None) -> None:
+        self.policy, self.store = Policy(manifest), store
         self.preemptions = self.prefix_hit_tokens = 0
-        self._cache_groups, self._pages = manifest.cache_groups, pages
+        self._cache_groups = manifest.cache_groups
         self._prefill_again_past = manifest.prefill_again_past
-        self._cache = KVCacheManager(self._cache_groups, pages)
+        self._empty_cache(pages)
         self._adapters = AdapterSlots(manifest.adapter_slots)
         self._counts = PenaltyCounts(self.policy.max_rows)
         self._sequences: dict[WorkItem, Sequence] = {}
-        self._running: list[Sequence] = []
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._lineup = Lineup(self.policy.max_rows)
+        self._numbers = itertools.count()
 
     def add(self, items: abc.Sequence[WorkItem], shared: int = 0) -> None:
         """Queue items whose first `shared` tokens are the same. The first runs those, and the others fork from it."""
+        ticket = Ticket(len(items), items[0].is_background)
         for item in items:
             allocation = self._cache.new_allocation(item, self._hash_seed(item, len(item.prompt)))
-            self._sequences[item] = Sequence(item, list(item.prompt), len(item.prompt), allocation)
+            tokens = list(item.prompt)
+            self._sequences[item] = Sequence(item, ticket, next(self._numbers), tokens, len(tokens), allocation)
         first, *forks = (self._sequences[item] for item in items)
         first.forks, first.fork_at = forks, shared
-        self._waiting[first] = None
+        hit = self._cache.prefix.find(first.allocation, first.tokens, _reusable_tokens(first))
+        self._lineup.add(first, cost=first.length - hit.length + sum(fork.length - shared for fork in forks))
 
     def remove(self, item: WorkItem) -> None:
         """Forget an item, if it is known. Items that have not forked yet may only be removed all together."""
         sequence = self._sequences.pop(item, None)
         if sequence is None:
             return
-        if sequence in self._waiting:
-            del self._waiting[sequence]
-        elif sequence in self._running:
+        if sequence.is_running:
             self._evict(sequence)
+        self._cache.prefix.forget_swap(sequence.allocation)
+        self._lineup.forget(sequence)
 
     def plan(self, drafts: Drafts | None = None, may_burst: bool = False) -> ScheduledStep | None:
         """Choose the next step and reserve its pages. Return None if nothing can run."""
         self._requeue_outdated()
-        placed = self._fill_step(drafts or {})
-        if not placed:
+        lineup, plan = self._lineup, _Plan(self.policy.max_tokens, self.policy.max_rows)
+        lineup.promote()
+        decoding, prompts = [], []
+        for sequence in lineup.active():
+            if sequence.is_decoding:
+                decoding.append(sequence)
+            elif sequence.runnable:
+                prompts.append(sequence)
+        prompts.sort(key=place_in_line)
+        backlog = len(prompts) + len(lineup.startable)
+
+        first, later = self.policy.divide_rows(decoding, prompts, next(iter(lineup.startable), None))
+        if prompts:  # An image that can't be cut may need most of a step.
+            first = first[: plan.tokens_left - prompts[0].least_chunk]
+        self._place_decodes(plan, first, drafts or {})
+        if backlog or plan.is_short_of_pages:
+            self._place_prompts(plan, prompts, backlog)
+        self._place_decodes(plan, later, {})
+        if not plan.chunks:
             return None
-        return self._commit(placed, self._reserve_burst(*placed[0]) if may_burst else 1)
+        lineup.advance(self.policy.max_tokens - plan.tokens_left, backlog)
+        nothing_waits = not backlog and not plan.is_short_of_pages and len(plan.chunks) == len(decoding)
+        return self._commit(plan.chunks, may_burst and nothing_waits)
+
+    def take_page_moves(self) -> list[PageMove]:
+        """Hand over the moves that would have gone with the next step, for when there is none."""
+        return self._cache.take_moves()
 
     def accept(self, chunk: Chunk, tokens: abc.Sequence[Token]) -> None:
         """Record that a chunk has run, and the tokens to keep from it. A burst's tokens are given one at a time."""
@@ -106,13 +152,17 @@ class Scheduler:
         self._truncate(sequence, min(same, len(tokens) - 1))
         sequence.tokens, sequence.length, sequence.tentative = tokens.copy(), len(tokens), tentative
 
-    def restart(self) -> None:
-        """Start over after the device has lost its state and its pending steps. Each sequence is prefilled again."""
-        for sequence in reversed(self._running.copy()):
+    def restart(self, pages: tuple[int, ...] | None = None) -> None:
+        """Start over with an empty pool, of a new size if one is given. Each sequence is prefilled again.
+
+        The device may have lost its adapters and its pending steps too.
+        """
+        for sequence in reversed(self._lineup.running.copy()):
             self._requeue(sequence)
         for sequence in self._sequences.values():
+            self._cache.prefix.forget_swap(sequence.allocation)
             sequence.length, sequence.reads_planned = len(sequence.tokens), sequence.reads_answered
-        self._cache = KVCacheManager(self._cache_groups, self._pages)
+        self._empty_cache(pages or self._pages)
         self._adapters = AdapterSlots(self._adapters.count)
 
     def grow_adapter_slots(self, count: int) -> None:
@@ -123,67 +173,94 @@ class Scheduler:
         """The sequences whose next step samples from one new token."""
         return [
             Decoding(sequence.item, sequence.tokens, self._room(sequence))
-            for sequence in self._running
-            if sequence.item.sampler is not None and sequence.runnable == 1 and not sequence.forks
+            for sequence in self._lineup.active()
+            if sequence.is_decoding
         ]
 
     def is_waiting(self, item: WorkItem) -> bool:
-        return self._sequences[item] in self._waiting
+        return not self._sequences[item].is_running
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        """How many running sequences want a part in the next steps."""
+        return len(self._lineup.active())
 
     def usage(self) -> Usage:
         """What is in use now. Any thread may call this."""
-        running = self._running.copy()
+        running = self._lineup.running.copy()
         adapters = {sequence.adapter_slot for sequence in running} - {NO_SLOT}
-        return Usage(len(running), len(self._waiting), self._cache.pages_held, len(adapters))
+        return Usage(len(running), self._lineup.waiting_count, self._cache.pages_held, len(adapters))
 
     def check(self) -> None:
-        queued = [*self._running, *self._waiting]
-        unforked = [fork for sequence in queued for fork in sequence.forks]
-        assert sorted(map(id, queued + unforked)) == sorted(map(id, self._sequences.values()))
-        assert all(sequence.cached == 0 and sequence.adapter_slot == NO_SLOT for sequence in self._waiting)
-        self._cache.check([sequence.allocation for sequence in self._running])
+        running, waiting = self._lineup.running, self._lineup.waiting
+        unforked = [fork for sequence in running + waiting for fork in sequence.forks]
+        assert sorted(map(id, running + waiting + unforked)) == sorted(map(id, self._sequences.values()))
+        assert set(running) == {sequence for sequence in self._sequences.values() if sequence.is_running}
+        assert all(sequence.cached == 0 and sequence.adapter_slot == NO_SLOT for sequence in waiting)
+        self._cache.check([sequence.allocation for sequence in running])
 
-    def _fill_step(self, drafts: Drafts) -> list[tuple[Sequence, Chunk]]:
-        """Give a chunk to each running sequence in turn, and then start waiting ones, until the step is full."""
-        placed: list[tuple[Sequence, Chunk]] = []
-        running, index = self._running, 0
-        tokens_left, rows_left = self.policy.max_tokens, self.policy.max_rows
-        while tokens_left and rows_left and (index < len(running) or self._admit(placed)):
-            sequence = running[index]
-            index += 1
-            chunk = _steady_decode(sequence)
-            if chunk is None:
-                if not sequence.runnable:
-                    continue
-                chunk = self._place(sequence, drafts.get(sequence.item, ()), tokens_left, rows_left)
-            if chunk is not None:
-                placed.append((sequence, chunk))
-                tokens_left -= len(chunk.tokens)
-                rows_left -= chunk.rows or 1
-            elif running:
-                break
+    def _empty_cache(self, pages: tuple[int, ...]) -> None:
+        self._pages, self._cache = pages, KVCacheManager(self._cache_groups, pages, self.store)
+        if self.store is not None:
+            self.store.drop_unfinished()
+
+    def _place_decodes(self, plan: _Plan, sequences: list[Sequence], drafts: Drafts) -> None:
+        for index, sequence in enumerate(sequences):
+            if not (plan.rows_left and plan.tokens_left):
+                return
+            if not sequence.is_running:  # It has just been preempted.
+                continue
+            draft = drafts.get(sequence.item, ()) if drafts else ()
+            if draft:
+                draft = draft[: max(min(plan.rows_left, plan.tokens_left) - (len(sequences) - index), 0)]
+            chunk = None if draft else _steady_decode(sequence)
+            if chunk := chunk or self._place(plan, sequence, sequence.length, draft):
+                plan.add(sequence, chunk)
+
+    def _place_prompts(self, plan: _Plan, prompts: list[Sequence], backlog: int) -> None:
+        """Give chunks to running prompts and start waiting ones, whichever is due first, until the budget is spent."""
+        lineup, policy, spent, may_start = self._lineup, self.policy, 0.0, True
+        line = prompts[::-1]
+        while plan.rows_left and plan.tokens_left:
+            # A sequence that was alone and preempted itself starts again, in an empty pool.
+            may_start = may_start and not (plan.is_short_of_pages and lineup.running)
+            head = next(iter(lineup.startable), None) if may_start else None
+            sequence = min([*line[-1:], *filter(None, [head])], key=place_in_line, default=None)
+            if sequence is None:
+                return
+            is_shared = lineup.has_interactive and next(iter(plan.chunks), sequence).ticket is not sequence.ticket
+            budget = policy.prefill_budget(backlog, is_shared) - spent
+            if budget <= 0:
+                return
+            if line and sequence is line[-1]:
+                line.pop()
+            elif self._admit(plan, sequence):
+                line += self._fork(sequence)[::-1]
             else:
-                index = 0  # It was alone and preempted itself, so it starts again in an empty pool.
-        return placed
+                may_start = False
+            if not sequence.is_running or sequence in plan.chunks:
+                continue
+            start = sequence.cached
+            stop = self._chunk_stop(sequence, policy.longest_chunk(start, budget), plan.tokens_left)
+            if stop > start and (chunk := self._place(plan, sequence, stop)):
+                plan.add(sequence, chunk)
+                spent += (stop - start) * policy.token_cost(start)
 
-    def _place(self, sequence: Sequence, draft: abc.Sequence[int], tokens_left: int, rows_left: int) -> Chunk | None:
-        """Reserve pages for a sequence's next chunk, preempting others for them. Return None if it is preempted."""
-        item, start, stop = sequence.item, sequence.cached, self._chunk_stop(sequence, tokens_left)
+    def _place(self, plan: _Plan, sequence: Sequence, stop: int, draft: abc.Sequence[int] = ()) -> Chunk | None:
+        """Reserve pages for a sequence's next chunk, preempting others for them. Return None if it gets none."""
+        item, start = sequence.item, sequence.cached
         sampler = item.sampler if stop == sequence.length else None
-        draft = draft[: min(start + tokens_left - stop, rows_left - 1)] if sampler else ()
-        settled = min(start, max(sequence.length - sequence.tentative - 1, 0))
-        while not self._cache.reserve(sequence.allocation, Extent(start, stop + len(draft), settled, item.max_length)):
+        # A block's last token may have been in flight until now, and this chunk overwrites its state.
+        self._cache.prefix.publish(sequence.allocation, sequence.tokens, start)
+        while not self._cache.reserve(sequence.allocation, _extent(sequence, stop + len(draft))):
             if draft:
                 draft = ()
                 continue
-            victim = self.policy.next_to_preempt(self._running)
-            self._requeue(victim)
-            self.preemptions += 1
-            if victim is sequence:
+            plan.is_short_of_pages = True
+            victim = self.policy.next_to_preempt(self._lineup, sequence, plan.chunks)
+            if victim is not None:
+                self._preempt(victim)
+            if victim is None or victim is sequence:
                 return None
         in_flight = [~sequence.result_row] if stop > len(sequence.tokens) else []
         first_read = sequence.reads_planned
@@ -202,27 +279,48 @@ class Scheduler:
             history=tuple(sequence.tokens) if sampler and sampler.no_repeat_ngram_size else (),
         )
 
-    def _chunk_stop(self, sequence: Sequence, tokens_left: int) -> int:
-        start = sequence.cached
-        stop = min(sequence.fork_at if sequence.forks else sequence.length, start + tokens_left)
-        return self._cache.prefix.next_snapshot(sequence.allocation, start, stop, stop == start + tokens_left)
+    def _chunk_stop(self, sequence: Sequence, longest: int, tokens_left: int) -> int:
+        """Where a prompt's next chunk ends. That is where it starts if it must wait for a step with more room."""
+        start, least, images = sequence.cached, sequence.least_chunk, sequence.item.images
+        if least > tokens_left:
+            return start
+        limit = start + min(longest, tokens_left)
+        stop = min(sequence.fork_at if sequence.forks else sequence.length, limit)
+        stop = self._cache.prefix.next_snapshot(sequence.allocation, start, stop, fills_step=stop == limit)
+        return max(stop if images is None else images.chunk_stop(start, stop), start + least)
 
-    def _reserve_burst(self, sequence: Sequence, chunk: Chunk) -> int:
-        """How many tokens the step that starts with this chunk decodes."""
-        burst = min(self.policy.burst(self._running, len(self._waiting)), self._room(sequence) + 1)
-        if burst <= 1 or not chunk.rows or len(chunk.tokens) > 1:
+    def _reserve_burst(self, chunks: dict[Sequence, Chunk], bucket: Bucket) -> int:
+        """Reserve pages for as many tokens as this decode step can give each of its sequences, and return how many."""
+        burst, prefix = self.policy.burst(list(chunks), bucket), self._cache.prefix
+        if burst == 1:
             return 1
-        extent = Extent(chunk.start, chunk.start + burst, chunk.start, chunk.item.max_length)
-        return burst if self._cache.reserve(sequence.allocation, extent) else 1
+        burst = min(burst, 1 + min(map(self._room, chunks)))
+        if prefix.has_state:  # It is kept at the end of each block, for a chat's next turn.
+            burst = min(burst, *(prefix.block_size - sequence.cached % prefix.block_size for sequence in chunks))
+        for sequence, chunk in chunks.items():
+            if chunk.start + burst > sequence.allocation.reserved_until:
+                if not self._cache.reserve(sequence.allocation, _extent(sequence, chunk.start + burst)):
+                    return 1
+                chunks[sequence] = dataclasses.replace(chunk, block_rows=sequence.allocation.block_rows)
+        return burst
 
-    def _commit(self, placed: list[tuple[Sequence, Chunk]], burst: int) -> ScheduledStep:
+    def _commit(self, chunks: dict[Sequence, Chunk], may_burst: bool) -> ScheduledStep:
         """Count the step as run. Later steps queue behind it on the device, so they may rely on what it writes."""
-        prefix = self._cache.prefix
-        chunks, penalised = [chunk for _, chunk in placed], []
-        tokens = rows = sampling_chunks = 0
-        is_masked = bans_stops = has_biases = has_reads = False
-        for sequence, chunk in placed:
+        tokens = drafted = 0
+        needs_prefill = False
+        for chunk in chunks.values():
             tokens += chunk.stop - chunk.start
+            if chunk.rows > 1:
+                drafted += chunk.rows - 1
+            if chunk.reads or (chunk.item.images and chunk.has_images):
+                needs_prefill = True
+        bucket = self.policy.bucket(tokens, len(chunks) + drafted, tokens == len(chunks) and not needs_prefill)
+        burst = self._reserve_burst(chunks, bucket) if may_burst and bucket.phase == "decode" else 1
+        page_moves = self._cache.take_moves()  # Those that are asked for below must come after this step.
+
+        prefix, penalised, rows = self._cache.prefix, [], 0
+        is_masked = bans_stops = has_biases = ends_block = False
+        for sequence, chunk in chunks.items():
             sequence.cached = chunk.stop + burst - 1
             if chunk.rows and (sampler := chunk.item.sampler):
                 if sampler.has_penalty:
@@ -231,26 +329,19 @@ class Scheduler:
                 bans_stops = bans_stops or chunk.total_length < sampler.min_length
                 has_biases = has_biases or sampler.biases is not None
                 sequence.length += burst
-                sequence.result_row = rows + burst - 1
+                sequence.result_row = rows
                 rows += chunk.rows
-                sampling_chunks += 1
-            if chunk.reads:
-                has_reads = True
             if sequence.cached // prefix.block_size > sequence.allocation.published:
+                ends_block = True
                 prefix.publish(sequence.allocation, sequence.tokens, sequence.cached)
             if sequence.forks:
                 self._fork(sequence)
-        if burst > 1:  # It may have taken another page.
-            chunks = [
-                dataclasses.replace(chunk, block_rows=sequence.allocation.block_rows) for sequence, chunk in placed
-            ]
-        drafted = rows - sampling_chunks
+        # Penalty counts and the hash of a snapshot each need all of a burst's tokens.
+        needs_burst = burst > 1 and (bool(penalised) or (ends_block and prefix.has_state))
         return ScheduledStep(
-            bucket=self.policy.bucket(
-                tokens, len(chunks) + drafted, can_decode=tokens == len(chunks) and not has_reads
-            ),
-            chunks=chunks,
-            page_copies=self._cache.take_copies(),
+            bucket=bucket,
+            chunks=list(chunks.values()),
+            page_moves=page_moves,
             adapter_loads=self._adapters.take_loads(),
             count_updates=self._counts.update(penalised, rows) if penalised else None,
             is_masked=is_masked,
@@ -258,60 +349,71 @@ class Scheduler:
             has_biases=has_biases,
             has_drafts=drafted > 0,
             burst=burst,
+            is_awaited=is_masked or drafted > 0 or needs_burst or self.policy.is_long(tokens * burst),
         )
 
-    def _admit(self, placed: list[tuple[Sequence, Chunk]]) -> bool:
-        """Start the next waiting sequence, if there is room for all the tokens that it has."""
-        sequence = self.policy.next_to_start(self._waiting)
-        if sequence is None or sequence.in_flight or not sequence.runnable:
+    def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
+        """Start a waiting sequence, if there is room for all the tokens that it has."""
+        if sequence.in_flight or not sequence.runnable:
             return False
         item, prefix = sequence.item, self._cache.prefix
         if self._is_outdated(sequence):
+            prefix.forget_swap(sequence.allocation)
             sequence.allocation = self._cache.new_allocation(item, self._hash_seed(item, sequence.length))
         allocation, reusable = sequence.allocation, _reusable_tokens(sequence)
-        hit = prefix.adopt(allocation, sequence.tokens, reusable)
-        fits = self._cache.has_room(allocation, sequence.length, item.max_length)
-        if not fits and not self._running:  # The pool holds the sequence, but not a copy of its prefix as well.
-            self._cache.release(allocation)
-            fits, hit = True, 0
-        # If this step caches the sequence's next block for another, then one step's wait saves the work.
-        should_wait = hit + prefix.block_size <= reusable and any(
-            prefix.shares_next_block(allocation, other.allocation)
-            for other, chunk in placed
-            if chunk.start < hit + prefix.block_size <= chunk.stop
-        )
-        slot = self._take_adapter_slot(item) if fits and not should_wait else None
-        if slot is None:
-            self._cache.release(allocation)
-            return False
-        hit += prefix.adopt_partial_page(allocation, sequence.tokens, reusable)
-        del self._waiting[sequence]
-        self._running.append(sequence)
-        sequence.adapter_slot, sequence.cached = slot, hit
+        cached = slot = None
+        while cached is None:
+            hit = prefix.find(allocation, sequence.tokens, reusable)
+            if self._is_being_cached(plan, sequence, hit.blocks):  # One step's wait saves the work.
+                return False
+            if self._has_room(sequence, hit) and (slot := self._take_adapter_slot(item)) is not None:
+                cached = prefix.adopt(allocation, hit, reusable, item.max_length)
+            elif victim := self.policy.next_to_displace(self._lineup):
+                self._preempt(victim)
+            else:
+                return False
+        if cached == allocation.published * prefix.block_size:
+            cached += prefix.adopt_partial_page(allocation, sequence.tokens, reusable)
+        self._lineup.start(sequence)
+        assert slot is not None
+        sequence.adapter_slot, sequence.cached = slot, cached
         if sequence.prefix_hit is None:
-            sequence.prefix_hit = hit
-            self.prefix_hit_tokens += hit
-        self._fork(sequence)
+            sequence.prefix_hit = cached
+            self.prefix_hit_tokens += cached
         return True
+
+    def _is_being_cached(self, plan: _Plan, sequence: Sequence, block: int) -> bool:
+        """Whether the step caches this block of the sequence for another, and the sequence could then adopt it."""
+        prefix, end = self._cache.prefix, (block + 1) * self._cache.prefix.block_size
+        return end <= _reusable_tokens(sequence) and any(
+            prefix.shares_block(sequence.allocation, other.allocation, block)
+            for other, chunk in plan.chunks.items()
+            if chunk.start < end <= chunk.stop
+        )
+
+    def _has_room(self, sequence: Sequence, hit: CacheHit) -> bool:
+        """Running prompts keep their claim to the pages that they have yet to take."""
+        prefilling = [(each.allocation, each.length) for each in self._lineup.active() if each.runnable > 1]
+        return self._cache.has_room(hit, sequence.length, sequence.item.max_length, prefilling)
 
     def _take_adapter_slot(self, item: WorkItem) -> int | None:
         if item.adapter is None:
             return NO_SLOT
-        return self._adapters.acquire(item.adapter, {sequence.adapter_slot for sequence in self._running})
+        return self._adapters.acquire(item.adapter, {sequence.adapter_slot for sequence in self._lineup.running})
 
-    def _fork(self, parent: Sequence) -> None:
-        """Start the parent's forks if it has cached what they share. They run next after it."""
+    def _fork(self, parent: Sequence) -> list[Sequence]:
+        """Start the parent's forks if it has cached what they share, and return those that now run."""
         if not parent.forks or parent.cached != parent.fork_at:
-            return
+            return []
         forks, parent.forks = parent.forks, []
-        after = self._running.index(parent) + 1
-        self._running[after:after] = forks
+        self._lineup.start_forks(parent, forks)
         for fork in forks:
             fork.allocation = self._cache.fork(parent.allocation, parent.cached)
             fork.cached, fork.adapter_slot, fork.prefix_hit = parent.cached, parent.adapter_slot, parent.prefix_hit
         for fork in reversed(forks):
             if self._is_outdated(fork):
                 self._requeue(fork)
+        return [fork for fork in forks if fork.is_running]
 
     def _room(self, sequence: Sequence) -> int:
         """How many tokens after its present ones a sequence may run in the same step."""
@@ -330,22 +432,30 @@ class Scheduler:
     def _requeue_outdated(self) -> None:
         if self._prefill_again_past is None:
             return
-        for sequence in reversed(self._running.copy()):
+        for sequence in reversed(self._lineup.running.copy()):
             if sequence.runnable and self._is_outdated(sequence):
                 self._requeue(sequence)
 
-    def _requeue(self, sequence: Sequence) -> None:
-        """Free a sequence's pages. It is first in line to be prefilled again, with all that it has generated."""
-        self._evict(sequence)
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._evict(sequence, swaps_out=True)
+        self._lineup.enqueue(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
-        # The last token is left out, because a burst that meets a stop id doesn't cache it.
-        self._cache.prefix.publish(sequence.allocation, sequence.tokens[:-1], sequence.cached)
-        self._cache.release(sequence.allocation)
+    def _requeue(self, sequence: Sequence) -> None:
+        """Free a sequence's pages. It waits to be prefilled again, with all that it has generated."""
+        self._evict(sequence)
+        self._lineup.enqueue(sequence)
+
+    def _evict(self, sequence: Sequence, swaps_out: bool = False) -> None:
+        prefix, allocation = self._cache.prefix, sequence.allocation
+        # An ended sequence's last token is left out, because a burst that meets a stop id may not cache it.
+        prefix.publish(allocation, sequence.tokens if swaps_out else sequence.tokens[:-1], sequence.cached)
+        prefix.retire(allocation)
+        if swaps_out:
+            prefix.swap_out(allocation, sequence.cached)
+        self._cache.release(allocation)
         self._counts.release(sequence.item)
-        self._running.remove(sequence)
+        self._lineup.stop(sequence)
         sequence.cached, sequence.adapter_slot = 0, NO_SLOT
 
     def _is_outdated(self, sequence: Sequence) -> bool:
@@ -358,12 +468,19 @@ class Scheduler:
 
 
 def _steady_decode(sequence: Sequence) -> Chunk | None:
-    """The usual chunk, if that is what comes next: one token that is in flight, for a page that is already reserved."""
+    """A decoding sequence's chunk in the usual case: a generated token, for a page that is already reserved."""
     item, start, length, allocation = sequence.item, sequence.cached, sequence.length, sequence.allocation
-    if not (len(sequence.tokens) < length < item.max_length and start < allocation.reserved_until):
+    if not len(item.prompt) <= start < allocation.reserved_until or item.sampler is None or item.sampler.is_masked:
         return None
-    tokens, slot, hit = (~sequence.result_row,), sequence.adapter_slot, sequence.prefix_hit or 0
-    return Chunk(item, start, length, tokens, length, 1, allocation.block_rows, slot, hit)
+    token = sequence.tokens[start] if start < len(sequence.tokens) else ~sequence.result_row
+    slot, hit = sequence.adapter_slot, sequence.prefix_hit or 0
+    return Chunk(item, start, length, (token,), length, 1, allocation.block_rows, slot, hit)
+
+
+def _extent(sequence: Sequence, stop: int) -> Extent:
+    # Tokens in flight count as unsettled, so that a ring holds on to their pages until these have hashes.
+    settled = min(sequence.cached, len(sequence.tokens), max(sequence.length - sequence.tentative - 1, 0))
+    return Extent(sequence.cached, stop, settled, sequence.item.max_length)
 
 
 def _reusable_tokens(sequence: Sequence) -> int:

@@ -8,13 +8,28 @@ from tomlm.runtime.schedule.work import WorkItem
 
 
 @dataclasses.dataclass(eq=False, slots=True)
+class Ticket:
+    """What the sequences of one request share. Steps are divided fairly among tickets, and not among sequences."""
+
+    sequences: int
+    """How many of them have not ended."""
+    is_background: bool
+    due: float = 0
+    """The virtual time by which a fair share of the steps would have run its prompt."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
     item: WorkItem
+    ticket: Ticket
+    number: int
+    """Sequences are numbered in order of arrival."""
     tokens: list[int]
     """The tokens that the host knows."""
     length: int
     """The number of tokens, counting those in flight."""
     allocation: Allocation
+    is_running: bool = False
     cached: int = 0
     """How many tokens are in the cache once the planned steps have run."""
     prefix_hit: int | None = None
@@ -41,3 +56,16 @@ class Sequence:
         if self.item.sampler is not None and self.length >= self.item.max_length:
             return 0
         return self.length - self.cached
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether its next step samples from one new token."""
+        return self.cached + 1 == self.length < self.item.max_length and not self.forks
+
+    @property
+    def least_chunk(self) -> int:
+        """The fewest tokens that its next chunk may have."""
+        images = self.item.images
+        if images is None or not images.sees_whole_tiles:
+            return 1
+        return max((tile.span.stop - self.cached for tile in images.within(self.cached, self.cached + 1)), default=1)

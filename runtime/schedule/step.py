@@ -5,6 +5,7 @@ import dataclasses
 from tomlm.core.contract.manifest import Bucket
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.cache.allocation import BlockRows
+from tomlm.runtime.schedule.cache.moves import PageMove
 from tomlm.runtime.schedule.work import Read, WorkItem
 
 NO_TOKEN = 2**31 - 1
@@ -71,8 +72,8 @@ class CountUpdates:
 class ScheduledStep:
     bucket: Bucket
     chunks: list[Chunk]
-    page_copies: list[tuple[int, int, int]]
-    """Cache group, source page and destination page. They are copied in order before the step runs."""
+    page_moves: list[PageMove]
+    """These are made in order before the step runs."""
     adapter_loads: dict[int, Adapter]
     """Adapters to put in these slots before the step runs."""
     count_updates: CountUpdates | None
@@ -84,9 +85,6 @@ class ScheduledStep:
     has_biases: bool
     has_drafts: bool
     burst: int = 1
-    """Above 1, the device goes on decoding the one chunk until it has this many tokens, or a stop id."""
-
-    @property
-    def needs_host(self) -> bool:
-        """Whether the next step can be planned only once this one's tokens are on the host."""
-        return self.is_masked or self.has_drafts
+    """Above 1, the device goes on decoding until each chunk has this many tokens, or all have had a stop id."""
+    is_awaited: bool = False
+    """Whether the next step is planned only once this one's tokens are on the host."""

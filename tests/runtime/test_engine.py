@@ -306,7 +306,7 @@ def test_a_step_that_fails_for_its_graphs_loops_is_compiled_again_and_fails_no_r
     engine = Engine(toy.compiled, progress=lambda stage, done, total: done and stages.append(stage))
 
     def collect_or_fail(runner, pending):
-        if verdicts and engine.stats().steps == 5:
+        if verdicts and engine.stats().steps == 3:
             raise RuntimeError("CUDA graph")
         return collect(runner, pending)
 

@@ -56,7 +56,7 @@ def test_a_pool_stays_in_its_budget_and_holds_its_context(layouts):
         assert pool.bytes <= budget
         assert capacity(manifest, pool, pool.max_context) >= 1
         assert (pool.max_context == CONTEXT) == (budget >= whole)
-    assert ROWS <= capacity(manifest, size_pool(manifest, 2**40), CONTEXT) <= 2 * ROWS
+    assert ROWS <= capacity(manifest, size_pool(manifest, 2**40), CONTEXT) <= 4 * ROWS
 
 
 @pytest.mark.parametrize(("layout", "held"), [("paged", 8), ("state", 10), ("contiguous", 5)])

@@ -17,6 +17,7 @@ from tomlm.loading.sources import OpenedModel, locate_tokenizer, open_model
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Build, write_artifact
 from tomlm.runtime.engine import Engine
+from tomlm.runtime.engine.offload import KVOffload
 from tomlm.runtime.execute.memory import size_pools
 from tomlm.runtime.execute.placement import Progress
 from tomlm.runtime.schedule.cache.sizing import PoolSize
@@ -41,6 +42,7 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
         _check_can_run(options.target)
         # The card that is here may be another of the target's generation, and only its own kernels get checked on it.
         options = options.replace(target=None)
+    kv_offload = _kv_offload(options)
     keep_compiled_programs()
     opened, text = _open_with_text(model, options)
     draft = _open_draft(options)
@@ -54,6 +56,7 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
     engine = Engine(
         compiled[0],
         pools=pools,
+        kv_offload=kv_offload,
         sampled_vocab=text.tokenizer.size if text.tokenizer else None,
         drafter=drafter,
         progress=progress,
@@ -66,6 +69,8 @@ def save_artifact(model: Any, destination: Path, options: LoadOptions, progress:
     """Compile a model, and write it as a folder that runs without the compiler."""
     if options.draft is not None or options.draft_quantize:
         raise TomlmError("An artifact holds one model. Give --draft when you run it.")
+    if options.kv_offload or options.kv_offload_dir:
+        raise TomlmError("An artifact holds no KV pages. Give --kv-offload when you run it.")
     opened, text = _open_with_text(model, options)
     manifest = opened.compiled.manifest
     kv_memory = options.kv_memory or opened.kv_memory
@@ -91,6 +96,15 @@ def _open_with_text(model: Any, options: LoadOptions) -> tuple[OpenedModel, Text
     if template and text.tokenizer is None:
         raise TomlmError("A chat template needs a tokenizer, and this model has none. Name one with tokenizer.")
     return opened, text
+
+
+def _kv_offload(options: LoadOptions) -> KVOffload | None:
+    folder = options.kv_offload_dir
+    if options.kv_offload is None:
+        if folder is not None:
+            raise TomlmError("kv_offload_dir needs a size. Give one with kv_offload, such as 20GiB.")
+        return None
+    return KVOffload(options.kv_offload, folder and Path(os.path.expanduser(folder)))  # noqa: PTH111 - It never raises.
 
 
 def _open_draft(options: LoadOptions) -> OpenedModel | None:

@@ -33,6 +33,16 @@ class LoadOptions(CompileOptions):
         manual="It is for each device, and may also be `500MB` or bytes. By default, it follows the free memory.",
         metavar="SIZE",
     )
+    kv_offload: Size = option(
+        "Keep this much of the KV pages that the pool evicts, in host memory.",
+        manual="It is for all devices together. See [KV offload](kv-offload.md).",
+        metavar="SIZE",
+    )
+    kv_offload_dir: Path | None = option(
+        "Keep offloaded KV pages in this folder, where later runs find them.",
+        manual="It needs `--kv-offload`, which is then the folder's size.",
+        metavar="DIR",
+    )
     draft: Name = option(
         "Speculate with ngram, or with a smaller MODEL.", manual="See [Speculative decoding](speculation.md)."
     )

@@ -5,6 +5,8 @@ import dataclasses
 import numpy as np
 from jaxtyping import Int32
 
+from tomlm.runtime.prompt_images import PromptImages
+
 BlockRows = tuple[Int32[np.ndarray, " _pages"], ...]
 """For each cache group, a sequence's row of the device's block table. A row is replaced, never changed."""
 
@@ -25,12 +27,26 @@ class BlockTable:
         return row
 
 
+@dataclasses.dataclass(frozen=True)
+class CacheHit:
+    """Pages, on the device or offloaded, from which a sequence can go on after its first `length` tokens."""
+
+    length: int
+    blocks: int
+    """How many full blocks of it the prefix cache knows."""
+    tables: list[tuple[int, list[bytes]]]
+    """For each cache group, the number of the first block that is needed, and the hashes of the pages from there on."""
+    swap_hashes: tuple[bytes, ...] = ()
+    """Those of the hashes that were made up in order to swap the sequence out. No prompt leads to them."""
+
+
 @dataclasses.dataclass(slots=True)
 class Allocation:
     hash_seed: bytes
-    """All that decides the cached values, other than the tokens."""
+    """All that decides the cached values, other than the tokens and the images."""
     block_tables: list[BlockTable]
     """There is one for each cache group."""
+    images: PromptImages | None = None
     block_rows: BlockRows = ()
     """The block tables as they were after the last reservation."""
     reserved_until: int = 0
@@ -41,7 +57,9 @@ class Allocation:
     """For each full block of tokens, a digest of the seed and of every token up to the block's end."""
     published: int = 0
     """How many blocks have been offered for reuse."""
-    snapshot_positions: tuple[int, ...] = ()
-    """Prefill pauses at these, so that recurrent state can be kept for later prompts."""
+    resume_points: tuple[int, ...] = ()
+    """Later prompts are likely to go on from the end of this many blocks, so windows and state are kept there."""
+    swapped: CacheHit | None = None
+    """Where to find the pages that it held when it was preempted, if they are offloaded when evicted."""
     shares_partial_pages: bool = False
     """Whether it takes, and offers, pages of which only the start matches."""

@@ -1,9 +1,12 @@
 """Each KV layout is one way to hold the pages of a pool. All can fork a sequence, and all but state can truncate."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from tomlm.core.contract.manifest import CacheGroup
 from tomlm.runtime.schedule.cache.allocation import BlockTable
+from tomlm.runtime.schedule.cache.moves import Fill, HostPage, PageCopy, PageMove, Spill
+from tomlm.runtime.schedule.cache.offload import PageKey, PageStore
 from tomlm.runtime.schedule.cache.pool import PagePool
 
 
@@ -22,11 +25,24 @@ class Extent:
 class Paged:
     """A sequence holds any pages. A fork shares them, and whoever writes to a shared page copies it first."""
 
-    def __init__(self, layout: CacheGroup, pages: int) -> None:
-        self.layout = layout
-        self.pool = PagePool(pages)
-        self.copies: list[tuple[int, int]] = []
-        """Source and destination pages that the device must copy, in order, before the next step."""
+    def __init__(self, index: int, layout: CacheGroup, pages: int, store: PageStore | None) -> None:
+        self.index, self.layout, self._store = index, layout, store
+        self.pool = PagePool(pages) if store is None else PagePool(pages, self.offload)
+        self.moves: list[PageMove] = []
+        """What the device must do, in order, before the next step."""
+
+    def __contains__(self, block_hash: bytes) -> bool:
+        """Whether there is a page with this hash, on the device or offloaded."""
+        return block_hash in self.pool.by_hash or (self._store is not None and self.key(block_hash) in self._store)
+
+    def key(self, block_hash: bytes) -> PageKey:
+        return PageKey(self.index, block_hash)
+
+    def offload(self, page: int) -> None:
+        """Copy a page that has a hash to the store, if there is one and it wants the page."""
+        store, pool = self._store, self.pool
+        if store is not None and (host := store.put(self.key(pool.hashes[page]), is_spare=page in pool.spare)):
+            self.moves.append(Spill(self.index, page, host))
 
     def fork(self, table: BlockTable) -> BlockTable:
         self.pool.hold(table.pages)
@@ -37,9 +53,9 @@ class Paged:
         self.pool.release(table.pages[kept:])
         del table.pages[kept:]
 
-    def has_room(self, table: BlockTable, length: int, max_length: int) -> bool:
-        """Whether the sequence could reach `length` with the pages that nobody holds now."""
-        return self.layout.pages_for(length) - len(table.pages) <= self.pool.available
+    def has_room(self, hashes: list[bytes], length: int, max_length: int, promised: int) -> bool:
+        """Whether a sequence that adopts these pages could reach `length`, and leave `promised` pages for others."""
+        return self.layout.pages_for(length) - sum(map(self.pool.is_held, hashes)) + promised <= self.pool.available
 
     def reserve(self, table: BlockTable, extent: Extent) -> bool:
         """Make the extent writable, or return False."""
@@ -50,15 +66,33 @@ class Paged:
         """To go on from the end of this many blocks, a sequence needs the pages of this block and those after it."""
         return 0
 
-    def adopt(self, hashes: list[bytes]) -> BlockTable:
-        """Hold the cached pages that a sequence needs to go on from the end of these blocks."""
-        first = self.first_needed(len(hashes))
-        return self.fork(BlockTable(first, [self.pool.by_hash[each] for each in hashes[first:]]))
+    def longest_hit(self, hashes: list[bytes], blocks: int) -> int:
+        """The most blocks, up to this number, from whose end a sequence could go on with the pages that are there."""
+        while True:
+            needed = range(self.first_needed(blocks), blocks)
+            missing = next((block for block in needed if hashes[block] not in self), None)
+            if missing is None:
+                return blocks
+            blocks = missing
+
+    def adopt(
+        self, first: int, hashes: list[bytes], offloaded: Mapping[bytes, HostPage], max_length: int
+    ) -> BlockTable | None:
+        """Hold the pages with these hashes, after `has_room`. Return None if they can't be put where they must be."""
+        pool = self.pool
+        pool.hold([pool.by_hash[each] for each in hashes if each not in offloaded])
+        self._fill({each: pool.allocate() for each in offloaded}, offloaded)
+        return BlockTable(first, [pool.by_hash[each] for each in hashes])
 
     def publish(self, table: BlockTable, hashes: list[bytes], start: int) -> None:
         """Give their hashes to the pages of the full blocks from `start` on."""
         for block in range(max(start, table.first), len(hashes)):
             self.pool.set_hash(table.pages[block - table.first], hashes[block])
+
+    def _fill(self, pages: Mapping[bytes, int], offloaded: Mapping[bytes, HostPage]) -> None:
+        for block_hash, host in offloaded.items():
+            self.moves.append(Fill(self.index, pages[block_hash], host))
+            self.pool.set_hash(pages[block_hash], block_hash)
 
     def _make_writable(self, table: BlockTable, start: int, stop: int) -> bool:
         """Make these entries of the table pages that only this sequence holds, and that have no hash."""
@@ -69,12 +103,14 @@ class Paged:
             if not pool.available:
                 if index == len(pages) or pool.is_shared(pages[index]):
                     return False
+                if pages[index] in pool.pinned:
+                    self.offload(pages[index])
                 pool.clear_hash(pages[index])  # With no page for a copy, the prefix cache loses this one.
             elif index == len(pages):
                 pages.append(pool.allocate())
             else:
                 source, pages[index] = pages[index], pool.allocate()
-                self.copies.append((source, pages[index]))
+                self.moves.append(PageCopy(self.index, source, pages[index]))
                 pool.release([source])
         return True
 
@@ -104,8 +140,32 @@ class Contiguous(Paged):
     def truncate(self, table: BlockTable, length: int) -> None:
         """The run stays whole."""
 
-    def has_room(self, table: BlockTable, length: int, max_length: int) -> bool:
+    def has_room(self, hashes: list[bytes], length: int, max_length: int, promised: int) -> bool:
         return self.pool.find_run(self.layout.pages_for(max_length)) is not None
+
+    def adopt(
+        self, first: int, hashes: list[bytes], offloaded: Mapping[bytes, HostPage], max_length: int
+    ) -> BlockTable | None:
+        """The pages are copied into a new run at once."""
+        pool, count = self.pool, self.layout.pages_for(max_length)
+        sources = {each: pool.by_hash[each] for each in hashes if each not in offloaded}
+        pool.hold(sources.values())
+        start = pool.find_run(count)
+        pool.release(list(sources.values()))
+        if start is None:
+            if self._store is None:
+                return None
+            # The run must cover some of the pages, so they go by way of the host.
+            spills = {each: Spill(self.index, page, HostPage()) for each, page in sources.items()}
+            self.moves += spills.values()
+            sources, offloaded = {}, {**offloaded, **{each: spill.host for each, spill in spills.items()}}
+            start = pool.find_run(count)
+            assert start is not None
+        run = pool.allocate_run(start, count)
+        targets = dict(zip(hashes, run, strict=False))
+        self.moves += [PageCopy(self.index, page, targets[each]) for each, page in sources.items()]
+        self._fill(targets, offloaded)
+        return BlockTable(0, run)
 
     def reserve(self, table: BlockTable, extent: Extent) -> bool:
         size, pool, pages = self.layout.page_size, self.pool, table.pages
@@ -119,7 +179,8 @@ class Contiguous(Paged):
         if start is None:
             return False
         table.pages = pool.allocate_run(start, count)
-        self.copies += zip(pages[: self.layout.pages_for(extent.start)], table.pages, strict=False)
+        copied = zip(pages[: self.layout.pages_for(extent.start)], table.pages, strict=False)
+        self.moves += [PageCopy(self.index, source, target) for source, target in copied]
         pool.release(pages)
         return True
 
@@ -130,8 +191,8 @@ class State(Paged):
     def truncate(self, table: BlockTable, length: int) -> None:
         raise NotImplementedError("Recurrent state goes back only to a snapshot, through the prefix cache.")
 
-    def has_room(self, table: BlockTable, length: int, max_length: int) -> bool:
-        return self.pool.available > 0
+    def has_room(self, hashes: list[bytes], length: int, max_length: int, promised: int) -> bool:
+        return self.pool.available > promised
 
     def reserve(self, table: BlockTable, extent: Extent) -> bool:
         return self._make_writable(table, 0, 1)
@@ -139,8 +200,10 @@ class State(Paged):
     def first_needed(self, blocks: int) -> int:
         return max(blocks - 1, 0)
 
-    def adopt(self, hashes: list[bytes]) -> BlockTable:
-        return BlockTable(0, super().adopt(hashes).pages)
+    def adopt(
+        self, first: int, hashes: list[bytes], offloaded: Mapping[bytes, HostPage], max_length: int
+    ) -> BlockTable | None:
+        return super().adopt(0, hashes, offloaded, max_length)
 
     def snapshot(self, table: BlockTable, block_hash: bytes) -> None:
         self.pool.set_hash(table.pages[0], block_hash)

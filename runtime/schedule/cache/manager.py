@@ -1,16 +1,22 @@
 """Gives sequences their pages, in all cache groups at once."""
 
+from collections.abc import Sequence
+
 from tomlm.core.contract.manifest import CacheGroup
-from tomlm.runtime.schedule.cache.allocation import Allocation, BlockTable
+from tomlm.runtime.schedule.cache.allocation import Allocation, BlockTable, CacheHit
 from tomlm.runtime.schedule.cache.groups import LAYOUTS, Extent
+from tomlm.runtime.schedule.cache.moves import PageMove
+from tomlm.runtime.schedule.cache.offload import PageStore
 from tomlm.runtime.schedule.cache.prefix import PrefixCache
 from tomlm.runtime.schedule.work import WorkItem
 
 
 class KVCacheManager:
-    def __init__(self, layouts: tuple[CacheGroup, ...], pages: tuple[int, ...]) -> None:
-        self._groups = [LAYOUTS[layout.layout](layout, count) for layout, count in zip(layouts, pages, strict=True)]
-        self.prefix = PrefixCache(self._groups)
+    def __init__(self, layouts: tuple[CacheGroup, ...], pages: tuple[int, ...], store: PageStore | None) -> None:
+        self._groups = [
+            LAYOUTS[layout.layout](index, layout, pages[index], store) for index, layout in enumerate(layouts)
+        ]
+        self.prefix = PrefixCache(self._groups, store)
 
     @property
     def pages_held(self) -> int:
@@ -19,13 +25,17 @@ class KVCacheManager:
     def new_allocation(self, item: WorkItem, hash_seed: bytes) -> Allocation:
         """Make an allocation that holds no page yet."""
         # Part of a page is worth a copy only to a sequence that is all prefill.
-        shares_partial_pages = self.prefix.has_partial_pages and item.sampler is None
-        return Allocation(hash_seed, [BlockTable() for _ in self._groups], shares_partial_pages=shares_partial_pages)
+        shares_partial_pages = self.prefix.has_partial_pages and item.sampler is None and item.images is None
+        tables = [BlockTable() for _ in self._groups]
+        return Allocation(hash_seed, tables, item.images, shares_partial_pages=shares_partial_pages)
 
-    def has_room(self, allocation: Allocation, length: int, max_length: int) -> bool:
-        """Whether the sequence could reach `length` with the pages that nobody holds now."""
-        pairs = zip(self._groups, allocation.block_tables, strict=True)
-        return all(group.has_room(table, length, max_length) for group, table in pairs)
+    def has_room(self, hit: CacheHit, length: int, max_length: int, others: Sequence[tuple[Allocation, int]]) -> bool:
+        """Whether a sequence that adopts the hit could reach `length`, and the others their own lengths too."""
+        for group, (_, hashes) in zip(self._groups, hit.tables, strict=True):
+            lacks = (group.layout.pages_for(goal) - len(each.block_tables[group.index].pages) for each, goal in others)
+            if not group.has_room(hashes, length, max_length, promised=sum(max(pages, 0) for pages in lacks)):
+                return False
+        return True
 
     def reserve(self, allocation: Allocation, extent: Extent) -> bool:
         """Make the extent writable, or return False. A failed attempt may keep some of the pages that it took."""
@@ -35,9 +45,9 @@ class KVCacheManager:
             return False
         allocation.block_rows = tuple(table.as_row(group.layout.table_width) for group, table in pairs)
         # After a longer chunk the sequence must come back, so that a ring gives up the pages behind its window.
-        if extent.stop - extent.settled == 1:
-            block_size = self.prefix.block_size
-            allocation.reserved_until = (extent.start // block_size + 1) * block_size
+        block_size = self.prefix.block_size
+        if extent.stop - extent.settled <= block_size:
+            allocation.reserved_until = -(-extent.stop // block_size) * block_size
         return True
 
     def fork(self, allocation: Allocation, length: int) -> Allocation:
@@ -45,7 +55,14 @@ class KVCacheManager:
         allocation.reserved_until = 0
         tables = [group.fork(table) for group, table in zip(self._groups, allocation.block_tables, strict=True)]
         hashes = allocation.block_hashes[: length // self.prefix.block_size]
-        return Allocation(allocation.hash_seed, tables, block_hashes=hashes, published=allocation.published)
+        return Allocation(
+            allocation.hash_seed,
+            tables,
+            allocation.images,
+            block_hashes=hashes,
+            published=allocation.published,
+            resume_points=allocation.resume_points,
+        )
 
     def truncate(self, allocation: Allocation, length: int) -> None:
         allocation.reserved_until = 0
@@ -59,12 +76,12 @@ class KVCacheManager:
         allocation.block_tables = [BlockTable() for _ in self._groups]
         allocation.published = allocation.reserved_until = 0
 
-    def take_copies(self) -> list[tuple[int, int, int]]:
-        """Hand over the group, source page and destination page of each copy that the device must make."""
-        copies = [(index, *copy) for index, group in enumerate(self._groups) for copy in group.copies]
+    def take_moves(self) -> list[PageMove]:
+        """Hand over what the device must do to pages, after the steps planned so far and before the next."""
+        moves = [move for group in self._groups for move in group.moves]
         for group in self._groups:
-            group.copies.clear()
-        return copies
+            group.moves.clear()
+        return moves
 
     def check(self, allocations: list[Allocation]) -> None:
         """Assert that these allocations hold all the pages that are held."""

@@ -9,6 +9,8 @@ from tomlm.core.contract.manifest import CacheGroup, Manifest
 from tomlm.core.errors import TomlmError
 
 MAX_ELEMENTS = 2**31 - 1  # Kernels may address an array with 32 bits.
+TOKENS_PER_RESUME_POINT = 256
+"""Rings and state grow no further than to hold a window or a snapshot for this many tokens of the largest batch."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +28,11 @@ class PoolSize:
 def size_pool(manifest: Manifest, budget: int) -> PoolSize:
     """Share out at most `budget` bytes, and no more than the largest batch of the longest sequences could use.
 
-    Rings and state get up to half, since they decide how many sequences run, unless the full context needs it.
+    Rings and state decide how many sequences run and how many chats can go on. They get half, unless the full context
+    needs it, and all that the other groups can't use.
     """
     groups, longest = manifest.cache_groups, manifest.max_context
+    batch = max(bucket.sequences for bucket in manifest.buckets)
     growing = [group for group in groups if not group.is_bounded]
     bounded = [group for group in groups if group.is_bounded]
     context = _largest(longest, lambda tokens: manifest.cache_bytes_for(tokens) <= budget)
@@ -40,17 +44,18 @@ def size_pool(manifest: Manifest, budget: int) -> PoolSize:
 
     def bounded_pages(group: CacheGroup, sequences: int) -> int:
         # One sequence prefills at a time. The others hold only their windows.
-        return group.pages_for(context) + (sequences - 1) * _steady_pages(group, context)
+        pages = group.pages_for(context) + (sequences - 1) * _steady_pages(group, context)
+        return min(pages, 2 * batch * -(-context // group.page_size)) if group.layout == "ring" else pages
 
     def bounded_bytes(sequences: int) -> int:
         return sum(bounded_pages(group, sequences) * group.page_bytes for group in bounded)
 
-    share = budget // 2 if growing else budget
+    longest_bytes = sum(group.bytes_for(longest) for group in growing)
+    share = max(budget // 2, budget - batch * longest_bytes)
     if context == longest:
-        share = min(share, budget - sum(group.bytes_for(longest) for group in growing))
-    batch = max(bucket.sequences for bucket in manifest.buckets)
-    # Twice the batch leaves as many again for snapshots.
-    sequences = max(_largest(2 * batch, lambda count: bounded_bytes(count) <= share), 1)
+        share = min(share, budget - longest_bytes)
+    most = batch * max(longest // TOKENS_PER_RESUME_POINT, 4)
+    sequences = max(_largest(most, lambda count: bounded_bytes(count) <= share), 1)
 
     rest = budget - bounded_bytes(sequences)
     row_bytes = sum(group.page_bytes for group in growing)

@@ -95,4 +95,4 @@ def test_what_passes_from_step_to_step_stays_at_one_address():
     for runner, pending in steps_of(Toy().compiled, ask([1], 6, penalised), ask([2], 6)):
         arrays = runner._cache, runner._last_tokens, runner._count_table, runner._edits[pending.step.bucket.sequences]
         addresses.append([array.unsafe_buffer_pointer() for array in jax.tree.leaves(arrays)])
-    assert addresses[1:] == [addresses[0]] * 5
+    assert addresses[1:] == [addresses[0]] * 3

@@ -2,14 +2,20 @@
 
 import collections
 import dataclasses
+import pickle
 import types
+
+import numpy as np
 
 from tests.runtime.toy import PAGE, WINDOW
 from tomlm.runtime.execute.results import Reading
 from tomlm.runtime.execute.runner import PendingStep
 from tomlm.runtime.request import Token
+from tomlm.runtime.schedule.cache.moves import Fill, PageCopy, Spill
 from tomlm.runtime.schedule.penalty_counts import MAX_NEW_TOKENS
 from tomlm.runtime.schedule.step import NO_TOKEN
+
+HOST_PAGE_BYTES = 8000
 
 
 class RetryableError(Exception):
@@ -31,6 +37,7 @@ class FakeRunner:
     def reset(self, recompile=False):
         self.memory = [[{} for _ in range(count)] for count in self.pages]
         self.adapters, self.counts, self.last_tokens, self.uncollected = {-1: None}, {}, [], 0
+        self.spills = []
 
     def can_retry(self, error):
         return isinstance(error, RetryableError)
@@ -46,8 +53,8 @@ class FakeRunner:
         self.steps.append(step)
         self.uncollected += 1
         self.adapters |= {slot: adapter.digest for slot, adapter in step.adapter_loads.items()}
-        for group, source, target in step.page_copies:
-            self.memory[group][target] = dict(self.memory[group][source])
+        self.finish_moves([])
+        self.move(step.page_moves)
 
         texts = [self.run(chunk, chunk.start, self.resolve(chunk.tokens)) for chunk in step.chunks]
         rows = [
@@ -57,11 +64,32 @@ class FakeRunner:
         ]
         self.check_counts(step, rows)
         self.last_tokens = [next_token(text) for _, text in rows]
+        results = self.last_tokens.copy()
         for ahead in range(1, step.burst):
-            (chunk,) = step.chunks
-            chunk = dataclasses.replace(chunk, total_length=chunk.total_length + ahead)
-            self.last_tokens.append(next_token(self.run(chunk, chunk.start + ahead, self.last_tokens[-1:])))
-        return PendingStep(step, self.last_tokens, {"texts": texts})
+            later = [dataclasses.replace(chunk, total_length=chunk.total_length + ahead) for chunk in step.chunks]
+            pairs = zip(later, self.last_tokens, strict=True)
+            self.last_tokens = [next_token(self.run(chunk, chunk.start + ahead, [token])) for chunk, token in pairs]
+            results += self.last_tokens
+        return PendingStep(step, results, {"texts": texts})
+
+    def move(self, moves):
+        """As on a device, a spill arrives only later, and is lost if a step fails first."""
+        for move in moves:
+            memory = self.memory[move.group]
+            match move:
+                case PageCopy():
+                    memory[move.target] = dict(memory[move.source])
+                case Spill():
+                    self.spills.append((move.host, pickle.dumps(memory[move.page]).ljust(HOST_PAGE_BYTES)))
+                case Fill():
+                    self.finish_moves([])
+                    memory[move.page] = pickle.loads(move.host.result(timeout=0))
+
+    def finish_moves(self, moves):
+        self.move(moves)
+        for host, data in self.spills:
+            host.set_result(np.frombuffer(data, np.uint8))
+        self.spills = []
 
     def collect(self, pending):
         self.fail_if("collect")

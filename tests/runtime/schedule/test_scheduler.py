@@ -1,4 +1,4 @@
-"""The engine's own loop, tasks and speculator around the scheduler, with a fake runner in place of the device."""
+"""The scheduler's invariants, under any mix of work."""
 
 import dataclasses
 import functools
@@ -7,11 +7,11 @@ import types
 
 import pytest
 
-from tests.runtime.schedule.fake_runner import FakeRunner, RetryableError, next_token
-from tests.runtime.toy import CHUNK, GREEDY, PAGE, ROWS, VOCAB, Sample, ask, toy_adapter, toy_manifest
-from tomlm.runtime.engine.loop import Loop
-from tomlm.runtime.engine.tasks import ProbeTask, RequestTask
+from tests.runtime.schedule.fake_runner import HOST_PAGE_BYTES, FakeRunner, next_token
+from tests.runtime.schedule.rig import LAYOUTS, Rig
+from tests.runtime.toy import CHUNK, GREEDY, PAGE, ROWS, VOCAB, ask, toy_adapter, toy_manifest
 from tomlm.runtime.request import Continuation, Probe, Token
+from tomlm.runtime.schedule.cache.offload import MemoryStore
 from tomlm.runtime.schedule.cache.pool import PagePool
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.sampler_state import SamplerState
@@ -20,9 +20,7 @@ from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation import drafters
 from tomlm.runtime.speculation.costs import StepCost
 from tomlm.runtime.speculation.drafters import Drafter, Guess, ModelDrafter
-from tomlm.runtime.speculation.speculator import Speculator
 
-LAYOUTS = [("paged",), ("contiguous",), ("ring",), ("state",), ("paged", "ring"), ("contiguous", "ring", "state")]
 PENALISED = dataclasses.replace(GREEDY, frequency_penalty=1)
 MASKED = dataclasses.replace(GREEDY, no_repeat_ngram_size=2)
 
@@ -43,49 +41,15 @@ class Erratic(Drafter):
         pass
 
 
-class Rig:
-    def __init__(self, layouts, pages, threshold=None, drafter=None):
-        manifest = toy_manifest(layouts, slots=2, threshold=threshold)
-        self.runner = FakeRunner(manifest, pages)
-        self.loop = Loop(self.runner, drafter and Speculator(drafter, manifest))
-        self.tasks, self.samples, self.probes = [], [], []
-
-    def request(self, request):
-        samples = [Sample() for _ in range(request.n)]
-        self.samples += [(request, sample) for sample in samples]
-        self.add(RequestTask(request, lambda update: samples[update.sample].updates.append(update), seed=0))
-        return samples
-
-    def probe(self, probe):
-        self.add(ProbeTask(probe))
-        self.probes.append((probe, self.tasks[-1].future))
-
-    def add(self, task):
-        self.tasks.append(task)
-        self.loop.add(task)
-
-    def turn(self):
-        try:
-            self.loop.turn()
-        except RetryableError as error:
-            self.loop.recover(error)
-        self.loop.scheduler.check()
-
-    def drain(self):
-        for _ in range(5000):
-            if self.loop.is_idle:
-                return
-            self.turn()
-        pytest.fail("The scheduler makes no progress.")
-
-
 @pytest.mark.parametrize("layouts", LAYOUTS, ids="+".join)
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 60))])
 def test_any_mix_of_work_gets_the_right_pages_counts_and_tokens(layouts, seed):
     draw = random.Random(seed)
     least = [group.pages_for(128) for group in toy_manifest(layouts).cache_groups]
     drafter = Erratic(draw) if seed % 3 != 1 and "state" not in layouts else None
-    rig = Rig(layouts, tuple(pages + seed % 4 * 3 for pages in least), 50 if seed % 2 else None, drafter)
+    stored_pages = [None, 200, None, 6, 200][seed % 5]
+    store = stored_pages and MemoryStore(stored_pages * HOST_PAGE_BYTES, (HOST_PAGE_BYTES,) * len(layouts))
+    rig = Rig(layouts, tuple(pages + seed % 4 * 3 for pages in least), 50 if seed % 2 else None, drafter, store)
     stems = [[draw.randrange(3) for _ in range(90)] for _ in range(2)]
     adapters = [None, None, *map(toy_adapter, range(3))]
     for _ in range(600):
@@ -93,12 +57,14 @@ def test_any_mix_of_work_gets_the_right_pages_counts_and_tokens(layouts, seed):
         if action < 0.06:
             prompt = stem + [draw.randrange(3) for _ in range(draw.randint(1, 4))]
             sampling, n = draw.choice([GREEDY, GREEDY, PENALISED, PENALISED, MASKED]), draw.choice([1, 1, 3, ROWS + 2])
-            scored = draw.random() < 0.1
-            rig.request(ask(prompt, draw.randint(1, 34), sampling, n=n, adapter=adapter, prompt_logprobs=scored))
+            options = {"prompt_logprobs": draw.random() < 0.1, "is_background": draw.random() < 0.3}
+            rig.request(ask(prompt, draw.randint(1, 34), sampling, n=n, adapter=adapter, **options))
         elif action < 0.08 and rig.tasks:
             rig.loop.abort(draw.choice(rig.tasks[-6:]))
         elif action < 0.09:
             rig.runner.fail_in = draw.choice(["launch", "collect"])
+        elif action < 0.092 and not rig.runner.fail_in:
+            rig.loop.reset_prefix_cache()
         elif action > 0.97:
             rig.probe(Probe(tuple(stem), tuple(Continuation((end,), ((0, (0,)),)) for end in range(3)), adapter))
         rig.turn()
@@ -109,11 +75,10 @@ def test_any_mix_of_work_gets_the_right_pages_counts_and_tokens(layouts, seed):
     if drafter:
         assert rig.loop.speculator.drafted > rig.loop.speculator.accepted > 0
     assert {sample.last.finish_reason for _, sample in rig.samples} - {"cancelled"} == {"length"}
+    assert store is None or store.used <= store.size
+    rig.check_samples()
     for request, sample in rig.samples:
         text, start = [*request.prompt_ids, *sample.ids], len(request.prompt_ids)
-        assert sample.ids == [next_token(text[:stop]) for stop in range(start, len(text))]
-        if sample.last.finish_reason == "length":
-            assert len(sample.ids) == request.max_new_tokens
         if sample.ids and request.prompt_logprobs:
             answers = [token.logprob for token in sample.updates[0].prompt]
             assert answers == [next_token(text[:stop]) for stop in range(1, start)]
@@ -172,10 +137,10 @@ def test_a_long_prompt_is_chunked_beside_running_decodes():
 @pytest.mark.parametrize("sampling", [GREEDY, PENALISED, MASKED], ids=["plain", "penalised", "masked"])
 def test_decode_takes_its_token_from_the_step_before_unless_a_mask_needs_it(sampling):
     rig = Rig(("paged",), (64,))
-    (sample,) = rig.request(ask([1, 2], 4, sampling))
-    rig.request(ask([2, 1], 4))
+    (sample,) = rig.request(ask([1, 2], 3, sampling))
+    rig.request(ask([2, 1], 3))
     rig.drain()
-    expected = sample.ids[:3] if sampling is MASKED else [~0] * 3
+    expected = sample.ids[:2] if sampling is MASKED else [~0] * 2
     assert [step.chunks[0].tokens for step in rig.runner.steps[1:]] == [(token,) for token in expected]
 
 
@@ -185,7 +150,7 @@ def test_a_sequences_counts_are_sent_once_and_a_step_with_no_penalty_updates_non
     rig.request(ask([2, 1], 6))
     rig.drain()
     *penalised, plain = (step.count_updates for step in rig.runner.steps)
-    assert [len(updates.loads) for updates in penalised] == [1, 0, 0, 0, 0]
+    assert [len(updates.loads) for updates in penalised] == [1, 0, 0, 0]
     assert plain is None
 
 
