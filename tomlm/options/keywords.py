@@ -49,6 +49,10 @@ class LoadKeywords(TypedDict, total=False):
     """Compile for a GPU that need not be here, such as h100."""
     kv_memory: int | str | None
     """The size of the KV pool, such as 4GiB."""
+    kv_offload: int | str | None
+    """Keep this much of the KV pages that the pool evicts, in host memory."""
+    kv_offload_dir: str | PathLike[str] | None
+    """Keep offloaded KV pages in this folder, where later runs find them."""
     draft: str | PathLike[str] | None
     """Speculate with ngram, or with a smaller MODEL."""
     draft_quantize: Literal["int8", "int4", "fp8"] | None
