@@ -26,11 +26,12 @@ from tomlm.core.errors import TomlmError
 from tomlm.runtime.execute.logit_edits import GrammarMasks
 from tomlm.runtime.execute.results import Reading
 from tomlm.runtime.execute.runner import ModelRunner, PendingStep
+from tomlm.runtime.prompt_images import PromptImages
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.step import ScheduledStep
 from tomlm.runtime.schedule.work import WorkItem
 
-_SENT_ONCE = (WorkItem, Adapter)
+_SENT_ONCE = (WorkItem, Adapter, PromptImages)
 """These are large and are in step after step, so later messages give only their numbers."""
 
 _received: dict[int, Any] = {}
@@ -131,6 +132,10 @@ class LeadingRunner(ModelRunner):
         self._followers.send("load_tower", pages)
         super().load_tower(pages)
 
+    def load_tower(self, pages: tuple[int, ...]) -> None:
+        self._followers.send("load_tower", pages)
+        super().load_tower(pages)
+
     def can_retry(self, error: Exception) -> bool:
         """Every host meets a fault that a safer program would avoid. Any other leaves them out of step for good."""
         if super().can_retry(error):
@@ -163,8 +168,8 @@ def follow(leader: Connection, runner: ModelRunner, with_adapter_slots: Callable
                 case "read":
                     which, top = arguments
                     runner.read(launched[which], top)
-                case "warm_up":
-                    runner.warm_up(*arguments)
+                case "warm_up" | "load_tower":
+                    getattr(runner, method)(*arguments)
                 case "replace_functions":
                     runner.replace_functions(with_adapter_slots(*arguments))
                 case "load_tower":

@@ -92,6 +92,7 @@ def test_routes():
     routes = {route.path for route in create_app(scripted(""), api_key=None, max_requests=1).routes}
     assert routes >= {"/v1/completions", "/v1/chat/completions", "/v1/decide", "/v1/models", "/health", "/metrics"}
     assert routes >= {"/v1/responses", "/v1/responses/{id}", "/v1/messages", "/v1/messages/count_tokens"}
+    assert routes >= {"/v1/files", "/v1/files/{id}/content", "/v1/batches", "/v1/batches/{id}/cancel"}
     assert routes >= {"/tokenize", "/detokenize"}
 
 
@@ -115,13 +116,26 @@ def test_commands_and_flags():
     assert taken["chat"] >= flags({*COMPILE, *REQUEST, "chat_format", "json"})
     assert taken["compile"] >= flags(COMPILE) | {"-o"}
     assert taken["serve"] >= flags(
-        {*COMPILE, "host", "port", "api_key", "name", "adapter", "chat_format", "max_requests", "allow_origin"}
+        {
+            *COMPILE,
+            "host",
+            "port",
+            "api_key",
+            "name",
+            "adapter",
+            "chat_format",
+            "max_requests",
+            "allow_origin",
+            "data_dir",
+        }
     )
     assert taken["batch"] >= flags(COMPILE) | {"-i", "-o", "--chat-format"}
-    assert taken["decide"] >= flags(COMPILE) | {"--schema", "--options", "-i", "-o"}
+    assert taken["decide"] >= flags(COMPILE) | {"--schema", "--options", "-i", "-o", "--text-column", "--encoding"}
     assert taken["bench"] >= flags({*COMPILE, "preset", "concurrency", "output", "chart", "compare", "label"})
     assert taken["bench"] >= flags({"vocab_size", "name", "api_key", "devices"})
-    assert taken["run"] & taken["batch"] >= flags({"coordinator", "hosts", "host_index"})
+    assert taken["run"] & taken["batch"] & taken["serve"] & taken["decide"] >= flags(
+        {"coordinator", "hosts", "host_index"}
+    )
 
 
 def test_import_and_help_start_no_back_end():

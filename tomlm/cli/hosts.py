@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tomlm.cli.console import BAD_INPUT, Progress, show_error
 from tomlm.cli.flags import Command, with_flags
+from tomlm.core.errors import TomlmError
 from tomlm.core.options import Options, option
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ def host_flags(command: Command) -> Command:
         if not host_options.given():
             command(**arguments)
             return
+        if arguments["load_options"].draft not in (None, "ngram"):
+            raise TomlmError("A draft model cannot run on several hosts. Use --draft ngram, or none.")
         from tomlm.loading.hosts import join
         from tomlm.loading.models import load_model
         from tomlm.runtime.execute.hosts import Followers

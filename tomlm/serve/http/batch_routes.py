@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 from pydantic import ConfigDict, Field
+from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -130,8 +131,8 @@ async def _read_form(request: Request) -> FormData:
     try:
         async with arriving_within(UPLOAD_SECONDS):
             return await MultiPartParser(request.headers, chunks, max_files=1, max_fields=8).parse()
-    except MultiPartException as error:
-        raise RequestError(f"The form cannot be read: {error.message}") from None
+    except (MultiPartException, FormParserError) as error:
+        raise RequestError(f"The form cannot be read: {error}") from None
 
 
 def _keep(store: BatchStore, form: FormData) -> files.StoredFile:
