@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from tomlm.authoring import Golden
 from tomlm.authoring.catalog import describe_part
 from tomlm.compiler.expr import expressions, formulas
-from tomlm.compiler.layers.branches import BRANCH_KINDS
+from tomlm.compiler.layers.branches import BRANCH_KINDS, kind_called
 from tomlm.compiler.plan.base import Node, Norm
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.model import Plan
@@ -134,9 +134,9 @@ def summary(plans: list[Plan]) -> list[str]:
     layers = [layer for plan in plans for layer in plan.layers]
     branches = [branch for layer in layers for branch in layer.branches.values()]
     columns = [
-        {trait for branch in branches if BRANCH_KINDS[branch.kind].mixes_tokens for trait in branch.traits()},
+        {trait for branch in branches if kind_called(branch.kind).mixes_tokens for trait in branch.traits()},
         {layer.position.scheme for layer in layers if "position" in layer.tables},
-        {trait for branch in branches if not BRANCH_KINDS[branch.kind].mixes_tokens for trait in branch.traits()},
+        {trait for branch in branches if not kind_called(branch.kind).mixes_tokens for trait in branch.traits()},
     ]
     return [", ".join(sorted(column)) for column in columns]
 

@@ -4,6 +4,7 @@ import ast
 import functools
 import math
 import operator
+import statistics
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -79,6 +80,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log": math.log,
     "max": max,
     "min": min,
+    "normal_quantile": statistics.NormalDist().inv_cdf,
     "range": _range,
     "round": _round,
     "round_up": _round_up,
@@ -112,8 +114,8 @@ _SYNTAX = (
 
 
 @functools.lru_cache(maxsize=4096)
-def parse(text: str) -> ast.expr:
-    """Parse an expression, and refuse any syntax that is not part of the language."""
+def parse(text: str, keywords: bool = False) -> ast.expr:
+    """Parse an expression, and refuse any syntax that is not part of the language. Equations have `keywords`."""
     if len(text) > MAX_LENGTH:
         raise ExpressionError(f"it is longer than {MAX_LENGTH:,} characters. Name parts of it in [let].")
     try:
@@ -121,20 +123,21 @@ def parse(text: str) -> ast.expr:
             tree = ast.parse(f"({text}\n)", mode="eval").body  # In brackets, it may span lines.
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ExpressionError(f"`{text}` is not a valid expression ({getattr(error, 'msg', error)}).") from None
-    _check_syntax(tree, text, MAX_DEPTH)
+    _check_syntax(tree, text, MAX_DEPTH, keywords)
     return tree
 
 
-def _check_syntax(node: ast.AST, text: str, depth: int) -> None:
+def _check_syntax(node: ast.AST, text: str, depth: int, keywords: bool) -> None:
     if depth == 0:
         raise ExpressionError(f"it is nested more than {MAX_DEPTH} deep. Name parts of it in [let].")
     is_odd_literal = isinstance(node, ast.Constant) and type(node.value) not in (int, float, str)
-    if is_odd_literal or not isinstance(node, _SYNTAX):
+    is_keyword = keywords and isinstance(node, ast.keyword) and node.arg is not None
+    if is_odd_literal or not (is_keyword or isinstance(node, _SYNTAX)):
         what = ast.unparse(node) or type(node).__name__
         repair = f"Write {_PYTHON_CONSTANTS[what]}." if what in _PYTHON_CONSTANTS else "See the spec reference."
         raise ExpressionError(f"`{what}` in `{text}` is not part of the expression language. {repair}")
     for child in ast.iter_child_nodes(node):
-        _check_syntax(child, text, depth - 1)
+        _check_syntax(child, text, depth - 1, keywords)
 
 
 def free_names(node: ast.expr) -> set[str]:
@@ -163,7 +166,7 @@ class Evaluator:
         self._steps = 0
 
     def __call__(self, node: ast.expr, lookup: Lookup) -> Any:
-        self._spend(1)
+        self.spend(1)
         try:
             value = self._evaluate(node, lookup)
         except ExpressionError:
@@ -175,7 +178,7 @@ class Evaluator:
             raise ExpressionError(f"`{ast.unparse(node)}` is out of range.")
         return value
 
-    def _spend(self, steps: int) -> None:
+    def spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise ExpressionError(f"the spec's expressions take more than {MAX_STEPS:,} steps. Simplify them.")
@@ -186,13 +189,13 @@ class Evaluator:
         while pending:
             value = pending.pop()
             if isinstance(value, list | dict | str):
-                self._spend(len(value))
+                self.spend(len(value))
             if isinstance(value, dict):
                 pending.extend(value.values())
             elif isinstance(value, list):
                 pending.extend(value)
         result = function(*operands)
-        self._spend(len(result) if isinstance(result, list | str) else 0)
+        self.spend(len(result) if isinstance(result, list | str) else 0)
         return result
 
     def _evaluate(self, node: ast.expr, lookup: Lookup) -> Any:
@@ -234,7 +237,7 @@ class Evaluator:
                     raise ExpressionError(f"there is no function '{name}'.{did_you_mean(name, self._functions)}")
                 return self._apply(self._functions[name], *(self(argument, lookup) for argument in arguments))
             case ast.ListComp(element, [ast.comprehension(ast.Name(variable), source, conditions, is_async=0)]):
-                scopes = (_with_variable(lookup, variable, item) for item in self(source, lookup))
+                scopes = (with_variable(lookup, variable, item) for item in self(source, lookup))
                 return [self(element, scope) for scope in scopes if all(self(test, scope) for test in conditions)]
         raise ExpressionError(f"`{ast.unparse(node)}` is not part of the expression language. See the spec reference.")
 
@@ -250,5 +253,5 @@ class Evaluator:
         return self._apply(OPERATORS[type(op)], left, right)
 
 
-def _with_variable(lookup: Lookup, variable: str, value: Any) -> Lookup:
+def with_variable(lookup: Lookup, variable: str, value: Any) -> Lookup:
     return lambda name: value if name == variable else lookup(name)

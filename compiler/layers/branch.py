@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import jax
@@ -57,6 +57,10 @@ class CacheNeed:
     """One page of each array, on one device."""
     window: int | None = None
     """How many of the latest tokens the branch reads, if it does not read all."""
+    label: str = ""
+    """What another layer calls this cache, to read it."""
+    lender: int | None = None
+    """The earlier layer whose cache of the same label meets this need."""
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +72,21 @@ class BranchCache:
     block_table: Int[Array, "sequences width"]
 
 
+Carry = dict[str, Array]
+"""The values that blocks hand on to later ones, each as `[tokens, width]`."""
+
+
+@dataclasses.dataclass
+class Surroundings:
+    """What a block reaches beyond its own input and caches."""
+
+    carry: Carry = dataclasses.field(default_factory=dict)
+    call: Callable[[str, Array, tuple[Array, ...]], Array] | None = None
+    """Runs another branch of the layer, by its name, on an input and any operands."""
+    equations: dict[str, Callable[[], Array]] = dataclasses.field(default_factory=dict)
+    """Gives the value of each equation that has run."""
+
+
 @dataclasses.dataclass(frozen=True)
 class BranchInputs:
     """A branch's input, before and after its `pre_norm`, and a cache for each of its needs."""
@@ -75,6 +94,9 @@ class BranchInputs:
     residual: Float[Array, "tokens hidden"]
     normed: Float[Array, "tokens hidden"]
     caches: tuple[BranchCache, ...]
+    operands: tuple[Array, ...] = ()
+    """What a block passes after the input: one `[tokens, width]` array for each of the plan's `operand_widths`."""
+    surroundings: Surroundings | None = None
 
 
 BranchResult = tuple[Float[Array, "tokens hidden"], tuple[Pool, ...]]
@@ -115,6 +137,8 @@ class BranchKind:
     """What each weight in the weight map is, beyond `BRANCH_ROLES`. Maps are stored as `[outputs, inputs]`."""
     mixes_tokens: bool = False
     """Whether a token's output depends on earlier tokens."""
+    keys_with_operands: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The keys that a block sets by passing the branch more than its input."""
 
     @property
     def plan_type(self) -> Any:

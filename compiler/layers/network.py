@@ -8,9 +8,10 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tomlm.compiler.layers.branch import BranchCache, CacheDtype
+from tomlm.compiler.layers.branch import BranchCache, CacheDtype, Carry
 from tomlm.compiler.layers.cache_layout import CacheLayout, lay_out
 from tomlm.compiler.layers.embedding import Embedding, ImageRows, LMHead
+from tomlm.compiler.layers.ends import OuterBlocks
 from tomlm.compiler.layers.expert_stream import ExpertStream
 from tomlm.compiler.layers.layer import Layer, LayerCaches, LayerResult
 from tomlm.compiler.layers.position import shared_rotation
@@ -35,7 +36,7 @@ class Blueprint(Generic[M]):
         self._graph, state = nnx.split(module)
         flat = dict(nnx.to_flat_state(state))
         # These names are stored in artifacts, so renaming a module's attribute needs a migration.
-        self._paths = {".".join(map(str, path)).removeprefix("branches."): path for path in flat}
+        self._paths = {_weight_name(path): path for path in flat}
         self.slots: dict[str, Slot] = {name: flat[path].get_value() for name, path in self._paths.items()}
 
     def pick(self, weights: Weights, prefix: str) -> Weights:
@@ -46,6 +47,11 @@ class Blueprint(Generic[M]):
         """A copy of the module that holds these weights, ready to be called."""
         state = nnx.from_flat_state({path: Weight(weights[name]) for name, path in self._paths.items()})
         return nnx.merge(self._graph, state)
+
+
+def _weight_name(path: tuple[object, ...]) -> str:
+    """A weight is named after the attributes that lead to it, less those that only hold others."""
+    return ".".join(map(str, path)).removeprefix("branches.").replace(".equations.by_role", "").replace(".by_role", "")
 
 
 def layer_prefix(layer: int) -> str:
@@ -81,6 +87,7 @@ class Network:
     def __init__(self, plan: Plan, devices: Devices, cache_dtype: CacheDtype) -> None:
         self.plan, self.devices, self.cache_dtype = plan, devices, cache_dtype
         self.embedding = Blueprint(Embedding(plan, devices))
+        self.outer_blocks = Blueprint(OuterBlocks(plan, devices))
         distinct = {each: Blueprint(Layer(each, plan.model, devices, cache_dtype)) for each in set(plan.layers)}
         self.layers = [distinct[each] for each in plan.layers]
         self.lm_head = Blueprint(LMHead(plan.model, devices))
@@ -98,7 +105,16 @@ class Network:
         return lay_out([layer.module for layer in self.layers], self.devices, forced, max_context, max_step_tokens)
 
     def weight_requests(self) -> list[WeightRequest]:
-        outside_layers = self.embedding.slots | self.lm_head.slots
+        """The weights to load. One that several places share is asked for once."""
+        borrowed = dict(self.plan.shared_weights)
+        return [request for request in self.weight_uses() if request.name not in borrowed]
+
+    def with_shared(self, weights: Weights) -> Weights:
+        """The loaded weights, under the name of each place that uses them."""
+        return weights | {name: weights[owner] for name, owner in self.plan.shared_weights}
+
+    def weight_uses(self) -> list[WeightRequest]:
+        outside_layers = self.outer_blocks.slots | self.embedding.slots | self.lm_head.slots
         requests = [WeightRequest(name, None, outside_layers[name]) for name in sorted(outside_layers)]
         for index, layer in enumerate(self.layers):
             requests += [WeightRequest(layer_prefix(index) + name, index, slot) for name, slot in layer.slots.items()]
@@ -117,7 +133,7 @@ class Network:
         if "last_visible" in inputs:
             batch = dataclasses.replace(batch, last_visible=inputs["last_visible"])
         adapter_slots = inputs["adapter_slots"][batch.owners] if adapters else None
-        step = StepContext(self.devices, batch, adapter_slots=adapter_slots)
+        step = StepContext(self.devices, batch, adapter_slots=adapter_slots, tokens=inputs["tokens"])
         positions, images = inputs.get("grid_positions", batch.positions), ImageRows.among(inputs)
         rotations = {
             (rope, width): shared_rotation(rope, width, positions, inputs["total_lengths"][batch.owners], step)
@@ -125,9 +141,11 @@ class Network:
         }
         groups = [list(group) for group in cache]
 
-        embedding = self.embedding.fill(weights)
+        weights = self.with_shared(weights)
+        embedding, outer_blocks = self.embedding.fill(weights), self.outer_blocks.fill(weights)
         x = embedding(inputs["tokens"], step, images)
         side = None if embedding.side is None else embedding.side(inputs["tokens"], x, step)
+        x, carry = outer_blocks.after_embedding(x, step)
         states = {"embedding": x}
         picked = [layer.pick(weights, layer_prefix(index)) for index, layer in enumerate(self.layers)]
         expert_stream = ExpertStream(picked, [layer.slots for layer in self.layers], inputs["tokens"].size)
@@ -148,7 +166,7 @@ class Network:
                 side_input=None if side is None else side[:, index],
             )
             layer_weights, x = expert_stream.weights_for(index, x)
-            streams, pools = run_layer(layer, layer_weights, x, caches, layer_step)
+            streams, pools, carry = run_layer(layer, layer_weights, x, caches, layer_step, carry)
             for name, own in places.items():
                 for at, pool in zip(own, pools[name], strict=True):
                     groups[at.group][at.arrays] = pool
@@ -156,17 +174,25 @@ class Network:
                 streams[-1] += images.feature(index + 1)
             states |= zip(block_names(self.plan, index), streams, strict=True)
             x = states[f"layers.{index}"] = streams[-1]
+        x = outer_blocks.after_layers(x, carry, step)
         states["hidden"] = step.as_operand(self.lm_head.fill(weights).final_hidden(x, step))
         return states, tuple(map(tuple, groups))
 
     def logits(
         self, weights: Weights, rows: Float[Array, "rows width"], live: Int[Array, ""]
     ) -> Float[Array, "rows vocab"]:
-        return self.lm_head.fill(weights).logits(rows, live, self.devices)
+        weights = self.with_shared(weights)
+        logits = self.lm_head.fill(weights).logits(rows, live, self.devices)
+        return self.outer_blocks.fill(weights).after_head(logits, live, self.devices)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_layer(
-    layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
+    layer: Blueprint[Layer],
+    weights: Weights,
+    x: Float[Array, "tokens stream"],
+    caches: LayerCaches,
+    step: StepContext,
+    carry: Carry | None = None,
 ) -> LayerResult:
-    return layer.fill(weights)(x, caches, step)
+    return layer.fill(weights)(x, caches, step, carry)

@@ -80,6 +80,8 @@ class StepContext:
     rotations: dict[int, Rotation] = dataclasses.field(default_factory=dict)
     """This layer's RoPE, by the width of the vectors that it turns."""
     side_input: Float[Array, "tokens width"] | None = None
+    tokens: Int[Array, " tokens"] | None = None
+    """The tokens' ids."""
 
     def as_operand(self, x: Array) -> Array:
         """Cast to the dtype that kernels take their activations in."""

@@ -14,6 +14,8 @@ class Part:
     size: int
     units: int = 0
     """How many pieces (heads, say) devices may share the rows out in. With 0, every device holds them all."""
+    pieces: int = 1
+    """How many tensors hold the rows, if the stored name has `{index}` in it."""
 
 
 @dataclasses.dataclass(frozen=True)

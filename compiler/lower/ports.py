@@ -33,7 +33,7 @@ class ExtraPorts:
             if name not in known:
                 hint = did_you_mean(name, known) or f" Its layers are layers.0 to layers.{len(plan.layers) - 1}."
                 raise TomlmError(f"The model has no hidden state called '{name}'.{hint}")
-        state = Port(per="token", shape=(plan.model.hidden,), dtype="float32")
+        state = Port(per="token", shape=(plan.stream_width,), dtype="float32")
         inputs = dict(program.inputs)
         if self.positions or (self.images and _has_grid_positions(plan)):
             inputs["positions"] = Port(per="token")

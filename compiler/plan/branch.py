@@ -28,6 +28,21 @@ class BranchPlan(Node):
     """A norm on the residual once the output is added."""
 
     @property
+    def layer_tables(self) -> tuple[str, ...]:
+        """Those of `also_reads` that matter with these settings."""
+        return self.also_reads
+
+    @property
+    def operand_widths(self) -> dict[str, int]:
+        """What the block that calls this branch must pass after its input, and how many elements each has."""
+        return {}
+
+    @property
+    def calls(self) -> tuple[str, ...]:
+        """The other branches of its layer that this one runs."""
+        return ()
+
+    @property
     def rotary_widths(self) -> tuple[int, ...]:
         """The widths of the vectors that this branch rotates, if the layer's position scheme is RoPE."""
         return ()

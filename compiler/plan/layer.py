@@ -40,6 +40,8 @@ class Wiring(Node):
 
     blocks: Annotated[tuple[Block, ...], Field(min_length=1)] = (("attention",), ("ffn",))
     """Branches in order, each added to the residual. Those joined by `+` read the same residual and are summed."""
+    body: str | None = None
+    """A block that takes the stream and gives the next one. It stands in for `blocks`, and calls branches itself."""
     sum_norm: NormSlot = None
     """A norm on the sum of branches joined by `+`."""
     gain: bool = False
@@ -48,6 +50,12 @@ class Wiring(Node):
     @property
     def branches(self) -> list[str]:
         return [name for block in self.blocks for name in block]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _body_is_the_one_block(cls, table: Any) -> Any:
+        has_body = isinstance(table, dict) and isinstance(table.get("body"), str)
+        return table | {"blocks": [[table["body"]]]} if has_body else table
 
     @model_validator(mode="after")
     def _branches_are_distinct(self) -> Self:
@@ -67,7 +75,7 @@ def _validate_by_kind(table: Any, info: ValidationInfo) -> Any:
 
 
 class LayerPlan(Node):
-    """One layer. It has exactly the branches that its wiring names."""
+    """One layer. It has the branches that its wiring names, and those that their equations call."""
 
     layer: Wiring = Wiring()
     position: Position = NoPosition()
@@ -82,7 +90,7 @@ class LayerPlan(Node):
         """The tables that matter to this layer, under the names that a spec gives them."""
         tables: dict[str, Node] = {"layer": self.layer, **self.branches}
         for branch in self.branches.values():
-            tables |= {name: getattr(self, name) for name in branch.also_reads}
+            tables |= {name: getattr(self, name) for name in branch.layer_tables}
         return tables
 
     @property
@@ -97,8 +105,11 @@ class LayerPlan(Node):
         for name in self.layer.branches:
             if name not in self.branches:
                 raise ValueError(f"layer.blocks names '{name}', so the spec needs a [{name}] table.")
-        if len(self.branches) > len(self.layer.branches):
-            raise ValueError("a layer has a branch that layer.blocks does not name.")
+            if operands := self.branches[name].operand_widths:
+                raise ValueError(f"'{name}' needs {' and '.join(operands)}, so a block must call it and pass those.")
+        called = {name for branch in self.branches.values() for name in branch.calls}
+        if self.branches.keys() != {*self.layer.branches, *called}:
+            raise ValueError("a layer's branches must be those that layer.blocks names and that its blocks call.")
         for rope, head_dim in self.rotations:
             rope.check_width(head_dim)
         return self

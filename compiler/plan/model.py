@@ -1,10 +1,12 @@
 """The plan of a whole model: its settings, and a plan for each layer."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import model_validator
 
 from tomlm.compiler.plan.base import Node
+from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.layer import LayerPlan
 from tomlm.compiler.plan.position import Learned, LongScaling, Rope, Sinusoidal
 from tomlm.compiler.plan.settings import ModelSettings
@@ -17,6 +19,16 @@ class Plan(Node):
     format: Literal[2] = 2
     model: ModelSettings
     layers: tuple[LayerPlan, ...]
+    enter: Graph | None = None
+    leave: Graph | None = None
+    logits: Graph | None = None
+    shared_weights: tuple[tuple[str, str], ...] = ()
+    """Each weight that is stored in the same rows as an earlier one, and that one, which serves for both."""
+
+    @property
+    def stream_width(self) -> int:
+        """How many numbers each token has between layers."""
+        return math.prod(axis.size for axis in self.enter.out_axes) if self.enter else self.model.hidden
 
     @property
     def added_position(self) -> Learned | Sinusoidal | None:

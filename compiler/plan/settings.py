@@ -45,6 +45,12 @@ class ModelSettings(Node):
     """What `side` branches read."""
     image_layers: Annotated[int, Field(ge=0)] = 0
     """After each of this many first layers, one more of the tower's features is added to an image's tokens."""
+    enter: str | None = None
+    """A block that turns the embedding into the first layer's input, which may have more axes than `hidden`."""
+    leave: str | None = None
+    """A block that turns the last layer's output into the head's input. With one, there is by default no `final_norm`."""
+    logits: str | None = None
+    """A block that is applied to the logits, last of all. They have the axis `vocab`."""
     final_norm: NormSlot = NORMED
     """A norm after the last layer."""
     tied_head: bool = False

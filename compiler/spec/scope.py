@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
+from tomlm.compiler.layers.equations.definitions import Instance
 from tomlm.compiler.spec import rope_config, vocabulary
-from tomlm.compiler.spec.document import Entry
+from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.inert import is_inert_everywhere, matches_any
-from tomlm.compiler.spec.model import Spec
+from tomlm.compiler.spec.model import Settings, Spec, is_inside
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 
@@ -28,7 +29,10 @@ class Scope:
         self._given = {"outer": config, **(given or {})}
         self.config = _decoder_config(spec, config)
         self._overrides = _layer_overrides(self.config)
-        self._evaluator = Evaluator()
+        self.evaluator = Evaluator()
+        self.names = {*spec.config, *spec.lets, *vocabulary.BUILT_IN_NAMES, *self._given}
+        self.instances: dict[int | None, dict[str, Instance]] = {}
+        """For each layer, the calls of blocks and branches that have been bound. Their weights are named by them."""
         self._values: dict[tuple[str, int | None], Any] = {}
         self._chain: list[str] = []
 
@@ -45,6 +49,27 @@ class Scope:
         except RecursionError:
             raise SpecError([Problem(entry.origin, "its names and brackets nest too deeply. Simplify it.")]) from None
 
+    def table(self, settings: Settings, layer: int | None, at: Key) -> dict[str, Any] | None:
+        """Evaluate the table at `at`, or return None if its `when` is false."""
+        inside = {key: entry for key, entry in settings.items() if is_inside(key, at)}
+        when = inside.pop((*at, "when"), None)
+        if when is not None and not self.value(when, layer):
+            return None
+        table: dict[str, Any] = {}
+        problems: list[Problem] = []
+        for name in dict.fromkeys(key[len(at)] for key in inside):
+            key = (*at, name)
+            try:
+                if key not in inside:
+                    table[name] = self.table(inside, layer, key)
+                elif (value := self.value(inside[key], layer)) is not None:  # A null is an omitted key.
+                    table[name] = value
+            except SpecError as error:
+                problems += error.problems
+        if problems:
+            raise SpecError(problems)
+        return table
+
     def layer_prefix(self, layer: int) -> str:
         """Return what comes before the names of this layer's weights. `{layer}` may be left in it."""
         entry = self.spec.weights.layers
@@ -56,7 +81,7 @@ class Scope:
         return prefix
 
     def evaluate(self, node: ast.expr, layer: int | None) -> Any:
-        return self._evaluator(node, lambda name: self.lookup(name, layer))
+        return self.evaluator(node, lambda name: self.lookup(name, layer))
 
     def lookup(self, name: str, layer: int | None) -> Any:
         if (name, layer) not in self._values:

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tomlm.compiler.expr.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
+from tomlm.compiler.spec import block_checks
 from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
@@ -43,6 +44,7 @@ def is_condition(value: Any) -> bool:
 def check(spec: Spec) -> Iterator[Problem]:
     """Yield every problem that shows without a config."""
     yield from check_kinds(spec)
+    yield from block_checks.check(spec)
     yield from _check_settings(spec)
     yield from _check_roles(spec)
     yield from _check_names(spec)
@@ -78,11 +80,15 @@ def _check_settings(spec: Spec) -> Iterator[Problem]:
     tables = _keys(settings_tables())
     branches = {name: tables[kind.name] for name, kind in branch_kinds(spec).items()}
     for key, entry in _all_settings(spec):
-        yield from _check_key(key, entry, tables | branches)
+        if key[0] not in block_checks.TABLES:
+            yield from _check_key(key, entry, tables | branches | {name: {} for name in block_checks.TABLES})
 
 
 def _check_roles(spec: Spec) -> Iterator[Problem]:
     roles = weight_roles(branch_kinds(spec))
+    roles |= {
+        name: dict.fromkeys(block_checks.possible_roles(spec, name), "") for name in block_checks.block_names(spec)
+    }
     # An activation's learned scalars are roles too. Their list may be an expression, so only its text is known here.
     learned = " ".join(str(entry.value) for key, entry in _all_settings(spec) if key[-1] == "learned")
     for role, alternatives in spec.weights.names.items():
@@ -90,7 +96,7 @@ def _check_roles(spec: Spec) -> Iterator[Problem]:
         origin = alternatives[0].name.origin
         if table not in roles:
             yield Problem(origin, f"weights has no table '{table}'.{did_you_mean(table, roles)}")
-        elif name not in roles[table] and not (learned and name in learned):
+        elif name not in roles[table] and not (table and name == "prefix") and not (learned and name in learned):
             hint = did_you_mean(name, roles[table]) or f" Expected one of: {', '.join(roles[table])}."
             yield Problem(origin, f"no weight has the role '{name}'.{hint}")
 

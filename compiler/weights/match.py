@@ -5,12 +5,13 @@ import dataclasses
 import fnmatch
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from tomlm.compiler.layers.network import WeightRequest
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import StoredName
+from tomlm.compiler.spec.naming import full_name, stored_names
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.contract.manifest import Rows
 from tomlm.core.errors import did_you_mean
@@ -32,7 +33,7 @@ class Candidate:
 
     entry: StoredName
     modules: tuple[str, ...]
-    """Its name under each prefix. `{expert}` or `{head}` may be left in it."""
+    """Its name under each prefix. `{expert}`, `{head}` or `{index}` may be left in it."""
     rows: Rows
 
 
@@ -73,7 +74,7 @@ class Matcher:
 
     def candidates(self, layer: int | None, part: Part, more_prefixes: Sequence[str] = ()) -> Iterator[Candidate]:
         """Each way in which the weight map says that this part may be stored, in order of preference."""
-        for entry in self.map.names.get(part.role, ()):
+        for entry in stored_names(self.scope, part.role, layer):
             name, groups = self.scope.value(entry.name, layer), self.scope.value(entry.groups, layer)
             sizes = {role: self._sizes.get((layer, role), 0) for role in entry.roles} | {part.role: part.size}
             divides_all = type(groups) is int and groups >= 1 and all(size % groups == 0 for size in sizes.values())
@@ -85,9 +86,23 @@ class Matcher:
             rows = Rows(
                 groups=groups, stride=sum(sizes.values()) // groups, start=start // groups, size=part.size // groups
             )
-            if layer is not None:
-                name = (self.scope.layer_prefix(layer) + name).replace("{layer}", str(layer))
+            name = full_name(self.scope, part.role, name, layer)
             yield Candidate(entry, tuple(prefix + name for prefix in (*self._prefixes, *more_prefixes)), rows)
+
+    def shared_weights(self) -> tuple[tuple[str, str], ...]:
+        """Pair each weight with the first one that is asked for in the same form and stored in the same rows."""
+        owners: dict[Hashable, str] = {}
+        pairs = []
+        for request in self.requests:
+            places = tuple(
+                tuple((each.modules, each.rows, each.entry.transposed) for each in self.candidates(request.layer, part))
+                for part in request.slot.parts
+            )
+            nameless = tuple(dataclasses.replace(part, role="") for part in request.slot.parts)
+            owner = owners.setdefault((dataclasses.replace(request.slot, parts=nameless), places), request.name)
+            if all(places) and owner != request.name and request.name not in (HEAD, EMBEDDING):
+                pairs.append((request.name, owner))
+        return tuple(pairs)
 
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
         result = Matching()
@@ -151,10 +166,11 @@ def _find(
 ) -> tuple[Candidate, list[str]] | None:
     """The first candidate whose tensors are all in the checkpoint, and their names."""
     endings = BIAS_ENDINGS if slot.kind == "bias" else WEIGHT_ENDINGS
+    counts = {"{head}": part.units, "{expert}": slot.experts, "{index}": part.pieces}
     for candidate in candidates:
         for module, ending in itertools.product(candidate.modules, endings):
-            placeholder, count = ("{head}", part.units) if "{head}" in module else ("{expert}", slot.experts)
-            tensors = max(count, 1) if placeholder in module else 1
+            placeholder = next((each for each in counts if each in module), "{index}")
+            tensors = max(counts[placeholder], 1) if placeholder in module else 1
             names = [module.replace(placeholder, str(index)) + ending for index in range(tensors)]
             if all(name in headers for name in names):
                 return candidate, names

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tomlm.authoring import patterns
-from tomlm.authoring.golden import Golden
+from tomlm.authoring.golden import Golden, Normal
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound
@@ -60,7 +60,11 @@ def read_outline(name: str, config: str | None = None) -> Outline:
     headers: Mapping[str, Header] | None = None
     if is_golden(name):
         normals = Golden.read(name).tensors.items()
-        headers = {each: Header(n.shape, np.dtype("float32")) for key, n in normals for each in patterns.expand(key)}
+        headers = {
+            each: Header(n.shape, np.dtype("float32" if isinstance(n, Normal) else "int64"))
+            for key, n in normals
+            for each in patterns.expand(key)
+        }
     elif not name.endswith(".json"):
         folder = locate(name, weights=False)
         if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 - As `locate` decides.

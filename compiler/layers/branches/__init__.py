@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 
 from tomlm.compiler.layers.branch import BranchKind
+from tomlm.compiler.layers.equations.block import BLOCK
 from tomlm.compiler.plan.base import BranchValidator
 
 
@@ -21,4 +22,9 @@ BRANCH_KINDS = _find_kinds()
 
 
 def branch_validators() -> dict[str, BranchValidator]:
-    return {name: kind.validator for name, kind in BRANCH_KINDS.items()}
+    return {name: kind_called(name).validator for name in (*BRANCH_KINDS, BLOCK.name)}
+
+
+def kind_called(name: str) -> BranchKind:
+    """One of `BRANCH_KINDS`, which a spec has a table for, or the kind of those branches that are equations."""
+    return BLOCK if name == BLOCK.name else BRANCH_KINDS[name]

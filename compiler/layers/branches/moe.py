@@ -13,6 +13,7 @@ from pydantic import Field, model_validator
 
 from tomlm.compiler.expr.formulas import apply
 from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite
+from tomlm.compiler.layers.dispatch import Dispatch
 from tomlm.compiler.layers.linear import Linear, split
 from tomlm.compiler.layers.mlp import MLP_ROLES, Activation, Mlp, MlpModule
 from tomlm.compiler.layers.norm import NormModule
@@ -20,9 +21,6 @@ from tomlm.compiler.layers.step import StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
 from tomlm.compiler.plan.base import Formula, Node, NormSlot, Size
 from tomlm.compiler.plan.branch import BranchPlan
-
-MOST_TO_COUNT = 256
-"""Up to this many rows are ranked by counting, and more by sorting."""
 
 ROLES = MLP_ROLES | {
     "router": "The map to the router's logits.",
@@ -81,10 +79,14 @@ class Moe(Mlp, BranchPlan):
     """Which side of an expert its routing weight multiplies."""
     latent: Size | None = None
     """If set, the experts work at this width, between a map in and a map out."""
-    router: Router = Router()
-    """How experts are chosen."""
+    router: Router | None = Router()
+    """How experts are chosen. There is none if a block passes the choice: `moe(x, chosen, weights)`."""
     shared: SharedExpert | None = None
     """An expert that is always on."""
+
+    @property
+    def operand_widths(self) -> dict[str, int]:
+        return {} if self.router else {"chosen": self.active, "weights": self.active}
 
     def traits(self) -> list[str]:
         return ["routed"]
@@ -92,6 +94,8 @@ class Moe(Mlp, BranchPlan):
     @model_validator(mode="after")
     def _choice_is_possible(self) -> "Moe":
         router = self.router
+        if router is None:
+            return self
         per_group, left_over = divmod(self.experts, router.groups)
         if left_over or router.active_groups > router.groups or (router.groups > 1 and router.group_best > per_group):
             raise ValueError(
@@ -104,8 +108,8 @@ class Moe(Mlp, BranchPlan):
 
 
 class RouterModule(nnx.Module):
-    def __init__(self, moe: Moe, name: str, hidden: int):
-        self.plan, self.active = moe.router, moe.active
+    def __init__(self, plan: Router, moe: Moe, name: str, hidden: int):
+        self.plan, self.active = plan, moe.active
         self.norm = NormModule(self.plan.norm, f"{name}.router_norm", hidden)
         self.logits = Linear(hidden, Part(f"{name}.router", moe.experts), bias=self.plan.bias, exact=True)
         self.bias = None if self.plan.selection_bias == "none" else vector(f"{name}.selection_bias", moe.experts)
@@ -155,48 +159,22 @@ class Experts(nnx.Module):
         weights: Float[Array, "tokens active"],
         step: StepContext,
     ) -> Float[Array, "tokens width"]:
-        devices = step.devices
-        held = self.plan.experts // devices.ep
-        local = chosen - devices.index("ep") * held
-        is_ours = (local >= 0) & (local < held) & step.batch.is_live[:, None]
-        local = jnp.where(is_ours, local, held).ravel()  # The rest sort last, where no expert reads them.
-        ranks = _sort_ranks(local)
-        order = _invert(ranks)
-        sizes = jnp.sum(local[None, :] == jnp.arange(held)[:, None], axis=1, dtype=jnp.int32)
-
-        def product(rows: Array, matrix: Weight, bias: Weight | None, bias_share: float = 1.0) -> Array:
-            y = devices.kernels.grouped_linear(step.as_operand(rows), matrix.get_value(), sizes).astype(jnp.float32)
-            return y if bias is None else y + bias_share * bias.get_value().at[local[order]].get(mode="clip")
-
-        rows = x.astype(jnp.float32)[order // self.plan.active]
+        dispatch = Dispatch(chosen, self.plan.experts, step)
+        rows = x.astype(jnp.float32)[dispatch.order // self.plan.active]
         if self.plan.weigh == "input":
-            rows *= weights.ravel()[order, None]
-        inner = self.activation(split(product(rows, self.up, self.up_bias), self.activation.parts, step))
-        # The devices' results are summed, so each adds only its share of the bias.
-        rows = product(inner, self.down, self.down_bias, bias_share=1 / devices.tp)
-        rows = rows[ranks].reshape(*chosen.shape, -1)
+            rows *= weights.ravel()[dispatch.order, None]
+        inner = self.activation(split(dispatch.product(rows, self.up, self.up_bias), self.activation.parts, step))
+        rows = dispatch.unsort(dispatch.product(inner, self.down, self.down_bias, is_split=True))
         if self.plan.weigh == "output":
             rows *= weights[..., None]
-        return devices.sum(jnp.where(is_ours[..., None], rows, 0).sum(1), "ep", "tp")
-
-
-def _sort_ranks(keys: Int[Array, " rows"]) -> Int[Array, " rows"]:
-    """Each key's place after a stable sort. Counting ranks a few keys in one launch, where sorting takes four."""
-    if keys.size > MOST_TO_COUNT:
-        return _invert(jnp.argsort(keys))
-    distinct = keys * keys.size + jnp.arange(keys.size)
-    return jnp.sum(distinct[None, :] < distinct[:, None], axis=1)
-
-
-def _invert(order: Int[Array, " rows"]) -> Int[Array, " rows"]:
-    return jnp.zeros_like(order).at[order].set(jnp.arange(order.size), unique_indices=True)
+        return step.devices.sum(rows.sum(1), "ep", "tp")
 
 
 class MoeModule(BranchModule):
     def __init__(self, plan: Moe, site: BranchSite):
         super().__init__(plan, site)
         name, hidden = site.name, site.hidden
-        self.router = RouterModule(plan, name, hidden)
+        self.router = RouterModule(plan.router, plan, name, hidden) if plan.router else None
         self.experts = Experts(plan, name, plan.latent or hidden)
         self.latent_in = Linear(hidden, Part(f"{name}.latent_in", plan.latent)) if plan.latent else None
         self.latent_out = Linear(plan.latent, Part(f"{name}.latent_out", hidden)) if plan.latent else None
@@ -207,8 +185,8 @@ class MoeModule(BranchModule):
     def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
         x = inputs.normed
         expert_input = x if self.latent_in is None else self.latent_in(x, step)
-        chosen, weights = self.router(inputs, step)
-        y = self.experts(expert_input, chosen, weights, step)
+        chosen, weights = inputs.operands if self.router is None else self.router(inputs, step)
+        y = self.experts(expert_input, chosen.astype(jnp.int32), weights.astype(jnp.float32), step)
         if self.latent_out is not None:
             y = self.latent_out(y, step)
         if self.shared is not None:
@@ -217,4 +195,4 @@ class MoeModule(BranchModule):
         return y, ()
 
 
-KIND = BranchKind("moe", {Moe: MoeModule}, ROLES)
+KIND = BranchKind("moe", {Moe: MoeModule}, ROLES, keys_with_operands={"router": None})

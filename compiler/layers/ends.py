@@ -1,0 +1,41 @@
+"""The blocks that a model may have outside its layers: `model.enter`, `model.leave` and `model.logits`."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from tomlm.compiler.layers.branch import Carry, Surroundings
+from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.step import Devices, StepContext
+from tomlm.compiler.plan.model import Plan
+from tomlm.core.kernels.operands import Batch
+
+
+class OuterBlocks(nnx.Module):
+    def __init__(self, plan: Plan, devices: Devices):
+        self.enter, self.leave, self.logits = (
+            nnx.data(graph and GraphModule(graph, devices)) for graph in (plan.enter, plan.leave, plan.logits)
+        )
+
+    def after_embedding(
+        self, x: Float[Array, "tokens hidden"], step: StepContext
+    ) -> tuple[Float[Array, "tokens stream"], Carry]:
+        surroundings = Surroundings()
+        return _apply(self.enter, x, step, surroundings), surroundings.carry
+
+    def after_layers(
+        self, x: Float[Array, "tokens stream"], carry: Carry, step: StepContext
+    ) -> Float[Array, "tokens hidden"]:
+        return _apply(self.leave, x, step, Surroundings(dict(carry)))
+
+    def after_head(
+        self, x: Float[Array, "rows vocab"], live: Int[Array, ""], devices: Devices
+    ) -> Float[Array, "rows vocab"]:
+        if self.logits is None:
+            return x
+        rows = Batch.of(jnp.stack([jnp.zeros_like(live), live]), live[None], len(x), decoding=False)
+        return _apply(self.logits, x, StepContext(devices, rows), Surroundings())
+
+
+def _apply(block: GraphModule | None, x: Array, step: StepContext, surroundings: Surroundings) -> Array:
+    return x if block is None else block(step, {"x": x}, (), surroundings).out

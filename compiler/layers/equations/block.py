@@ -1,0 +1,63 @@
+"""A block as a branch of a layer."""
+
+from typing import Literal
+
+from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite, CacheNeed
+from tomlm.compiler.layers.equations import functions  # noqa: F401 - A stored graph may name any operation.
+from tomlm.compiler.layers.equations.branch_call import BranchCall
+from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.equations.operation import Operation
+from tomlm.compiler.layers.step import Devices, StepContext
+from tomlm.compiler.plan.branch import BranchPlan
+from tomlm.compiler.plan.graph import Graph
+from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.operands import AttentionShape
+
+
+class BlockBranch(BranchPlan):
+    """A branch that is written as equations."""
+
+    kind: Literal["block"] = "block"
+    graph: Graph
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [each.operation for each in self.graph.instructions if isinstance(each.operation, Operation)]
+
+    @property
+    def layer_tables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(table for operation in self.operations for table in operation.also_reads))
+
+    @property
+    def calls(self) -> tuple[str, ...]:
+        return tuple(operation.name for operation in self.operations if isinstance(operation, BranchCall))
+
+    @property
+    def rotary_widths(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(width for operation in self.operations for width in operation.rotary_widths))
+
+    def traits(self) -> list[str]:
+        return ["equations"]
+
+
+class BlockModule(BranchModule):
+    def __init__(self, plan: BlockBranch, site: BranchSite):
+        super().__init__(plan, site)
+        self.equations = GraphModule(plan.graph, site.devices, site.cache_dtype, site.layer)
+
+    def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
+        out, pools = self.equations(step, {"x": inputs.normed}, inputs.caches, inputs.surroundings)
+        return out, pools
+
+    def cache_needs(self, devices: Devices) -> tuple[CacheNeed, ...]:
+        return self.equations.cache_needs()
+
+    def attention_shapes(self) -> tuple[AttentionShape, ...]:
+        return tuple(shape for site in self.equations.sites for shape in site.operation.attention_shapes(site))
+
+    def explain_kernels(self, kernels: Kernels) -> dict[str, str]:
+        explained = (site.operation.explain_kernels(site, kernels) for site in self.equations.sites)
+        return {work: kernel for each in explained for work, kernel in each.items()}
+
+
+BLOCK = BranchKind("block", {BlockBranch: BlockModule}, {}, mixes_tokens=True)

@@ -1,0 +1,136 @@
+"""The last few tokens' values, and convolutions over them. Each sequence keeps those values as state."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Annotated, ClassVar, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+from pydantic import Field
+
+from tomlm.compiler.expr.expressions import ExpressionError
+from tomlm.compiler.layers.branch import BranchCache, CacheNeed
+from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
+from tomlm.compiler.layers.equations.functions.linear import MapWeights, Output, fused_parts
+from tomlm.compiler.layers.equations.operation import ExtendedFloat, Fusable, Operation, OperationSite, Run, state_need
+from tomlm.compiler.layers.equations.terms import Call, Term, builtin
+from tomlm.compiler.layers.linear import split
+from tomlm.compiler.layers.weight import Part, Slot
+from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.kernels.operands import Batch
+from tomlm.core.kernels.xla.blocks import set_rows
+
+MAX_REACH = 1024
+Gap = Annotated[int, Field(gt=0, le=MAX_REACH)]
+
+
+def look_back(
+    x: Float[Array, "tokens channels"], lags: Sequence[int], fill: float, cache: BranchCache, batch: Batch
+) -> tuple[Float[Array, "tokens lags channels"], Float[Array, "pages kept channels"]]:
+    """Each token's `x` from so many tokens ago, and the pool of each sequence's latest values after the step."""
+    (tails,), pages = cache.pool, cache.block_table[:, 0]
+    tokens, kept = x.shape[0], tails.shape[1]
+    starts, counts = batch.offsets[:-1], jnp.diff(batch.offsets)
+    before = jnp.where((batch.lengths > counts)[:, None, None], tails[pages], fill)
+    known = jnp.concatenate([x, before.reshape(-1, x.shape[1])])
+
+    def rows_of(sequences: Array, places: Array) -> Array:
+        """Place 0 is a sequence's first row in this step, and negative ones reach into its tail."""
+        rows = jnp.where(places >= 0, starts[sequences] + places, tokens + (sequences + 1) * kept + places)
+        return known.at[rows].get(mode="clip")
+
+    places = jnp.arange(tokens) - starts[batch.owners]
+    earlier = rows_of(batch.owners[:, None], places[:, None] - jnp.array([lags]))
+    latest = rows_of(jnp.arange(pages.size)[:, None], counts[:, None] + jnp.arange(-kept, 0)[None])
+    return earlier, set_rows(tails, pages, counts > 0, latest)
+
+
+class Past(Operation):
+    is_local: ClassVar[bool] = False
+    keeps_cache: ClassVar[bool] = True
+    shards_itself: ClassVar[bool] = True
+
+    channels: Axes
+    new: Axis | None
+    lags: tuple[int, ...]
+    fill: ExtendedFloat
+
+    def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
+        sizes = site.sharding.sizes_here(self.channels, site.operands[0].cut)
+        return (state_need((max(*self.lags, 1), math.prod(sizes.values()))),)
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        x, names = run.for_each_token(operands[0]), names_of(self.channels)
+        flat = x.as_float().flattened([TOKEN], names)
+        earlier, tails = look_back(flat, self.lags, self.fill, run.caches[0], run.step.batch)
+        run.pools = ((tails,),)
+        is_whole = x.array.dtype == jnp.int32 and self.fill.is_integer()
+        sizes = {TOKEN: -1} | dict([self.new] if self.new else []) | {name: x.sizes[name] for name in names}
+        return NamedArray.of(earlier.astype(jnp.int32) if is_whole else earlier, sizes, x.cut)
+
+
+def _lags(count: int, gap: int) -> tuple[int, ...]:
+    """Oldest first, and ending with the token itself."""
+    if (count - 1) * gap > MAX_REACH:
+        raise ExpressionError(f"this reaches {(count - 1) * gap:,} tokens back, past {MAX_REACH:,}. Use attend.")
+    return tuple(range((count - 1) * gap, -1, -gap))
+
+
+@builtin("past")
+def _past(call: Call, x: Term, axis: Axis | None = None, fill: float = 0.0, gap: Gap = 1) -> Term:
+    operation = Past(channels=x.axes, new=axis, lags=_lags(axis.size, gap) if axis else (gap,), fill=fill)
+    return call.emit(operation, x, axes=(*x.axes, *([axis] if axis else [])), per_token=True)
+
+
+class Convolution(Fusable):
+    """One depthwise convolution, for all the results of a fused map that are convolved alike."""
+
+    keeps_cache: ClassVar[bool] = True
+
+    outputs: tuple[Output, ...]
+    lags: tuple[int, ...]
+    bias: bool
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(output.role for output in self.outputs)
+
+    def fusion_key(self, operand: Hashable, operands_key: Hashable | None) -> Hashable:
+        return operands_key or operand, self.lags, self.bias
+
+    @classmethod
+    def fused(cls, members: Sequence[Self]) -> Self:
+        return members[0].model_copy(update={"outputs": tuple(each for member in members for each in member.outputs)})
+
+    def _parts(self, site: OperationSite) -> tuple[Part, ...]:
+        return fused_parts(self.outputs, [site.sharding.row_cut(output.axes) for output in self.outputs])
+
+    def weights(self, site: OperationSite) -> MapWeights:
+        return MapWeights(Slot("array", self._parts(site), len(self.lags)), self.bias)
+
+    def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
+        channels = sum(site.devices.size_here(part) for part in self._parts(site))
+        return (state_need((max(*self.lags, 1), channels)),)
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> tuple[NamedArray, ...]:
+        sharding = run.site.sharding
+        cuts = [sharding.row_cut(output.axes) for output in self.outputs]
+        columns = [
+            run.for_each_token(sharding.recut(operand, cut)).as_float().flattened([TOKEN], names_of(output.axes))
+            for operand, output, cut in zip(operands, self.outputs, cuts, strict=True)
+        ]
+        windows, tails = look_back(jnp.concatenate(columns, axis=-1), self.lags, 0.0, run.caches[0], run.step.batch)
+        run.pools = ((tails,),)
+        y = (windows * run.weights.matrix.get_value().T[None]).sum(1)
+        if self.bias:
+            y += run.weights.bias.get_value()[None]
+        return tuple(
+            NamedArray.of(part, {TOKEN: -1} | sharding.sizes_here(output.axes, cut), cut)
+            for part, output, cut in zip(split(y, self._parts(run.site), run.step), self.outputs, cuts, strict=True)
+        )
+
+
+@builtin("conv")
+def _conv(call: Call, x: Term, taps: Gap, *, gap: Gap = 1, bias: bool = False, role: str | None = None) -> Term:
+    operation = Convolution(outputs=(Output(call.role(role), x.axes),), lags=_lags(taps, gap), bias=bias)
+    return call.emit(operation, x, axes=x.axes, per_token=True)

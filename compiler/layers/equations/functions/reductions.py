@@ -1,0 +1,167 @@
+"""Functions that read a whole axis: sums, extremes, softmax and the largest few."""
+
+import string
+from typing import ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from tomlm.compiler.expr.expressions import ExpressionError
+from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes, names_of, size_of
+from tomlm.compiler.layers.equations.functions.elementwise import Elementwise, apply
+from tomlm.compiler.layers.equations.operation import Operation, Run
+from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
+from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.kernels.xla.linear import contract
+
+Reducer = Literal["sum", "max", "min"]
+_OVER_DEVICES = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin}
+
+
+def _finish(run: Run, reducer: Reducer, partial: NamedArray, cut: Axis | None) -> NamedArray:
+    """Join the devices' results, if the axis that was cut is one that has been reduced."""
+    if cut is None or cut.name in partial.axes:
+        return NamedArray(partial.array, partial.axes, cut)
+    is_shared = run.site.devices.tp > 1
+    return NamedArray(_OVER_DEVICES[reducer](partial.array, "tp") if is_shared else partial.array, partial.axes)
+
+
+def _working_cut(run: Run, over: tuple[str, ...], operands: tuple[NamedArray, ...]) -> Axis | None:
+    sharding = run.site.sharding
+    cut = sharding.cut_of(operand.cut for operand in operands if operand.cut)
+    has_copies = cut is not None and cut.name in over and not sharding.divides(cut)
+    return None if has_copies else cut
+
+
+class Reduce(Operation):
+    shards_itself: ClassVar[bool] = True
+
+    reducer: Reducer
+    over: tuple[str, ...]
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        cut = _working_cut(run, self.over, operands)
+        x = run.site.sharding.recut(operands[0], cut)
+        array = x.array if x.array.dtype == jnp.int32 else x.array.astype(jnp.float32)
+        reduced = getattr(jnp, self.reducer)(array, axis=[x.axes.index(name) for name in self.over])
+        return _finish(run, self.reducer, NamedArray(reduced, tuple(n for n in x.axes if n not in self.over)), cut)
+
+
+class Contract(Operation):
+    """The sum of a product, which is never built whole."""
+
+    shards_itself: ClassVar[bool] = True
+
+    over: tuple[str, ...]
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        cut = _working_cut(run, self.over, operands)
+        left, right = (run.site.sharding.recut(operand, cut) for operand in operands)
+        letters = dict(zip(joint_axes(operands), string.ascii_letters, strict=False))
+        shared_first = sorted(letters, key=lambda name: not (name in left.axes and name in right.axes))
+        kept = tuple(name for name in shared_first if name not in self.over)
+        spelled = ["".join(letters[name] for name in axes) for axes in (left.axes, right.axes, kept)]
+        # A weight that is kept narrow makes the product narrow, as in a linear map.
+        dtype = min(jnp.dtype(jnp.float32), left.array.dtype, right.array.dtype, key=lambda each: each.itemsize)
+        product = contract("{},{}->{}".format(*spelled), left.array.astype(dtype), right.array.astype(dtype))
+        return _finish(run, "sum", NamedArray(product, kept), cut)
+
+
+def _reduced_axes(x: Term, groups: tuple[Axes, ...]) -> Axes:
+    """The axes that are named, which may be left out if there is only one."""
+    if not groups and len(x.axes) != 1:
+        raise ExpressionError(f"say which of the axes {show(x.axes)} to work along, after the tensor.")
+    return x.require(*dict.fromkeys(axis for group in groups for axis in group)) if groups else x.axes
+
+
+def _reduce(call: Call, reducer: Reducer, x: Term, over: Axes) -> Term:
+    return call.emit(Reduce(reducer=reducer, over=names_of(over)), x, axes=x.without(*over))
+
+
+@builtin("sum")
+def total(call: Call, x: Term, *axes: Axes) -> Term:
+    over = _reduced_axes(x, axes)
+    if x.operation == Elementwise(function="multiply"):
+        is_shared = all(set(over) <= set(factor.axes) for factor in x.operands)
+        # A product that is no larger than one factor is fused into its sum anyway.
+        is_outer = not any(_covers(factor, x) for factor in x.operands)
+        if is_shared and is_outer:
+            return call.emit(Contract(over=names_of(over)), *x.operands, axes=x.without(*over))
+    return _reduce(call, "sum", x, over)
+
+
+def _covers(factor: Term, product: Term) -> bool:
+    return (factor.axes, factor.per_token) == (product.axes, product.per_token) and product.loop != "keys"
+
+
+@builtin("mean")
+def _mean(call: Call, x: Term, *axes: Axes) -> Term:
+    over = _reduced_axes(x, axes)
+    return apply(call, "true_divide", total(call, x, over), size_of(over))
+
+
+@builtin("amax")
+def _amax(call: Call, x: Term, *axes: Axes) -> Term:
+    return _reduce(call, "max", x, _reduced_axes(x, axes))
+
+
+@builtin("amin")
+def _amin(call: Call, x: Term, *axes: Axes) -> Term:
+    return _reduce(call, "min", x, _reduced_axes(x, axes))
+
+
+@builtin("softmax")
+def _softmax(call: Call, x: Term, *axes: Axes) -> Term:
+    over = _reduced_axes(x, axes)
+    powers = apply(call, "exp", apply(call, "subtract", x, _amax(call, x, over)))
+    return apply(call, "true_divide", powers, total(call, powers, over))
+
+
+@builtin("logsumexp")
+def _logsumexp(call: Call, x: Term, *axes: Axes) -> Term:
+    over = _reduced_axes(x, axes)
+    largest = _amax(call, x, over)
+    powers = apply(call, "exp", apply(call, "subtract", x, largest))
+    return apply(call, "add", largest, apply(call, "log", total(call, powers, over)))
+
+
+class Top(Operation):
+    over: str
+    best: Axis | None
+
+    @property
+    def across(self) -> tuple[str, ...]:
+        return (self.over,)
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        others = tuple(operands[0].sizes_without([self.over]))
+        scores = operands[0].as_float().arranged([*others, self.over])
+        if self.best is None:
+            return NamedArray(jnp.argmax(scores, axis=-1).astype(jnp.int32), others)
+        return NamedArray(jax.lax.top_k(scores, self.best.size)[1], (*others, self.best.name))
+
+
+@builtin("top")
+def _top(call: Call, x: Term, axis: Axis, best: Axis | None = None) -> Term:
+    (axis,) = x.require(axis)
+    if best and best.size > axis.size:
+        raise ExpressionError(f"top cannot choose {best} out of {axis}. The axis to choose from comes first.")
+    return call.emit(Top(over=axis.name, best=best), x, axes=(*x.without(axis), *([best] if best else [])))
+
+
+class RunningSum(Operation):
+    over: str
+
+    @property
+    def across(self) -> tuple[str, ...]:
+        return (self.over,)
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        (x,) = operands
+        return NamedArray(jnp.cumsum(x.array, axis=x.axes.index(self.over)), x.axes)
+
+
+@builtin("cumsum")
+def _cumsum(call: Call, x: Term, axis: Axis) -> Term:
+    x.require(axis)
+    return call.emit(RunningSum(over=axis.name), x, axes=x.axes)

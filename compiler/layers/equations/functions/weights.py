@@ -1,0 +1,84 @@
+"""Weights that equations read as values: bare arrays, and rows of tables."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from tomlm.compiler.expr.expressions import ExpressionError
+from tomlm.compiler.layers.embedding import VocabTable
+from tomlm.compiler.layers.equations.arrays import NamedArray, size_of
+from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run
+from tomlm.compiler.layers.equations.sharding import units_of
+from tomlm.compiler.layers.equations.terms import Call, Term, builtin
+from tomlm.compiler.layers.weight import Part, Slot, Weight
+from tomlm.compiler.plan.base import Size
+from tomlm.compiler.plan.graph import Axes
+
+
+def part_of(role: str, rows: Axes, units: int) -> Part:
+    """The rows of a weight. A checkpoint may hold a tensor for each index of their first axis."""
+    return Part(role, size_of(rows), units, pieces=rows[0].size if rows else 1)
+
+
+class BareWeight(Operation):
+    shards_itself: ClassVar[bool] = True
+
+    role: str
+    rows: Axes
+    columns: Axes
+    exact: bool
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return (self.role,)
+
+    def weights(self, site: OperationSite) -> Weight:
+        part = part_of(self.role, self.rows, units_of(site.sharding.row_cut(self.rows, site.axes)))
+        return Weight(Slot("array" if self.exact else "operand", (part,), size_of(self.columns) if self.columns else 0))
+
+    def evaluate(self, run: Run, *operands: Any) -> NamedArray:
+        cut = run.site.sharding.row_cut(self.rows, run.site.axes)
+        sizes = run.site.sharding.sizes_here((*self.rows, *self.columns), cut)
+        return NamedArray.of(run.weights.get_value(), sizes, cut)
+
+
+@builtin("weight")
+def _weight(call: Call, role: str, *axes: Axes, exact: bool = True) -> Term:
+    columns = axes[-1] if len(axes) > 1 else ()
+    rows = tuple(axis for group in (axes[:-1] if len(axes) > 1 else axes) for axis in group)
+    return call.emit(BareWeight(role=call.role(role), rows=rows, columns=columns, exact=exact), axes=(*rows, *columns))
+
+
+class TableRows(Operation):
+    is_local: ClassVar[bool] = False
+    shards_itself: ClassVar[bool] = True
+
+    role: str
+    rows: Size
+    columns: Axes
+    exact: bool
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return (self.role,)
+
+    def weights(self, site: OperationSite) -> Weight | VocabTable:
+        if self.exact:
+            return Weight(Slot("array", (Part(self.role, self.rows),), size_of(self.columns)))
+        return VocabTable(self.role, self.rows, size_of(self.columns), site.devices)
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        ids = run.site.sharding.recut(operands[0], None)
+        places = jnp.clip(ids.array.astype(jnp.int32).ravel(), 0, self.rows - 1)
+        rows = run.weights.get_value()[places] if self.exact else run.weights.embed(places, run.step.devices)
+        return NamedArray.of(rows, ids.sizes | dict(self.columns))
+
+
+@builtin("lookup")
+def _lookup(call: Call, role: str, ids: Term, *axes: Axes, rows: Size | None = None, exact: bool = False) -> Term:
+    columns = tuple(axis for group in axes for axis in group)
+    if rows is None and "vocab" not in call.definitions.axes:
+        raise ExpressionError("lookup needs rows=..., the number of rows in its table.")
+    rows = rows or call.definitions.value(call.definitions.axes["vocab"].value)
+    operation = TableRows(role=call.role(role), rows=rows, columns=columns, exact=exact)
+    return call.emit(operation, ids, axes=(*ids.axes, *columns))
