@@ -16,6 +16,7 @@ import numpy as np
 from tomlm.compiler.layers.network import WeightRequest
 from tomlm.compiler.layers.weight import Slot
 from tomlm.compiler.weights.match import StoredPart
+from tomlm.core.contract.compiled import WeightReader
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.encodings import Band, Encoding, Mixed, NamedEncoding
@@ -50,10 +51,11 @@ def unpacked(tensor: Tensor) -> np.ndarray:
     return tensor.to_numpy() if isinstance(tensor, Matrix) else tensor
 
 
-def already_converted(manifest: Manifest, read_weight: Callable[[str], Tensor]) -> dict[str, WeightSource]:
+def already_converted(manifest: Manifest, read_weight: WeightReader) -> dict[str, WeightSource]:
     """The weights of a compiled model, as sources for lowering it again."""
+    readers = {name: functools.partial(read_weight, name) for name in manifest.weights}
     return {
-        name: WeightSource(functools.partial(read_weight, name), info.encoding or "plain", info.group)
+        name: WeightSource(readers[name], info.encoding or "plain", info.group, read_selected=readers[name])
         for name, info in manifest.weights.items()
     }
 

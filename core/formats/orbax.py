@@ -74,6 +74,18 @@ class OrbaxStore(Store):
         with self._explained():
             return np.asarray(self._arrays[name].read().result())
 
+    def mapped(self) -> Store:
+        return _MappedOrbaxStore(self)
+
+    def raw_file(self, name: str) -> Path | None:
+        """The file that holds a tensor's bytes and nothing else, as it does in an artifact."""
+        array, header = self._arrays[name], self.headers[name]
+        metadata = array.spec().to_json()["metadata"]
+        is_raw = metadata.get("order") == "C" and metadata["compressor"] is None and metadata["dtype"][0] != ">"
+        file = self._folder / name / ".".join("0" * len(header.shape))
+        is_whole = is_raw and tuple(metadata["chunks"]) == header.shape and file.is_file()
+        return file if is_whole and file.stat().st_size == header.nbytes else None
+
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -85,6 +97,17 @@ class OrbaxStore(Store):
             raise TomlmError(
                 f"Cannot read the Orbax checkpoint in {self._folder} ({type(error).__name__}: {cause}). Save it again."
             ) from None
+
+
+class _MappedOrbaxStore(Store):
+    def __init__(self, store: OrbaxStore) -> None:
+        self.headers, self._store = store.headers, store
+
+    def read(self, name: str) -> np.ndarray:
+        file, header = self._store.raw_file(name), self.headers[name]
+        if file is None:
+            return self._store.read(name)
+        return np.asarray(np.memmap(file, np.uint8, "r")).view(header.dtype).reshape(header.shape)
 
 
 def _open_arrays(folder: Path, may_be_compressed: bool) -> Iterator[tuple[str, Any]]:

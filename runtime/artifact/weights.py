@@ -62,11 +62,11 @@ class StoredWeights:
             raise TomlmError(f"{self._artifact} lacks the weight {name}. {COMPILE_AGAIN}")
         expected = self._weights[name].abstract()
         if not isinstance(expected, Matrix):
-            return select(self._read(name, expected), selection)
+            return select(self._read(name, expected, selection), selection)
         bands = []
         for prefix, band in _prefixed_bands(expected):
             arrays: dict[str, Any] = {
-                part: self._read(f"{name}.{prefix}{part}", shape) for part, shape in band.arrays().items()
+                part: self._read(f"{name}.{prefix}{part}", shape, selection) for part, shape in band.arrays().items()
             }
             bands.append(dataclasses.replace(band, **arrays))
         return select(Matrix.of_bands(bands), selection)
@@ -85,11 +85,11 @@ class StoredWeights:
             stores |= dict.fromkeys(store.headers, store)
         return stores
 
-    def _read(self, name: str, expected: jax.ShapeDtypeStruct) -> np.ndarray:
+    def _read(self, name: str, expected: jax.ShapeDtypeStruct, selection: Selection) -> np.ndarray:
         store = self._stores.get(name)
         if store is None or store.headers[name] != Header(expected.shape, expected.dtype):
             raise TomlmError(f"{self._artifact} does not hold {name} as its manifest describes it. {COMPILE_AGAIN}")
-        return store.read(name)
+        return (store.mapped() if selection else store).read(name)
 
 
 def _check_file_size(tree: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ import tomlm
 from tests.support import golden, tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
 from tomlm.compiler.pipeline import compile_model
+from tomlm.core.formats.orbax import OrbaxStore
 from tomlm.core.kernels import profile
 from tomlm.core.options import CompileOptions
 from tomlm.loading.models import save_artifact
@@ -75,12 +76,16 @@ def test_experts_on_disk_give_the_same_log_probs(name, options, monkeypatch):
 
 
 @pytest.mark.full
-def test_an_artifact_offloads_whether_or_not_it_was_compiled_to(tmp_path):
+def test_an_artifact_offloads_whether_or_not_it_was_compiled_to(tmp_path, monkeypatch):
     for folder, options in (("plain", {}), ("offloading", {"expert_memory": 1000, "max_sequences": 1})):
         options = LoadOptions.parse(max_step_tokens=32, **options)
         save_artifact(tiny_checkpoint("mixtral"), tmp_path / folder, options, lambda *_: None)
     expected = generated(tmp_path / "plain")
+    read_whole, read = [], OrbaxStore.read
+    monkeypatch.setattr(OrbaxStore, "read", lambda store, name: read_whole.append(name) or read(store, name))
     assert generated(tmp_path / "plain", expert_memory=1000) == generated(tmp_path / "offloading") == expected
+    assert read_whole
+    assert [name for name in read_whole if ".experts." in name] == []
 
 
 @pytest.mark.parametrize("options", [{}, full({"quantize": "int8"}), full({"tp": 2})])
