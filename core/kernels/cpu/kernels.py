@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, SamplingKernel
-from tomlm.core.kernels.cpu import library, tiling
+from tomlm.core.kernels.cpu import affine_tiling, library, tiling
+from tomlm.core.kernels.cpu.affine_tiling import BlockLayout
 from tomlm.core.kernels.cpu.sampler import CpuSampler
 from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
@@ -19,20 +21,21 @@ from tomlm.core.kernels.sampling import Sampler
 class CpuMatmul(MatmulKernel):
     """Everything is computed in float32, except that under bfloat16 the x86 builds round a matrix's inputs.
 
-    Those of a quantised matrix become integers, with one scale for each 32: of 16 bits for int8 and fp4, and of 8 bits
-    for int4. On the avx512bf16 build, each input of a bfloat16 matrix becomes one bfloat16, or the sum of two if it is
-    over four times its row's root mean square.
+    Those of a quantised matrix become integers, with one scale for each 32: of 16 bits for fp4 and for codes of 7 or 8
+    bits, and of 8 bits for narrower codes. The avx2 build gives a table 16 bits too. On the avx512bf16 build, each
+    input of a bfloat16 matrix becomes one bfloat16, or the sum of two if it is over four times its row's root mean
+    square.
     """
 
     def obstacle(self, matrix: Matrix) -> str | None:
-        return None if tiling.format_of(matrix) in tiling.BITS else f"it cannot unpack {matrix.encoding}"
+        return BlockLayout.of(matrix).obstacle if isinstance(matrix.encoding, Affine) else None
 
     def tile(self, matrix: Matrix) -> Matrix:
-        return tiling.tile(matrix)
+        return affine_tiling.tile(matrix) if isinstance(matrix.encoding, Affine) else tiling.tile(matrix)
 
     def embed(self, matrix: Matrix, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
         outputs, inputs = matrix.shape
-        call = _handler(self.machine, "embed", [_floats(ids.size, inputs)])
+        call = _handler(self.machine, _handler_name("embed", matrix), [_floats(ids.size, inputs)])
         (rows,) = call(matrix.values, ids.astype(jnp.int32), outputs=np.int64(outputs), **_layout(matrix))
         return rows
 
@@ -48,7 +51,7 @@ class CpuMatmul(MatmulKernel):
 
     def _multiply(self, x: Array, matrix: Matrix, sizes: Array) -> Array:
         """To the C++ kernel, a dense matrix is a stack of one expert that takes all the live rows."""
-        call = _handler(self.machine, "linear", [_floats(x.shape[0], matrix.shape[-2])])
+        call = _handler(self.machine, _handler_name("linear", matrix), [_floats(x.shape[0], matrix.shape[-2])])
         exact = self.machine.dtype == "float32"
         (product,) = call(x.astype(jnp.float32), matrix.values, sizes.astype(jnp.int32), exact=exact, **_layout(matrix))
         return product
@@ -112,10 +115,16 @@ def _handler(
     return jax.ffi.ffi_call(library.target(name, machine.cpu_build), results, input_output_aliases=in_place)
 
 
-def _layout(matrix: Matrix) -> dict[str, np.int64]:
+def _handler_name(operation: str, matrix: Matrix) -> str:
+    return f"affine_{operation}" if isinstance(matrix.encoding, Affine) else operation
+
+
+def _layout(matrix: Matrix) -> dict[str, np.int64 | np.ndarray]:
     """The attributes that tell a handler how to read a matrix."""
     if not matrix.tiled:
         raise ValueError("the CPU kernels need a matrix that has been through their `tile`")
+    if isinstance(matrix.encoding, Affine):
+        return {"form": BlockLayout.of(matrix).form}
     return {"encoding": _encoding(tiling.format_of(matrix)), "group": np.int64(tiling.group_of(matrix))}
 
 

@@ -9,7 +9,19 @@ import jax
 
 from tomlm.core.kernels.cpu.cores import thread_count
 
-HANDLERS = ("attend", "attend_masked", "embed", "keep_best", "linear", "recur", "sample", "score", "selective_scan")
+HANDLERS = (
+    "affine_embed",
+    "affine_linear",
+    "attend",
+    "attend_masked",
+    "embed",
+    "keep_best",
+    "linear",
+    "recur",
+    "sample",
+    "score",
+    "selective_scan",
+)
 BUILDS = ("portable", "avx2", "avx512", "avx512bf16")
 BEST = "best"
 """The fastest build goes by one name on every CPU, so that exported functions move between machines."""

@@ -48,7 +48,7 @@ def tile(matrix: Matrix) -> Matrix:
         rows = _grow(rows, panels * PANEL, blocks * used).reshape(-1, blocks, used)
         return _grow(rows, blocks, room).reshape(-1, panels, PANEL, blocks, room).swapaxes(2, 3)
 
-    tiles = _aligned_bytes(math.prod(shape) * dtype.itemsize).reshape(-1, panels, blocks, block_bytes)
+    tiles = aligned_bytes(math.prod(shape) * dtype.itemsize).reshape(-1, panels, blocks, block_bytes)
     scales, words = tiles[..., : PANEL * scale_bytes], tiles[..., PANEL * scale_bytes :].view(np.uint32)
     if scale_bytes:
         scales[...] = by_panel(matrix.scales, scale_bytes, scale_bytes).reshape(scales.shape)
@@ -63,7 +63,7 @@ def _grow(array: NDArray[np.uint8], rows: int, columns: int) -> NDArray[np.uint8
     return np.pad(array, ((0, 0), (0, rows - array.shape[1]), (0, columns - array.shape[2])))
 
 
-def _aligned_bytes(count: int) -> NDArray[np.uint8]:
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
     """JAX adopts an array that starts on a cache line, and copies any other."""
     spare = np.empty(count + LINE, np.uint8)
     start = -spare.ctypes.data % LINE

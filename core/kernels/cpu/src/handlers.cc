@@ -1,6 +1,7 @@
 // What XLA and library.py call. Shapes are right by construction in Python. Indices are data, and are checked here.
 #include <algorithm>
 
+#include "affine.h"
 #include "expert_cache.h"
 #include "kernels.h"
 #include "recurrence.h"
@@ -21,14 +22,13 @@ const uint8_t* BytesOf(const ffi::AnyBuffer& buffer) { return static_cast<const 
 
 ffi::Error WrongTiling() { return ffi::Error::InvalidArgument("tomlm: the matrix was not tiled for these kernels"); }
 
-ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out, int64_t encoding,
-                      int64_t group, bool exact) {
-  const Matrix matrix = {BytesOf(tiles), Encoding(encoding), int64_t(sizes.element_count()),
-                         out->dimensions()[1], x.dimensions()[1], group};
+template <class Weights>
+ffi::Error Multiply(const Weights& matrix, Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out,
+                    bool exact) {
   if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
   const int64_t expert_bytes = tiles.size_bytes() / matrix.experts;
   InWaves(matrix.data, expert_bytes, matrix.experts, sizes.typed_data(), x.dimensions()[0], [&](const Wave& wave) {
-    Matrix part = matrix;
+    Weights part = matrix;
     part.data += wave.first_expert * expert_bytes;
     part.experts = wave.experts;
     Linear(part, x.typed_data() + wave.first_row * matrix.inputs, wave.rows, sizes.typed_data() + wave.first_expert,
@@ -37,12 +37,45 @@ ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Fl
   return ffi::Error::Success();
 }
 
-ffi::Error EmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, int64_t encoding, int64_t group,
-                     int64_t outputs) {
-  const Matrix matrix = {BytesOf(tiles), Encoding(encoding), 1, outputs, out->dimensions()[1], group};
+template <class Weights>
+ffi::Error LookUpRows(const Weights& matrix, ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out) {
   if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
   Embed(matrix, ids.typed_data(), ids.element_count(), out->typed_data());
   return ffi::Error::Success();
+}
+
+ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out, int64_t encoding,
+                      int64_t group, bool exact) {
+  const Matrix matrix = {BytesOf(tiles), Encoding(encoding), int64_t(sizes.element_count()),
+                         out->dimensions()[1], x.dimensions()[1], group};
+  return Multiply(matrix, x, tiles, sizes, out, exact);
+}
+
+ffi::Error EmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, int64_t encoding, int64_t group,
+                     int64_t outputs) {
+  const Matrix matrix = {BytesOf(tiles), Encoding(encoding), 1, outputs, out->dimensions()[1], group};
+  return LookUpRows(matrix, tiles, ids, out);
+}
+
+// `form` holds the fields of an `AffineMatrix` from `bits` to `factors`, and then any table.
+AffineMatrix AffineOf(const ffi::AnyBuffer& tiles, int64_t experts, int64_t outputs, int64_t inputs,
+                      ffi::Span<const int32_t> form) {
+  constexpr size_t kFields = 7, kTableWords = 4;
+  if (form.size() != kFields && form.size() != kFields + kTableWords) return {};
+  const auto* table = form.size() > kFields ? reinterpret_cast<const uint8_t*>(&form[kFields]) : nullptr;
+  return {BytesOf(tiles), experts, outputs, inputs, form[0], form[1], form[2], form[3], Number(form[4]),
+          Number(form[5]), Number(form[6]), table};
+}
+
+ffi::Error AffineLinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out,
+                            ffi::Span<const int32_t> form, bool exact) {
+  const AffineMatrix matrix = AffineOf(tiles, sizes.element_count(), out->dimensions()[1], x.dimensions()[1], form);
+  return Multiply(matrix, x, tiles, sizes, out, exact);
+}
+
+ffi::Error AffineEmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, ffi::Span<const int32_t> form,
+                           int64_t outputs) {
+  return LookUpRows(AffineOf(tiles, 1, outputs, out->dimensions()[1], form), tiles, ids, out);
 }
 
 bool IsValid(const Batch& batch, int64_t pages) {
@@ -172,6 +205,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_linear, tomlm::LinearCall,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_embed, tomlm::EmbedCall,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
                                   .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<int64_t>("outputs"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_linear, tomlm::AffineLinearCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_embed, tomlm::AffineEmbedCall,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<ffi::Span<const int32_t>>("form").Attr<int64_t>("outputs"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()

@@ -1,7 +1,8 @@
 // How x86 multiplies integers: a lane takes the dot product of its own 32 bits of weights with 32 bits of inputs.
 //
 // A `Dots` type rounds inputs to at most `kLargest`, and `Pack` puts the inputs of each of a word's `kSteps` steps side
-// by side. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way.
+// by side. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way. `Add` takes its
+// inputs from memory, or from a register that several products share.
 #pragma once
 
 #include "simd.h"
@@ -9,6 +10,32 @@
 #ifdef __AVX2__
 
 namespace tomlm {
+
+template <class Combine>
+INLINE int32_t Across(__m256i lanes, const Combine& combine) {
+  lanes = combine(lanes, _mm256_permute2x128_si256(lanes, lanes, 1));
+  lanes = combine(lanes, _mm256_shuffle_epi32(lanes, 0b01001110));
+  return _mm256_cvtsi256_si32(combine(lanes, _mm256_shuffle_epi32(lanes, 0b10110001)));
+}
+
+// Rounds 32 inputs to integers of at most `largest`, and returns their scale.
+INLINE float RoundToIntegers(const float* x, int largest, __m256i (&codes)[4]) {
+  const auto larger = [](__m256i a, __m256i b) { return _mm256_max_epi32(a, b); };
+  __m256i tops = {};
+  // Compared as integers, a NaN is the largest, and so reaches the scale.
+  UNROLL for (int i = 0; i < 4; ++i) tops = larger(tops, Read<__m256i>(x + 8 * i) & _mm256_set1_epi32(0x7fffffff));
+  const int32_t top = Across(tops, larger);
+  const float peak = std::max(Read<float>(&top), 1e-30f), inverse = largest / peak;
+  UNROLL for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(Read<__m256>(x + 8 * i) * inverse);
+  return peak * (1.0f / largest);
+}
+
+INLINE int32_t SumOf(const __m256i* codes, int count) {
+  const auto add = [](__m256i a, __m256i b) { return _mm256_add_epi32(a, b); };
+  __m256i sums = {};
+  UNROLL for (int i = 0; i < count; ++i) sums = add(sums, codes[i]);
+  return Across(sums, add);
+}
 
 // Inputs of 16 bits are finer than bfloat16. Step `j` takes fields `j` and `j + kSteps`.
 template <int kFields>
@@ -30,7 +57,14 @@ struct ShortDots {
 #ifdef __AVX512F__
     asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(weights), "m"(inputs));
 #else
-    dots += Ints(_mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(inputs)));
+    Add(dots, weights, Ints{} + inputs);
+#endif
+  }
+  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
+#ifdef __AVX512F__
+    asm("vpdpwssd %2, %1, %0" : "+v"(dots) : "v"(weights), "v"(inputs));
+#else
+    dots += Ints(_mm256_madd_epi16(__m256i(weights), __m256i(inputs)));
     asm("" : "+x"(dots));  // Or GCC regroups the additions, and spills every product.
 #endif
   }
@@ -54,12 +88,16 @@ struct ByteDots {
   static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
     asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(weights), "m"(inputs));
   }
+  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(dots) : "v"(weights), "v"(inputs));
+  }
   static INLINE Ints Total(Ints dots, int32_t) { return dots; }
 #else
   // Until the total, each lane is two sums of 16 bits. A group's products fit: 16 * 15 * 127 < 32768.
   static INLINE Ints Start(int32_t) { return Ints{}; }
-  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
-    dots = Ints(Shorts(dots) + Shorts(_mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(inputs))));
+  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) { Add(dots, weights, Ints{} + inputs); }
+  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
+    dots = Ints(Shorts(dots) + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
     asm("" : "+x"(dots));
   }
   static INLINE Ints Total(Ints dots, int32_t offset) {

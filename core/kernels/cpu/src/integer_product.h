@@ -11,13 +11,6 @@ namespace tomlm {
 
 constexpr int kIntegerGroup = 32;
 
-template <class Combine>
-INLINE int32_t Across(__m256i lanes, const Combine& combine) {
-  lanes = combine(lanes, _mm256_permute2x128_si256(lanes, lanes, 1));
-  lanes = combine(lanes, _mm256_shuffle_epi32(lanes, 0b01001110));
-  return _mm256_cvtsi256_si32(combine(lanes, _mm256_shuffle_epi32(lanes, 0b10110001)));
-}
-
 // How a format meets its inputs. `Weights` gives those of one step, each raised by `kBias`.
 template <class Format>
 struct Arithmetic;
@@ -67,20 +60,10 @@ struct IntegerProduct {
   }
 
   static INLINE void StageGroup(const float* x, Input& staged) {
-    const auto larger = [](__m256i a, __m256i b) { return _mm256_max_epi32(a, b); };
-    const auto add = [](__m256i a, __m256i b) { return _mm256_add_epi32(a, b); };
-    __m256i tops = {}, sums = {}, codes[4];
-    // Compared as integers, a NaN is the largest, and so reaches the scale.
-    UNROLL for (int i = 0; i < 4; ++i) tops = larger(tops, Read<__m256i>(x + 8 * i) & _mm256_set1_epi32(0x7fffffff));
-    const int32_t top = Across(tops, larger);
-    const float peak = std::max(Read<float>(&top), 1e-30f), inverse = Math::kLargest / peak;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      codes[i] = _mm256_cvtps_epi32(Read<__m256>(x + 8 * i) * inverse);
-      sums = add(sums, codes[i]);
-    }
+    __m256i codes[4];
+    staged.scale = RoundToIntegers(x, Math::kLargest, codes);
     Math::Pack(codes, staged.steps[0]);
-    staged.offset = 0u - Math::kBias * static_cast<uint32_t>(Across(sums, add));
-    staged.scale = peak * (1.0f / Math::kLargest);
+    staged.offset = 0u - Math::kBias * static_cast<uint32_t>(SumOf(codes, 4));
   }
 
   template <int kRows, int kPanels>

@@ -1,4 +1,5 @@
 // Cuts a dense or grouped linear map into tasks for the workers, and each task into tiles for a product.
+#include "bands.h"
 #include "bfloat16_product.h"
 #include "float_product.h"
 #include "integer_product.h"
@@ -6,19 +7,6 @@
 
 namespace tomlm {
 namespace {
-
-// A core reads memory half as fast again from several places at once, so a task takes panels that lie far apart. The
-// next task continues each of those streams.
-constexpr int kStreams = 4;
-// Bytes fetched ahead of the arithmetic, over all the streams that a tile reads.
-constexpr int64_t kPrefetchBytes = 4096;
-// Staged inputs that a task multiplies by each of its panels. They should stay in the second-level cache.
-constexpr int64_t kBandBytes = 192 << 10;
-
-// Neighbouring rows that go to one expert.
-struct Band {
-  int64_t expert, first, rows;
-};
 
 // Writes a panel as if it were float32, with a line for each staged input.
 template <class Format>
@@ -90,13 +78,8 @@ void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* size
   const int64_t length = Product::StagedLength(layout);
   const int64_t stride = sizeof(Input) * kPanel == kLine ? (CeilDiv(length, kPanel) | 1) * kPanel : length;
 
-  std::vector<Band> bands;
-  const int64_t most = std::max<int64_t>(kBandBytes / (stride * sizeof(Input)) / 12, 2) * 12;
-  int64_t live = 0;
-  for (int64_t expert = 0; expert < matrix.experts; ++expert) {
-    const int64_t stop = live + std::clamp<int64_t>(sizes[expert], 0, rows - live);
-    for (; live < stop; live += bands.back().rows) bands.push_back({expert, live, std::min(most, stop - live)});
-  }
+  const std::vector<Band> bands = CutIntoBands(sizes, matrix.experts, rows, stride * sizeof(Input));
+  const int64_t live = RowsIn(bands);
   std::fill(out + live * matrix.outputs, out + rows * matrix.outputs, 0.0f);
 
   static thread_local Scratch<Input> staging;

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.core.formats.encodings import AFFINE
+from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.interface import Kernels
 
@@ -23,6 +25,11 @@ FORMATS = [
     ("fp8", 128, 130),
     ("fp8", 3, 20),
     ("fp8", 4096, 45),
+    pytest.param(*AFFINE["Q3_K"], 256, id="Q3_K"),
+    pytest.param(*AFFINE["NVFP4"], 80, id="NVFP4", marks=pytest.mark.full),
+    pytest.param(Affine(7, "bfloat16", offset="zero_point", ordered=True), 48, 77, id="ragged", marks=pytest.mark.full),
+    *(pytest.param(*form, 768, id=f"{name}-768", marks=pytest.mark.full) for name, form in AFFINE.items()),
+    pytest.param(*AFFINE["int7"], 5, id="short", marks=pytest.mark.full),
 ]
 
 
@@ -31,6 +38,8 @@ def draw_matrix(shape, format, group):
     random = np.random.RandomState(0)
     if not group:
         return Matrix.plain(random.standard_normal(shape).astype(jnp.dtype(format)))
+    if isinstance(format, Affine):
+        return Matrix.random(np.random.default_rng(0), shape, format, group, 0.1)
     like = Matrix.abstract(shape, "float32", format, group)
     codes = random.randint(0, 256, like.values.shape).astype(np.uint8)
     if format == "fp8":
@@ -54,12 +63,25 @@ def as_rounded(kernels, matrix, x):
         is_outlier = x**2 > 16 * np.mean(x**2, axis=1, keepdims=True)
         assert is_outlier.any()
         return as_bfloat16(x) + is_outlier * as_bfloat16(x - as_bfloat16(x))
-    integer = matrix.encoding in ("int8", "int4", "fp4") and matrix.group == 32
-    if not (integer and kernels.dtype == "bfloat16" and kernels.cpu_build != "portable"):
+    largest = largest_input(kernels, matrix)
+    if not (largest and kernels.dtype == "bfloat16" and kernels.cpu_build != "portable"):
         return x
+    if matrix.order is None:
+        return as_integers(x, largest)
+    orders = matrix.order[np.repeat(np.arange(len(SIZES)), SIZES)]
+    rounded = as_integers(np.take_along_axis(x[: len(orders)], orders, 1), largest)
+    return np.take_along_axis(rounded, orders.argsort(), 1)
+
+
+def largest_input(kernels, matrix):
+    if isinstance(matrix.encoding, Affine):
+        return 32767 if matrix.encoding.bits >= 7 or (matrix.encoding.table and kernels.cpu_build == "avx2") else 127
+    return matrix.group == 32 and {"int4": 127, "int8": 32767, "fp4": 32767}.get(matrix.encoding)
+
+
+def as_integers(x, largest):
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peaks = np.abs(groups).max(-1, keepdims=True)
-    largest = 127 if matrix.encoding == "int4" else 32767
     return (np.rint(groups * (largest / peaks)) * (peaks / largest)).reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -92,7 +114,7 @@ def test_embed_equals_its_twin_exactly(builds, format, group, inputs):
         np.testing.assert_array_equal(jax.jit(kernels.embed)(kernels.tile(matrix), ids), expected)
 
 
-@pytest.mark.parametrize(("format", "group"), [("bfloat16", 0), ("int4", 32), ("fp8", 16)])
+@pytest.mark.parametrize(("format", "group"), [("bfloat16", 0), ("int4", 32), ("fp8", 16), AFFINE["Q2_K"]], ids=str)
 def test_a_row_does_not_depend_on_its_neighbours_and_padding_stays_finite(builds, format, group):
     x, matrix = draw_inputs(16, 64), builds[0].tile(draw_matrix((130, 64), format, group))
     x[1, 40] = x[12:] = np.nan

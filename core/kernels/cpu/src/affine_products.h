@@ -1,0 +1,141 @@
+// The ways of multiplying one unit of an affine matrix by 32 inputs.
+//
+// `Stage` turns floats into an `Input`, and `Unpack` turns codes into the `Weights` of one vector of outputs. `Add`
+// multiplies some of each. Its arithmetic is the same for any number of rows, so a row never depends on its neighbours.
+#pragma once
+
+#include "affine_format.h"
+
+namespace tomlm {
+
+// Unpacks weights to float32 and rounds nothing.
+struct AffineFloats {
+  struct Input {
+    float values[kUnit];
+  };
+  struct Weights {
+    Floats values[kUnit];
+  };
+
+  static INLINE void Stage(const float* x, Input& staged) { std::copy_n(x, kUnit, staged.values); }
+
+  template <class Format, int kHalves>
+  static INLINE void Unpack(const uint8_t* unit, const uint8_t* table, const Group (&groups)[kHalves], Weights& to) {
+    UNROLL for (int step = 0; step < kUnitSteps; ++step) {
+      const Words values = Format::Step(unit, step, table);
+      const Group& group = groups[step * kHalves / kUnitSteps];
+      UNROLL for (int byte = 0; byte < 4; ++byte) {
+        to.values[InputOf(step, byte)] = (ToFloats(Ints(values >> 8 * byte & 255)) - group.zero) * group.scale + group.offset;
+      }
+    }
+  }
+
+  template <int kRows, int kVectors>
+  static INLINE void Add(Floats (&sums)[kRows][kVectors], const Input* const (&x)[kRows], const Weights* weights) {
+    Floats dots[kRows][kVectors] = {};
+    _Pragma("GCC unroll 4") for (int i = 0; i < kUnit; ++i) {
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats input = Splat(x[row]->values[i]);
+        UNROLL for (int v = 0; v < kVectors; ++v) MultiplyAdd(dots[row][v], input, weights[v].values[i]);
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += dots[row][v];
+    }
+  }
+};
+
+#ifdef __AVX2__
+
+// Inputs of 8 bits. Without AVX-512, only `kRun` steps can be summed before 16 bits would overflow.
+template <int kRun>
+struct ByteSteps : ByteDots {
+  static constexpr int kWordsPerStep = 1, kStepsPerRun = kRun;
+  static INLINE Shorts Share(Words values, int) { return Shorts(values); }
+  static constexpr int InputWord(int step, int) { return step; }
+};
+
+// Inputs of 16 bits. A step's even and odd bytes are multiplied in turn.
+struct ShortSteps : ShortDots<8> {
+  static constexpr int kWordsPerStep = 2, kStepsPerRun = kUnitSteps;
+  static INLINE Shorts Share(Words values, int word) { return Shorts(values >> 8 * word & 0x00ff00ff); }
+  static constexpr int InputWord(int step, int word) { return step / 2 * 4 + step % 2 + 2 * word; }
+};
+
+// Codes of 7 and 8 bits deserve finer inputs. AVX2's product of bytes would also saturate on a table's values.
+template <class Format>
+using StepsFor = std::conditional_t<
+    (kRoomy ? Format::kBits : Format::kValueBits) >= 7, ShortSteps,
+    ByteSteps<kRoomy ? kUnitSteps : Format::kValueBits == 6 ? 2 : 4>>;
+
+// Rounds each unit's inputs under one scale. Zeros and offsets then meet the sum of a group's inputs.
+template <class Steps, int kHalves>
+struct AffineIntegers {
+  struct Input {
+    int32_t words[kUnitSteps * Steps::kWordsPerStep];
+    float scale, totals[kHalves];
+  };
+  struct Weights {
+    Words values[kUnitSteps];
+    Floats scales[kHalves], offsets[kHalves];
+  };
+
+  static INLINE void Stage(const float* x, Input& staged) {
+    __m256i codes[4];
+    staged.scale = RoundToIntegers(x, Steps::kLargest, codes);
+    Steps::Pack(codes, staged.words);
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      staged.totals[half] = staged.scale * SumOf(codes + 2 * half, 4 / kHalves);
+    }
+  }
+
+  template <class Format>
+  static INLINE void Unpack(const uint8_t* unit, const uint8_t* table, const Group (&groups)[kHalves], Weights& to) {
+    UNROLL for (int step = 0; step < kUnitSteps; ++step) to.values[step] = Format::Step(unit, step, table);
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      to.scales[half] = groups[half].scale;
+      to.offsets[half] = groups[half].offset;
+      MultiplyAdd(to.offsets[half], -groups[half].zero, groups[half].scale);
+    }
+  }
+
+  template <int kRows, int kVectors>
+  static INLINE void Add(Floats (&sums)[kRows][kVectors], const Input* const (&x)[kRows], const Weights* weights) {
+    constexpr int kSteps = kUnitSteps / kHalves, kRun = std::min(kSteps, Steps::kStepsPerRun);
+    UNROLL for (int half = 0; half < kHalves; ++half) {
+      Ints dots[kRows][kVectors] = {};
+      UNROLL for (int first = half * kSteps; first < (half + 1) * kSteps; first += kRun) {
+        AddRun<kRun>(dots, x, weights, first);
+      }
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          MultiplyAdd(sums[row][v], ToFloats(dots[row][v]), weights[v].scales[half] * x[row]->scale);
+          MultiplyAdd(sums[row][v], weights[v].offsets[half], Splat(x[row]->totals[half]));
+        }
+      }
+    }
+  }
+
+  template <int kRun, int kRows, int kVectors>
+  static INLINE void AddRun(Ints (&dots)[kRows][kVectors], const Input* const (&x)[kRows], const Weights* weights,
+                            int first) {
+    Ints run[kRows][kVectors] = {};
+    UNROLL for (int step = first; step < first + kRun; ++step) {
+      UNROLL for (int word = 0; word < Steps::kWordsPerStep; ++word) {
+        Shorts values[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) values[v] = Steps::Share(weights[v].values[step], word);
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const Ints inputs = Ints{} + x[row]->words[Steps::InputWord(step, word)];
+          UNROLL for (int v = 0; v < kVectors; ++v) Steps::Add(run[row][v], values[v], inputs);
+        }
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] += Steps::Total(run[row][v], 0);
+    }
+  }
+};
+
+#endif  // __AVX2__
+
+}  // namespace tomlm
