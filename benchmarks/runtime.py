@@ -1,4 +1,4 @@
-"""What the runtime adds to a model's speed: batching, prefix reuse, the host's share of a step, and drafting.
+"""What the runtime adds to a model's speed: batching, fairness, prefix reuse, KV offload and drafting.
 
 Each case prints one JSON object. Rivals take turns within one process.
 """
@@ -7,14 +7,18 @@ import argparse
 import json
 import random
 import statistics
+import tempfile
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import tomlm
 from tomlm.frontend import Frontend
-from tomlm.options import LoadOptions
+from tomlm.options import LoadOptions, RequestOptions
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+GOLDENS = Path(__file__).resolve().parents[1] / "tests/goldens"
 CODE = '''def summarise_orders(orders, tax_rate):
     """Return the number of paid orders and their total, with tax."""
     count = 0
@@ -80,6 +84,71 @@ def batching(arguments: argparse.Namespace) -> dict[str, Figures]:
         }
 
 
+def fairness(arguments: argparse.Namespace) -> dict[str, Figures]:
+    """Seconds for a 2-token completion that arrives at a random time during a heavy request, and for that request."""
+
+    def beside(prompt_tokens: int, **options: Any) -> Figures:
+        heavy = model.submit(
+            model.prepare(random_ids(prompt_tokens), RequestOptions.parse(ignore_eos=True, **options))
+        ).future
+        seconds = []
+        while not heavy.done():
+            time.sleep(random.uniform(0.2, 0.6))
+            (short,) = tomlm.Model(model).generate([random_ids(5)], max_new_tokens=2, ignore_eos=True)
+            seconds.append(short.timings.total_seconds)
+        other = max(completion.timings.total_seconds for completion in heavy.result())
+        return {
+            "median": statistics.median(seconds),
+            "worst": max(seconds),
+            "other": other,
+            "worst_share": max(seconds) / other,
+        }
+
+    with load(SMALL, quantize=arguments.quantize) as model:
+        model.engine.warm_up()
+        return {
+            "5,000-token prompt": medians(lambda: beside(5000, max_new_tokens=1), arguments.repeats),
+            "n=32": medians(lambda: beside(8, n=32, max_new_tokens=100), arguments.repeats),
+        }
+
+
+def chats(arguments: argparse.Namespace) -> dict[str, Figures]:
+    """The share of each prompt that is reused when twenty 2,000-token chats take turns, on the goldens' tiny shapes."""
+
+    def reuse(name: str) -> Figures:
+        config = json.loads((GOLDENS / f"{name}.json").read_text())["config"] | {"max_position_embeddings": 4096}
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            model = tomlm.load(folder, random_weights=True, kv_memory="256MiB")
+        tokens, shares = range(config["vocab_size"]), []
+        histories = [random.choices(tokens, k=2000) for _ in range(20)]
+        with model:
+            for history in histories * 3:
+                (reply,) = model.generate([history], max_new_tokens=150, ignore_eos=True)
+                shares.append(reply.timings.cached_tokens / len(history))
+                history += reply.token_ids + random.choices(tokens, k=20)
+        return {"least": round(min(shares[20:]), 4), "mean": round(statistics.mean(shares[20:]), 4)}
+
+    return {name: reuse(name) for name in ("llama", "gemma3_text", "qwen3_next")}
+
+
+def restart(arguments: argparse.Namespace) -> Figures:
+    """Seconds to the first token after a 4,000-token prefix and a new question, for two models that share a folder."""
+
+    def measure() -> Figures:
+        document = random_ids(4000)
+        cold, stored = (
+            tomlm.Model(model).generate([document + random_ids(20)], max_new_tokens=1)[0].timings.first_token_seconds
+            for model in (writer, reader)
+        )
+        return {"cold": cold, "stored": stored, "ratio": cold / stored}
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"quantize": arguments.quantize, "kv_offload": "1GiB", "kv_offload_dir": folder}
+        with load(SMALL, **options) as writer, load(SMALL, **options) as reader:
+            return medians(measure, arguments.repeats)
+
+
 def pool(arguments: argparse.Namespace) -> Figures:
     with load(SMALL, kv_memory="16MiB") as small, load(SMALL, kv_memory="4GiB") as large:
         models = {"16MiB": small, "4GiB": large}
@@ -138,7 +207,8 @@ def drafting(arguments: argparse.Namespace) -> dict[str, Figures]:
 
 
 def main() -> None:
-    cases = {"batching": batching, "pool": pool, "prefix": prefix, "ngram": drafting, "draft-model": drafting}
+    cases = {case.__name__: case for case in (batching, fairness, chats, restart, pool, prefix)}
+    cases |= {"ngram": drafting, "draft-model": drafting}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--quantize", choices=("int8", "int4"))
