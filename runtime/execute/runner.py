@@ -176,10 +176,13 @@ class ModelRunner:
         self._use_adapters(self._placement.adapters())
 
     def _start_programs(self) -> None:
-        """Begin again with no program compiled."""
+        """Begin again with no step compiled."""
         self._programs = Executables(
             self.compiled, self._placement, self.pages, self._vocab, self._progress, self._offloads
         )
+        if self._offloads:  # The last spills may be made while the interpreter exits, when JAX can no longer trace.
+            for key in itertools.product(("spill", "fill"), range(len(self.pages))):
+                self._programs[key]
         self._graph_mode = graphs.graph_mode(self._placement.kernels)
 
     def _use_adapters(self, adapters: Adapters) -> None:
