@@ -132,10 +132,6 @@ class LeadingRunner(ModelRunner):
         self._followers.send("load_tower", pages)
         super().load_tower(pages)
 
-    def load_tower(self, pages: tuple[int, ...]) -> None:
-        self._followers.send("load_tower", pages)
-        super().load_tower(pages)
-
     def can_retry(self, error: Exception) -> bool:
         """Every host meets a fault that a safer program would avoid. Any other leaves them out of step for good."""
         if super().can_retry(error):
@@ -168,8 +164,8 @@ def follow(leader: Connection, runner: ModelRunner, with_adapter_slots: Callable
                 case "read":
                     which, top = arguments
                     runner.read(launched[which], top)
-                case "warm_up" | "load_tower":
-                    getattr(runner, method)(*arguments)
+                case "warm_up":
+                    runner.warm_up(*arguments)
                 case "replace_functions":
                     runner.replace_functions(with_adapter_slots(*arguments))
                 case "load_tower":

@@ -12,9 +12,8 @@ from tests.serve.http.process import KEY, Server, wait_for
 from tests.serve.protocol.scripted import scripted
 from tests.support_text import tiny_text_checkpoint
 from tomlm.core.errors import TomlmError
-from tomlm.serve.batches import files, store
+from tomlm.serve.batches import files, store, worker
 from tomlm.serve.batches.folder import MARKER, claim_data_folder
-from tomlm.serve.batches.worker import BatchWorker
 
 URL = "/v1/completions"
 
@@ -51,8 +50,8 @@ def batch_server(folder, service=None, model="m"):
     service = service or scripted_service()
     with (
         claim_data_folder(folder),
-        BatchWorker(store.BatchStore(folder), service, {"model": model}) as worker,
-        serving(service, KEY, batches=worker) as url,
+        worker.BatchWorker(store.BatchStore(folder), service, {"model": model}) as batches,
+        serving(service, KEY, batches=batches) as url,
         openai.DefaultHttpxClient(trust_env=False) as direct,
     ):
         yield openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, http_client=direct)
@@ -118,6 +117,17 @@ def test_a_restart_resumes_a_batch_only_with_the_same_model(tmp_path, model, sta
         done = ended(client, batch)
         assert (done.status, "different model" in str(done.errors)) == (status, model != "m")
         assert [each["custom_id"] for each in records(client, done.output_file_id)] == list("01234"[:results])
+
+
+def test_a_fault_of_the_engine_fails_a_batch_and_not_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "RETRY_SECONDS", 0)
+    service = scripted_service()
+    service.frontend.engine.error = RuntimeError("secret")
+    with batch_server(tmp_path, service) as client:
+        (fault,) = ended(client, start(client, [request(0)])).errors.data
+        assert (fault.code, "secret" in fault.message) == ("server_error", False)
+        service.frontend.engine.error = None
+        assert ended(client, start(client, [request(0)])).request_counts.completed == 1
 
 
 def test_limits_and_unfit_files(tmp_path, monkeypatch):

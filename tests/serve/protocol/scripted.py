@@ -27,7 +27,7 @@ class ScriptedEngine:
     together = contextlib.nullcontext
 
     def __init__(self, size):
-        self.manifest = types.SimpleNamespace(stop_ids=(EOS,), vocab_size=size, programs={})
+        self.manifest = types.SimpleNamespace(stop_ids=(EOS,), vocab_size=size, pooler=None, programs={})
         self.script, self.error, self.request, self._pending = None, None, None, []
         self.by_token = False
         self.cancelled = 0

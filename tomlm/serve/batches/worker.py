@@ -1,5 +1,6 @@
 """Runs a server's batches on the job runner, oldest first, as background work."""
 
+import collections
 import functools
 import logging
 import threading
@@ -35,6 +36,8 @@ class BatchWorker:
         """The batches that some thread is running or ending."""
         self._in_flight: dict[Future[Json], str] = {}
         """Each request that has not finished, with its batch's id."""
+        self._setbacks = collections.Counter[str]()
+        """How often each batch could not be ended. Such a one goes last, so that it blocks no other."""
         self._is_stopping = False
         self._thread = threading.Thread(target=self._work, name="tomlm-batches", daemon=True)
 
@@ -80,13 +83,14 @@ class BatchWorker:
                     self.store.end(batch.id, fault)
             except Exception:
                 logger.exception("The results of %s could not be stored. It will be tried again.", batch.id)
+                self._setbacks[batch.id] += 1
                 self._pause()
             self._release(batch.id)
 
     def _claim_next(self) -> StoredBatch | None:
         with self._changed:
             while not self._is_stopping:
-                for batch in self.store.unfinished():
+                for batch in sorted(self.store.unfinished(), key=lambda batch: self._setbacks[batch.id]):
                     if batch.id not in self._claimed:
                         self._claimed.add(batch.id)
                         return batch
@@ -104,19 +108,19 @@ class BatchWorker:
             try:
                 self._run(batch)
                 return None
-            except CancelledError:
-                return None
             except ChangedJobError as error:
                 message = f"The server was restarted with a different {error.changed}. Send the other requests again."
                 return BatchFault(code="model_changed", message=message)
             except Exception:
+                if not self._is_wanted(batch):
+                    return None
                 logger.exception("%s was interrupted by a fault.", batch.id)
                 self._pause()
         return BatchFault(code="server_error", message="The batch failed inside the server. The log has the cause.")
 
     def _run(self, batch: StoredBatch) -> None:
         def require_wanted() -> None:
-            if self._is_stopping or self.store.batches[batch.id].status == "cancelling":
+            if not self._is_wanted(batch):
                 raise CancelledError
 
         def answer(url: str, body: Json) -> Future[Json]:
@@ -125,11 +129,8 @@ class BatchWorker:
             response = self._service.answer(url, body, is_background=True)
             self._in_flight[response] = batch.id
             response.add_done_callback(self._in_flight.pop)
-            try:
-                require_wanted()  # This comes last, so that no cancellation can miss the request.
-            except CancelledError:
+            if not self._is_wanted(batch):  # This comes last, so that no cancellation can miss the request.
                 response.cancel()
-                raise
             return response
 
         def note(tally: Tally) -> None:
@@ -140,6 +141,9 @@ class BatchWorker:
         window = window_for(self._service.frontend.manifest)
         with open_job(self.store.input_path(batch), self.store.journal_path(batch)) as job:
             job.run(self._identity, functools.partial(answer_lines, answer=answer, window=window), note)
+
+    def _is_wanted(self, batch: StoredBatch) -> bool:
+        return not self._is_stopping and self.store.batches[batch.id].status != "cancelling"
 
     def _pause(self) -> None:
         with self._changed:

@@ -32,7 +32,8 @@ def write_sheet(path: Path, job: Job, fields: Sequence[str], key: str) -> None:
         header, columns, delimiter = source.header, source.columns, ";" if source.delimiter == ";" else ","
     added = [name for field in fields for name in (field, f"{field}_margin")]
     header = [*header, *distinct([*columns, *added, "error"])[len(columns) :]]
-    rows = itertools.chain([[carried(name) for name in header]], _rows(job, columns, fields))
+    first_row: list[Cell] = [carried(name) for name in header]
+    rows = itertools.chain([first_row], _rows(job, columns, fields))
     chunks = csv_bytes(rows, "\t" if path.suffix.lower() == ".tsv" else delimiter)
     if not path.exists():
         with replacing(path) as file:
