@@ -47,6 +47,7 @@ def host_flags(command: Command) -> Command:
             raise TomlmError("A draft model cannot run on several hosts. Use --draft ngram, or none.")
         from tomlm.loading.hosts import join
         from tomlm.loading.models import load_model
+        from tomlm.runtime.engine import Engine
         from tomlm.runtime.execute.hosts import Followers
 
         # Gloo greets its peers on the process's standard output, which is kept for results.
@@ -58,6 +59,7 @@ def host_flags(command: Command) -> Command:
                 _lead(others, functools.partial(command, **arguments))
             else:
                 loaded = load_model(arguments["model"], arguments["load_options"], Progress())
+                assert isinstance(loaded.engine, Engine) and loaded.adapters, "a model that pools refuses several hosts"
                 loaded.engine.follow(others, loaded.adapters.with_slots)
         except Exception:
             # At exit JAX would wait five minutes for the other hosts, which are waiting for this one.

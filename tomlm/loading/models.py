@@ -20,6 +20,7 @@ from tomlm.runtime.engine import Engine
 from tomlm.runtime.engine.offload import KVOffload
 from tomlm.runtime.execute.memory import size_pools
 from tomlm.runtime.execute.placement import Progress
+from tomlm.runtime.pooling import PoolingEngine
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.text.assets import TextAssets
 
@@ -31,9 +32,10 @@ class LoadedModel:
     """All that a frontend needs in order to take requests."""
 
     name: str
-    engine: Engine
+    engine: Engine | PoolingEngine
     text: TextAssets
-    adapters: AdapterLoader
+    adapters: AdapterLoader | None
+    """None for a model that embeds or scores."""
 
 
 def load_model(model: Any, options: LoadOptions, progress: Progress | None = None) -> LoadedModel:
@@ -45,6 +47,10 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
     kv_offload = _kv_offload(options)
     keep_compiled_programs()
     opened, text = _open_with_text(model, options)
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
+    if opened.compiled.manifest.pooler is not None:
+        _refuse_generation_options(name, options)
+        return LoadedModel(name, PoolingEngine(opened.compiled, progress), text, None)
     draft = _open_draft(options)
 
     models = [opened, draft] if draft else [opened]
@@ -61,7 +67,6 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
         drafter=drafter,
         progress=progress,
     )
-    name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
     return LoadedModel(name, engine, text, AdapterLoader(engine, opened))
 
 
@@ -107,6 +112,11 @@ def _kv_offload(options: LoadOptions) -> KVOffload | None:
     return KVOffload(options.kv_offload, folder and Path(os.path.expanduser(folder)))  # noqa: PTH111 - It never raises.
 
 
+def _refuse_generation_options(name: str, options: LoadOptions) -> None:
+    if given := [option for option in options.given() if option.startswith(("draft", "kv_"))]:
+        raise TomlmError(f"{name} embeds or scores, so it has no KV cache and drafts nothing. Leave out {given[0]}.")
+
+
 def _open_draft(options: LoadOptions) -> OpenedModel | None:
     """The draft model, if the options name one."""
     if options.draft is None or options.draft == "ngram":
@@ -138,6 +148,8 @@ def _check_can_run(target: str) -> None:
 
 def _pages_to_export(manifest: Manifest, target: str | None, kv_memory: int | None) -> tuple[int, ...] | None:
     """The pool to export for, or None for any. GPU kernels take no symbolic sizes, and nor does `shard_map`."""
+    if not manifest.cache_groups:
+        return ()
     if manifest.kernels.platform == "cpu" and manifest.devices == 1:
         return None
     free = driver.usable_bytes(targets.TARGETS[target].memory_bytes) if target else None

@@ -26,7 +26,7 @@ from tomlm.text.implied import IMPLIED_FILE
 
 logger = logging.getLogger(__name__)
 
-_OPTIONS_THAT_CHOOSE_WEIGHTS = ("spec", "random_weights")
+_OPTIONS_THAT_CHOOSE_WEIGHTS = ("spec", "task", "random_weights")
 
 
 @dataclasses.dataclass(frozen=True)

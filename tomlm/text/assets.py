@@ -10,6 +10,7 @@ import tokenizers
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import foreign_tokenizer, member, read_json, read_text
+from tomlm.text import wordpiece
 from tomlm.text.conversion import convert
 from tomlm.text.defaults import GenerationDefaults
 from tomlm.text.implied import IMPLIED_FILE, ImpliedSettings, TokenizerClass
@@ -31,7 +32,7 @@ TEXT_FILES = (
     "chat_template.json",
     TOOL_TEMPLATE,
 )
-VOCABULARY_FILES = ("vocab.json", "merges.txt", "added_tokens.json")
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "vocab.txt")
 """Read only where there is no tokenizer.json."""
 CONVERT = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers writes one"
 
@@ -130,6 +131,7 @@ def _vocabulary_file(folder: Path, files: dict[str, Path]) -> Path | None:
     path = files.get("tokenizer.json")
     if not path and "merges.txt" in files:
         path = files.get("vocab.json")
+    path = path or files.get("vocab.txt")
     path = path or foreign_tokenizer(folder)
     if not path and "vocab.json" in files:
         logger.warning("%s has vocab.json but no tokenizer.json, so it runs on ids alone. %s.", folder, CONVERT)
@@ -145,6 +147,9 @@ def _read_tokenizer(
         whole = path.name == "tokenizer.json"
         if whole:
             backend = _load(read_json(path), config, kind)
+        elif path.name == "vocab.txt":
+            config = wordpiece.SPECIAL_TOKENS | {key: value for key, value in config.items() if value is not None}
+            backend = wordpiece.assemble(path, config, _named_tokens(config))
         elif path.name == "vocab.json":
             backend = _assemble(files, config)
         else:
@@ -165,6 +170,7 @@ def _read_tokenizer(
 
 def _load(file: dict[str, Any], config: dict[str, Any], kind: TokenizerClass) -> tokenizers.Tokenizer:
     apply_overrides(file, config, kind, _named_tokens(kind.tokens | config).values())
+    wordpiece.apply_settings(file, config)
     return tokenizers.Tokenizer.from_str(json.dumps(file))
 
 
