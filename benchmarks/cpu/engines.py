@@ -1,11 +1,12 @@
 """Each engine behind one method, `rate(workload)`: tokens a second, on random token ids."""
 
 import dataclasses
+import functools
 import time
 from pathlib import Path
 from typing import Any
 
-import llama_cpp as lc
+import lazy_loader
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +14,8 @@ import tomlm
 from tomlm.core.kernels.cpu.cores import thread_count
 from tomlm.frontend import Frontend
 from tomlm.options import LoadOptions
+
+lc = lazy_loader.load("llama_cpp")  # Only the comparisons with llama.cpp need it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,7 @@ class LlamaCpp:
     """Bare `llama_decode` calls, with no sampling. It has two kinds of attention, and gets whichever is faster."""
 
     def __init__(self, file: Path) -> None:
+        lc.llama_log_set(_silent_log(), None)
         self._model = lc.llama_model_load_from_file(bytes(file), lc.llama_model_default_params())
         self.weight_bytes = lc.llama_model_size(self._model)
         self._batch = lc.llama_batch_init(8192, 0, 1)
@@ -150,9 +154,7 @@ class Transformers:
         del self._model
 
 
-@lc.llama_log_callback
-def _silence(level: int, text: bytes, user: object) -> None:
-    pass
-
-
-lc.llama_log_set(_silence, None)
+@functools.cache
+def _silent_log() -> Any:
+    """llama.cpp keeps only a pointer to its log's callback, so the cache keeps this alive."""
+    return lc.llama_log_callback(lambda level, text, user: None)

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import llama_cpp
+import lazy_loader
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import safe_open
 
-KINDS = {"int8": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "int4": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
+llama_cpp = lazy_loader.load("llama_cpp")  # Writing BF16 does not need it.
+KINDS = {"int8": gguf.LlamaFileType.MOSTLY_Q8_0, "int4": gguf.LlamaFileType.MOSTLY_Q4_0}
 
 
 def gguf_file(checkpoint: Path, format: str, folder: Path) -> Path:
@@ -54,11 +55,13 @@ def _write(checkpoint: Path, path: Path) -> None:
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, file: Path) -> None:
-    """It is only ever fed ids, but llama-server streams text."""
-    model = json.loads(file.read_text())["model"]
+    tokenizer = json.loads(file.read_text())
+    ids, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_list(sorted(ids, key=ids.get))
+    kinds = gguf.TokenType
+    writer.add_token_types([kinds.CONTROL if id in special else kinds.NORMAL for id in range(len(ids))])
     gguf.SpecialVocab(file.parent, load_merges=True).add_to_gguf(writer, quiet=True)
 
 

@@ -48,7 +48,7 @@ def compare(
         racers = {name: engines[name] for name in engines if (name, workload) != ("transformers", "decode_4096")}
         if workload == "decode":
             racers["memory"] = Memory(work)
-        results[workload] = _race(racers, WORKLOADS[workload], rounds)
+        results[workload] = race(racers, WORKLOADS[workload], rounds)
     for engine in engines.values():
         engine.close()
     return results
@@ -63,10 +63,10 @@ def mixture(rounds: int, work: Path) -> dict[str, Any]:
         expert_bytes = 3 * MOE["hidden_size"] * MOE["moe_intermediate_size"] * 2
         idle = MOE["num_hidden_layers"] * (MOE["num_experts"] - MOE["num_experts_per_tok"]) * expert_bytes
         sizes = {"weight_bytes": engine.weight_bytes, "active_bytes": engine.weight_bytes - idle}
-        return sizes | _race({"tomlm": engine, "memory": Memory(work)}, WORKLOADS["decode"], rounds)
+        return sizes | race({"tomlm": engine, "memory": Memory(work)}, WORKLOADS["decode"], rounds)
 
 
-def _race(engines: dict[str, Any], workload: Workload, rounds: int) -> dict[str, Any]:
+def race(engines: dict[str, Any], workload: Workload, rounds: int) -> dict[str, Any]:
     rates: dict[str, list[float]] = {name: [] for name in engines}
     # Decode runs are short and vary most. The first round is a warm-up.
     for _ in range(1 + rounds * (2 if workload.sequences == 1 and workload.steps else 1)):
