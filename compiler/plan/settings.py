@@ -48,7 +48,7 @@ class ModelSettings(Node):
     enter: str | None = None
     """A block that turns the embedding into the first layer's input, which may have more axes than `hidden`."""
     leave: str | None = None
-    """A block that turns the last layer's output into the head's input. With one, there is by default no `final_norm`."""
+    """A block from the last layer's output to the head's input. With one, there is by default no `final_norm`."""
     logits: str | None = None
     """A block that is applied to the logits, last of all. They have the axis `vocab`."""
     final_norm: NormSlot = NORMED

@@ -85,12 +85,12 @@ def _read(argument: Argument, annotation: Any, function: str, key: str) -> Any:
     if isinstance(value, Term):
         raise ExpressionError(f"{function}: '{key}' must be a constant, but is a tensor with axes {show(value.axes)}.")
     try:
-        return _adapter(annotation).validate_python(value)
+        return _validator(annotation)(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].replace("Input should be", "expected")
         raise ExpressionError(f"{function}: '{key}' is {value!r}: {reason}.") from None
 
 
 @functools.cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
+def _validator(annotation: Any) -> Callable[[Any], Any]:
+    return TypeAdapter(annotation).validate_python

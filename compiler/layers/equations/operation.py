@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -159,7 +159,7 @@ class Fusable(Operation):
         raise NotImplementedError
 
     @classmethod
-    def fused(cls, members: Sequence[Self]) -> Self:
+    def fused(cls, members: Sequence[Any]) -> "Fusable":
         """The one operation for these. Its operands are all of theirs, in order."""
         raise NotImplementedError
 

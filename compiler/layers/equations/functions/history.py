@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -99,7 +99,7 @@ class Convolution(Fusable):
         return operands_key or operand, self.lags, self.bias
 
     @classmethod
-    def fused(cls, members: Sequence[Self]) -> Self:
+    def fused(cls, members: Sequence["Convolution"]) -> "Convolution":
         return members[0].model_copy(update={"outputs": tuple(each for member in members for each in member.outputs)})
 
     def _parts(self, site: OperationSite) -> tuple[Part, ...]:

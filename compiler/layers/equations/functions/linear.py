@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -51,7 +51,7 @@ class Projection(Fusable):
         return operand, self.over, self.bias, self.exact
 
     @classmethod
-    def fused(cls, members: Sequence[Self]) -> Self:
+    def fused(cls, members: Sequence["Projection"]) -> "Projection":
         return members[0].model_copy(update={"outputs": tuple(each for member in members for each in member.outputs)})
 
     def _cuts(self, site: OperationSite) -> tuple[Axis | None, list[Axis | None]]:
