@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from tomlm.compiler.layers.layer import Layer
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.plan.layer import KvLayout
 from tomlm.core.contract.manifest import CacheGroup, PageArray
+from tomlm.core.errors import TomlmError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,10 @@ class _GroupKey(NamedTuple):
     window: int | None = None
 
 
+_Made = dict[tuple[int, str], list[tuple[CacheNeed, CachePlace]]]
+"""The caches that each layer fills itself, by their labels."""
+
+
 def lay_out(
     layers: Sequence[Layer], devices: Devices, forced: KvLayout | None, max_context: int, max_step_tokens: int
 ) -> CacheLayout:
@@ -48,14 +54,19 @@ def lay_out(
         return CachePlace(list(members).index(key), slice(start, len(arrays)))
 
     places: list[dict[str, tuple[CachePlace, ...]]] = []
-    for layer in layers:
+    made: _Made = defaultdict(list)
+    for index, layer in enumerate(layers):
         here = {}
-        for name in layer.branches:
-            lender = layer.plan.branches[name].cache_from
-            if lender is None:
-                here[name] = tuple(place(need) for need in layer.branches[name].cache_needs(devices))
-            else:
+        for name, branch in layer.branches.items():
+            if (lender := layer.plan.branches[name].cache_from) is not None:
                 here[name] = places[lender][name]
+                continue
+            needs = branch.cache_needs(devices)
+            borrowed = _borrow(needs, made, index)
+            here[name] = tuple(borrowed[at] if at in borrowed else place(need) for at, need in enumerate(needs))
+            for need, where in zip(needs, here[name], strict=True):
+                if need.lender is None:
+                    made[index, need.label].append((need, where))
         places.append(here)
 
     groups = []
@@ -68,6 +79,24 @@ def lay_out(
             CacheGroup(layout=layout, page_size=page_size, table_width=width, window=window, arrays=tuple(arrays))
         )
     return CacheLayout(tuple(groups), tuple(places))
+
+
+def _borrow(needs: Sequence[CacheNeed], made: _Made, layer: int) -> dict[int, CachePlace]:
+    """The places of those needs that an earlier layer's caches meet."""
+    wanted: dict[tuple[int, str], list[int]] = defaultdict(list)
+    for at, need in enumerate(needs):
+        if need.lender is not None:
+            wanted[need.lender, need.label].append(at)
+    places = {}
+    for (lender, label), own in wanted.items():
+        offered = made.get((lender, label), []) if lender < layer else []
+        if [(need.pages, need.window) for need, _ in offered] != [(needs[at].pages, needs[at].window) for at in own]:
+            raise TomlmError(
+                f"Layer {layer} reads the cache of {label} from layer {lender}, which must come earlier, and fill one "
+                "of its own in the same equation, with the same axes, window and kind of attention. Correct kv_from."
+            )
+        places |= {at: place for at, (_, place) in zip(own, offered, strict=True)}
+    return places
 
 
 def _group_key(need: CacheNeed, forced: KvLayout | None) -> _GroupKey:

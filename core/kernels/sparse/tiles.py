@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from tomlm.core.kernels.operands import Batch
+from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.xla.blocks import Carry, for_each_block, set_rows
 
 
@@ -26,6 +27,10 @@ class PairTiling:
 
 HOST_TILING = PairTiling(shared_rows=64, separate_rows=1, scored_keys=2048, read_keys=256)
 GPU_TILING = PairTiling(shared_rows=256, separate_rows=64, scored_keys=4096, read_keys=1024)
+
+
+def tiling_for(platform: str) -> PairTiling:
+    return HOST_TILING if profile_of(platform).is_host else GPU_TILING
 
 
 class QueryBlock(NamedTuple):

@@ -1,33 +1,46 @@
-"""Softmax attention over the cached keys and values of earlier tokens."""
+"""Softmax attention over the cached keys and values of earlier tokens.
+
+The plain kind goes to the tuned attention kernels. The rest goes to `core/kernels/sparse`, in pages of its own format.
+"""
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.functions.axes import Join
-from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run
+from tomlm.compiler.layers.equations.functions.keys import Every, LayerNumber, pair_function, tokens_for_a_key
+from tomlm.compiler.layers.equations.functions.stored import new_rows, page_shapes, paged_rows, to_be_stored
+from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Pick, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint, show
 from tomlm.compiler.plan.base import Positive, Size
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape
+from tomlm.core.kernels.sparse.attention import PagedAttention
+from tomlm.core.kernels.sparse.pages import RowFormat
+from tomlm.core.kernels.sparse.tiles import tiling_for
 
 WindowType = Literal["sliding", "chunked"]
+VALUES, LOGSUM = Pick(result=0), Pick(result=1)
 
 
 class Attend(Operation):
-    """Its operands are the queries, the keys, the values unless the cache is latent, and any sinks."""
+    """Its results are the weighted values, and the log of the softmax's denominator."""
 
     is_local: ClassVar[bool] = False
+    closes: ClassVar[str | None] = "keys"
     keeps_cache: ClassVar[bool] = True
     shards_itself: ClassVar[bool] = True
     also_reads: ClassVar[tuple[str, ...]] = ("kv",)
 
     label: str
+    given: tuple[Literal["q", "k", "v", "sinks", "bias", "keys"], ...]
+    """What each operand is. A latent cache has no `v`, and one that an earlier layer fills has no `k` either."""
     heads: Axes
     """The queries' heads, in an order in which neighbours share a KV head."""
     kv_heads: Axes
@@ -38,7 +51,9 @@ class Attend(Operation):
     window: Size | None
     window_type: WindowType
     cap: Positive | None
-    sinks: bool
+    sinks_by_token: bool
+    every: Every
+    kv_from: LayerNumber | None
 
     def cuts(self, site: OperationSite) -> tuple[Axis | None, Axis | None]:
         """How the queries are cut, and how the keys and values are."""
@@ -64,42 +79,96 @@ class Attend(Operation):
             window=self.window,
             aligned_window=self.window is not None and self.window_type == "chunked",
             cap=self.cap,
-            sinks=self.sinks,
+            sinks="sinks" in self.given,
         )
+
+    def _beyond_plain(self, site: OperationSite) -> list[str]:
+        """What this call asks for that the tuned kernels lack."""
+        asked = {
+            "keys": "keys" in self.given,
+            "bias": "bias" in self.given,
+            "every": self.every > 1,
+            "sinks for each token": self.sinks_by_token,
+            "logsum": any(reader.operation == LOGSUM for reader in site.readers),
+        }
+        return [name for name, is_asked in asked.items() if is_asked]
+
+    def _row_formats(self, site: OperationSite) -> list[RowFormat]:
+        shape = self.shape(site)
+        widths = [shape.key_dim] if self.latent else [shape.key_dim, shape.value_dim]
+        return [RowFormat((shape.kv_heads, width), shape.cache_dtype, self.every) for width in widths]
 
     def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
         assert site.layer is not None
-        return (CacheNeed(site.layer.kv.layout, site.devices.kernels.page_shapes(self.shape(site)), self.window),)
+        layout, label = site.layer.kv.layout, self.label
+        if self._beyond_plain(site):
+            pools = [page_shapes(form, site) for form in self._row_formats(site)]
+            label += f" (every={self.every})"
+        else:
+            pools = [site.devices.kernels.page_shapes(self.shape(site))]
+        return tuple(CacheNeed(layout, pages, self.window, label, self.kv_from) for pages in pools)
 
     def attention_shapes(self, site: OperationSite) -> tuple[AttentionShape, ...]:
-        return (self.shape(site),)
+        return () if self._beyond_plain(site) else (self.shape(site),)
 
     def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
+        if asked := self._beyond_plain(site):
+            reads = "only the selected keys" if "keys" in asked else "every visible key"
+            return {self.label: f"xla, reading {reads}: no other kernel takes {', '.join(asked)}"}
         return {
             f"{self.label} in prefill": kernels.explain_attention(self.shape(site), False),
             f"{self.label} in decode": kernels.explain_attention(self.shape(site), True),
         }
 
-    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
-        sharding, step, cache = run.site.sharding, run.step, run.caches[0]
-        cut, kv_cut = self.cuts(run.site)
-        heads, kv_heads = sharding.sizes_here(self.heads, cut), sharding.sizes_here(self.kv_heads, kv_cut)
+    def evaluate(self, run: Run, *operands: Any) -> tuple[NamedArray, ...]:
+        site, given = run.site, dict(zip(self.given, operands, strict=True))
+        cut, kv_cut = self.cuts(site)
+        heads, kv_heads = site.sharding.sizes_here(self.heads, cut), site.sharding.sizes_here(self.kv_heads, kv_cut)
 
-        def by_head(x: NamedArray, along: Axis | None, sizes: dict[str, int], width: Axes) -> Array:
-            whole = run.for_each_token(sharding.recut(x, along)).expanded(sizes)
-            return step.as_operand(whole.flattened([TOKEN], sizes, names_of(width)))
+        def by_head(name: str, along: Axis | None, sizes: dict[str, int], width: Axes) -> Array:
+            return run.step.as_operand(new_rows(run, given[name]).as_array(site, along, sizes, sizes, names_of(width)))
 
-        queries, keys = (
-            by_head(operands[0], cut, heads, (self.key,)),
-            by_head(operands[1], kv_cut, kv_heads, (self.key,)),
-        )
-        values = None if self.latent else by_head(operands[2], kv_cut, kv_heads, self.value)
-        sinks = sharding.recut(operands[-1], cut).as_float().expanded(heads).flattened(heads) if self.sinks else None
-        mixed, pool = step.devices.kernels.attend(
-            self.shape(run.site), queries, keys, values, cache.pool, cache.block_table, step.batch, sinks
+        queries = by_head("q", cut, heads, (self.key,))
+        widths = {"k": (self.key,), "v": self.value}
+        new = {name: by_head(name, kv_cut, kv_heads, width) for name, width in widths.items() if name in given}
+        read = self._read_rows if self._beyond_plain(site) else self._read_plain
+        mixed, *logsum = read(run, given, queries, new)
+        sizes = {TOKEN: -1} | heads
+        values = NamedArray.of(mixed, sizes | dict(self.value), cut).as_float()
+        return values, *(NamedArray.of(each, sizes, cut) for each in logsum)
+
+    def _read_plain(self, run: Run, given: dict[str, Any], queries: Array, new: dict[str, Array]) -> tuple[Array, ...]:
+        site, (cache,), (cut, _) = run.site, run.caches, self.cuts(run.site)
+        sinks = None
+        if "sinks" in given:
+            heads = site.sharding.sizes_here(self.heads, cut)
+            sinks = site.sharding.recut(given["sinks"], cut).as_float().expanded(heads).flattened(heads)
+        mixed, pool = site.devices.kernels.attend(
+            self.shape(site), queries, new.get("k"), new.get("v"), cache.pool, cache.block_table, run.step.batch, sinks
         )
         run.pools = (pool,)
-        return NamedArray.of(mixed, {TOKEN: -1} | heads | dict(self.value), cut).as_float()
+        return (mixed,)
+
+    def _read_rows(self, run: Run, given: dict[str, Any], queries: Array, new: dict[str, Array]) -> tuple[Array, ...]:
+        site, kernels, (cut, kv_cut) = run.site, run.step.devices.kernels, self.cuts(run.site)
+        heads, kv_heads = site.sharding.sizes_here(self.heads, cut), site.sharding.sizes_here(self.kv_heads, kv_cut)
+        stored = [paged_rows(*each, kernels) for each in zip(self._row_formats(site), run.caches, strict=True)]
+        for place, (name, rows) in enumerate(new.items()):
+            stored[place] = stored[place].write(rows, new_rows(run, given[name]).batch)
+        run.pools = tuple(each.pool for each in stored)
+
+        picks = bias = sinks = None
+        if "keys" in given:
+            chosen = run.for_each_token(site.sharding.recut(given["keys"], kv_cut))
+            own_heads = kv_heads if kv_heads.keys() & set(chosen.axes) else {}
+            listed = chosen.sizes_without([TOKEN, *kv_heads])
+            picks = chosen.expanded(own_heads).flattened([TOKEN], own_heads, listed).astype(jnp.int32)
+        if "bias" in given:
+            bias = pair_function(run, given["bias"], heads, cut)
+        if "sinks" in given:
+            sinks = new_rows(run, given["sinks"]).as_array(site, cut, heads, heads).astype(jnp.float32)
+        attention = PagedAttention(self.shape(site), stored[0], None if self.latent else stored[1], picks, bias, sinks)
+        return attention(queries, run.step.batch, tiling_for(kernels.platform))
 
 
 def head_axes(q: Term, k: Term, key: Axis) -> tuple[Axes, Axes]:
@@ -133,17 +202,36 @@ def _attend(
     window_type: WindowType = "sliding",
     cap: Positive | None = None,
     sinks: Term | None = None,
+    bias: Term | None = None,
+    keys: Term | None = None,
+    every: Every = 1,
+    kv_from: LayerNumber | None = None,
 ) -> Term:
     (key,) = joint(q.require(axis), k.require(axis))
     heads, kv_heads = head_axes(q, k, key)
     value = v.without(*kv_heads)
     if set(value) & set(heads):
         raise ExpressionError(f"values with the axes {show(v.axes)} have heads that keys with {show(k.axes)} lack.")
-    if sinks is not None and (sinks.per_token or not set(sinks.axes) <= set(heads)):
-        raise ExpressionError(f"sinks are a weight for each of the heads {show(heads)}, not {show(sinks.axes)}.")
+    for name, term in {"sinks": sinks, "bias": bias}.items():
+        if term is not None and not set(term.axes) <= set(heads):
+            raise ExpressionError(f"{name} may have the axes of the heads, {show(heads)}, and has {show(term.axes)}.")
+    if keys is not None and set(keys.axes) & set(heads) - set(kv_heads):
+        raise ExpressionError(
+            f"keys may differ by KV head, {show(kv_heads)}, and has {show(keys.axes)}. Sum the score over the others."
+        )
+    if bias is not None and every % tokens_for_a_key(bias):
+        raise ExpressionError("the bias reads a value that is kept for fewer tokens than the keys are. Match `every`.")
     latent = starts_with(k, v, key) and size_of(kv_heads) == 1
+    given = {"q": q, "k": k, "v": None if latent else v, "sinks": sinks, "keys": keys}
+    for name, term in given.items():
+        if term is not None and term.loop == "keys":
+            raise ExpressionError(f"attend's {name} cannot read kept(...) or key_position. Only its bias can.")
+        if term is not None and name in ("k", "v"):
+            given[name] = to_be_stored(call, term, every) if kv_from is None else None
+    operands = {name: term for name, term in (given | {"bias": bias}).items() if term is not None}
     operation = Attend(
         label=call.label,
+        given=tuple(operands),
         heads=heads,
         kv_heads=kv_heads,
         key=key,
@@ -153,7 +241,15 @@ def _attend(
         window=window,
         window_type=window_type,
         cap=cap,
-        sinks=sinks is not None,
+        sinks_by_token=sinks is not None and sinks.per_token,
+        every=every,
+        kv_from=kv_from,
     )
-    operands = [q, k, *([] if latent else [v]), *([] if sinks is None else [sinks])]
-    return call.emit(operation, *operands, axes=(*heads, *value), per_token=True)
+    return call.emit(VALUES, call.emit(operation, *operands.values(), axes=(), per_token=True), axes=(*heads, *value))
+
+
+@builtin("logsum")
+def _logsum(call: Call, attended: Term) -> Term:
+    if attended.operation != VALUES or not isinstance(attend := attended.operands[0].operation, Attend):
+        raise ExpressionError("logsum takes a result of attend(...), with nothing else applied to it.")
+    return call.emit(LOGSUM, attended.operands[0], axes=attend.heads)

@@ -1,18 +1,23 @@
-"""Linear recurrences that a kernel runs in chunks: linear attention with a decay, and the delta rule."""
+"""Recurrences that a kernel runs: linear attention with a decay, the delta rule, and the selective scan."""
 
 import math
 from typing import ClassVar
 
+from jaxtyping import Array
+
 from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
+from tomlm.compiler.layers.equations.functions.elementwise import Elementwise
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run, state_need
-from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint, show
+from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.kernels.interface import Kernels
 
 
 class Recur(Operation):
+    """Its operands are the queries, the keys, the values, the log of the decay, and any strength."""
+
     is_local: ClassVar[bool] = False
     keeps_cache: ClassVar[bool] = True
     shards_itself: ClassVar[bool] = True
@@ -38,13 +43,14 @@ class Recur(Operation):
         sharding, cut, cache = run.site.sharding, self._cut(run.site), run.caches[0]
         heads = sharding.sizes_here(self.heads, cut)
         q, k, v, *by_head = (run.for_each_token(sharding.recut(x, cut)).as_float().expanded(heads) for x in operands)
-        log_decay, *strength = (x.flattened([TOKEN], heads) for x in by_head)
+        log_decay, *strength = by_head
+        channels = [[self.key.name]] if self.key.name in log_decay.axes else []
         mixed, states = run.step.devices.kernels.linear_recurrence(
             q.flattened([TOKEN], heads, [self.key.name]),
             k.flattened([TOKEN], heads, [self.key.name]),
             v.flattened([TOKEN], heads, names_of(self.value)),
-            log_decay,
-            strength[0] if strength else None,
+            log_decay.flattened([TOKEN], heads, *channels),
+            strength[0].flattened([TOKEN], heads) if strength else None,
             cache.pool[0],
             cache.block_table[:, 0],
             run.step.batch,
@@ -53,12 +59,69 @@ class Recur(Operation):
         return NamedArray.of(mixed, {TOKEN: -1} | heads | dict(self.value), cut)
 
 
+class SelectiveScan(Operation):
+    """Its operands are the queries, the keys, the values, and the two factors of the decay's log: steps and rates."""
+
+    is_local: ClassVar[bool] = False
+    keeps_cache: ClassVar[bool] = True
+    shards_itself: ClassVar[bool] = True
+
+    heads: Axes
+    key: Axis
+    value: Axes
+
+    def _sizes(self, site: OperationSite) -> tuple[dict[str, int], ...]:
+        """The axes of the state on one device. A state's columns never mix, so it may be cut along them too."""
+        return tuple(site.sharding.sizes_here(axes, site.cut) for axes in (self.heads, (self.key,), self.value))
+
+    def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
+        return (state_need(tuple(math.prod(sizes.values()) for sizes in self._sizes(site))),)
+
+    def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
+        return {"selective scan": kernels.describe(kernels.selective_scan_verdict())}
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        site, (cache,) = run.site, run.caches
+        (heads, key, value), tokens = self._sizes(site), {TOKEN: run.step.batch.slots.size}
+
+        def arranged(x: NamedArray, outer: dict[str, int], middle: dict[str, int], inner: dict[str, int]) -> Array:
+            whole = site.sharding.recut(x, site.cut).as_float().expanded(outer | middle | inner)
+            return whole.flattened(outer, middle, inner)
+
+        q, k, v, steps, rates = operands
+        mixed, states = site.devices.kernels.selective_scan(
+            arranged(q, tokens, heads, key),
+            arranged(k, tokens, heads, key),
+            arranged(v, tokens, heads, value),
+            arranged(steps, tokens, heads, value),
+            arranged(rates, heads, key, value),
+            cache.pool[0],
+            cache.block_table[:, 0],
+            run.step.batch,
+        )
+        run.pools = ((states,),)
+        return NamedArray.of(mixed, tokens | heads | value, site.cut)
+
+
+def _steps_and_rates(log_decay: Term, key: Axis) -> tuple[Term, Term] | None:
+    """The factors of a product in which only the one that is the same for every token has the key's axis."""
+    if log_decay.operation != Elementwise(function="multiply"):
+        return None
+    rates, steps = sorted(log_decay.operands, key=lambda factor: factor.per_token)
+    return (steps, rates) if key in rates.axes and key not in steps.axes and not rates.per_token else None
+
+
 @builtin("recur")
 def _recur(call: Call, q: Term, k: Term, v: Term, axis: Axis, log_decay: Term, strength: Term | None = None) -> Term:
     (key,) = joint(q.require(axis), k.require(axis))
+    if key in v.axes or (strength is not None and key in strength.axes):
+        raise ExpressionError(f"in recur, only the queries, the keys and the decay may have the axis {key}.")
+    heads = joint(q.without(key), k.without(key))
+    if strength is None and log_decay.without(key, *heads) and (factors := _steps_and_rates(log_decay, key)):
+        value = joint(v.without(*heads), log_decay.without(key, *heads))
+        scan = SelectiveScan(heads=heads, key=key, value=value)
+        return call.emit(scan, q, k, v, *factors, axes=(*heads, *value), per_token=True)
     by_head = [log_decay] if strength is None else [log_decay, strength]
-    if any(key in each.axes for each in by_head):
-        raise ExpressionError(f"recur takes one decay and one strength for each head, not {show(log_decay.axes)}.")
-    heads = joint(q.without(key), k.without(key), *(each.axes for each in by_head))
+    heads = joint(heads, *(each.without(key) for each in by_head))
     value = v.without(*heads)
     return call.emit(Recur(heads=heads, key=key, value=value), q, k, v, *by_head, axes=(*heads, *value), per_token=True)

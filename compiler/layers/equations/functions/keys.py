@@ -1,0 +1,167 @@
+"""Equations of a query and an earlier key: what they may read of the key, and the choice of keys by their result."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, ClassVar
+
+import jax
+from jaxtyping import Array
+from pydantic import Field
+
+from tomlm.compiler.expr.expressions import ExpressionError
+from tomlm.compiler.layers.branch import CacheNeed
+from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, size_of
+from tomlm.compiler.layers.equations.functions.stored import (
+    NewRows,
+    StoredValue,
+    new_rows,
+    page_shapes,
+    paged_rows,
+    to_be_stored,
+)
+from tomlm.compiler.layers.equations.operation import Deferred, ExtendedFloat, Operation, OperationSite, Run
+from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
+from tomlm.compiler.plan.base import Size
+from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.sparse.pages import RowFormat
+from tomlm.core.kernels.sparse.selection import Selection, select_keys
+from tomlm.core.kernels.sparse.tiles import PairFunction, tiling_for
+
+MAX_PICKS = 2**18
+"""The most keys that one token may select, over all its heads."""
+MAX_PAIR_ELEMENTS = 2**14
+"""Of one tensor, for one query and one key."""
+
+Every = Annotated[int, Field(gt=0, le=2**12)]
+LayerNumber = Annotated[int, Field(ge=0)]
+
+
+class Keep(Operation):
+    """It stores its operand in pages. If it reads those of the layer `kv_from`, it has no operand."""
+
+    is_local: ClassVar[bool] = False
+    keeps_cache: ClassVar[bool] = True
+    shards_itself: ClassVar[bool] = True
+    also_reads: ClassVar[tuple[str, ...]] = ("kv",)
+
+    label: str
+    every: Every
+    exact: bool
+    kv_from: LayerNumber | None
+
+    def _format(self, site: OperationSite) -> RowFormat:
+        # A score is more sensitive to rounding than a weighted mean is, so it never reads int8.
+        dtype = "float32" if self.exact or site.cache_dtype == "float32" else "bfloat16"
+        return RowFormat(tuple(site.sharding.sizes_here(site.axes, site.cut).values()), dtype, self.every)
+
+    def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
+        assert site.layer is not None
+        pages, label = page_shapes(self._format(site), site), f"kept in {self.label} (every={self.every})"
+        return (CacheNeed(site.layer.kv.layout, pages, label=label, lender=self.kv_from),)
+
+    def evaluate(self, run: Run, *operands: NamedArray | NewRows) -> StoredValue:
+        site = run.site
+        sizes = site.sharding.sizes_here(site.axes, site.cut)
+        rows = paged_rows(self._format(site), run.caches[0], site.devices.kernels)
+        if operands:
+            new = new_rows(run, operands[0])
+            rows = rows.write(new.as_array(site, site.cut, sizes, *([name] for name in sizes)), new.batch)
+        run.pools = (rows.pool,)
+        return StoredValue(rows, sizes, site.cut)
+
+
+class AtKey(Operation):
+    """What its operand holds for the key, or with no operand the key's position."""
+
+    opens: ClassVar[str | None] = "keys"
+
+
+@builtin("kept")
+def _kept(call: Call, x: Term, *, every: Every = 1, exact: bool = False, kv_from: LayerNumber | None = None) -> Term:
+    operands = [to_be_stored(call, x, every)] if kv_from is None else []
+    keep = Keep(label=call.label, every=every, exact=exact, kv_from=kv_from)
+    return call.emit(AtKey(), call.emit(keep, *operands, axes=x.axes, per_token=True), axes=x.axes)
+
+
+@builtin("key_position")
+def _key_position(call: Call) -> Term:
+    return call.emit(AtKey(), axes=(), per_token=True)
+
+
+def tokens_for_a_key(term: Term) -> int:
+    """The size of the groups for which all the `kept` values that a term reads exist. It also bounds the term."""
+    sizes, seen, pending = [1], {term}, [term]
+    while pending:
+        each = pending.pop()
+        if isinstance(each.operation, Keep):
+            sizes.append(each.operation.every)
+        elif each.loop == "keys":
+            pending += set(each.operands) - seen
+            seen.update(each.operands)
+            if size_of(each.axes) > MAX_PAIR_ELEMENTS:
+                raise ExpressionError(
+                    f"a tensor that differs by key may have {MAX_PAIR_ELEMENTS:,} elements, and one here has the axes "
+                    f"{show(each.axes)}. Sum over some of them sooner."
+                )
+    return math.lcm(*sizes)
+
+
+def pair_function(run: Run, operand: Deferred | NamedArray, sizes: dict[str, int], cut: Axis | None) -> PairFunction:
+    """The operand for one query and one key, as a flat array over these axes."""
+
+    def function(row: Array, sequence: Array, slot: Array) -> Array:
+        def supply(site: OperationSite, *stored: StoredValue) -> NamedArray:
+            return stored[0].read(sequence, slot) if stored else NamedArray(slot, ())
+
+        def select_row(value: NamedArray) -> NamedArray:
+            array = jax.lax.dynamic_index_in_dim(value.array, row, value.axes.index(TOKEN), keepdims=False)
+            return dataclasses.replace(value, array=array, axes=tuple(name for name in value.axes if name != TOKEN))
+
+        (value,) = run.replay([operand], supply, select_row)
+        return run.site.sharding.recut(value, cut).as_float().expanded(sizes).flattened(sizes)
+
+    return function
+
+
+class Select(Operation):
+    is_local: ClassVar[bool] = False
+    closes: ClassVar[str | None] = "keys"
+    shards_itself: ClassVar[bool] = True
+
+    label: str
+    heads: Axes
+    best: Axis
+    block: Axis | None
+    every: Size
+    open_score: ExtendedFloat
+
+    def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
+        return {
+            f"{self.label}'s scores": "xla",
+            f"{self.label}'s choice": kernels.describe(kernels.selection_verdict()),
+        }
+
+    def evaluate(self, run: Run, *operands: Any) -> NamedArray:
+        kernels, cut = run.step.devices.kernels, run.site.sharding.cut_of(self.heads)
+        heads = run.site.sharding.sizes_here(self.heads, cut)
+        block = self.block.size if self.block else 1
+        selection = Selection(self.best.size, math.prod(heads.values()), self.every, block, self.open_score)
+        score = pair_function(run, operands[0], heads, cut)
+        picks = select_keys(selection, score, run.step.batch, tiling_for(kernels.platform), kernels.keep_best)
+        return NamedArray.of(picks, {TOKEN: -1} | heads | dict(filter(None, [self.best, self.block])), cut)
+
+
+@builtin("select")
+def _select(call: Call, score: Term, best: Axis, *, block: Axis | None = None, open: float = -math.inf) -> Term:
+    if score.loop != "keys":
+        raise ExpressionError("select needs a score that differs by key. Read kept(...) or key_position in it.")
+    every, axes = tokens_for_a_key(score), (*score.axes, best, *([block] if block else []))
+    if block and block.size > 1 and block.size % every:
+        raise ExpressionError(f"the block {block} must be a multiple of {every}, the tokens for each kept value.")
+    if open != -math.inf and every == 1:
+        raise ExpressionError("open=... scores a group that has not yet ended, so it needs kept(..., every=...).")
+    if size_of(axes) > MAX_PICKS:
+        raise ExpressionError(f"a token may select {MAX_PICKS:,} keys, and this takes {show(axes)}. Select fewer.")
+    operation = Select(label=call.label, heads=score.axes, best=best, block=block, every=every, open_score=open)
+    return call.emit(operation, score, axes=axes, per_token=True)
