@@ -30,6 +30,8 @@ def join(coordinator: str | None, hosts: int | None, index: int | None) -> Follo
         raise TomlmError(f"--host-index must be from 0 to one less than --hosts ({hosts}), not {index}.")
     is_local = name in _LOOPBACK
     bind_to = coordinator if is_local else None  # JAX would listen on every interface.
+    # JAX would swallow SIGTERM. That suits only a follower, which must last while the first host drains.
+    jax.config.update("jax_enable_preemption_service", index != 0)
     jax.distributed.initialize(
         coordinator, hosts, index, cluster_detection_method="deactivate", coordinator_bind_address=bind_to
     )
