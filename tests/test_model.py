@@ -1,5 +1,6 @@
 """The request path, on the real engine and a model that counts: after "1" come "2", "3", "4", id 2, and "1" again."""
 
+import asyncio
 import itertools
 import json
 import queue
@@ -148,7 +149,7 @@ def test_a_callbacks_fault_ends_only_its_own_request(model, frontend):
         (lambda model: model.generate("1", system="9"), "need a chat"),
         (lambda model: model.generate("1", adapter="nowhere"), "Cannot open the adapter"),
         (lambda model: model.stream("1", n=2), "use generate"),
-        (lambda model: model.chat("1"), "list of one or more messages"),
+        (lambda model: model.chat([]), "list of one or more messages"),
         (lambda model: model.chat([{"role": "system"}], system="9"), "already starts"),
         (lambda model: model.chat([{"role": "user"}], chat_template_kwargs={"messages": []}), "not a template arg"),
     ],
@@ -167,3 +168,90 @@ def test_a_model_without_text_files_runs_on_ids_and_says_what_it_lacks(engine):
             call()
     with pytest.raises(TomlmError, match="has no chat template"):
         bare.chat([{"role": "user", "content": "1"}])
+
+
+def test_options_may_differ_by_prompt(model):
+    short, long = model.generate(["1", "1"], per_prompt=[{"max_tokens": 1}, {}], max_new_tokens=2)
+    assert (short.text, long.text) == ("2", "23")
+    with pytest.raises(TomlmError, match="a list of 2 dicts"):
+        model.generate(["1", "2"], per_prompt=[{}])
+
+
+def test_equal_prompts_under_one_seed_give_equal_samples_and_a_warning(model, caplog):
+    options = {"seed": 1, "temperature": 2, "ignore_eos": True, "max_new_tokens": 8}
+    model.generate(["1", "2"], **options)
+    assert caplog.text == ""
+    first, second = model.generate(["1", "1"], **options)
+    assert first.token_ids == second.token_ids
+    assert "give the prompt once, with n" in caplog.text
+
+
+def test_a_chat_may_be_a_string_or_hold_the_sdks_objects(model):
+    from openai.types.chat import ChatCompletionMessage
+
+    asked, answered = {"role": "user", "content": "12"}, {"role": "assistant", "content": "34"}
+    assert model.chat("12").prompt_ids == model.chat([asked]).prompt_ids == model.tokenize([asked])
+    with_object = [asked, ChatCompletionMessage(**answered), asked]
+    expected = model.chat([asked, answered, asked]).prompt_ids
+    assert model.chat(with_object).prompt_ids == model.generate([with_object])[0].prompt_ids == expected
+
+
+def test_tokenising(model):
+    assert model.tokenize("12" * CONTEXT) == [*b"12"] * CONTEXT
+    assert model.detokenize(np.array([*b"12"])) == "12"
+    with pytest.raises(TomlmError, match="There is no token -1"):
+        model.detokenize([-1])
+    with pytest.raises(TomlmError, match="one text or one list of messages"):
+        model.tokenize(["1", "2"])
+
+
+def test_a_stream_ends_with_its_completion(model):
+    stream = model.stream("1")
+    assert (next(stream), stream.completion) == ("2", None)
+    assert ("".join(stream), stream.completion.text, stream.completion.finish_reason) == ("34", "234", "stop")
+
+
+def test_the_coroutines_give_what_their_namesakes_do(model):
+    async def main():
+        stream = model.astream("1")
+        (generated,), reply = await asyncio.gather(model.agenerate("1"), model.achat("12"))
+        return generated.text, reply.content, "".join([piece async for piece in stream]), stream.completion.text
+
+    assert asyncio.run(main()) == ("234",) * 4
+
+
+@pytest.mark.parametrize("how", ["agenerate", "achat", "astream, waiting", "astream, between pieces"])
+def test_cancelling_a_task_cancels_its_request(model, frontend, monkeypatch, how):
+    """The engine is held at its first token, so only the cancellation can end the request early."""
+    may_go_on, started, submit = threading.Event(), queue.SimpleQueue(), frontend.submit
+
+    def submit_and_hold(prepared, on_delta=lambda _: None):
+        def hold(delta):
+            if how == "astream, between pieces":
+                on_delta(delta)
+            started.put(delta)
+            may_go_on.wait()
+
+        return submit(prepared, hold)
+
+    monkeypatch.setattr(frontend, "submit", submit_and_hold)
+    streams = []  # A reference, so that garbage collection can't be what cancels.
+
+    async def ask():
+        if how in ("agenerate", "achat"):
+            await getattr(model, how)("1", ignore_eos=True)
+        streams.append(model.astream("1", ignore_eos=True))
+        async for _ in streams[0]:
+            await asyncio.Event().wait()
+
+    async def main():
+        task = asyncio.create_task(ask())
+        await asyncio.to_thread(started.get)
+        task.cancel()
+        await asyncio.wait([task])
+        may_go_on.set()
+        while (delta := await asyncio.to_thread(started.get)).completion is None:
+            pass
+        return delta.completion.finish_reason
+
+    assert asyncio.run(main()) == "cancelled"

@@ -3,6 +3,7 @@ from .completion import Timings as Timings
 from .core.errors import TomlmError as TomlmError
 from .decide import Decision as Decision
 from .decide import FieldDecision as FieldDecision
+from .loading.function import as_function as as_function
 from .model import Model as Model
 from .model import load as load
 from .options.decide import AtLeast as AtLeast

@@ -1,5 +1,6 @@
 """The Python API: `tomlm.load`, and the `Model` that it returns."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,21 +8,26 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 from jaxtyping import Float32
+from pydantic import BaseModel
 
 from tomlm.completion import ChatReply, Completion
 from tomlm.core.errors import TomlmError
 from tomlm.decide import Decider, Decision, Schema
-from tomlm.frontend import Frontend, Tools
+from tomlm.frontend import Frontend, Tools, streams
 from tomlm.frontend.pooling import listed_inputs, wait_for
 from tomlm.frontend.pooling_inputs import Input
-from tomlm.frontend.prompts import Prompt, each_prompt
-from tomlm.frontend.turn import prepare_turn
+from tomlm.frontend.prompts import Prompt, as_ids, each_prompt, images_in, is_chat
+from tomlm.frontend.request import PreparedRequest
+from tomlm.frontend.turn import PreparedTurn, prepare_turn
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions, RequestOptions
 from tomlm.options.keywords import DecideKeywords, EmbedKeywords, LoadKeywords, RequestKeywords, ScoreKeywords
 from tomlm.options.pooling import EmbedOptions, ScoreOptions
 from tomlm.text.template import Message
 
 logger = logging.getLogger(__name__)
+
+Chat = str | Sequence[Message | BaseModel]
+"""Messages, as dicts or as the openai package's objects. A string is one message from the user."""
 
 
 class Model:
@@ -30,28 +36,80 @@ class Model:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Unpack[RequestKeywords]) -> list[Completion]:
-        """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order."""
-        checked = RequestOptions.parse(**options)
-        return self._frontend.complete([self._frontend.prepare(prompt, checked) for prompt in each_prompt(prompts)])
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        per_prompt: Sequence[RequestKeywords] | None = None,
+        **options: Unpack[RequestKeywords],
+    ) -> list[Completion]:
+        """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order.
 
-    def chat(
-        self, messages: Sequence[Message], *, tools: Tools | None = None, **options: Unpack[RequestKeywords]
-    ) -> ChatReply:
+        `per_prompt` holds more options for each prompt, which take the place of the common ones.
+        """
+        return self._frontend.complete(self._prepare_all(prompts, per_prompt, options))
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        per_prompt: Sequence[RequestKeywords] | None = None,
+        **options: Unpack[RequestKeywords],
+    ) -> list[Completion]:
+        """`generate`, as a coroutine. Cancelling its task cancels the requests."""
+        requests = await asyncio.to_thread(self._prepare_all, prompts, per_prompt, options)
+        return await streams.complete(self._frontend, requests)
+
+    def chat(self, messages: Chat, *, tools: Tools | None = None, **options: Unpack[RequestKeywords]) -> ChatReply:
         """Generate the assistant's next message, with its reasoning and its calls to `tools` parsed."""
-        style = self._frontend.chat_style
-        if tools and style.sets_aside_tools:
-            logger.warning("No chat format reads this template's form of call, so calls are left in the reply's text.")
-            style = style.keeping_tools()
-        turn = prepare_turn(self._frontend, messages, _for_one_sample("chat", options), tools=tools, style=style)
+        turn = self._prepare_turn(messages, tools, _for_one_sample("chat", options))
         (completion,) = self._frontend.complete([turn.prepared])
         return turn.read(completion)
 
-    def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> Iterator[str]:
-        """Yield pieces of text as they come. Closing the iterator cancels the request."""
+    async def achat(
+        self, messages: Chat, *, tools: Tools | None = None, **options: Unpack[RequestKeywords]
+    ) -> ChatReply:
+        """`chat`, as a coroutine. Cancelling its task cancels the request."""
+        turn = await asyncio.to_thread(self._prepare_turn, messages, tools, _for_one_sample("achat", options))
+        (completion,) = await streams.complete(self._frontend, [turn.prepared])
+        return turn.read(completion)
+
+    def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> streams.Stream:
+        """Yield pieces of text as they come, and then hold the `completion`. Closing it cancels the request."""
         self._frontend.require_tokenizer()  # Now, and not at the first piece.
-        deltas = self._frontend.deltas(self._frontend.prepare(prompt, _for_one_sample("stream", options)))
-        return (delta.text for delta in deltas if delta.text)
+        prepared = self._frontend.prepare(_with_plain_messages(prompt), _for_one_sample("stream", options))
+        return streams.Stream(self._frontend.deltas(prepared))
+
+    def astream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> streams.AsyncStream:
+        """`stream`, for `async for`. Cancelling the task that reads it cancels the request."""
+        self._frontend.require_tokenizer()
+        plain, checked = _with_plain_messages(prompt), _for_one_sample("astream", options)
+        return streams.AsyncStream(self._frontend, lambda: self._frontend.prepare(plain, checked))
+
+    def tokenize(self, prompt: Chat, *, add_special_tokens: bool = True) -> list[int]:
+        """Give the ids of a raw text, or of messages as the chat template writes them, however long that is."""
+        frontend, plain = self._frontend, _with_plain_messages(prompt)
+        if isinstance(plain, str):
+            return frontend.tokenizer.encode(plain, add_special_tokens)
+        if not is_chat(plain):
+            raise TomlmError(f"tokenize takes one text or one list of messages, not {prompt!r:.80}.")
+        if images_in(plain):  # Only the request's own path knows how many tokens a picture takes.
+            return list(frontend.prepare_chat(plain, RequestOptions()).request.prompt_ids)
+        return frontend.tokenizer.encode(frontend.chat_style.render(plain, None, True), add_special_tokens=False)
+
+    def detokenize(self, ids: Iterable[int], *, keep_special_tokens: bool = False) -> str:
+        """Give the text of some token ids."""
+        checked, size = as_ids(ids), self._frontend.manifest.vocab_size
+        if wrong := [id for id in checked if not 0 <= id < size]:
+            raise TomlmError(f"There is no token {wrong[0]}. Use ids from 0 to {size - 1}.")
+        return self._frontend.tokenizer.decode(checked, keep_special_tokens)
+
+    def update_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Replace some or all of the weights, from the tree of `as_function`, a checkpoint's tree or a folder.
+
+        This returns once the running requests have ended on the old weights. If it raises, nothing has changed.
+        """
+        self._frontend.update_weights(weights)
 
     def decide(self, schema: Schema, context: str, **options: Unpack[DecideKeywords]) -> Decision[Any]:
         """Choose values, with probabilities, for the fields of a Pydantic class or a JSON Schema. No text is made."""
@@ -95,6 +153,28 @@ class Model:
     def __repr__(self) -> str:
         return f"<tomlm.Model {self._frontend.name}>"
 
+    def _prepare_all(
+        self, prompts: Any, per_prompt: Sequence[RequestKeywords] | None, options: RequestKeywords
+    ) -> list[PreparedRequest]:
+        listed = [_with_plain_messages(prompt) for prompt in each_prompt(_with_plain_messages(prompts))]
+        checked = [RequestOptions.parse(**options)] * len(listed)
+        if per_prompt is not None:
+            if len(per_prompt) != len(listed) or not all(isinstance(own, Mapping) for own in per_prompt):
+                raise TomlmError(f"per_prompt must be a list of {len(listed)} dicts of options: one for each prompt.")
+            common = RequestOptions.under_own_names(dict(options))
+            checked = [RequestOptions.parse(**common | RequestOptions.under_own_names(dict(own))) for own in per_prompt]
+        requests = [self._frontend.prepare(prompt, own) for prompt, own in zip(listed, checked, strict=True)]
+        _warn_of_equal_samples(requests)
+        return requests
+
+    def _prepare_turn(self, chat: Chat, tools: Tools | None, options: RequestOptions) -> PreparedTurn:
+        messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else _with_plain_messages(chat)
+        style = self._frontend.chat_style
+        if tools and style.sets_aside_tools:
+            logger.warning("No chat format reads this template's form of call, so calls are left in the reply's text.")
+            style = style.keeping_tools()
+        return prepare_turn(self._frontend, messages, options, tools=tools, style=style)
+
 
 def load(model: str | os.PathLike[str] | Mapping[str, Any] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> Model:
     """Load a hub id, a checkpoint folder, an artifact or a spec file; or, given `config`, an Orbax folder or a pytree.
@@ -102,6 +182,22 @@ def load(model: str | os.PathLike[str] | Mapping[str, Any] = DEFAULT_MODEL, **op
     The options are the CLI's compile options, with underscores. Programs are compiled when they are first needed.
     """
     return Model(Frontend.open(model, LoadOptions.parse(**options)))
+
+
+def _with_plain_messages(prompt: Any) -> Any:
+    """The prompt, with any of an SDK's message objects turned into dicts."""
+    if not isinstance(prompt, list | tuple):
+        return prompt
+    return [each.model_dump(exclude_none=True) if isinstance(each, BaseModel) else each for each in prompt]
+
+
+def _warn_of_equal_samples(requests: Sequence[PreparedRequest]) -> None:
+    sampled = [each.request for each in requests if each.request.sampling.temperature > 0]
+    seeded = [(request.prompt_ids, request.sampling.seed) for request in sampled if request.sampling.seed is not None]
+    if len(set(seeded)) < len(seeded):
+        logger.warning(
+            "Equal prompts under one seed give equal samples. For different ones, give the prompt once, with n."
+        )
 
 
 def _for_one_sample(method: str, options: RequestKeywords) -> RequestOptions:

@@ -96,7 +96,7 @@ class Placement:
         self._check_room_on_host()
         weights, done, total = {}, 0, self.manifest.weight_bytes
         with contextlib.ExitStack() as open_files:
-            place = dict.fromkeys(("device", "host"), self._place)
+            place = dict.fromkeys(("device", "host"), self.place)
             if self.manifest.bytes_residing("disk"):
                 file = open_files.enter_context(contextlib.closing(self._expert_file()))
                 place["disk"] = functools.partial(self._place_in_file, file)
@@ -155,7 +155,8 @@ class Placement:
 
         return jax.tree.map(abstract, self._tiled_share(info))
 
-    def _place(self, read_weight: WeightReader, name: str, info: WeightInfo) -> Any:
+    def place(self, read_weight: WeightReader, name: str, info: WeightInfo) -> Any:
+        """Put one weight where it resides, if that is not the disk."""
         if not info.splits and info.residence == "device":
             return self.put(self._tile(read_weight(name)))
         shard = shard_of(info, self.manifest, self._local_devices)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tomlm.core.contract.compiled import Adapters, Arrays, CompiledSpec
+from tomlm.core.contract.compiled import Adapters, Arrays, CompiledSpec, Weights
 from tomlm.core.contract.manifest import Bucket
 from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.kernels import graphs
@@ -73,6 +73,11 @@ class ModelRunner:
         """Take other functions for the same weights and cache. The adapter slots start empty."""
         self._retired_programs = self.compilations
         self._use_functions(compiled)
+
+    def replace_weights(self, weights: Weights) -> None:
+        """Take new values for some weights. The programs take weights as arguments, so they serve as they are."""
+        self.weights = self.weights | weights
+        self._use_adapters(self._adapters)
 
     def load_tower(self, pages: tuple[int, ...]) -> None:
         """Load the image tower's weights. If that needs a cache with other `pages`, the present one is dropped."""

@@ -35,7 +35,7 @@ def flags(names):
 
 def test_names():
     constraints = ["AtLeast", "AtMost", "Excludes", "Implies"]
-    others = ["Completion", "Decision", "FieldDecision", "Model", "Timings", "TomlmError", "load"]
+    others = ["Completion", "Decision", "FieldDecision", "Model", "Timings", "TomlmError", "as_function", "load"]
     assert tomlm.__all__ == sorted(constraints + others)
     assert all(getattr(tomlm, name).__name__ == name for name in tomlm.__all__)
     assert authoring.__all__ == ["Golden", "GoldenMismatch", "check_golden", "record_golden"]
@@ -43,11 +43,20 @@ def test_names():
 
 def test_methods_and_results():
     expected = {
-        "generate": ["prompts", "options"],
+        "generate": ["prompts", "per_prompt", "options"],
+        "agenerate": ["prompts", "per_prompt", "options"],
+        "achat": ["messages", "tools", "options"],
+        "astream": ["prompt", "options"],
+        "tokenize": ["prompt", "add_special_tokens"],
+        "detokenize": ["ids", "keep_special_tokens"],
+        "update_weights": ["weights"],
         "chat": ["messages", "tools", "options"],
         "stream": ["prompt", "options"],
         "decide": ["schema", "context", "options"],
         "decide_many": ["schema", "contexts", "options"],
+        "embed": ["texts", "options"],
+        "rerank": ["query", "documents", "options"],
+        "classify": ["texts", "options"],
         "close": [],
     }
     assert {name: list(inspect.signature(getattr(tomlm.Model, name)).parameters)[1:] for name in expected} == expected

@@ -1,10 +1,11 @@
 """A request is first prepared (templated, tokenised and checked), and then submitted to the engine."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import queue
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,6 +33,7 @@ from tomlm.frontend.prompts import (
 )
 from tomlm.frontend.request import PreparedRequest, RunningRequest
 from tomlm.loading.models import LoadedModel, load_model
+from tomlm.loading.updates import read_updates
 from tomlm.options import LoadOptions, RequestOptions
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Progress
@@ -55,7 +57,7 @@ class Frontend:
         self.any_engine = loaded.engine
         """The engine, whether the model generates or pools."""
         self._text = loaded.text
-        self._adapters = loaded.adapters
+        self._adapters, self._opened = loaded.adapters, loaded.opened
         is_pooling = isinstance(loaded.engine, PoolingEngine)
         self._pooling = PoolingFrontend(loaded.name, loaded.engine, loaded.text) if is_pooling else None
         stop_ids = (*loaded.text.stop_ids, *self.manifest.stop_ids)
@@ -144,16 +146,21 @@ class Frontend:
 
     def complete(self, requests: Sequence[PreparedRequest]) -> list[Completion]:
         """Submit requests together, and wait for them all."""
+        with self.running(requests) as started:
+            return [completion for running in started for completion in running.future.result()]
+
+    @contextlib.contextmanager
+    def running(self, requests: Sequence[PreparedRequest]) -> Iterator[list[RunningRequest]]:
+        """Submit requests together. Those that are unfinished when the block ends are cancelled."""
         started: list[RunningRequest] = []
         try:
             with self.engine.together():
                 for prepared in requests:
                     started.append(self.submit(prepared))
-            return [completion for running in started for completion in running.future.result()]
-        except BaseException:
+            yield started
+        finally:
             for running in started:
                 running.cancel()
-            raise
 
     def deltas(self, prepared: PreparedRequest) -> Generator[CompletionDelta, None, None]:
         """Submit a request, and wait for each of its deltas. Closing the generator cancels it."""
@@ -172,6 +179,12 @@ class Frontend:
         if self._adapters is None:
             raise TomlmError(f"{self.name} embeds or scores, so it takes no LoRA adapter. Merge it into the weights.")
         return self._adapters.load(Path(folder))
+
+    def update_weights(self, weights: Any) -> None:
+        """Replace some weights, once the running requests have ended. New requests wait for that."""
+        if self._opened is None:
+            raise TomlmError(f"{self.name} embeds or scores, and its weights cannot be updated. Load the new ones.")
+        self.engine.update_weights(read_updates(self._opened, weights))
 
     def close(self) -> None:
         self.any_engine.close()

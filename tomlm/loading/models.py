@@ -36,6 +36,8 @@ class LoadedModel:
     text: TextAssets
     adapters: AdapterLoader | None
     """None for a model that embeds or scores."""
+    opened: OpenedModel | None = None
+    """Where the model came from, which says how new weights for it are named."""
 
 
 def load_model(model: Any, options: LoadOptions, progress: Progress | None = None) -> LoadedModel:
@@ -67,7 +69,7 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
         drafter=drafter,
         progress=progress,
     )
-    return LoadedModel(name, engine, text, AdapterLoader(engine, opened))
+    return LoadedModel(name, engine, text, AdapterLoader(engine, opened), opened)
 
 
 def save_artifact(model: Any, destination: Path, options: LoadOptions, progress: Progress) -> None:

@@ -41,6 +41,8 @@ class OpenedModel:
     model_type: str | None
     kv_memory: int | None = None
     """The size of cache that an artifact was compiled for."""
+    config: Mapping[str, Any] | None = None
+    """The checkpoint's config, which an artifact does not keep."""
 
     @property
     def options(self) -> CompileOptions:
@@ -66,7 +68,7 @@ def open_model(
         if config is not None:
             raise TomlmError(f"{path} is an artifact, which has its own plan. Leave out the config.")
         return _open_artifact(path, options, relower)
-    _need_compiler(f"{path or 'A tree of weights'} is not an artifact")
+    need_compiler(f"{path or 'A tree of weights'} is not an artifact")
     from tomlm.compiler.pipeline import compile_model
     from tomlm.compiler.source import Source
 
@@ -88,9 +90,8 @@ def open_model(
         raise TomlmError(f"A model is a hub id or a path, not a {type(model).__name__}. A pytree also needs config=.")
     compiled = compile_model(dataclasses.replace(source, tokenizer=tokenizer), options)
     model_type = source.config.get("model_type")
-    return OpenedModel(
-        compiled, options.given(), gguf_file or source.folder, model_type if isinstance(model_type, str) else None
-    )
+    model_type = model_type if isinstance(model_type, str) else None
+    return OpenedModel(compiled, options.given(), gguf_file or source.folder, model_type, config=source.config)
 
 
 def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions | None = None) -> Path:
@@ -108,11 +109,11 @@ def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions 
             check_config(Source.of(folder), options)
 
     def fetch(hub_id: str) -> Path:
-        _need_compiler(f"{hub_id} is not an artifact")
+        need_compiler(f"{hub_id} is not an artifact")
         return hub.fetch(hub_id, weights, check)
 
     if isinstance(name, str) and not os.path.exists(name) and (gguf_id := hub.split_gguf_id(name)):  # noqa: PTH110
-        _need_compiler(f"{name} is not an artifact")
+        need_compiler(f"{name} is not an artifact")
         from tomlm.compiler.gguf import find_dialect
 
         return hub.fetch_gguf(*gguf_id, check=find_dialect)
@@ -221,14 +222,14 @@ def _parse_recorded(recorded: Mapping[str, Any]) -> CompileOptions:
 
 
 def _relower(model: CompiledSpec | Artifact, options: CompileOptions, why: str) -> CompiledSpec:
-    _need_compiler(why)
+    need_compiler(why)
     from tomlm.compiler.pipeline import relower
 
     logger.info("%s, so its plan is lowered again", why)
     return relower(model.plan, model.manifest, model.read_weight, options.replace(spec=None, random_weights=None))
 
 
-def _need_compiler(why: str) -> None:
+def need_compiler(why: str) -> None:
     found = importlib.util.find_spec("tomlm.compiler")
     if found is None or found.origin is None:
         raise TomlmError(f"{why}, and this installation has no compiler. Use `tomlm compile` where there is one.")

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.xla.blocks import for_each_block, set_rows
 from tomlm.core.kernels.xla.linear import contract
+from tomlm.core.kernels.xla.loops import loop
 
 QUERY_BLOCK, BLOCK_PAGES = 128, 16
 MASKED = -1e30  # Finite, so that a block with no visible key makes no NaN.
@@ -74,7 +75,7 @@ def read(
     rows, is_single = batch.offsets[1:] - 1, jnp.diff(batch.offsets) == 1
     decoded = _read_by_page(shape, grouped[rows], batch.slots[rows], is_single, pool, table, sinks, position_bias)
     out = set_rows(jnp.zeros((*queries.shape[:2], shape.value_dim), queries.dtype), rows, is_single, decoded)
-    return for_each_block(batch.offsets, min(QUERY_BLOCK, queries.shape[0]), visit, out, shortest=2)
+    return for_each_block(batch.offsets, len(queries), min(QUERY_BLOCK, len(queries)), visit, out, shortest=2)
 
 
 def _read_sequence(
@@ -106,7 +107,8 @@ def _read_sequence(
         mixed = mixed * decay[..., None] + contract("rhgk,khd->rhgd", weights.astype(values.dtype), values)
         return mixed, new_top, total * decay + weights.sum(-1)
 
-    return _accumulate(shape, slots.size, sinks, firsts[0] // block, last_visible[-1] // block + 1, visit)
+    blocks = firsts[0] // block, last_visible[-1] // block + 1, -(-pages.size // block_pages)
+    return _accumulate(shape, slots.size, sinks, *blocks, visit)
 
 
 def _read_by_page(
@@ -151,7 +153,7 @@ def _read_by_page(
         mixed = mixed * decay[..., None] + by_row(products, 0.0).sum(1)
         return mixed, new_top, total * decay + by_row(weights.sum(-1), 0.0).sum(1)
 
-    return _accumulate(shape, rows, sinks, 0, (ends[-1] + block_pages - 1) // block_pages, visit)
+    return _accumulate(shape, rows, sinks, 0, -(-ends[-1] // block_pages), -(-table.size // block_pages), visit)
 
 
 def _accumulate(
@@ -160,12 +162,13 @@ def _accumulate(
     sinks: Float[Array, " heads"] | None,
     start: Int[Array, ""] | int,
     stop: Int[Array, ""],
+    most: int,
     visit: Callable[[Array, Sums], Sums],
 ) -> Float[Array, "rows heads value_dim"]:
     """The softmax starts from a sink. A head that has none gets one at MASKED, which its first real score erases."""
     zeros = jnp.zeros((rows, shape.kv_heads, shape.heads // shape.kv_heads), jnp.float32)
     top = zeros + (MASKED if sinks is None else sinks.reshape(1, shape.kv_heads, -1))
-    mixed, _, total = jax.lax.fori_loop(start, stop, visit, (jnp.zeros((*top.shape, shape.value_dim)), top, zeros + 1))
+    mixed, _, total = loop(start, stop, most, visit, (jnp.zeros((*top.shape, shape.value_dim)), top, zeros + 1))
     out: Array = (mixed / total[..., None]).reshape(rows, shape.heads, shape.value_dim)
     return out
 

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
+
+from tomlm.core.kernels.xla.loops import loop
 
 Carry = TypeVar("Carry")
 
 
 def for_each_block(
     offsets: Int[Array, " bounds"],
+    most_rows: int,
     size: int,
     visit: Callable[[Int[Array, ""], Int[Array, " size"], Bool[Array, " size"], Carry], Carry],
     carry: Carry,
@@ -20,7 +22,7 @@ def for_each_block(
     """Cut each run `offsets[r]:offsets[r + 1]` into blocks, and call `visit(run, rows, inside, carry)` on each.
 
     Where a block overhangs its run, `rows` repeats the run's last row and `inside` is false. Runs of fewer than
-    `shortest` rows are left out.
+    `shortest` rows are left out. The runs hold at most `most_rows` between them.
     """
     lengths = jnp.diff(offsets)
     counts = jnp.where(lengths >= shortest, (lengths + size - 1) // size, 0)
@@ -32,8 +34,7 @@ def for_each_block(
         stop = offsets[run + 1]
         return visit(run, jnp.minimum(rows, stop - 1), rows < stop, carry)
 
-    result: Carry = jax.lax.fori_loop(0, ends[-1], step, carry)
-    return result
+    return loop(0, ends[-1], (most_rows + lengths.size * (size - 1)) // size, step, carry)
 
 
 def set_rows(target: Array, rows: Int[Array, " size"], inside: Bool[Array, " size"], values: Array) -> Array:

@@ -29,7 +29,7 @@ def grouped_linear(
 
     offsets = jnp.pad(jnp.cumsum(sizes), (1, 0))
     out = jnp.zeros((x.shape[0], matrix.shape[-2]), x.dtype)
-    return for_each_block(offsets, min(GROUP_BLOCK, x.shape[0]), visit, out)
+    return for_each_block(offsets, x.shape[0], min(GROUP_BLOCK, x.shape[0]), visit, out)
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.xla.blocks import for_each_block, set_rows
 from tomlm.core.kernels.xla.linear import contract
+from tomlm.core.kernels.xla.loops import loop
 
 CHUNK = 64
 """Tokens whose recurrence is worked out together, as matrix products. A power of two."""
@@ -160,7 +161,8 @@ def _advance(
         results, states = one_token(block, states, pages[singles[listed]], batch.slots[rows] == 0, inside)
         return set_rows(out, rows, inside, results), states
 
-    return for_each_block(jnp.array([0, is_single.sum()]), min(DECODE_BLOCK, pages.size), visit, (out, states))
+    one_run = jnp.array([0, is_single.sum()])
+    return for_each_block(one_run, pages.size, min(DECODE_BLOCK, pages.size), visit, (out, states))
 
 
 def _advance_each_sequence(
@@ -187,7 +189,8 @@ def _advance_each_sequence(
         return set_rows(out, rows, inside, results), states.at[pages[sequence]].set(state)
 
     size = min(SHORT_CHUNK, len(inputs.values))
-    return for_each_block(batch.offsets, size, visit, (jnp.zeros_like(inputs.values), states), shortest=2)
+    start = jnp.zeros_like(inputs.values), states
+    return for_each_block(batch.offsets, len(inputs.values), size, visit, start, shortest=2)
 
 
 def _channel_decay_chunk(inputs: TokenInputs, state: Float[Array, "key_dim value_dim"]) -> Advanced:
@@ -228,7 +231,7 @@ def _advance_in_chunks(
 
     starts, stops = batch.offsets[:-1], batch.offsets[1:]
     span_counts = jnp.where(stops - starts > 1, (stops - 1) // size - starts // size + 1, 0)
-    span_ends = jnp.cumsum(span_counts)
+    span_ends, most_spans = jnp.cumsum(span_counts), len(owners) + pages.size - 1
 
     def pass_state(span: Int[Array, ""], carry: tuple[Array, Array]) -> tuple[Array, Array]:
         out, states = carry
@@ -247,7 +250,7 @@ def _advance_in_chunks(
         state += contract("hik,hiv->hkv", chunk.keys, jnp.where(inside, written, 0))
         return out.at[index].set(jnp.where(inside, results, out[index])), states.at[pages[sequence]].set(state)
 
-    out, states = jax.lax.fori_loop(0, span_ends[-1], pass_state, (jnp.zeros_like(chunks.local), states))
+    out, states = loop(0, span_ends[-1], most_spans, pass_state, (jnp.zeros_like(chunks.local), states))
     return out.swapaxes(1, 2).reshape(-1, heads, value_dim)[:tokens], states
 
 
