@@ -133,20 +133,19 @@ def chats(arguments: argparse.Namespace) -> dict[str, Figures]:
 
 
 def restart(arguments: argparse.Namespace) -> Figures:
-    """Seconds to the first token after a 4,000-token prefix and a new question, for two models that share a folder."""
+    """Seconds to the first token after a 4,000-token prefix and a new question, in each of two loads of the model.
 
-    def measure() -> Figures:
-        document = random_ids(4000)
-        cold, stored = (
-            tomlm.Model(model).generate([document + random_ids(20)], max_new_tokens=1)[0].timings.first_token_seconds
-            for model in (writer, reader)
-        )
-        return {"cold": cold, "stored": stored, "ratio": cold / stored}
+    Both times include the preparing of programs, so run this twice if the compilation cache is empty.
+    """
 
+    def first_token_seconds() -> float:
+        with tomlm.load(SMALL, quantize=arguments.quantize, kv_offload="1GiB", kv_offload_dir=folder) as model:
+            return model.generate([document + random_ids(20)], max_new_tokens=1)[0].timings.first_token_seconds
+
+    document = random_ids(4000)
     with tempfile.TemporaryDirectory() as folder:
-        options = {"quantize": arguments.quantize, "kv_offload": "1GiB", "kv_offload_dir": folder}
-        with load(SMALL, **options) as writer, load(SMALL, **options) as reader:
-            return medians(measure, arguments.repeats)
+        cold, stored = first_token_seconds(), first_token_seconds()
+    return {"cold": round(cold, 2), "stored": round(stored, 2), "ratio": round(cold / stored, 1)}
 
 
 def pool(arguments: argparse.Namespace) -> Figures:
@@ -212,7 +211,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--quantize", choices=("int8", "int4"))
-    parser.add_argument("--repeats", type=int, default=3, help="Figures are medians, except when drafting.")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="Figures are medians, except for chats, restart and drafting."
+    )
     parser.add_argument("--task", choices=TASKS, action="append", help="What to draft for.")
     arguments = parser.parse_args()
     print(json.dumps({arguments.case: cases[arguments.case](arguments)}))
