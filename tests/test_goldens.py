@@ -1,20 +1,24 @@
 """Every shipped spec against what transformers computed. A new spec is found by its file, and needs no line here."""
 
-import contextlib
-
 import pytest
 
-from tests.primitives import cover, primitives
 from tests.support import GOLDENS, golden, tiny_compiled
-from tomlm import TomlmError
 from tomlm.authoring import GoldenMismatch, check_golden
 from tomlm.authoring.compare import STEP_TOKENS
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.reader import shipped_specs
 
 SPECS = shipped_specs()
 NAMES = sorted(path.stem for path in GOLDENS.glob("*.json"))
+LAYOUTS = ("paged", "contiguous", "ring")
+USUAL_LAYOUT_CASES = {
+    ("llama", "contiguous"),
+    ("deepseek_v3", "contiguous"),
+    ("gpt_oss", "paged"),
+    ("bloom", "contiguous"),
+}
 
 
 def bound(name):
@@ -22,42 +26,26 @@ def bound(name):
     return bind(find_spec(config), config)
 
 
-def plans():
-    for name in NAMES:
-        with contextlib.suppress(TomlmError):  # Its own tests report this.
-            yield name, bound(name).plan
-
-
-def other_layouts(plan):
-    """The layouts that would hold the cache otherwise than the spec does. A ring with no window is paged."""
-
-    def held(forced):
-        asked = [
-            (forced or layer.kv.layout, layer.branches["attention"].window)
-            for layer in plan.layers
-            if "attention" in layer.branches
-        ]
-        return ["paged" if layout == "ring" and not window else layout for layout, window in asked]
-
-    seen = [held(None)]
-    for layout in ("paged", "contiguous", "ring"):
-        if held(layout) not in seen:
-            seen.append(held(layout))
-            yield layout
-
-
 def cases():
-    """By default each golden runs once, and other layouts run on a few that between them use every primitive."""
-    planned = dict(plans())
-    subset = cover({name: primitives(plan) for name, plan in planned.items()})
+    """By default each spec's own golden runs, in its own layout. Variants and nearly all other layouts are a sweep."""
     for name in NAMES:
-        yield pytest.param(name, None, id=name)
-        for layout in other_layouts(planned[name]) if name in planned else ():
-            yield pytest.param(name, layout, id=f"{name}-{layout}", marks=[] if name in subset else pytest.mark.full)
+        yield pytest.param(name, None, id=name, marks=pytest.mark.full if "." in name else [])
+        for layout in LAYOUTS:
+            marks = [] if (name, layout) in USUAL_LAYOUT_CASES else pytest.mark.full
+            yield pytest.param(name, layout, id=f"{name}-{layout}", marks=marks)
+
+
+def layouts_held(name, forced):
+    """The layout of each cache group, which `forced` may leave as it was."""
+    plan = bound(name).plan
+    groups = Network.plain(plan).cache_layout(forced, plan.model.context, STEP_TOKENS).groups
+    return [(group.layout, group.window) for group in groups]
 
 
 @pytest.mark.parametrize(("name", "layout"), list(cases()))
 def test_a_spec_matches_its_golden(name, layout):
+    if layout and layouts_held(name, layout) == layouts_held(name, None):
+        pytest.skip("the spec holds its cache that way already")
     check_golden(golden(name), kv_layout=layout)
 
 

@@ -1,6 +1,7 @@
 """`tomlm.as_function`: the goldens' log-probs, PyTorch's gradients, and JAX's transformations."""
 
 import functools
+import json
 import runpy
 
 import jax
@@ -39,7 +40,8 @@ def with_gradients(name, ids):
 
 def decoders():
     for path in sorted(GOLDENS.glob("*.json")):
-        if '"greedy_ids"' in path.read_text() and golden(path.stem).images is None and "." not in path.stem:
+        keys = json.loads(path.read_text())
+        if "greedy_ids" in keys and "images" not in keys and "." not in path.stem:
             yield pytest.param(path.stem, marks=[] if path.stem == "llama" else pytest.mark.full)
 
 
