@@ -11,7 +11,7 @@ from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.graph import Graph
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape
+from tomlm.core.kernels.operands import AttentionShape, Mask
 
 
 class BlockBranch(BranchPlan):
@@ -35,6 +35,11 @@ class BlockBranch(BranchPlan):
     @property
     def rotary_widths(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(width for operation in self.operations for width in operation.rotary_widths))
+
+    @property
+    def token_mask(self) -> Mask:
+        masks = [operation.token_mask for operation in self.operations]
+        return "full" if "full" in masks else "spans" if "spans" in masks else "causal"
 
     def traits(self) -> list[str]:
         return ["equations"]

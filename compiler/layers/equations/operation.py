@@ -16,7 +16,7 @@ from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.plan.graph import Axes, Axis, Graph, OperationPlan
 from tomlm.compiler.plan.layer import LayerPlan
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape, Pool
+from tomlm.core.kernels.operands import AttentionShape, Mask, Pool
 
 ExtendedFloat = Annotated[float, Field(allow_inf_nan=True), PlainSerializer(repr, when_used="json")]
 """A float that may be infinite. JSON has no infinity, so it is stored as text."""
@@ -128,6 +128,11 @@ class Operation(OperationPlan):
     def rotary_widths(self) -> tuple[int, ...]:
         """The widths of the vectors that it turns with the layer's RoPE."""
         return ()
+
+    @property
+    def token_mask(self) -> Mask:
+        """Which later tokens its result may depend on."""
+        return "causal"
 
     def weights(self, site: OperationSite) -> Any:
         """A `Weight`, or a module that holds some, if it has `roles`."""

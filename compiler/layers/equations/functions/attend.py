@@ -20,7 +20,7 @@ from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint, sh
 from tomlm.compiler.plan.base import Positive, Size
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape
+from tomlm.core.kernels.operands import AttentionShape, Mask
 from tomlm.core.kernels.sparse.attention import PagedAttention
 from tomlm.core.kernels.sparse.pages import RowFormat
 from tomlm.core.kernels.sparse.tiles import tiling_for
@@ -54,6 +54,11 @@ class Attend(Operation):
     sinks_by_token: bool
     every: Every
     kv_from: LayerNumber | None
+    mask: Mask
+
+    @property
+    def token_mask(self) -> Mask:
+        return self.mask
 
     def cuts(self, site: OperationSite) -> tuple[Axis | None, Axis | None]:
         """How the queries are cut, and how the keys and values are."""
@@ -74,12 +79,13 @@ class Attend(Operation):
             key_dim=self.key.size,
             value_dim=size_of(self.value),
             scale=self.scale,
-            cache_dtype=site.cache_dtype,
+            cache_dtype=site.devices.kernels.dtype if self.mask == "full" else site.cache_dtype,
             latent=self.latent,
             window=self.window,
             aligned_window=self.window is not None and self.window_type == "chunked",
             cap=self.cap,
             sinks="sinks" in self.given,
+            mask=self.mask,
         )
 
     def _beyond_plain(self, site: OperationSite) -> list[str]:
@@ -100,6 +106,8 @@ class Attend(Operation):
 
     def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
         assert site.layer is not None
+        if self.mask == "full":
+            return ()
         layout, label = site.layer.kv.layout, self.label
         if self._beyond_plain(site):
             pools = [page_shapes(form, site) for form in self._row_formats(site)]
@@ -115,6 +123,8 @@ class Attend(Operation):
         if asked := self._beyond_plain(site):
             reads = "only the selected keys" if "keys" in asked else "every visible key"
             return {self.label: f"xla, reading {reads}: no other kernel takes {', '.join(asked)}"}
+        if self.mask == "full":
+            return {self.label: kernels.explain_attention(self.shape(site), False)}
         return {
             f"{self.label} in prefill": kernels.explain_attention(self.shape(site), False),
             f"{self.label} in decode": kernels.explain_attention(self.shape(site), True),
@@ -138,13 +148,16 @@ class Attend(Operation):
         return values, *(NamedArray.of(each, sizes, cut) for each in logsum)
 
     def _read_plain(self, run: Run, given: dict[str, Any], queries: Array, new: dict[str, Array]) -> tuple[Array, ...]:
-        site, (cache,), (cut, _) = run.site, run.caches, self.cuts(run.site)
+        site, kernels, batch, (cut, _) = run.site, run.step.devices.kernels, run.step.batch, self.cuts(run.site)
         sinks = None
         if "sinks" in given:
             heads = site.sharding.sizes_here(self.heads, cut)
             sinks = site.sharding.recut(given["sinks"], cut).as_float().expanded(heads).flattened(heads)
-        mixed, pool = site.devices.kernels.attend(
-            self.shape(site), queries, new.get("k"), new.get("v"), cache.pool, cache.block_table, run.step.batch, sinks
+        if self.mask == "full":
+            return (kernels.attend_uncached(self.shape(site), queries, new["k"], new.get("v"), batch, sinks),)
+        (cache,) = run.caches
+        mixed, pool = kernels.attend(
+            self.shape(site), queries, new.get("k"), new.get("v"), cache.pool, cache.block_table, batch, sinks
         )
         run.pools = (pool,)
         return (mixed,)
@@ -206,6 +219,7 @@ def _attend(
     keys: Term | None = None,
     every: Every = 1,
     kv_from: LayerNumber | None = None,
+    mask: Mask = "causal",
 ) -> Term:
     (key,) = joint(q.require(axis), k.require(axis))
     heads, kv_heads = head_axes(q, k, key)
@@ -221,6 +235,11 @@ def _attend(
         )
     if bias is not None and every % tokens_for_a_key(bias):
         raise ExpressionError("the bias reads a value that is kept for fewer tokens than the keys are. Match `every`.")
+    sinks_by_token = sinks is not None and sinks.per_token
+    if mask != "causal" and (keys is not None or bias is not None or every > 1 or sinks_by_token):
+        raise ExpressionError(f"keys, bias, every and sinks for each token need the causal mask, not '{mask}'.")
+    if mask == "full" and kv_from is not None:
+        raise ExpressionError("kv_from reads a cache, which attention with a full mask does not have. Remove one.")
     latent = starts_with(k, v, key) and size_of(kv_heads) == 1
     given = {"q": q, "k": k, "v": None if latent else v, "sinks": sinks, "keys": keys}
     for name, term in given.items():
@@ -241,9 +260,10 @@ def _attend(
         window=window,
         window_type=window_type,
         cap=cap,
-        sinks_by_token=sinks is not None and sinks.per_token,
+        sinks_by_token=sinks_by_token,
         every=every,
         kv_from=kv_from,
+        mask=mask,
     )
     return call.emit(VALUES, call.emit(operation, *operands.values(), axes=(), per_token=True), axes=(*heads, *value))
 
@@ -252,4 +272,6 @@ def _attend(
 def _logsum(call: Call, attended: Term) -> Term:
     if attended.operation != VALUES or not isinstance(attend := attended.operands[0].operation, Attend):
         raise ExpressionError("logsum takes a result of attend(...), with nothing else applied to it.")
+    if attend.mask != "causal":
+        raise ExpressionError(f"logsum needs attention with the causal mask, not '{attend.mask}'.")
     return call.emit(LOGSUM, attended.operands[0], axes=attend.heads)
