@@ -146,7 +146,7 @@ def peak_bytes(server):
 def test_fuzzed_requests_get_results_or_refusals(tmp_path):
     flags = [f"--data-dir={tmp_path}", "--max-sequences=1", "--max-step-tokens=128", "--kv-memory=4MiB"]
     chance, statuses, faults = random.Random(SEED), collections.defaultdict(collections.Counter), []
-    with contextlib.closing(Server(tiny_text_checkpoint(), *flags)) as server:
+    with contextlib.closing(Server(tiny_text_checkpoint(max_position_embeddings=512), *flags)) as server:
         before = peak_bytes(server)
         routes = re.findall(r"(GET|POST|DELETE) (/[\w/{}]+)", server.http.get("/nowhere").text.partition("are:")[2])
         line = json.dumps({"url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1}}).encode()
