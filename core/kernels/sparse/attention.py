@@ -12,6 +12,7 @@ from tomlm.core.kernels.sparse.pages import PagedRows
 from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
 from tomlm.core.kernels.xla.attention import MASKED, Sums
 from tomlm.core.kernels.xla.linear import contract
+from tomlm.core.kernels.xla.loops import loop
 
 
 class Attended(NamedTuple):
@@ -58,16 +59,18 @@ class PagedAttention:
         if self.picks is None:
             # Rows that share their keys go from the first row's first key. The others each go from their own.
             start = first[: block.sequences.size] // every
-            width = min(most_keys, self._most_visible(1 if block.sequences.size == rows else rows))
+            most = self._most_visible(1 if block.sequences.size == rows else rows)
+            width = min(most_keys, most)
             count = ((last + 1) // every - start).max()
 
             def tile_slots(tile: Int[Array, ""]) -> Array:
                 return (start + tile * width + jnp.arange(width)[None, None]) * every + every - 1
         else:
             picks = self.picks[block.rows] // every * every + every - 1
-            width = min(most_keys, picks.shape[-1])
-            count = jnp.where(is_visible(picks), jnp.arange(picks.shape[-1])[None, None] + 1, 0).max()
-            picks = jnp.pad(picks, ((0, 0), (0, 0), (0, -picks.shape[-1] % width)), constant_values=-1)
+            most = picks.shape[-1]
+            width = min(most_keys, most)
+            count = jnp.where(is_visible(picks), jnp.arange(most)[None, None] + 1, 0).max()
+            picks = jnp.pad(picks, ((0, 0), (0, 0), (0, -most % width)), constant_values=-1)
 
             def tile_slots(tile: Int[Array, ""]) -> Array:
                 return jax.lax.dynamic_slice_in_dim(picks, tile * width, width, axis=2)
@@ -89,7 +92,7 @@ class PagedAttention:
         if self.sinks is not None:
             top = jnp.maximum(top, self.sinks[block.rows].reshape(top.shape))
         empty = (jnp.zeros((*top.shape, shape.value_dim)), top, jnp.ones_like(top))
-        mixed, top, total = jax.lax.fori_loop(0, -(-count // width), visit, empty)
+        mixed, top, total = loop(0, -(-count // width), -(-most // width), visit, empty)
         values = (mixed / total[..., None]).reshape(rows, shape.heads, shape.value_dim)
         return Attended(values, (top + jnp.log(total)).reshape(rows, shape.heads))
 

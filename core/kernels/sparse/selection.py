@@ -47,7 +47,8 @@ def select_keys(
         def visit(tile: Int[Array, ""], best: Shortlist) -> Shortlist:
             keys = tile * tile_keys + jnp.arange(tile_keys)
             key_slots = jnp.broadcast_to(keys * every + every - 1, (queries.sequences.size, tile_keys))
-            scores = map_pairs(score, queries, key_slots).reshape(rows, tile_keys, heads).swapaxes(1, 2)
+            scores = jax.lax.stop_gradient(map_pairs(score, queries, key_slots))
+            scores = scores.reshape(rows, tile_keys, heads).swapaxes(1, 2)
             unseen = jnp.where(keys[None, None] == closed, selection.open_score, -jnp.inf)
             scores = jnp.where(keys[None, None] < closed, scores, unseen)
             return keep_best(best, scores.reshape(rows, heads, candidates, keys_in_block).max(-1), tile * candidates)

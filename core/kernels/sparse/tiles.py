@@ -75,7 +75,11 @@ def map_query_blocks(
     tokens, out = batch.slots.size, padding
     separate, count = jnp.arange(tokens), batch.live
     if share_keys and not batch.decoding:
-        out = for_each_block(batch.offsets, min(tiling.shared_rows, tokens), visit_sequence, out, shortest=2)
+        size = min(tiling.shared_rows, tokens)
+        if batch.lengths.size == 1:  # A second loop would only add to the time to compile.
+            return for_each_block(batch.offsets, tokens, size, visit_sequence, out)
+        out = for_each_block(batch.offsets, tokens, size, visit_sequence, out, shortest=2)
         is_single = jnp.diff(batch.offsets) == 1
         separate, count = batch.offsets[jnp.nonzero(is_single, size=is_single.size)[0]], is_single.sum()
-    return for_each_block(jnp.array([0, count]), min(tiling.separate_rows, separate.size), visit_separate, out)
+    size = min(tiling.separate_rows, separate.size)
+    return for_each_block(jnp.array([0, count]), separate.size, size, visit_separate, out)
