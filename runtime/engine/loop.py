@@ -5,6 +5,7 @@ import math
 import time
 
 from tomlm.core.errors import TomlmError
+from tomlm.runtime.engine.offload import page_identity
 from tomlm.runtime.engine.tasks import Task
 from tomlm.runtime.execute.logit_edits import GrammarMasks
 from tomlm.runtime.execute.results import Reading
@@ -74,6 +75,8 @@ class Loop:
             self._collect()
             self.finish_offload()
             self.scheduler.restart(pool.pages)
+        if self.store is not None and self.store.is_durable and self.runner.open_tower is not None:
+            self.store.tower_identity = page_identity(self.runner.open_tower())
         self.runner.load_tower(pool.pages)
 
     def reset_prefix_cache(self) -> None:

@@ -6,10 +6,12 @@ import hashlib
 import importlib.metadata
 import json
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
+from tomlm.core.contract.compiled import CompiledSpec, Weights
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.execute.host_memory import free_host_bytes
@@ -18,8 +20,8 @@ from tomlm.runtime.execute.sharding import runs_of_experts
 from tomlm.runtime.schedule.cache import disk
 from tomlm.runtime.schedule.cache.offload import MemoryStore, PageStore
 
-_AFFECTS_PAGES = {
-    **dict.fromkeys(("weights", "attention_kernels", "prefill_again_past", "tp", "ep"), True),
+_AFFECTS_PAGES: dict[str, Any] = {
+    **dict.fromkeys(("weights", "attention_kernels", "prefill_again_past", "tp", "ep", "tower"), True),
     "kernels": {"name", "version", "platform", "dtype", "disabled", "card"},
     "cache_groups": {"__all__": {"layout", "window", "arrays"}},
 }
@@ -54,30 +56,33 @@ class KVOffload:
         page_bytes = _page_bytes(runner.compiled.manifest)
         if self.folder is None:
             return MemoryStore(self.size, page_bytes)
-        return disk.DiskStore(self.size, page_bytes, self.folder.absolute(), lambda: page_identity(runner))
+        folder = self.folder.absolute()
+        return disk.DiskStore(self.size, page_bytes, folder, lambda: page_identity(runner.compiled, runner.weights))
 
 
-def page_identity(runner: ModelRunner) -> bytes:
-    """A hash of all that decides a page's bytes, other than its tokens, images and adapter.
+def page_identity(compiled: CompiledSpec, weights: Weights | None = None) -> bytes:
+    """A hash of all that a model, or a tower, does to a page's bytes. Tokens, images and adapters are in block hashes.
 
     It covers every byte of the weights. The manifest's identity only samples them, and could miss a fine-tune.
+    Without the `weights` that are on the device, they are read again.
     """
-    compiled = runner.compiled
     with concurrent.futures.ThreadPoolExecutor(8, "tomlm-hash") as threads:
-        weights = list(threads.map(lambda name: _weight_hash(runner, name), sorted(compiled.manifest.weights)))
+        hashes = list(
+            threads.map(lambda name: _weight_hash(compiled, name, weights), sorted(compiled.manifest.weights))
+        )
     settings = compiled.manifest.model_dump_json(include=_AFFECTS_PAGES)
     return hashlib.sha256(
-        json.dumps([importlib.metadata.version("tomlm"), compiled.plan, settings, weights]).encode()
+        json.dumps([importlib.metadata.version("tomlm"), compiled.plan, settings, hashes]).encode()
     ).digest()
 
 
-def _weight_hash(runner: ModelRunner, name: str) -> str:
-    manifest, digest = runner.compiled.manifest, hashlib.sha256()
+def _weight_hash(compiled: CompiledSpec, name: str, weights: Weights | None) -> str:
+    manifest, digest = compiled.manifest, hashlib.sha256()
     info = manifest.weights[name]
-    pieces = iter([runner.weights[name]])
+    pieces = iter([compiled.read_weight(name) if weights is None else weights[name]])
     if info.residence == "disk":  # To read it where it lies would bring all of it into memory.
         runs = (run for device in range(manifest.devices) for run in runs_of_experts(info, manifest, device))
-        pieces = (runner.compiled.read_weight(name, run) for run in runs)
+        pieces = (compiled.read_weight(name, run) for run in runs)
     for piece in pieces:
         for leaf in jax.tree.leaves(piece):
             # A device's array keeps any host copy that is made of it, so one is made of a twin that goes at once.

@@ -1,7 +1,6 @@
 """Moves pages of the cache between the devices and host memory, several to a dispatch."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -28,7 +27,7 @@ class PageTransfers:
 
     def __init__(self, placement: Placement, pages: tuple[int, ...]) -> None:
         self._groups, self._axis = placement.manifest.cache_groups, placement.page_axis
-        self._batch_sizes = list(map(_batch_size, self._groups, pages))
+        self._batch_sizes: list[int] = list(map(_batch_size, self._groups, pages))
         self._unfinished: list[tuple[Sequence[Spill], GroupArrays]] = []
 
     def spill(self, program: Callable[..., Any], arrays: GroupArrays, spills: Sequence[Spill]) -> None:
@@ -66,10 +65,10 @@ class PageTransfers:
         return arrays
 
     def _batches(self, moves: Sequence[_Transfer]) -> Iterator[tuple[Sequence[_Transfer], Int32[np.ndarray, " batch"]]]:
-        size = self._batch_sizes[moves[0].group]
+        size: int = self._batch_sizes[moves[0].group]
         for start in range(0, len(moves), size):
-            batch = moves[start : start + size]
-            yield batch, np.array([*(move.page for move in batch), *itertools.repeat(0, size - len(batch))], np.int32)
+            pages = [move.page for move in moves[start : start + size]]
+            yield moves[start : start + size], np.array(pages + [0] * (size - len(pages)), np.int32)
 
 
 def lower_spill(placement: Placement, pages: tuple[int, ...], group: int) -> jax.stages.Lowered:

@@ -111,7 +111,9 @@ def _step(
 ) -> tuple[Cache, Int[Array, " most"], UInt16[Array, "rows vocab"] | None, Int[Array, "burst rows results"], Arrays]:
     """Return the new cache and last tokens, the counts if a burst took them, the results, and the program's outputs."""
     weights, adapters = jax.tree.unflatten(closure.tree, leaves)
-    fields = layout.views(buffer) | {IMAGE_ROWS: image_rows}
+    fields = layout.views(buffer)
+    if image_rows is not None:
+        fields[IMAGE_ROWS] = image_rows
     live = fields["live_rows"][0]
     counters = [name for name, source in INPUT_SOURCES.items() if source.counts_tokens and name in fields]
 

@@ -69,10 +69,12 @@ def test_an_offload_that_cannot_work_is_refused(options, message):
 @pytest.mark.full
 def test_options_that_change_a_page_change_its_identity_and_others_do_not():
     def identity(**options):
-        return page_identity(Engine(tiny_compiled(**options), kv_memory=2**20)._loop.runner)
+        runner = Engine(tiny_compiled(**options), kv_memory=2**20)._loop.runner
+        return page_identity(runner.compiled, runner.weights)
 
     changes = [{}, {"kv_dtype": "int8"}, {"quantize": "int8"}, {"tp": 2}, {"kv_layout": "contiguous"}]
     assert len({identity(**options) for options in changes}) == len(changes)
+    assert page_identity(tiny_compiled()) != page_identity(tiny_compiled(quantize="int8"))
     assert identity() == identity(max_context=100, max_sequences=2, max_step_tokens=8, max_adapters=1)
 
 

@@ -21,6 +21,8 @@ class PageStore(abc.ABC):
 
     def __init__(self, size: int, page_bytes: tuple[int, ...]) -> None:
         self.size, self.page_bytes = size, page_bytes
+        self.tower_identity = b""
+        """A hash of the image tower, which is loaded only later. It goes into the hash of a block that has an image."""
 
     @abc.abstractmethod
     def __contains__(self, key: PageKey) -> bool: ...

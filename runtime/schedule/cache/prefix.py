@@ -241,8 +241,9 @@ class PrefixCache:
     def _hash_blocks(self, allocation: Allocation, tokens: list[int], blocks: int) -> None:
         for block in range(len(allocation.block_hashes), blocks):
             content = array.array("i", self._block(tokens, block)).tobytes()
-            if allocation.images is not None:
-                content += allocation.images.digests(block * self.block_size, (block + 1) * self.block_size)
+            start, images = block * self.block_size, allocation.images
+            if images is not None and (digests := images.digests(start, start + self.block_size)):
+                content += digests + (b"" if self._store is None else self._store.tower_identity)
             allocation.block_hashes.append(hashlib.sha256(_parent_hash(allocation, block) + content).digest())
 
     def _note_next_blocks(self, allocation: Allocation, tokens: list[int], blocks: range) -> None:

@@ -11,6 +11,7 @@ from tests.runtime.schedule.fake_runner import HOST_PAGE_BYTES
 from tests.runtime.schedule.rig import LAYOUTS, Rig
 from tests.runtime.schedule.test_fairness import text
 from tests.runtime.toy import CONTEXT, ask, toy_manifest
+from tomlm.runtime.prompt_images import PromptImages, Tile
 from tomlm.runtime.schedule.cache import disk
 from tomlm.runtime.schedule.cache.disk import DiskStore
 from tomlm.runtime.schedule.cache.offload import MemoryStore, PageKey
@@ -64,6 +65,16 @@ def test_a_prompt_and_its_reply_outlive_the_process_for_that_model_alone(layouts
     assert cached(rig_with(layouts, tmp_path), [*PROMPT, *first.samples[0][1].ids, 1]) == 112
     assert cached(rig_with(layouts, tmp_path)) == 96
     assert cached(rig_with(layouts, tmp_path, identity=b"another")) == 0
+
+
+def test_another_tower_finds_only_the_pages_before_the_image(tmp_path):
+    images, found = PromptImages((Tile(np.zeros((1, 1, 3), np.uint8), b"image", np.arange(40, 50)[None]),)), []
+    for tower in (b"tower", b"tower", b"tuned"):
+        rig = rig_with(("paged",), tmp_path)
+        rig.loop.store.tower_identity = tower
+        found.append(rig.answer(ask(PROMPT, 1, images=images)).last.cached_tokens)
+        rig.loop.store.flush()
+    assert found == [0, 96, 32]
 
 
 @pytest.mark.parametrize("damage", ["cut", "emptied", "flipped", "swapped", "other version"])
