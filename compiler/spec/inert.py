@@ -11,7 +11,7 @@ _PATTERNS = (
     *("use_cache", "cache_implementation", "gradient_checkpointing", "pretraining_tp", "task_specific_params"),
     *("tokenizer_class", "id2label", "label2id", "problem_type", "chunk_size_feed_forward", "is_encoder_decoder"),
     *("num_labels", "sentence_transformers", "sbert_ce_default_activation_function"),
-    *("unsloth_*", "neftune_noise_alpha", "compression_config"),
+    *("unsloth_*", "neftune_noise_alpha", "compression_config", "badwordsids"),
     *("do_sample", "repetition_penalty", "no_repeat_ngram_size", "top_p", "min_p", "max_new_tokens"),
 )
 # transformers 4 wrote all of these into each nested config. They are inert at these values only, since a family may

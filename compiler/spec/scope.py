@@ -1,6 +1,7 @@
 """What names mean: a config, seen through a spec's declarations."""
 
 import ast
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
 from tomlm.compiler.layers.equations.definitions import Instance
 from tomlm.compiler.spec import rope_config, vocabulary
-from tomlm.compiler.spec.document import Entry, Key
+from tomlm.compiler.spec.document import Document, Entry, Key
 from tomlm.compiler.spec.inert import is_inert_everywhere, matches_any
 from tomlm.compiler.spec.model import Settings, Spec, is_inside
 from tomlm.compiler.spec.problems import Problem, SpecError
+from tomlm.compiler.spec.reader import SHIPPED
 from tomlm.core.errors import did_you_mean
 
 MAX_CHAIN = 16
@@ -107,7 +109,13 @@ class Scope:
 
     def unread_keys(self) -> list[str]:
         """List the keys of the config that the spec neither reads nor calls inert."""
-        return [key for key in self._undeclared_keys() if not matches_any(key, self.spec.inert)]
+        keys = (key for key in self._undeclared_keys() if not matches_any(key, self.spec.inert))
+        return [key for key in keys if not self._restates(key)]
+
+    def _restates(self, key: str) -> bool:
+        """Whether a key that the spec does not read is known to say only what the spec does anyway."""
+        entries = (_restated().get((link.name, key)) for link in self.spec.chain)
+        return key in self.config and any(entry and self.value(entry, None) == self.config[key] for entry in entries)
 
     def inert_keys(self) -> list[str]:
         """List the keys of the config that pass only because this spec calls them inert."""
@@ -163,6 +171,12 @@ class Scope:
 
     def _config_of(self, layer: int | None) -> dict[str, Any]:
         return self.config | self._overrides.get(layer, {})
+
+
+@functools.cache
+def _restated() -> dict[Key, Entry]:
+    document = Document(SHIPPED / "published" / "restated.toml")
+    return document.entries(document.data, ())
 
 
 def _decode_infinity(value: Any) -> Any:

@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from tests.model_specs.stand_ins import STAND_INS
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec, shipped_types
 from tomlm.compiler.spec.reader import shipped_specs
@@ -28,7 +29,7 @@ def test_each_spec_is_named_after_a_type_that_it_serves():
 
 
 @pytest.mark.reference
-@pytest.mark.parametrize("model_type", shipped_types())
+@pytest.mark.parametrize("model_type", [name for name in shipped_types() if name not in STAND_INS])
 def test_omitted_keys_take_the_defaults_of_transformers(model_type):
     from tomlm.authoring.reference import default_config, resolve
 

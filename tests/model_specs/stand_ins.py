@@ -1,0 +1,103 @@
+"""Goldens for types that transformers lacks, from those of its classes that compute the same thing.
+
+`python -m tests.model_specs.stand_ins` records them again.
+"""
+
+import json
+
+from tests.support import GOLDENS
+from tomlm.authoring import record_golden
+
+SIZES = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 256}
+QWEN2 = SIZES | {"num_hidden_layers": 2, "intermediate_size": 96, "num_key_value_heads": 2, "rope_theta": 640.0}
+LING = QWEN2 | {
+    "head_dim": 32,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "num_shared_experts": 1,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "use_qk_norm": True,
+    "use_qkv_bias": False,
+    "score_function": "sigmoid",
+    "rms_norm_eps": 1e-6,
+}
+# The heads in a group and the network's multiplier in each layer. None leaves that branch out.
+SEARCHED = [(2, 2.625), (None, 7.0), (4, None), (1, 1.0)]
+WIDTHS = [256, 512, None, 256]
+
+
+def as_another_type(config, stand_in, more_tensors):
+    """The stand-in reads the same tensors under the same names, but for `more_tensors`, which nothing reads."""
+    import safetensors.numpy
+
+    from tomlm.authoring import reference
+
+    def load(folder):
+        stored = safetensors.numpy.load_file(folder / "model.safetensors")
+        kept = {name: tensor for name, tensor in stored.items() if name not in more_tensors}
+        safetensors.numpy.save_file(kept, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(stand_in))
+        return reference.logits_of(reference.load(folder))
+
+    name = f"{stand_in['model_type']} in {reference.NAME}"
+    return record_golden(config, reference.stored_tensors(stand_in) | more_tensors, load, reference=name)
+
+
+def mimo():
+    config = QWEN2 | {"model_type": "mimo", "attention_bias": True, "num_nextn_predict_layers": 1}
+    drafting = {"model.mtp_layers.0.input_proj.weight": ((64, 128), 0.0, 0.1)}
+    return as_another_type(config, QWEN2 | {"model_type": "qwen2"}, drafting)
+
+
+def bailing_moe():
+    config = LING | {"model_type": "bailing_moe", "rotary_dim": 16, "norm_head": False, "router_dtype": "fp32"}
+    return as_another_type(config, LING | {"model_type": "sarvam_moe", "partial_rotary_factor": 0.5}, {})
+
+
+def nemotron_nas():
+    """Llama's modules, each layer's built at its own sizes. A branch that is left out has a map out of zeros."""
+    import safetensors.torch
+    import transformers
+
+    from tomlm.authoring import reference
+
+    def llama(group, width):
+        sizes = {"num_key_value_heads": 4 // (group or 1), "intermediate_size": width or 1}
+        return transformers.LlamaConfig(**SIZES | sizes, num_hidden_layers=len(SEARCHED), attn_implementation="eager")
+
+    model, absent = transformers.LlamaForCausalLM(llama(1, 1)).eval().requires_grad_(False), []
+    for index, ((group, _), width) in enumerate(zip(SEARCHED, WIDTHS, strict=True)):
+        model.model.layers[index] = type(model.model.layers[index])(llama(group, width), index).requires_grad_(False)
+        modules = [] if group else ["input_layernorm", "self_attn"]
+        modules += [] if width else ["post_attention_layernorm", "mlp"]
+        absent += [f"model.layers.{index}.{module}." for module in modules]
+    state = model.state_dict()
+    tensors = {
+        name: (tuple(tensor.shape), *((1.0, 0.3) if tensor.ndim == 1 else (0.0, round(tensor.shape[1] ** -0.5, 3))))
+        for name, tensor in state.items()
+        if not name.startswith(tuple(absent))
+    }
+
+    def load(folder):
+        zeros = {name: tensor * 0 for name, tensor in state.items()}
+        model.load_state_dict(zeros | safetensors.torch.load_file(folder / "model.safetensors"))
+        return reference.logits_of(model)
+
+    blocks = [
+        {"attention": {"n_heads_in_group": group, "no_op": not group}, "ffn": {"ffn_mult": mult, "no_op": not mult}}
+        for group, mult in SEARCHED
+    ]
+    config = SIZES | {"model_type": "nemotron-nas", "num_hidden_layers": len(blocks), "block_configs": blocks}
+    config |= {"intermediate_size": None, "num_key_value_heads": None}
+    return record_golden(config, tensors, load, reference=f"llama's layers in {reference.NAME}")
+
+
+STAND_INS = {"mimo": mimo, "bailing_moe": bailing_moe, "nemotron-nas": nemotron_nas}
+
+if __name__ == "__main__":
+    for name, record in STAND_INS.items():
+        record().write(GOLDENS / f"{name}.json")
