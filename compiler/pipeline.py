@@ -1,9 +1,11 @@
 """The compiler, end to end: find the spec, bind it, match the weights, and lower."""
 
 import collections
+import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,19 @@ from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
+from tomlm.compiler.lower.tower import lower_tower
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec, why_no_text
 from tomlm.compiler.spec.problems import SpecError
 from tomlm.compiler.spec.reader import shipped_specs
-from tomlm.compiler.stored_plan import read_plan
+from tomlm.compiler.spec.tower import tower_named
+from tomlm.compiler.stored_plan import read_plan, read_tower_plan
+from tomlm.compiler.tower import compile_tower
 from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
 from tomlm.compiler.weights.sources import already_converted, at_random, from_store, unpacked
-from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.compiled import CompiledSpec, WeightReader
 from tomlm.core.contract.manifest import AdapterSite, Identity, Manifest, Rows
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.published import Packing
@@ -70,7 +75,11 @@ def compile_model(
     identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
     stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
     provenance = Provenance(identity, stop_ids, _adapter_sites(bound, network))
-    return lower(network, sources, provenance, options, extra_ports or ExtraPorts())
+    has_tower = tower_named(bound.scope.spec, source.config) is not None
+    ports = dataclasses.replace(extra_ports or ExtraPorts(), images=has_tower)
+    compiled = lower(network, sources, provenance, options, ports)
+    open_tower = functools.partial(compile_tower, source, bound, network.devices, options.random_weights)
+    return dataclasses.replace(compiled, open_tower=open_tower) if has_tower else compiled
 
 
 def check_config(source: Source, options: CompileOptions) -> None:
@@ -82,8 +91,13 @@ def check_config(source: Source, options: CompileOptions) -> None:
         raise TomlmError(f"This checkpoint cannot generate text: {reason}. Choose a causal language model.")
 
 
-def relower(plan: str, manifest: Manifest, read_weight: Callable[[str], Any], options: CompileOptions) -> CompiledSpec:
+def relower(plan: str, manifest: Manifest, read_weight: WeightReader, options: CompileOptions) -> CompiledSpec:
     """Lower a compiled model again, for this machine and these options, from its plan and its canonical weights."""
+    if manifest.tower is not None:
+        devices = Devices(
+            choose_kernels(options.dtype or manifest.kernels.dtype, options.target), options.tp, options.ep
+        )
+        return lower_tower(read_tower_plan(plan), already_converted(manifest, read_weight), manifest.identity, devices)
     network = build_network(read_plan(plan), options, manifest.kernels.dtype)
     requested = {request.name: request.slot.shape for request in network.weight_requests()}
     if requested != {name: info.shape for name, info in manifest.weights.items()}:

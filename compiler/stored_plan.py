@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from tomlm.compiler.layers.branches import branch_validators
 from tomlm.compiler.plan.base import Binding
 from tomlm.compiler.plan.model import Plan
+from tomlm.compiler.plan.tower import TowerPlan
 from tomlm.core.errors import TomlmError
 
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
@@ -21,8 +22,19 @@ def read_plan(text: str) -> Plan:
             stored |= {"format": 2, "layers": [_upgrade_layer(layer) for layer in layers]}
         return Plan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
     except ValidationError as error:
-        reason = error.errors()[0]["msg"]
-        raise TomlmError(f"The stored plan is not valid ({reason}). Compile the model again.") from None
+        raise _invalid(error) from None
+
+
+def read_tower_plan(text: str) -> TowerPlan:
+    try:
+        stored = _JSON_OBJECT.validate_json(text)
+        return TowerPlan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
+    except ValidationError as error:
+        raise _invalid(error) from None
+
+
+def _invalid(error: ValidationError) -> TomlmError:
+    return TomlmError(f"The stored plan is not valid ({error.errors()[0]['msg']}). Compile the model again.")
 
 
 def _upgrade_layer(layer: dict[str, dict[str, Any] | None]) -> dict[str, Any]:

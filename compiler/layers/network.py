@@ -5,6 +5,7 @@ import functools
 from typing import Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -133,8 +134,11 @@ class Network:
         if "last_visible" in inputs:
             batch = dataclasses.replace(batch, last_visible=inputs["last_visible"])
         adapter_slots = inputs["adapter_slots"][batch.owners] if adapters else None
-        step = StepContext(self.devices, batch, adapter_slots=adapter_slots, tokens=inputs["tokens"])
-        positions, images = inputs.get("grid_positions", batch.positions), ImageRows.among(inputs)
+        tokens, images = inputs["tokens"], ImageRows.among(inputs)
+        if images is not None and self.plan.model.placeholder_id is not None:
+            tokens = jnp.where(images.is_placeholder, self.plan.model.placeholder_id, tokens)
+        step = StepContext(self.devices, batch, adapter_slots=adapter_slots, tokens=tokens)
+        positions = inputs.get("grid_positions", batch.positions)
         rotations = {
             (rope, width): shared_rotation(rope, width, positions, inputs["total_lengths"][batch.owners], step)
             for rope, width in self.plan.rotations
@@ -143,8 +147,8 @@ class Network:
 
         weights = self.with_shared(weights)
         embedding, outer_blocks = self.embedding.fill(weights), self.outer_blocks.fill(weights)
-        x = embedding(inputs["tokens"], step, images)
-        side = None if embedding.side is None else embedding.side(inputs["tokens"], x, step)
+        x = embedding(tokens, step, images)
+        side = None if embedding.side is None else embedding.side(tokens, x, step)
         x, carry = outer_blocks.after_embedding(x, step)
         states = {"embedding": x}
         picked = [layer.pick(weights, layer_prefix(index)) for index, layer in enumerate(self.layers)]

@@ -103,9 +103,6 @@ def rotate(
     pairs = cos.shape[-1]
     if scheme.pairing == "halves":
         first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
-    elif scheme.pairing == "quarters":
-        quarters = jnp.split(x[..., : 2 * pairs], 4, axis=-1)
-        first, second = jnp.concatenate(quarters[::2], axis=-1), jnp.concatenate(quarters[1::2], axis=-1)
     else:
         first, second = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, x[..., 2 * pairs :]], axis=-1)

@@ -106,11 +106,11 @@ def lower(
         manifest=manifest,
         plan=plan.model_dump_json(),
         functions={name: shard(function, manifest) for name, function in functions.items()},
-        read_weight=lambda name, selection=WHOLE: _read_weight(name, sources[name], weights[name], selection),
+        read_weight=lambda name, selection=WHOLE: read_weight(name, sources[name], weights[name], selection),
     )
 
 
-def _read_weight(name: str, source: WeightSource, info: WeightInfo, selection: Selection) -> Tensor:
+def read_weight(name: str, source: WeightSource, info: WeightInfo, selection: Selection) -> Tensor:
     # A row that is quantised here is read whole, so that its rounding does not depend on how it is sharded.
     is_rounded, column_axis = info.encoding not in (None, "plain", source.encoding), len(info.shape) - 1
     after = {axis: kept for axis, kept in selection.items() if is_rounded and axis == column_axis}

@@ -1,9 +1,9 @@
 """The position schemes, and the ways in which RoPE is stretched."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from tomlm.compiler.plan.base import Node, Positive, Size
 
@@ -93,12 +93,18 @@ class LongScaling(Node):
 Scaling = Unscaled | LinearScaling | ProportionalScaling | DynamicScaling | BandScaling | YarnScaling | LongScaling
 
 
+def _joined(items: Any) -> Any:
+    if not isinstance(items, list):
+        return items
+    return [each for item in items for each in (item if isinstance(item, list) else [item])]
+
+
 class Rope(Node):
     """Rotate queries and keys."""
 
     scheme: Literal["rope"]
-    pairing: Literal["halves", "neighbours", "quarters"]
-    """Element `i` turns with element `i + width / 2`; element `2i` with `2i + 1`; or each half pairs its own halves."""
+    pairing: Literal["halves", "neighbours"]
+    """Element `i` turns with element `i + width / 2`, or element `2i` with `2i + 1`."""
     base: Annotated[float, Field(gt=1)] = 10_000.0
     """The base of the frequencies."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -109,9 +115,9 @@ class Rope(Node):
     """Turn the other way."""
     scaling: Annotated[Scaling, Field(discriminator="type")] = Unscaled()
     """How the frequencies are stretched. Its keys are those of a config's `rope_parameters`."""
-    axes: tuple[Literal[0, 1, 2], ...] = ()
+    axes: Annotated[tuple[Literal[0, 1, 2], ...], BeforeValidator(_joined)] = ()
     """For each pair, what it follows in an image: 0 is the image's start, 1 the row and 2 the column. Text is alike on
-    all three. Pairs past the end of the list follow 0."""
+    all three. Lists within the list are joined, and pairs past its end follow 0."""
     order: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     """For each pair, the number of the pair whose usual frequency it takes."""
 
@@ -125,8 +131,6 @@ class Rope(Node):
         width = self.rotated(head_dim)
         if width % 2 or not 0 < width <= head_dim:
             raise ValueError(f"position rotates {width} elements, which must be even and at most {head_dim}.")
-        if self.pairing == "quarters" and width % 4:
-            raise ValueError(f"position rotates {width} elements, which can't be paired in quarters.")
         if self.order is not None and (len(self.order) != width // 2 or max(self.order) >= width // 2):
             raise ValueError(f"position.order needs {width // 2} entries, each below that number.")
         long = self.scaling

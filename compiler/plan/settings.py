@@ -51,6 +51,8 @@ class ModelSettings(Node):
     """A block from the last layer's output to the head's input. With one, there is by default no `final_norm`."""
     logits: str | None = None
     """A block that is applied to the logits, last of all. They have the axis `vocab`."""
+    placeholder_id: Annotated[int, Field(ge=0)] | None = None
+    """The id that an image's tokens count as, wherever ids are looked up. By default, their own."""
     final_norm: NormSlot = NORMED
     """A norm after the last layer."""
     tied_head: bool = False

@@ -37,9 +37,9 @@ class Bound:
     unread_keys: list[str]
 
 
-def bind(spec: Spec, config: dict[str, Any]) -> Bound:
-    """Work out the plan for a config, or raise `SpecError` with every problem found."""
-    scope = Scope(spec, config)
+def bind(spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = None) -> Bound:
+    """Work out the plan for a config, or raise `SpecError` with every problem found. `given` is as for `Scope`."""
+    scope = Scope(spec, config, given)
     if refused := list(_refusals(scope)):
         raise SpecError(refused)
     binder = _Binder(scope)

@@ -26,6 +26,7 @@ from tomlm.runtime.execute import hosts
 from tomlm.runtime.execute.memory import pool_beside_tower, size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.runner import ModelRunner
+from tomlm.runtime.execute.tower import TowerRunner
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.runtime.speculation.drafters import Drafter, ModelDrafter, NgramDrafter, check_drafting
@@ -128,7 +129,7 @@ class Engine:
 
     def submit(self, request: Request, listener: Listener) -> Handle:
         checks.check_request(request, self.manifest, self.max_context)
-        if request.images is not None and self._loop.runner.tower is None:
+        if request.images is not None and self.tower is None:
             raise ValueError("A request with images needs the tower. Call load_tower first.")
         seed = request.sampling.seed
         task = RequestTask(request, listener, self._seeds.getrandbits(64) if seed is None else seed)
@@ -200,6 +201,11 @@ class Engine:
                 self._pool, self.max_context = pool, pool.max_context
         assert tower.tower is not None
         return tower.tower
+
+    @property
+    def tower(self) -> TowerRunner | None:
+        """The image tower, once it is loaded."""
+        return self._loop.runner.tower
 
     def follow(self, leader: Connection, with_adapter_slots: Callable[[int, int], CompiledSpec]) -> None:
         """Run the steps that the first of several hosts schedules, until it has no more."""

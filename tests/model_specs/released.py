@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from tomlm.compiler.expr.expressions import parse
-from tomlm.compiler.spec.digest import RELEASED_DIGESTS, released_digests
+from tomlm.compiler.spec.digest import RELEASED_DIGESTS, RELEASED_WRAPPERS, released_digests, released_wrappers
 from tomlm.compiler.spec.document import Document, Entry
 from tomlm.compiler.spec.file import SpecFile
 from tomlm.compiler.spec.problems import Origin
@@ -24,6 +24,12 @@ HEADER = """\
 # For each spec that was reworded since its release and means the same: its text's digest, and its released digest.
 # Written by `python -m tests.model_specs.released`.
 """
+WRAPPERS_HEADER = """\
+# For each wrapper that was reworded since its release and means the same for text: its hash, and its released text.
+# Written by `python -m tests.model_specs.released`.
+"""
+# What the wrappers have gained for their towers. None of it changes what they compute from text.
+FOR_IMAGES = {("position", "axes"), ("attention", "mask"), ("model", "image_layers"), ("model", "placeholder_id")}
 # Pieces of released expressions, and what stands for them now. A test evaluates each both ways.
 REWORDED = {
     "['sliding_attention'] * (sliding_window_pattern - 1) + ['full_attention']": (
@@ -94,6 +100,8 @@ def meaning(spec, *, reword=False):
         tree = ast.parse(ast.unparse(parse(value[1:])))  # A copy, since `parse` keeps its trees.
         return "=" + ast.unparse(Reword().visit(tree) if reword else tree)
 
+    if spec.towers:
+        spec = dataclasses.replace(spec, settings={k: v for k, v in spec.settings.items() if k not in FOR_IMAGES})
     fields = ("model_types", "wraps", "config", "lets", "refusals", "settings", "rules", "weights")
     return {name: plain(getattr(spec, name)) for name in fields} | {"inert": set(spec.inert)}
 
@@ -108,15 +116,27 @@ class Reword(ast.NodeTransformer):
 def write_table(released):
     table, rows = released_digests(), {}
     table.clear()
+    wrappers = released_wrappers()
+    wrappers.clear()
     # A spec's digest follows from its parent's, so parents come first.
     for name in sorted(released, key=lambda name: len(read_spec(shipped_specs()[name]).chain)):
         old, new = released[name], read_spec(shipped_specs()[name])
-        if meaning(new) != meaning(old, reword=True):
+        means_the_same, text, old_text = (
+            meaning(new) == meaning(old, reword=True),
+            new.path.read_text(),
+            old.path.read_text(),
+        )
+        if means_the_same and old.wraps and text != old_text:
+            wrappers[hashlib.sha256(text.encode()).hexdigest()] = old_text
+            new = read_spec(new.path)
+        if not means_the_same:
             print(f"{name} has changed its meaning, so jobs that the release began under it will not resume.")
         elif new.digest != old.digest:
             table[new.digest] = old.digest
             rows[name] = f'{new.digest} = "{old.digest}"  # {name}\n'
     RELEASED_DIGESTS.write_text(HEADER + "".join(rows[name] for name in sorted(rows)))
+    texts = (f"\n{present} = '''\n{text}'''\n" for present, text in sorted(wrappers.items(), key=lambda row: row[1]))
+    RELEASED_WRAPPERS.write_text(WRAPPERS_HEADER + "".join(texts))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Specs and chat formats that users wrote against the release. Its own files stand in for theirs."""
 
+import dataclasses
 import re
 import tarfile
 from pathlib import Path
 
 import pytest
 
+from tests.model_specs.released import FOR_IMAGES
 from tests.support import GOLDENS, golden
 from tomlm.authoring import check_golden
 from tomlm.chat.chat_format import read_format
@@ -51,7 +53,8 @@ def test_a_goldens_plan_is_what_the_released_specs_give(release, self_contained,
             re.sub(r"(?m)^extends = .*", f'extends = "{inner}.toml"', (self_contained / file).read_text())
         )
     expected = bind(find_spec(config, released), config).plan
-    assert bind(shipped, config).plan == expected
+    for_text = {key: entry for key, entry in shipped.settings.items() if not shipped.towers or key not in FOR_IMAGES}
+    assert bind(dataclasses.replace(shipped, settings=for_text), config).plan == expected
     if not inner_type:
         assert bind(find_spec(config, release / "model_specs" / file), config).plan == expected
 

@@ -9,10 +9,11 @@ import numpy as np
 import pydantic
 import tokenizers
 
+from tomlm.core.files import PROCESSOR_FILES
 from tomlm.text.template import Message
 
-BYTES = 256
-"""The tokenizer has an id for each byte, and its special tokens follow."""
+BYTES, VOCAB = 256, 320
+"""The tokenizer has an id for each byte. Its special tokens follow, and then unused ones up to `VOCAB`."""
 SIZES = ((45, 70), (23, 14))
 WORDS = ("Here is one: ", " and here is another: ", " What do they show?")
 _TEMPLATE = (
@@ -46,11 +47,12 @@ class GoldenImages(pydantic.BaseModel):
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens(list(self.special_tokens))
+        tokenizer.add_tokens([f"<unused{id}>" for id in range(tokenizer.get_vocab_size(), VOCAB)])
         named = {"tokenizer_class": "PreTrainedTokenizerFast", "extra_special_tokens": self.named_tokens}
         files = {
             "tokenizer.json": tokenizer.to_str(),
             "tokenizer_config.json": json.dumps(named),
-            "processor_config.json": json.dumps(self.processor),
+            **dict.fromkeys(PROCESSOR_FILES, json.dumps(self.processor)),  # Each reader takes the keys that it knows.
             "chat_template.jinja": _TEMPLATE.replace("MARKER", json.dumps(self.marker)),
         }
         for name, text in files.items():

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -154,6 +155,8 @@ def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
     level = float(f"{first:.6g}") if is_constant else 0.0  # A norm's gain starts at 1, say.
     if leaf in SAVED_CONSTANTS:
         return level, 0.0
+    if math.isinf(level):  # A limit that clips starts out of reach.
+        return math.copysign(1.5, level), 0.2
     if leaf == "A_log":  # Slow decay, so that recurrent state outlives a few tokens.
         return -1.0, 0.7
     if leaf == "dt_bias" or name.endswith("dt_proj.bias"):

@@ -10,6 +10,9 @@ from tomlm.authoring import reference
 from tomlm.authoring.golden import MAX_PARAMETERS, Golden
 from tomlm.authoring.outline import is_golden, read_source
 from tomlm.authoring.shrink import shrink
+from tomlm.authoring.shrink_tower import golden_images, tiny_processor, with_tiny_tower
+from tomlm.compiler.source import Source
+from tomlm.compiler.tower import read_processor
 from tomlm.core.errors import TomlmError, did_you_mean
 
 logger = logging.getLogger(__name__)
@@ -21,14 +24,34 @@ def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def starting_config(name: str) -> dict[str, Any]:
     """Shrink a model type's defaults or a checkpoint's config. A config that is tiny already is left as it is."""
-    if "/" not in name and not name.endswith(".json") and not Path(name).exists():
+    if _is_model_type(name):
         return shrunk(reference.default_config(name))
     config = read_source(name).config
     return config if reference.count_parameters(config) <= MAX_PARAMETERS // 4 else shrunk(config)
 
 
+def starting_with_images(name: str) -> dict[str, Any]:
+    """The same for a golden with pictures. The processor's settings are under the key `processor`."""
+    if is_golden(name) and (old := Golden.read(name)).images:
+        return old.config | {"processor": old.images.processor}
+    is_type = _is_model_type(name)
+    source = Source(reference.default_config(name)) if is_type else read_source(name)
+    tiny = shrunk(source.config)
+    if not isinstance((resolved := reference.resolve(tiny)).get("vision_config"), dict):
+        raise TomlmError(f"{name} has no vision_config, and so no tower. Leave out --images, or start from a config.")
+    config = with_tiny_tower(tiny, resolved)
+    return config | {"processor": tiny_processor(config, read_processor(source))}
+
+
+def _is_model_type(name: str) -> bool:
+    return "/" not in name and not name.endswith(".json") and not Path(name).exists()
+
+
 def make(path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any], seed: int | None) -> Golden:
-    """Write the golden at `path`. With no config, that of the golden which is there serves, and its seed."""
+    """Write the golden at `path`. With no config, that of the golden which is there serves, and its seed.
+
+    If the config has a `processor`, the golden's prompt holds pictures.
+    """
     if path.suffix != ".json" or (path.exists() and not is_golden(path)):
         raise TomlmError(f"{path} is not a golden, and will not be overwritten by one. Name a new .json file.")
     if config is None:
@@ -37,10 +60,16 @@ def make(path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any
         old = Golden.read(path)
         if not old.reference.startswith("transformers"):
             raise TomlmError(f"{path} was recorded from {old.reference}. Record it again with record_golden.")
-        config = old.config
+        config = old.config | ({"processor": old.images.processor} if old.images else {})
         if seed is None:
             seed = old.seed
-    golden = reference.record(_changed(config, changes), seed or 0)
+    config = _changed(config, changes)
+    if (processor := config.pop("processor", None)) is None:
+        golden = reference.record(config, seed or 0)
+    else:
+        from tomlm.authoring import image_reference  # After `reference`, which explains a missing torch.
+
+        golden = image_reference.record(*golden_images(config, processor), seed or 0)
     golden.write(path)
     return golden
 

@@ -17,6 +17,7 @@ from tomlm.authoring.shrink import lower_thresholds
 from tomlm.compiler.lower.trace import trace
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
+from tomlm.compiler.tower import read_processor
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions
 from tomlm.frontend.frontend import Frontend
@@ -51,7 +52,12 @@ def verify_checkpoint(
         return False
 
     from tomlm.authoring import reference
+    from tomlm.authoring.verify_tower import verify_tower
 
+    if run.has_tower and read_processor(source) is None:
+        say("The image tower is not run, since the checkpoint has no processor's files.")
+    elif run.has_tower and not verify_tower(folder, options, say, tolerance):
+        return False
     lowered, changes = lower_thresholds(source.config, reference.resolve(source.config), len(run.ids))
     if not changes:
         return True
@@ -130,6 +136,7 @@ class CheckpointRun:
     def __init__(self, source: Source, options: CompileOptions, prompt: str | None) -> None:
         options = CompileOptions.parse(**SMALL_PROGRAMS | options.given())
         with Frontend.open(source.folder, LoadOptions.parse(config=source.config, **options.given())) as frontend:
+            self.has_tower = frontend.has_image_tower
             prompt_ids = _prompt_ids(frontend, prompt)
             greedy = RequestOptions.parse(
                 max_new_tokens=min(NEW_TOKENS, frontend.manifest.max_context - len(prompt_ids)),

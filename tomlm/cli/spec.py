@@ -131,6 +131,7 @@ def verify(
     spec: Annotated[str | None, typer.Option(metavar="FILE", help="A spec file, or a shipped spec's name.")] = None,
     tiny: Annotated[bool, typer.Option("--tiny", help="Shrink the config to a random model, and record it.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Where --tiny writes its golden.")] = None,
+    images: Annotated[bool, typer.Option("--images", help="With --tiny, put two pictures in the prompt.")] = False,
     prompt: Annotated[str | None, typer.Option(help="The text to run, in place of a built-in one.")] = None,
     kv_layout: Annotated[str | None, typer.Option(help="paged, contiguous or ring.")] = None,
     tolerance: Annotated[float | None, typer.Option(min=0, help="The largest log-prob gap that passes.")] = None,
@@ -145,6 +146,8 @@ def verify(
 
     if output and not tiny:
         raise TomlmError("--output names the golden that --tiny writes. Add --tiny.")
+    if images and not tiny:
+        raise TomlmError("--images is for the golden that --tiny writes. A checkpoint's tower is verified without it.")
     if (tiny or is_golden(model)) and (prompt, tolerance) != (None, None):
         raise TomlmError("A golden has its own prompt and tolerance. Leave out --prompt and --tolerance.")
     options = CompileOptions.parse(spec=spec, kv_layout=kv_layout)
@@ -154,7 +157,8 @@ def verify(
         source = read_source(model)
         found = find_spec(source.config, spec, source.folder)
         path = output or Path(f"{source.config.get('model_type')}.json".replace("/", "_"))
-        golden = remake.make(path, remake.shrunk(source.config), {}, None)
+        config = remake.starting_with_images(model) if images else remake.shrunk(source.config)
+        golden = remake.make(path, config, {}, None)
         print(f"Wrote {path}.")
         with tempfile.TemporaryDirectory() as folder:
             agrees = verify_checkpoint(golden.write_checkpoint(folder), options.replace(spec=found.path), print)
@@ -198,6 +202,7 @@ def record(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change the tiny config. Repeats.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="The first seed to try.")] = None,
+    images: Annotated[bool, typer.Option("--images", help="With --from, put two pictures in the prompt.")] = False,
 ) -> None:
     """Record goldens from transformers. Each is made again from its own config, unless --from gives another."""
     paths = [each for path in goldens for each in (sorted(path.glob("*.json")) if path.is_dir() else [path])]
@@ -205,10 +210,13 @@ def record(
         raise TomlmError(f"Name one golden with --from, not {len(paths)}.")
     if not paths:
         raise TomlmError("Name at least one golden, not 0.")
+    if images and not start:
+        raise TomlmError("--images makes a new golden, so it needs --from. One that has pictures keeps them.")
     settings = parse_pairs("--set", changes or [])
     from tomlm.authoring import remake
 
-    config = remake.starting_config(start) if start else None
+    begin = remake.starting_with_images if images else remake.starting_config
+    config = begin(start) if start else None
     failures = []
     for path in paths:
         try:
