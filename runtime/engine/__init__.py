@@ -9,13 +9,14 @@ import random
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Literal
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.tower import TowerInfo
+from tomlm.core.contract.weight_update import WeightUpdate
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import checks
@@ -27,6 +28,7 @@ from tomlm.runtime.execute.memory import pool_beside_tower, size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.execute.tower import TowerRunner
+from tomlm.runtime.execute.weight_updates import place_updates
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.runtime.speculation.drafters import Drafter, ModelDrafter, NgramDrafter, check_drafting
@@ -117,11 +119,13 @@ class Engine:
         # A program that joined the hosts itself has no leader, and makes the same calls on each.
         self._lockstep = has_other_hosts and not is_leading
         self._seeds = random.Random(0 if self._lockstep else None)
-        self._lock, self._tower_lock = threading.Lock(), threading.Lock()
+        self._lock, self._tower_lock, self._update_lock = threading.Lock(), threading.Lock(), threading.Lock()
         is_crowded = compiled.open_tower is not None and not manifest.profile.is_host
         self._free_bytes = Placement(manifest).free_bytes() if is_crowded else None
         """What the weights and the cache leave on each device, if a tower may have to take from the cache."""
         self._inbox: deque[list[Command]] = deque()
+        self._once_idle: list[Command] = []
+        """A command that waits for the running work to end, and then the work that was submitted after it."""
         self._local = threading.local()
         self._thread: threading.Thread | None = None
         self._is_closed = False
@@ -183,9 +187,21 @@ class Engine:
 
         self._call(replace)
 
-    def reset_prefix_cache(self) -> None:
-        """Make sure that no page computed so far is used with weights that have changed since, from any tier."""
-        self._call(self._loop.reset_prefix_cache)
+    def update_weights(self, updates: Mapping[str, WeightUpdate]) -> None:
+        """Change some weights once the running work has ended on the old ones. New work waits until then."""
+        if self._is_closed:
+            raise TomlmError("The model is closed. Load it again.")
+        loop, placement = self._loop, Placement(self.manifest)
+        if placement.lockstep:
+            raise TomlmError("The weights of a model on several hosts cannot be updated. Load the new ones.")
+        with self._update_lock:
+            weights = place_updates(placement, loop.runner.weights, updates)
+
+            def replace() -> None:
+                loop.runner.replace_weights(weights)
+                loop.reset_prefix_cache()
+
+            self._call(replace, when_idle=True)
 
     def load_tower(self) -> TowerInfo:
         """Load the model's image tower, unless that is done. On a GPU, the cache gives up the memory that it needs."""
@@ -249,14 +265,20 @@ class Engine:
     def _start(self, task: Task) -> None:
         if self._is_closed:
             raise TomlmError("The model is closed. Load it again.")
-        self._send(lambda: self._loop.add(task))
+        self._send(lambda: self._admit(task))
+
+    def _admit(self, task: Task) -> None:
+        if self._once_idle:
+            self._once_idle.append(lambda: self._admit(task))
+        else:
+            self._loop.add(task)
 
     def _cancel(self, task: Task) -> None:
         if task.live:
             self._send(lambda: self._loop.abort(task))
 
-    def _call(self, command: Command) -> None:
-        """Run a command between steps, and wait for it."""
+    def _call(self, command: Command, when_idle: bool = False) -> None:
+        """Run a command between steps, or once no work is running, and wait for it."""
         if threading.current_thread() is self._thread:
             raise RuntimeError("A listener cannot wait for the engine that calls it.")
         done: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -268,7 +290,7 @@ class Engine:
             except Exception as error:
                 done.set_exception(error)
 
-        self._post([run])
+        self._post([lambda: self._once_idle.append(run)] if when_idle else [run])
         done.result()
 
     def _send(self, command: Command) -> None:
@@ -288,6 +310,9 @@ class Engine:
                 self._thread.start()
 
     def _take_commands(self) -> list[Command]:
+        if self._once_idle and self._loop.is_idle:
+            commands, self._once_idle = self._once_idle, []
+            return commands
         if self._lockstep:
             # Processes agree on the order of submissions but not on their timing, so each waits for the last to end.
             return self._inbox.popleft() if self._loop.is_idle else []
@@ -299,7 +324,7 @@ class Engine:
         loop = self._loop
         while True:
             with self._lock:
-                if loop.is_idle and not self._inbox:
+                if loop.is_idle and not self._inbox and not self._once_idle:
                     self._thread = None
                     return
                 commands = self._take_commands()

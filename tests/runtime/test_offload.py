@@ -1,14 +1,17 @@
 """KV offload through the real runner."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tomlm
 from tests.runtime.toy import PAGE, Toy, ask, prompt_of, run
 from tests.support import tiny_checkpoint, tiny_compiled
+from tomlm.core.contract.weight_update import WeightUpdate
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.engine.offload import KVOffload, page_identity
@@ -41,12 +44,11 @@ def test_a_folder_serves_a_later_engine_only_if_every_byte_of_the_weights_is_the
     assert [cached(compiled) for compiled in (toy.compiled, other, toy.compiled)] == [0, 0, 64]
 
 
-def test_a_reset_reaches_the_folder_once_the_weights_have_changed(tmp_path):
+def test_no_page_in_the_folder_outlives_its_weights(tmp_path):
     engine, prompt = Engine(Toy().compiled, kv_offload=KVOffload(2**20, tmp_path)), prompt_of(70)
-    weights, cached = engine._loop.runner.weights, []
+    table, cached = np.array(engine._loop.runner.weights["table"]), []
     for change in (0, 0, 1):
-        weights["table"] += change
-        engine.reset_prefix_cache()
+        engine.update_weights({"table": WeightUpdate(functools.partial(np.add, table, change))})
         cached += [sample.last.cached_tokens for sample in run(engine, ask(prompt, 1))]
     engine.close()
     assert cached == [0, 64, 0]
