@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.operands import AttentionShape, Batch
-from tomlm.core.kernels.sparse.pages import PagedRows
+from tomlm.core.kernels.sparse.pages import PagedRows, group_end
 from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
 from tomlm.core.kernels.xla.attention import MASKED, Sums
 from tomlm.core.kernels.xla.linear import contract
@@ -66,7 +66,7 @@ class PagedAttention:
             def tile_slots(tile: Int[Array, ""]) -> Array:
                 return (start + tile * width + jnp.arange(width)[None, None]) * every + every - 1
         else:
-            picks = self.picks[block.rows] // every * every + every - 1
+            picks = group_end(self.picks[block.rows], every)
             most = picks.shape[-1]
             width = min(most_keys, most)
             count = jnp.where(is_visible(picks), jnp.arange(most)[None, None] + 1, 0).max()

@@ -64,15 +64,25 @@ class PagedRows:
 
         A row that has not been written may hold anything, NaN included.
         """
-        every = self.format.every
-        index = (*self._locate(sequences, jnp.maximum(slots, 0) // every * every + every - 1), *within)
-        entries, *scales = (array.at[index].get(mode="clip") for array in self.pool)
+        index = (*self._locate(sequences, group_end(jnp.maximum(slots, 0), self.format.every)), *within)
+        entries, *scales = (_gather(array, index) for array in self.pool)
         values: Array = entries.astype(jnp.float32) * scales[0] if scales else entries.view(self.format.dtype)
         return values.astype(dtype)
 
     def _locate(self, sequences: Array, slots: Array) -> tuple[Array, Array]:
-        page = self.table[sequences, slots // self.page_size % self.table.shape[1]]
-        return page, slots % self.page_size // self.format.every
+        # No slot is negative, so `lax` serves. The operators would each add five operations for the sign.
+        block, place = jax.lax.div(slots, self.page_size), jax.lax.rem(slots, self.page_size)
+        page = _gather(self.table, (sequences, jax.lax.rem(block, self.table.shape[1])))
+        return page, jax.lax.div(place, self.format.every)
+
+
+def _gather(array: Array, index: tuple[Array, ...]) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def group_end(slots: Int[Array, "*shape"], every: int) -> Int[Array, "*shape"]:
+    """The last slot of each slot's group. A negative slot stays negative."""
+    return slots if every == 1 else slots // every * every + every - 1
 
 
 def closing_tokens(batch: Batch, every: int) -> tuple[Int[Array, " rows"], Batch]:

@@ -108,7 +108,7 @@ class Read:
 
 
 READS = [
-    pytest.param(Read(window=6), id="window"),
+    pytest.param(Read(window=6), id="window", marks=full),
     pytest.param(Read(pick_heads=KV_HEADS), id="picks_for_each_head"),
     pytest.param(Read(every=3, latent=True), id="groups", marks=full),
     pytest.param(Read("decode", every=8), id="groups_longer_than_a_page", marks=full),
