@@ -13,7 +13,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.files import MAX_CONFIG_BYTES, foreign_tokenizer, member, read_file, read_json
 from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.formats.opening import open_store
-from tomlm.core.formats.published import MODELOPT_FILE, quantization_settings
+from tomlm.core.formats.published import SETTINGS_FILES, quantization_settings
 from tomlm.core.formats.stores import Store
 
 
@@ -39,9 +39,10 @@ class Source:
         if not (folder / "config.json").exists():
             raise TomlmError(f"{folder} has no config.json. Give a checkpoint's folder, an artifact or a hub id.")
         config = read_json(member(folder, "config.json"), MAX_CONFIG_BYTES)
-        if not quantization_settings(config) and (folder / MODELOPT_FILE).exists():
-            declared = read_json(member(folder, MODELOPT_FILE), MAX_CONFIG_BYTES)
-            config["quantization_config"] = declared.get("quantization", declared)
+        for name, method in SETTINGS_FILES.items():
+            if not quantization_settings(config) and (folder / name).exists():
+                declared = read_json(member(folder, name), MAX_CONFIG_BYTES)
+                config["quantization_config"] = {"quant_method": method} | declared
         return cls(config, folder)
 
     @property

@@ -15,11 +15,13 @@ from tomlm.compiler.spec.naming import full_name, stored_names
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.contract.manifest import Rows
 from tomlm.core.errors import did_you_mean
-from tomlm.core.formats.published import Packing, Stored
+from tomlm.core.formats.published import SCALE_ENDINGS, Packing
+from tomlm.core.formats.schemes import mlx
+from tomlm.core.formats.schemes.scheme import PLAIN, Form, Stored, module_of
 from tomlm.core.formats.stores import Header
 
-WEIGHT_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks", ".qweight", ".weight_packed")
-BIAS_ENDINGS = (".bias", "_bias")
+WEIGHT_ENDINGS = (".weight", "", ".kernel", ".embedding", ".scale", "_blocks", ".qweight", ".weight_packed", ".gamma")
+BIAS_ENDINGS = (".bias", "_bias", ".beta")
 IGNORED_EVERYWHERE = ("*.inv_freq",)
 WRAPPER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 """A decoder that transformers took out of a multimodal model is saved under the names that it had there."""
@@ -104,16 +106,26 @@ class Matcher:
                 pairs.append((request.name, owner))
         return tuple(pairs)
 
+    def usual_form(self, request: WeightRequest, packing: Packing) -> Form:
+        """The encoding and group size that a checkpoint would give a weight, judged from its config alone."""
+        slot = request.slot
+        if not packing.schemes or slot.kind not in ("linear", "table"):
+            return PLAIN
+        candidates = self.candidates(request.layer, slot.parts[0], WRAPPER_PREFIXES)
+        modules = [module.replace("{expert}", "0") for candidate in candidates for module in candidate.modules]
+        return packing.usual_form(modules, slot.inputs, is_expert=slot.experts > 0, is_table=request.layer is None)
+
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
         result = Matching()
         used: set[str] = set()
         absent = []
         wrappers = [prefix for prefix in WRAPPER_PREFIXES if any(name.startswith(prefix) for name in headers)]
-        for request in (*self.requests, *self._stored_tied_head(headers, wrappers)):
+        stored_as = {name: name for name in headers} | mlx.usual_names(headers)
+        for request in (*self.requests, *self._stored_tied_head(stored_as, wrappers)):
             parts = []
             for part in request.slot.parts:
                 candidates = list(self.candidates(request.layer, part, wrappers))
-                found = _find(candidates, request.slot, part, headers)
+                found = _find(candidates, request.slot, part, stored_as)
                 if found is None:
                     absent.append((request.slot, part, candidates))
                     continue
@@ -125,6 +137,7 @@ class Matcher:
                     stored = _first_that_fits(alike, names, request.slot, headers, packing)
                 except ValueError as error:
                     result.misshapen.append(Problem(candidate.entry.name.origin, str(error)))
+                    used.update(module_of(name) + ending for name in names for ending in SCALE_ENDINGS)
                     continue
                 parts.append(stored)
                 used.update(name for tensor in stored.tensors for name in tensor.companions)
@@ -137,12 +150,12 @@ class Matcher:
             result.missing.append(self._missing(slot, part, candidates, searched))
         return result
 
-    def _stored_tied_head(self, headers: Mapping[str, Header], wrappers: list[str]) -> Iterator[WeightRequest]:
+    def _stored_tied_head(self, stored_as: Mapping[str, str], wrappers: list[str]) -> Iterator[WeightRequest]:
         """A checkpoint may hold a head although its config ties it. That one is matched too, to be compared."""
         if self._model.tied_head:
             table = next(each.slot for each in self.requests if each.name == EMBEDDING)
             part = dataclasses.replace(table.parts[0], role="head")
-            if _find(list(self.candidates(None, part, wrappers)), table, part, headers):
+            if _find(list(self.candidates(None, part, wrappers)), table, part, stored_as):
                 yield WeightRequest(HEAD, None, dataclasses.replace(table, parts=(part,)))
 
     def _not_ignored(self, names: set[str], packing: Packing, wrappers: list[str]) -> list[str]:
@@ -162,7 +175,7 @@ class Matcher:
 
 
 def _find(
-    candidates: list[Candidate], slot: Slot, part: Part, headers: Mapping[str, Header]
+    candidates: list[Candidate], slot: Slot, part: Part, stored_as: Mapping[str, str]
 ) -> tuple[Candidate, list[str]] | None:
     """The first candidate whose tensors are all in the checkpoint, and their names."""
     endings = BIAS_ENDINGS if slot.kind == "bias" else WEIGHT_ENDINGS
@@ -172,8 +185,10 @@ def _find(
             placeholder = next((each for each in counts if each in module), "{index}")
             tensors = max(counts[placeholder], 1) if placeholder in module else 1
             names = [module.replace(placeholder, str(index)) + ending for index in range(tensors)]
-            if all(name in headers for name in names):
-                return candidate, names
+            if module + ending in stored_as:  # One tensor may stand for all that the placeholder counts.
+                return candidate, [stored_as[module + ending]]
+            if all(name in stored_as for name in names):
+                return candidate, [stored_as[name] for name in names]
     return None
 
 
@@ -191,9 +206,14 @@ def _stored_part(
     candidate: Candidate, names: list[str], slot: Slot, headers: Mapping[str, Header], packing: Packing
 ) -> StoredPart:
     """Check the shapes of a part's tensors. Raises ValueError, with the repair, if one is wrong."""
-    tensors, rows = tuple(Stored.at(name, headers, packing) for name in names), candidate.rows
+    tensors, rows = tuple(packing.stored(name, headers, slot.inputs) for name in names), candidate.rows
     first, *rest = slot.shape_with(rows.groups * rows.stride)
-    shape = tuple(rest) if "{expert}" in candidate.modules[0] and slot.experts else (first // len(names), *rest)
+    is_stack = len(tensors) == 1 and len(tensors[0].shape) == len(slot.shape)
+    shape = (
+        tuple(rest)
+        if "{expert}" in candidate.modules[0] and slot.experts and not is_stack
+        else (first // len(names), *rest)
+    )
     # Flax kernels are always [in, out].
     transposed = bool(slot.inputs) and (candidate.entry.transposed or names[0].endswith(".kernel"))
     transposed &= tensors[0].keeps_transposition

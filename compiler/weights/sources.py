@@ -21,7 +21,7 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.encodings import Band, Encoding, Mixed, NamedEncoding
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.formats.published import Packing, Stored
+from tomlm.core.formats.schemes.scheme import Stored
 from tomlm.core.formats.selection import WHOLE, Selection, select, within
 from tomlm.core.formats.stores import Store
 
@@ -173,13 +173,9 @@ def _concatenate(tensors: list[Any], axis: int) -> Tensor:
     return np.concatenate(tensors if is_one_dtype else [tensor.astype(np.float32) for tensor in tensors], axis)
 
 
-def at_random(request: WeightRequest, packing: Packing) -> WeightSource:
-    """A random weight that keeps activations near unit size. It is packed where a checkpoint would pack it."""
+def at_random(request: WeightRequest, encoding: Encoding, group: int) -> WeightSource:
+    """A random weight in this encoding that keeps activations near unit size."""
     slot = request.slot
-    encoding: Encoding = "plain"
-    group = 0
-    if slot.kind == "linear" and request.layer is not None:
-        encoding, group = packing.usual_encoding(slot.inputs, is_expert=slot.experts > 0)
 
     def draw(shape: tuple[int, ...], *expert: int) -> Tensor:
         random = np.random.default_rng([zlib.crc32(request.name.encode()), *expert])

@@ -229,10 +229,10 @@ def test_a_single_file_outranks_a_leftover_index(server):
     [
         ({"config.json": {"model_type": "bert"}}, "it is an encoder"),
         ({"config.json": {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}}, "next token"),
-        ({"config.json": {"model_type": "llama", "quantization": {"bits": 4, "group_size": 64}}}, "MLX"),
+        ({"config.json": {"model_type": "llama", "quantization": {"bits": 1, "group_size": 64}}}, "MLX"),
         (
-            {"config.json": {"model_type": "llama"}, "hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}},
-            "NVFP4",
+            {"config.json": {"model_type": "llama"}, "hf_quant_config.json": {"quantization": {"quant_algo": "W8A16"}}},
+            "W8A16",
         ),
     ],
 )

@@ -50,7 +50,7 @@ def test_a_part_of_a_packed_checkpoint_equals_that_part_unpacked(case):
     for name, info in packed.manifest.weights.items():
         selection = {0: np.arange(1, info.shape[0], 2)}
         expected = unpacked(plain.read_weight(name))[1::2]
-        if 0 < info.group < info.shape[-1]:
+        if 0 < info.group < info.shape[-1] and info.abstract().order is None:  # An order moves the columns.
             selection[len(info.shape) - 1] = np.arange(info.group, info.shape[-1])
             expected = expected[..., info.group :]
         np.testing.assert_array_equal(unpacked(packed.read_weight(name, selection)), expected, name)

@@ -1,5 +1,6 @@
 """Checkpoints that come quantised. The unpacking here is written from the formats' definitions, apart from ours."""
 
+import functools
 import json
 
 import ml_dtypes
@@ -8,42 +9,57 @@ import pytest
 from safetensors.numpy import load_file
 
 import tomlm
+from tests.core.formats import packers
 from tests.support import golden, scratch_folder, tiny_checkpoint
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.weights.sources import unpacked
-from tomlm.core.formats.published import Fp8Packing, Mxfp4Packing, Packing, Stored
+from tomlm.core.formats.encodings import Mixed
+from tomlm.core.formats.published import Packing
 from tomlm.core.formats.safetensors import DTYPES
 from tomlm.core.formats.stores import TreeStore
+from tomlm.core.options import CompileOptions
 
 FP8 = ml_dtypes.float8_e4m3fn
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 
 
-def compressed(strategy, kind="float"):
-    weights = {"type": kind, "num_bits": 8, "strategy": strategy}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"q_proj": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "NVFP4"}},
+}
+MLX = {"bits": 4, "group_size": 32, "down_proj": {"bits": 8, "group_size": 16}}
+
+
+def compressed(strategy, **more):
+    weights = {"type": "float", "num_bits": 8, "strategy": strategy} | more
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
 
-def read(tensors, name, packing):
-    store = TreeStore(tensors)
-    return unpacked(Stored.at(name, store.headers, packing).read(store))
+def read(tensors, name, settings):
+    store, packing = TreeStore(tensors), Packing.of({"quantization_config": settings})
+    return unpacked(packing.stored(name, store.headers).read(store))
+
+
+def block_fp8(side):
+    return BLOCK_FP8 | {"weight_block_size": [side, side]}
 
 
 def test_block_scales_cover_a_ragged_last_block():
     tensors = {"w": np.ones((130, 128), FP8), "w_scale_inv": np.array([[2], [3]], np.float32)}
-    np.testing.assert_array_equal(read(tensors, "w", Fp8Packing((128, 128)))[:, 5], [2] * 128 + [3] * 2)
+    np.testing.assert_array_equal(read(tensors, "w", block_fp8(128))[:, 5], [2] * 128 + [3] * 2)
     with pytest.raises(ValueError, match="has no scale"):
-        read({"w": tensors["w"]}, "w", Fp8Packing((128, 128)))
+        read({"w": tensors["w"]}, "w", block_fp8(128))
     with pytest.raises(ValueError, match=r"\[3, 2\] was expected"):
-        read(tensors, "w", Fp8Packing((64, 64)))
+        read(tensors, "w", block_fp8(64))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.float8_e8m0fnu])
 def test_a_scale_in_a_byte_is_a_power_of_two(dtype):
     tensors = {"w": np.ones((2, 4), FP8), "w_scale_inv": np.array([[119, 128]], np.uint8).view(dtype)}
-    np.testing.assert_array_equal(read(tensors, "w", Fp8Packing((2, 2)))[0], [2**-8, 2**-8, 2, 2])
+    np.testing.assert_array_equal(read(tensors, "w", block_fp8(2))[0], [2**-8, 2**-8, 2, 2])
     with pytest.raises(ValueError, match="holds int32"):
-        read(tensors | {"w_scale_inv": np.ones((1, 2), np.int32)}, "w", Fp8Packing((2, 2)))
+        read(tensors | {"w_scale_inv": np.ones((1, 2), np.int32)}, "w", block_fp8(2))
 
 
 @pytest.mark.parametrize(
@@ -58,31 +74,26 @@ def test_a_scale_in_a_byte_is_a_power_of_two(dtype):
 )
 def test_a_stack_of_square_experts_is_scaled_along_the_right_axis(method, grid, expected):
     tensors = {"w": np.ones((2, 2, 2), FP8), "w_scale": np.resize(np.arange(1, 5, dtype=np.float32), grid)}
-    packing = Packing.of({"quantization_config": {"quant_method": method}})
-    np.testing.assert_array_equal(read(tensors, "w", packing)[1], expected)
+    np.testing.assert_array_equal(read(tensors, "w", {"quant_method": method})[1], expected)
 
 
 def test_the_low_nibble_comes_first():
     tensors = {"w_blocks": np.full((1, 1, 16), 0x21, np.uint8), "w_scales": np.full((1, 1), 128, np.uint8)}
-    np.testing.assert_array_equal(read(tensors, "w_blocks", Mxfp4Packing())[0, :2], [1.0, 2.0])
+    np.testing.assert_array_equal(read(tensors, "w_blocks", {"quant_method": "mxfp4"})[0, :2], [1.0, 2.0])
 
 
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "gptq"),
-        (compressed("channel", "int"), "int8 by channel"),
-        ({"group_size": 64, "bits": 4}, "MLX's 4-bit affine"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "layout of marlin"),
+        ({"quant_method": "gptq", "bits": 5}, "at 5 bits"),
+        ({"quant_method": "awq", "version": "GEMV"}, "layout of gemv"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        (compressed("channel") | {"transform_config": {"config_groups": {"u": {}}}}, "rotations"),
+        (compressed("channel") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        ({"group_size": 64, "bits": 1}, "MLX's affine mode at 1 bits"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
-        (
-            {
-                "quant_method": "fp8",
-                "quant_algo": "MIXED_PRECISION",
-                "quantized_layers": {"a": {"quant_algo": "NVFP4"}},
-            },
-            "NVFP4",
-        ),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_AWQ"}}}, "NVFP4_AWQ"),
     ],
 )
 def test_other_methods_are_refused_by_name(settings, name):
@@ -125,6 +136,22 @@ CASES = {
     "static": ("llama", {"quant_method": "fp8"}, fp8_packer("_scale_inv", lambda shape: shape, "activation_scale")),
     "fbgemm": ("llama", {"quant_method": "fbgemm_fp8"}, fp8_packer("_scale", lambda shape: (1, shape[1]))),
     "modelopt": ("llama", {"quant_algo": "FP8"}, fp8_packer("_scale", lambda shape: shape, "input_scale")),
+    "mxfp8": ("llama", {"quant_method": "mxfp8"}, fp8_packer("_scale_inv", lambda shape: (1, 32))),
+    "modelopt_block": ("llama", {"quant_algo": "FP8_PB_WO"}, fp8_packer("_scale", lambda shape: (128, 128))),
+    "modelopt_mixed": ("llama", MIXED, packers.modelopt_mixed),
+    "fp4_experts": ("mixtral", BLOCK_FP8 | {"store_dtype": "mxfp4"}, packers.fp4_experts),
+    "gptq_ordered": ("mixtral", GPTQ, packers.gptq(4, 32, shuffled=True)),
+    "gptq_3_bits": ("llama", GPTQ | {"bits": 3, "group_size": -1}, packers.gptq(3, -1)),
+    "gptq_v2": ("llama", GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"}, packers.gptq(8, 32, lowered="not")),
+    "gptqmodel": ("llama", GPTQ | {"meta": {"quantizer": ["gptqmodel:4"]}}, packers.gptq(4, 32, lowered="by word")),
+    "awq": ("mixtral", {"quant_method": "awq", "group_size": 32}, packers.awq(4, 32)),
+    "awq_8_bits": ("llama", {"quant_method": "awq", "bits": 8, "group_size": 32}, packers.awq(8, 32)),
+    "compressed_int": (
+        "llama",
+        compressed("group", type="int", num_bits=4, group_size=16, symmetric=False),
+        packers.compressed_integers(4, 16, shuffled=True),
+    ),
+    "mlx": ("llama", MLX, packers.mlx_affine),
 }
 
 
@@ -141,9 +168,13 @@ def save(config, tensors):
     return folder
 
 
+@functools.cache
 def checkpoints(case):
+    return write_checkpoints(*CASES[case])
+
+
+def write_checkpoints(name, settings, pack):
     """The same weights, packed as published and unpacked."""
-    name, settings, pack = CASES[case]
     packed, plain, random = {}, {}, np.random.default_rng(0)
     for key, weight in load_file(tiny_checkpoint(name) / "model.safetensors").items():
         stored, values = pack(key, weight, random) or ({key: weight}, weight)
@@ -155,29 +186,84 @@ def checkpoints(case):
 @pytest.mark.parametrize("case", CASES)
 def test_packed_weights_stay_packed_and_equal_the_unpacked_ones(case):
     packed, plain = map(compile_model, checkpoints(case))
-    assert packed.manifest.weight_bytes < plain.manifest.weight_bytes / 2
+    assert packed.manifest.weight_bytes < plain.manifest.weight_bytes * (0.7 if case == "modelopt_mixed" else 0.5)
     for name in plain.manifest.weights:
         np.testing.assert_array_equal(unpacked(packed.read_weight(name)), unpacked(plain.read_weight(name)), name)
 
 
 def test_a_scheme_is_found_wherever_it_is_declared():
     for config in ({"text_config": {"quantization_config": BLOCK_FP8}}, {"compression_config": BLOCK_FP8}):
-        assert Packing.of(config) == Fp8Packing((32, 32))
-    packed, _ = checkpoints("modelopt")
+        assert Packing.of(config) == Packing.of({"quantization_config": BLOCK_FP8}) != Packing()
+    packed, _ = write_checkpoints(*CASES["modelopt"])
     (packed / "config.json").write_text(json.dumps(golden("llama").config))
     (packed / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert "fp8" in {weight.encoding for weight in compile_model(packed).manifest.weights.values()}
 
 
+@pytest.mark.parametrize("case", ["awq", "modelopt_mixed", "fp4_experts", "mlx"])
+def test_the_config_alone_tells_the_size_of_a_checkpoint(case):
+    folder, _ = checkpoints(case)
+    real, guessed = (
+        compile_model(folder, CompileOptions(random_weights=each, dtype="float32")) for each in (False, True)
+    )
+    for name, info in real.manifest.weights.items():
+        if not isinstance(info.encoding, Mixed):
+            assert guessed.manifest.weights[name].nbytes == info.nbytes, name
+
+
+def test_an_old_gptq_checkpoint_declares_itself_in_a_file_of_its_own():
+    packed, _ = write_checkpoints(*CASES["gptq_3_bits"])
+    (packed / "config.json").write_text(json.dumps(golden("llama").config))
+    (packed / "quantize_config.json").write_text('{"bits": 3, "group_size": -1}')
+    assert "affine3" in {str(weight.encoding) for weight in compile_model(packed).manifest.weights.values()}
+
+
+def test_quantize_says_that_it_leaves_packed_weights_alone(caplog):
+    compiled = compile_model(checkpoints("awq")[0], CompileOptions(quantize="int8"))
+    assert {str(weight.encoding) for weight in compiled.manifest.weights.values()} >= {"affine4", "int8"}
+    assert "packed as affine4 stay as they are" in caplog.text
+
+
+def test_groups_of_uneven_size_are_refused():
+    tensors, _ = packers.gptq(4, 32)("up_proj.weight", np.eye(64), np.random.default_rng(0))
+    with pytest.raises(tomlm.TomlmError, match="does not put 32 inputs in each group"):
+        read(tensors | {"up_proj.g_idx": np.zeros(64, np.int32)}, "up_proj.qweight", GPTQ)
+
+
+def test_the_stacks_that_mlx_makes_of_experts_and_of_latent_maps_are_found():
+    tensors, config = load_file(tiny_checkpoint("deepseek_v3") / "model.safetensors"), golden("deepseek_v3").config
+    for name in list(tensors):
+        if ".experts.0." in name:
+            experts = [tensors.pop(name.replace(".experts.0.", f".experts.{index}.")) for index in range(8)]
+            tensors[name.replace("experts.0", "switch_mlp")] = np.stack(experts)
+        elif "kv_b_proj" in name:
+            keys, values = np.split(tensors.pop(name).reshape(4, -1, 32), [config["qk_nope_head_dim"]], axis=1)
+            tensors |= {name.replace("kv_b_proj", "embed_q"): keys.mT, name.replace("kv_b_proj", "unembed_out"): values}
+    regrouped, usual = compile_model(save(config, tensors)), compile_model(tiny_checkpoint("deepseek_v3"))
+    for name in usual.manifest.weights:
+        np.testing.assert_array_equal(unpacked(regrouped.read_weight(name)), unpacked(usual.read_weight(name)), name)
+
+
 @pytest.mark.reference
 @pytest.mark.parametrize(
-    ("case", "mesh"), [("mxfp4", {}), ("block_fp8", {}), ("mxfp4", {"ep": 2}), ("tensor_fp8", {"tp": 2})]
+    ("case", "mesh"),
+    [
+        *[("mxfp4", {}), ("block_fp8", {}), ("mxfp4", {"ep": 2}), ("tensor_fp8", {"tp": 2})],
+        *(
+            pytest.param(case, {"tp": 2}, marks=pytest.mark.full)
+            for case in ("gptq_ordered", "awq", "modelopt_mixed", "mlx")
+        ),
+    ],
 )
 def test_log_probs_equal_transformers_on_the_unpacked_weights(case, mesh):
+    assert_log_probs_equal_transformers(*checkpoints(case), **mesh)
+
+
+def assert_log_probs_equal_transformers(packed, plain, **mesh):
     import torch
     from transformers import AutoModelForCausalLM
 
-    (packed, plain), ids = checkpoints(case), list(golden("llama").prompt_ids)
+    ids = list(golden("llama").prompt_ids)
     reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         expected = reference(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]

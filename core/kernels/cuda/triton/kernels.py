@@ -5,7 +5,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import MatmulKernel
-from tomlm.core.kernels.cuda.triton import attention, matmul, matmul_tiling
+from tomlm.core.kernels.cuda.triton import attention, matmul
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.xla.kernels import XlaAttention
 
@@ -33,10 +33,10 @@ class TritonMatmul(MatmulKernel):
         return matmul.obstacle(matrix)
 
     def tile(self, matrix: Matrix) -> Matrix:
-        return matmul_tiling.tile(matrix)
+        return matmul.tile(matrix)
 
     def embed(self, matrix: Matrix, ids: Int[Array, " tokens"]) -> Float[Array, "tokens width"]:
-        return matmul_tiling.take(matrix, ids).unpack(jnp.float32)
+        return matmul.take(matrix, ids).unpack(jnp.float32)
 
     def linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]

@@ -16,8 +16,11 @@ import triton.language as tl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.kernels.cuda.triton import matmul_tiling
+from tomlm.core.kernels.cuda.triton import affine_tiling, matmul_tiling
+from tomlm.core.kernels.cuda.triton.affine_tiling import AffineLayout
+from tomlm.core.kernels.cuda.triton.affine_unpack import unpack_piece
 from tomlm.core.kernels.cuda.triton.launch import launch
 from tomlm.core.kernels.cuda.triton.matmul_tiling import WordLayout
 from tomlm.core.kernels.cuda.triton.unpack import UNPACKERS
@@ -38,8 +41,8 @@ def obstacle(matrix: Matrix) -> str | None:
     """Says why the kernel does not cover this matrix or stack, if it does not."""
     if matrix.encoding == "plain":
         return None if matrix.values.dtype == jnp.bfloat16 else f"the weights are {matrix.values.dtype}"
-    if matrix.encoding not in UNPACKERS:
-        return f"it cannot unpack {matrix.encoding}"
+    if isinstance(matrix.encoding, Affine):
+        return AffineLayout.of(matrix).obstacle
     if matrix.group >= matrix.shape[-1]:
         return None
     if matrix.group % 2:
@@ -49,6 +52,20 @@ def obstacle(matrix: Matrix) -> str | None:
     if layout.scale_dtype.itemsize < 4 and not is_word_within_step:
         return f"{matrix.encoding} in groups of {matrix.group}"
     return None
+
+
+def tile(matrix: Matrix) -> Matrix:
+    return (affine_tiling.tile if isinstance(matrix.encoding, Affine) else matmul_tiling.tile)(matrix)
+
+
+def take(matrix: Matrix, ids: Int[Array, " rows"]) -> Matrix:
+    return (affine_tiling.take if isinstance(matrix.encoding, Affine) else matmul_tiling.take)(matrix, ids)
+
+
+def _layout_of(matrix: Matrix) -> AffineLayout | WordLayout | None:
+    if matrix.encoding == "plain":
+        return None
+    return AffineLayout.of(matrix) if isinstance(matrix.encoding, Affine) else WordLayout.of(matrix)
 
 
 @functools.partial(jax.jit, static_argnames="card")
@@ -98,7 +115,8 @@ class TritonBlocking:
         warps = strip // 16  # One for each 16 outputs, the height of a tensor core's operand.
         strips = math.ceil(outputs / strip)
 
-        depth = WordLayout.of(matrix).depth if matrix.tiled else PLAIN_DEPTH
+        layout = _layout_of(matrix)
+        depth = layout.depth if layout else PLAIN_DEPTH
         steps = math.ceil(inputs / depth)
         # Most of a stack's tiles may be spare, as when one sequence decodes, so only those that the rows fill count.
         wanted = blocks_per_core * card.cores // (math.ceil(rows / tile_rows) * strips)
@@ -106,16 +124,18 @@ class TritonBlocking:
         steps_per_split = math.ceil(steps / most_splits)
         splits = math.ceil(steps / steps_per_split)
 
-        # Shared memory holds a step's weights and rows for each stage. Three stages fit every card.
-        bytes_per_output = WordLayout.of(matrix).bytes_per_step if matrix.tiled else 2 * depth
+        # Shared memory holds a step's weights and rows for each stage but the last.
+        bytes_per_output = layout.bytes_per_step if layout else 2 * depth
         step_bytes = strip * bytes_per_output + tile_rows * 2 * depth
-        stages = 4 if 4 * step_bytes <= card.shared_bytes_per_block else 3
+        room = card.shared_bytes_per_block // step_bytes
+        stages = 4 if room >= 4 else 2 if room < 3 and isinstance(layout, AffineLayout) else 3
         return cls(tile_rows, tiles, strip, strips, depth, steps_per_split, splits, warps, stages)
 
 
 def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, card: Card, dtype: DTypeLike) -> Array:
     rows, (outputs, inputs) = x.shape[0], matrix.shape[-2:]
-    layout = WordLayout.of(matrix) if matrix.tiled else None
+    layout = _layout_of(matrix)
+    named = layout if isinstance(layout, WordLayout) else None
     (sums,) = launch(
         matmul,
         card,
@@ -126,6 +146,7 @@ def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, 
         x=x.astype(jnp.bfloat16),
         weights=matrix.values,
         scales=matrix.scales,
+        factors=matrix.factors,
         sizes=sizes.astype(jnp.int32),
         ROWS=rows,
         OUTPUTS=outputs,
@@ -136,9 +157,10 @@ def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, 
         STRIP=blocking.strip,
         DEPTH=blocking.depth,
         STEPS_PER_SPLIT=blocking.steps_per_split,
-        UNPACK=UNPACKERS[matrix.encoding] if layout else None,
-        GROUP=layout.inputs_per_scale if layout else None,
-        SPAN=layout.inputs_per_scale_word if layout else None,
+        UNPACK=UNPACKERS[str(matrix.encoding)] if named else None,
+        GROUP=named.inputs_per_scale if named else None,
+        SPAN=named.inputs_per_scale_word if named else None,
+        AFFINE=layout if isinstance(layout, AffineLayout) else None,
     )
     # XLA fuses plain additions into whatever reads the result. A reduction would be a launch of its own.
     total: Array = functools.reduce(jnp.add, list(sums))
@@ -150,6 +172,7 @@ def matmul(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor,
     sizes: tl.tensor,
     sums: tl.tensor,
     ROWS: tl.constexpr,
@@ -164,11 +187,12 @@ def matmul(
     UNPACK: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    AFFINE: tl.constexpr,
 ) -> None:
     """Writes one split's share of the product of a tile and a strip to `sums`, which is `[splits, rows, outputs]`.
 
-    `sizes` holds each expert's rows, or the live rows if `EXPERTS` is None. `UNPACK` is None for plain weights. `GROUP`
-    inputs share a scale, and `SPAN` inputs share a word of scales.
+    `sizes` holds each expert's rows, or the live rows if `EXPERTS` is None. An affine matrix has its layout in
+    `AFFINE`. Other packed weights have an `UNPACK`: `GROUP` inputs share a scale, and `SPAN` inputs a word of scales.
     """
     STRIPS: tl.constexpr = triton.cdiv(OUTPUTS, STRIP)
     STEPS: tl.constexpr = triton.cdiv(INPUTS, DEPTH)
@@ -189,7 +213,12 @@ def matmul(
     # The last strip may hang over the edge. It reads the last output again, and stores nothing for it.
     read_outputs = outputs if OUTPUTS % STRIP == 0 else tl.minimum(outputs, OUTPUTS - 1)
     x += rows.to(tl.int64)[None, :] * INPUTS
-    if UNPACK is None:
+    if AFFINE is not None:
+        weights += (expert * STEPS * OUTPUTS + read_outputs[:, None]) * AFFINE.step_words
+        scales += expert * AFFINE.groups.row_words * OUTPUTS + read_outputs[:, None]
+        if factors is not None:
+            factors += expert * AFFINE.blocks.row_words * OUTPUTS + read_outputs[:, None]
+    elif UNPACK is None:
         weights += (expert * OUTPUTS + read_outputs[:, None]) * INPUTS
     else:
         weights += (expert * STEPS * OUTPUTS + read_outputs[:, None]) * STEP_WORDS + tl.arange(0, STEP_WORDS)[None, :]
@@ -199,7 +228,13 @@ def matmul(
     first_step = split * STEPS_PER_SPLIT
     last_step = tl.where(first_row < live_end, tl.minimum(first_step + STEPS_PER_SPLIT, STEPS), first_step)
     for step in range(first_step, last_step):
-        if UNPACK is None:
+        if AFFINE is not None:
+            first_words = weights + tl.cast(step, tl.int64) * (OUTPUTS * AFFINE.step_words)
+            for piece in tl.static_range(DEPTH // PIECE):
+                first, second = unpack_piece(first_words, scales, factors, step, piece, OUTPUTS, AFFINE)
+                inputs = step * DEPTH + piece * PIECE + tl.arange(0, PIECE)
+                total = tl.dot(tl.interleave(first, second), _load_rows(x, inputs, is_live, INPUTS, DEPTH), total)
+        elif UNPACK is None:
             inputs = step * DEPTH + tl.arange(0, DEPTH)
             left = tl.load(weights + inputs[None, :], (inputs < INPUTS)[None, :], other=0)
             total = tl.dot(left, _load_rows(x, inputs, is_live, INPUTS, DEPTH), total)

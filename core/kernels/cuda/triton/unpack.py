@@ -23,10 +23,10 @@ PAIR_OF_1, PAIR_OF_128, PAIR_OF_MINUS_136, PAIR_OF_2_TO_126 = (
 @triton.jit
 def int4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     # A code in the low bits of the bfloat16 128 makes 128 + code, and the weight's value is code - 8.
-    biased = _mask_and_flip(words >> (4 * piece), 0x000F * BOTH, PAIR_OF_128)
+    biased = mask_and_flip(words >> (4 * piece), 0x000F * BOTH, PAIR_OF_128)
     values = _fma_pairs(biased, PAIR_OF_1, PAIR_OF_MINUS_136)
     # A float16 scale is too fine for one bfloat16, but is the sum of two. The small one's product is exact.
-    whole = _as_float16(scale).to(tl.float32)
+    whole = as_float16(scale).to(tl.float32)
     large = (whole.to(tl.uint32, bitcast=True) & 0xFFFF0000).to(tl.float32, bitcast=True)
     correction = _multiply_pairs(values, _pair_of(whole - large))
     return _halves(_fma_pairs(values, _pair_of(whole), correction))
@@ -48,11 +48,11 @@ def fp4(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
 @triton.jit
 def int8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     # A code with its sign flipped, as the second byte of the float32 2**15, makes 2**15 + 128 + code.
-    first = _mask_and_flip(words << (8 - 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
-    second = _mask_and_flip(words >> (8 + 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
-    factor = _as_float16(scale).to(tl.float32)
+    first = mask_and_flip(words << (8 - 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
+    second = mask_and_flip(words >> (8 + 8 * piece), 0xFF00, 0x47008000).to(tl.float32, bitcast=True)
+    factor = as_float16(scale).to(tl.float32)
     offset = -(2.0**15 + 128) * factor  # Exact, like the sums below: a float16 has only 11 bits.
-    return _round_pair(tl.fma(first, factor, offset), tl.fma(second, factor, offset))
+    return round_pair(tl.fma(first, factor, offset), tl.fma(second, factor, offset))
 
 
 @triton.jit
@@ -60,16 +60,16 @@ def fp8(words: tl.tensor, piece: tl.constexpr, scale: tl.tensor) -> tl.tuple:
     # Ampere cannot convert E4M3. With one more bit of exponent, it is a float16 of 1/256 the value.
     # Its code for NaN, which no working checkpoint holds, reads as 480.
     codes = words << (8 - 8 * piece)
-    small = _mask_and_flip(codes >> 1, 0x3F80 * BOTH, codes & (0x8000 * BOTH))
+    small = mask_and_flip(codes >> 1, 0x3F80 * BOTH, codes & (0x8000 * BOTH))
     factor = 256 * scale.to(tl.float32, bitcast=True)
-    return _round_pair(_as_float16(small).to(tl.float32) * factor, _as_float16(small >> 16).to(tl.float32) * factor)
+    return round_pair(as_float16(small).to(tl.float32) * factor, as_float16(small >> 16).to(tl.float32) * factor)
 
 
 UNPACKERS = {"int4": int4, "fp4": fp4, "int8": int8, "fp8": fp8}
 
 
 @triton.jit
-def _as_float16(bits: tl.tensor) -> tl.tensor:
+def as_float16(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True)
 
 
@@ -81,7 +81,7 @@ def _pair_of(number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mask_and_flip(bits: tl.tensor, mask: tl.tensor, flips: tl.tensor) -> tl.tensor:
+def mask_and_flip(bits: tl.tensor, mask: tl.tensor, flips: tl.tensor) -> tl.tensor:
     """Returns `(bits & mask) ^ flips`. The assembler would spend two instructions on it, one for each constant."""
     operands = [bits, tl.cast(mask, tl.uint32), tl.cast(flips, tl.uint32)]
     return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6A;", "=r,r,r,r", operands, tl.uint32, True, 1)
@@ -100,7 +100,7 @@ def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_pair(first: tl.tensor, second: tl.tensor) -> tl.tuple:
+def round_pair(first: tl.tensor, second: tl.tensor) -> tl.tuple:
     """Rounds two float32s to bfloat16 with one instruction."""
     pair = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [first, second], tl.uint32, True, 1)
     return _halves(pair)

@@ -15,12 +15,13 @@ pytest.importorskip("jax_triton")
 from jax_triton import triton_lib
 from triton.backends.nvidia.compiler import get_ptxas
 
+from tests.core.formats.encodings import AFFINE
 from tests.ptx import emulated
+from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.core.kernels.cuda.triton import matmul
-from tomlm.core.kernels.cuda.triton.matmul import TritonBlocking
-from tomlm.core.kernels.cuda.triton.matmul_tiling import take, tile
+from tomlm.core.kernels.cuda.triton.matmul import TritonBlocking, take, tile
 from tomlm.core.kernels.profile import GPU
 from tomlm.core.kernels.xla import linear as twin
 
@@ -32,6 +33,7 @@ COMPILED = ("a100", *EXECUTED)
 WHOLE_ROW = 1 << 20
 QUANTIZED = [("int4", 32), ("fp4", 32), ("int8", 32), ("fp8", 128), ("fp8", WHOLE_ROW)]
 ODD_GROUPS = [("fp8", 2), ("fp8", 16), ("fp8", 32), ("fp8", 48), ("fp8", 96)]
+PUBLISHED = list(AFFINE.values())
 PLAIN = ("plain", 0)
 
 
@@ -42,7 +44,7 @@ def cases(cards, encodings, quick):
         for card in cards
         for encoding, group in encodings
     ]
-    return pytest.mark.parametrize(("card", "encoding", "group"), params)
+    return pytest.mark.parametrize(("card", "encoding", "group"), params, ids=str)
 
 
 def normal(*shape):
@@ -54,6 +56,8 @@ def draw(shape, encoding, group):
     if encoding == "plain":
         return Matrix.plain(normal(*shape))
     random = np.random.default_rng(0)
+    if isinstance(encoding, Affine):
+        return Matrix.random(random, shape, encoding, min(group, shape[-1]), 1)
     like = Matrix.abstract(shape, jnp.bfloat16, encoding, min(group, shape[-1]))
     values = random.integers(0, 256, like.values.shape, np.uint8)
     scales = (
@@ -115,6 +119,27 @@ def test_every_code_in_every_place_is_rounded_exactly_as_the_twin_rounds_it(card
     matrix = dataclasses.replace(matrix, values=as_codes(every_byte, matrix), scales=scales.astype(matrix.scales.dtype))
     weights = execute(matmul.linear, card, np.eye(128, dtype=jnp.bfloat16), matrix, 128).T
     np.testing.assert_array_equal(weights, np.asarray(matrix.unpack(jnp.bfloat16), np.float32))
+
+
+@cases(("rtx3090", "h100"), PUBLISHED, quick=[])
+def test_affine_weights_are_rounded_exactly_as_the_twin_rounds_them(card, encoding, group):
+    matrix = draw((24, 384), encoding, group)
+    weights = execute(matmul.linear, card, np.eye(384, dtype=jnp.bfloat16)[1::7], matrix, 55).T
+    np.testing.assert_array_equal(weights, matrix.to_numpy().astype(jnp.bfloat16).astype(np.float32)[:, 1::7])
+
+
+@cases(EXECUTED, [AFFINE["Q3_K"], AFFINE["AWQ"], AFFINE["NVFP4"]], quick=[("rtx4090", AFFINE["Q3_K"])])
+def test_affine_experts_with_split_and_ragged_inputs(card, encoding, group):
+    check_grouped(card, draw((3, 20, 1072), encoding, group), rows=8, sizes=[2, 0, 3])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", AFFINE)
+def test_rows_taken_from_a_tiled_affine_matrix_have_the_original_weights(name):
+    matrix, ids = draw((20, 300), *AFFINE[name]), np.array([19, 0, 7, 7])
+    tiled = tile(matrix)
+    np.testing.assert_array_equal(jax.jit(take)(tiled, ids).to_numpy(), matrix.to_numpy()[ids])
+    assert tile(jax.eval_shape(lambda same: same, matrix)) == jax.eval_shape(lambda same: same, tiled)
 
 
 @cases(EXECUTED, [*QUANTIZED, ("fp8", 48), ("fp8", 96)], quick=[("rtx4090", ("int4", 32)), ("rtx5090", ("fp8", 48))])
@@ -232,7 +257,7 @@ def test_the_largest_prefill_of_gpt_oss_fits_the_card(card, encoding, group, ass
     assemble(card, GPT_OSS_20B_EXPERTS[0], encoding, group, ACTIVE_EXPERTS * GPU.prefill_buckets[-1])
 
 
-@cases(COMPILED, [("int4", 32), ("fp8", 16)], quick=[])
+@cases(COMPILED, [("int4", 32), ("fp8", 16), AFFINE["Q2_K"], AFFINE["Q6_K"], AFFINE["GPTQ8"]], quick=[])
 def test_the_lowest_and_the_most_deeply_pipelined_tile_fit_the_card(card, encoding, group, assemble):
     for rows in (32, 1024):
         assemble(card, GPT_OSS_20B_EXPERTS[1], encoding, group, rows)
@@ -255,7 +280,7 @@ def test_one_sequence_gives_every_core_a_block(card):
         assert experts_used * blocking.strips * blocking.splits >= 2 * CARDS[card].cores
 
 
-@cases(("rtx3090", "rtx5090"), QUANTIZED[:4], quick=[("rtx3090", ("int4", 32))])
+@cases(("rtx3090", "rtx5090"), [*QUANTIZED[:4], *PUBLISHED], quick=[("rtx3090", ("int4", 32))])
 def test_weights_arrive_in_wide_copies_and_stay_in_registers_once_unpacked(card, encoding, group, assemble):
     ptx = assemble(card, QWEN3_8B[1], encoding, group, rows=8)
     loop = re.search(r"^(\$L__BB\w+):[^\n]*Inner Loop Header(.*?)bra\s+\1;", ptx, re.MULTILINE | re.DOTALL)[2]
