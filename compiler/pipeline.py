@@ -17,6 +17,7 @@ from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
 from tomlm.compiler.lower.tower import lower_tower
+from tomlm.compiler.output import with_pooler, with_pooler_weights
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
@@ -59,7 +60,7 @@ def compile_model(
         sources = {each.name: at_random(each, packing) for each in network.weight_requests()}
         fingerprint = "random"
     else:
-        store = source.open()
+        store = with_pooler_weights(source.open(), bound, source)
         network = build_network(bound.plan, options, stored_dtype(store.headers))
         matching = Matcher(source.as_stored(bound), network.weight_requests()).match(store.headers, packing)
         if matching.problems:
@@ -75,7 +76,7 @@ def compile_model(
     identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
     stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
     provenance = Provenance(identity, stop_ids, _adapter_sites(bound, network))
-    has_tower = tower_named(bound.scope.spec, source.config) is not None
+    has_tower = bound.plan.pooler is None and tower_named(bound.scope.spec, source.config) is not None
     ports = dataclasses.replace(extra_ports or ExtraPorts(), images=has_tower)
     compiled = lower(network, sources, provenance, options, ports)
     open_tower = functools.partial(compile_tower, source, bound, network.devices, options.random_weights)
@@ -86,8 +87,8 @@ def check_config(source: Source, options: CompileOptions) -> None:
     """Refuse a checkpoint whose config alone shows that it cannot run, so that its weights need not be fetched."""
     Packing.of(source.config)
     spec = find_spec(source.config, options.spec, source.folder)
-    bind(spec, source.config)
-    if spec.path in shipped_specs().values() and (reason := why_no_text(source.config)):
+    generates = with_pooler(bind(spec, source.config), source, options.task).plan.pooler is None
+    if generates and spec.path in shipped_specs().values() and (reason := why_no_text(source.config)):
         raise TomlmError(f"This checkpoint cannot generate text: {reason}. Choose a causal language model.")
 
 
@@ -109,7 +110,7 @@ def relower(plan: str, manifest: Manifest, read_weight: WeightReader, options: C
 def _bind_source(source: Source, options: CompileOptions) -> Bound:
     spec = find_spec(source.config, options.spec, source.folder)
     log.info("Using the spec %s.", spec.path)
-    bound = bind(spec, source.config)
+    bound = with_pooler(bind(spec, source.config), source, options.task)
     if bound.unread_keys:
         log.warning(
             "The spec '%s' does not read these config keys: %s. If one changes the model, the output will be wrong; "

@@ -147,10 +147,14 @@ def count_lines(path: Path) -> int:
 
 def models() -> Iterator[str]:
     rows, own_lines, all_lines, wrappers = [], [], [], []
+    encoders: list[list[object]] = []
     for name, path in shipped_specs().items():
         spec, link = read_spec(path), f"[{name}](../model_specs/{path.name})"
         if spec.wraps:
             wrappers.append([link, code(spec.model_types), spec.extends])
+            continue
+        if not any(GOLDENS.glob(f"{name}.*json")):
+            encoders.append([link, code(spec.model_types), spec.extends or "", count_lines(path)])
             continue
         configs = [Golden.read(golden).config for golden in GOLDENS.glob(f"{name}.*json")]
         plans = [bind(find_spec(config), config).plan for config in configs]
@@ -165,6 +169,9 @@ def models() -> Iterator[str]:
     yield "## Decoders"
     made_of_heading = ["Extends", "Uses", "Own lines", "All lines"]
     yield table(["Spec", "`model_type`", *made_of_heading, "Mixers", "Position", "Feed-forward"], rows)
+    yield "## Encoders"
+    yield "These [embed, rerank or classify](embeddings.md), as any decoder also can."
+    yield table(["Spec", "`model_type`", "Extends", "Own lines"], encoders)
     if wrappers:
         yield "## Multimodal wrappers"
         yield "Only their text path runs. The other towers' weights are ignored."

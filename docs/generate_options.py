@@ -107,8 +107,9 @@ def flag_table(options: type[Options]) -> str:
     return table(("Flag", "Meaning"), rows)
 
 
-def option_table(options: type[Options]) -> str:
-    rows = [(f"`{name}`", f"{shown.help} {shown.manual}".strip()) for name, shown in options.presentations().items()]
+def option_table(*classes: type[Options]) -> str:
+    options = {name: shown for each in classes for name, shown in each.presentations().items()}
+    rows = [(f"`{name}`", f"{shown.help} {shown.manual}".strip()) for name, shown in options.items()]
     return table(("Option", "Meaning"), rows)
 
 
@@ -137,10 +138,12 @@ def with_tables(page: Path, tables: dict[str, str]) -> str:
 
 def generated_files() -> dict[Path, str]:
     cli, python, decisions = (ROOT / "docs" / name for name in ("cli.md", "python.md", "decisions.md"))
+    embeddings = ROOT / "docs" / "embeddings.md"
     return {
         KEYWORDS: keywords_module(),
         cli: with_tables(cli, {"compile flags": flag_table(LoadOptions), "request flags": flag_table(RequestOptions)}),
         python: with_tables(python, {"request options": python_table(RequestOptions)}),
+        embeddings: with_tables(embeddings, {"pooling options": option_table(EmbedOptions, ScoreOptions)}),
         decisions: with_tables(decisions, {"decision options": option_table(DecideOptions)}),
     }
 

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from tomlm.core.contract.compiled import Arrays, CompiledSpec, Weights
-from tomlm.core.contract.manifest import Bucket
+from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import Stats
@@ -72,7 +72,7 @@ class PoolingEngine:
         self._progress = progress or (lambda stage, done, total: None)
         self._weights = self._placement.weights(compiled.read_weight, self._progress)
         self._programs: dict[Bucket, jax.stages.Compiled] = {}
-        self._shared = max(manifest.buckets, key=lambda bucket: (bucket.sequences, bucket.tokens))
+        self._shared = shared_bucket(manifest)
         self._lock = threading.Lock()
         self._queue: deque[_Submission] = deque()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="tomlm-engine")
@@ -198,6 +198,11 @@ class PoolingEngine:
                 f"A text of {tokens:,} tokens needs {needed:,} bytes, and {free:,} are free. "
                 "Shorten it, or lower --max-context and crop it."
             )
+
+
+def shared_bucket(manifest: Manifest) -> Bucket:
+    """The largest bucket that texts share. Any larger one is for a single long text."""
+    return max(manifest.buckets, key=lambda bucket: (bucket.sequences, bucket.tokens))
 
 
 def lower_pool(compiled: CompiledSpec, bucket: Bucket, placement: Placement) -> jax.stages.Lowered:

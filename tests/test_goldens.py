@@ -50,7 +50,7 @@ def test_a_spec_matches_its_golden(name, layout):
 
 
 def test_every_spec_has_a_golden_and_every_golden_a_spec():
-    assert [name for name in SPECS if name not in NAMES] == []
+    assert [name for name in SPECS if name not in NAMES and not (GOLDENS / "pooling" / f"{name}.json").exists()] == []
     assert [name for name in NAMES if name.partition(".")[0] not in SPECS] == []
 
 

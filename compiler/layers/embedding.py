@@ -23,6 +23,7 @@ MODEL_ROLES = {
     "embedding_out": "The map from `hidden` to `embedding_width`.",
     "embedding_norm": "The norm on the embedding.",
     "positions": "The learned position table.",
+    "token_types": "The table of token types.",
     "side_table": "The second embedding, for all layers.",
     "side_projection": "The projection of the first embedding, for all layers.",
     "side_norm": "The norm on that projection.",
@@ -97,11 +98,17 @@ class Embedding(nnx.Module):
         self.embedding = VocabTable("embedding", model.vocab, width, devices)
         self.embedding_in = Linear(width, Part("embedding_in", hidden)) if width != hidden else None
         self.positions = Weight(Slot("operand", (Part("positions", rows),), hidden)) if rows else None
+        types = Slot("operand", (Part("token_types", model.token_types),), hidden)
+        self.token_types = Weight(types) if model.token_types else None
         self.embedding_norm = NormModule(model.embedding_norm, "embedding_norm", hidden)
         self.side = SideEmbedding(model.side_input, model, devices) if model.side_input else None
 
     def __call__(
-        self, ids: Int[Array, " tokens"], step: StepContext, images: ImageRows | None = None
+        self,
+        ids: Int[Array, " tokens"],
+        step: StepContext,
+        images: ImageRows | None = None,
+        types: Int[Array, " tokens"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
         x = self.embedding.embed(ids, step.devices) * self.model.embedding_scale
         if self.embedding_in is not None:
@@ -112,21 +119,25 @@ class Embedding(nnx.Module):
             x += waves(self.position, step.batch.positions, self.model.hidden)
         elif self.position and self.positions is not None:
             x += self.positions.get_value()[step.batch.positions + self.position.offset].astype(jnp.float32)
+        if self.token_types is not None:
+            types = jnp.zeros_like(ids) if types is None else jnp.minimum(types, self.model.token_types - 1)
+            x += self.token_types.get_value()[types].astype(jnp.float32)
         return self.embedding_norm(x, step)
 
 
 class LMHead(nnx.Module):
     """Everything after the last layer. Its two halves belong to different programs."""
 
-    def __init__(self, model: ModelSettings, devices: Devices):
+    def __init__(self, model: ModelSettings, devices: Devices, gives_logits: bool = True):
         self.model = model
         hidden, width = model.hidden, model.embedding_width or model.hidden
         self.final_norm = NormModule(model.final_norm, "final_norm", hidden)
         self.embedding_out = Linear(hidden, Part("embedding_out", width)) if width != hidden else None
         # Weights are named after attributes, so a tied head asks for the very weight that the embedding does.
         self.embedding = VocabTable("embedding", model.vocab, width, devices) if model.tied_head else None
-        self.head = None if model.tied_head else VocabTable("head", model.vocab, width, devices)
-        self.head_bias = Weight(Slot("bias", (Part("head", model.vocab),))) if model.head_bias else None
+        self.head = VocabTable("head", model.vocab, width, devices) if gives_logits and not model.tied_head else None
+        bias = Slot("bias", (Part("head", model.vocab),))
+        self.head_bias = Weight(bias) if gives_logits and model.head_bias else None
 
     def final_hidden(self, x: Float[Array, "tokens hidden"], step: StepContext) -> Float[Array, "tokens width"]:
         x = self.final_norm(x, step)

@@ -15,6 +15,7 @@ from tomlm.compiler.layers.embedding import Embedding, ImageRows, LMHead
 from tomlm.compiler.layers.ends import OuterBlocks
 from tomlm.compiler.layers.expert_stream import ExpertStream
 from tomlm.compiler.layers.layer import Layer, LayerCaches, LayerResult
+from tomlm.compiler.layers.pooler import PoolerModule
 from tomlm.compiler.layers.position import shared_rotation
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.layers.weight import Slot, Weight
@@ -91,7 +92,9 @@ class Network:
         self.outer_blocks = Blueprint(OuterBlocks(plan, devices))
         distinct = {each: Blueprint(Layer(each, plan.model, devices, cache_dtype)) for each in set(plan.layers)}
         self.layers = [distinct[each] for each in plan.layers]
-        self.lm_head = Blueprint(LMHead(plan.model, devices))
+        self.lm_head = Blueprint(LMHead(plan.model, devices, plan.pooler is None or plan.pooler.reads_logits))
+        width = plan.model.embedding_width or plan.model.hidden
+        self.pooler = Blueprint(PoolerModule(plan.pooler, width)) if plan.pooler else None
 
     @classmethod
     def plain(cls, plan: Plan, platform: str = "cpu", dtype: Dtype = "float32") -> "Network":
@@ -115,7 +118,12 @@ class Network:
         return weights | {name: weights[owner] for name, owner in self.plan.shared_weights}
 
     def weight_uses(self) -> list[WeightRequest]:
-        outside_layers = self.outer_blocks.slots | self.embedding.slots | self.lm_head.slots
+        outside_layers = (
+            self.outer_blocks.slots
+            | self.embedding.slots
+            | self.lm_head.slots
+            | (self.pooler.slots if self.pooler else {})
+        )
         requests = [WeightRequest(name, None, outside_layers[name]) for name in sorted(outside_layers)]
         for index, layer in enumerate(self.layers):
             requests += [WeightRequest(layer_prefix(index) + name, index, slot) for name, slot in layer.slots.items()]
@@ -147,7 +155,7 @@ class Network:
 
         weights = self.with_shared(weights)
         embedding, outer_blocks = self.embedding.fill(weights), self.outer_blocks.fill(weights)
-        x = embedding(tokens, step, images)
+        x = embedding(tokens, step, images, inputs.get("token_types"))
         side = None if embedding.side is None else embedding.side(tokens, x, step)
         x, carry = outer_blocks.after_embedding(x, step)
         states = {"embedding": x}

@@ -23,6 +23,8 @@ class ExtraPorts:
     @classmethod
     def of(cls, manifest: Manifest) -> "ExtraPorts":
         """The extra ports that a compiled model has."""
+        if manifest.pooler is not None:
+            return cls()
         prefill = manifest.programs["prefill"]
         hidden_states = tuple(name for name in prefill.outputs if name != "hidden")
         return cls(hidden_states, "positions" in prefill.inputs, IMAGE_PREFILL in manifest.programs)

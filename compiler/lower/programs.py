@@ -10,13 +10,14 @@ import chex
 from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.lower.offload import offload_experts
+from tomlm.compiler.lower.pooling import lower_pooling
 from tomlm.compiler.lower.ports import ExtraPorts, image_prefill
 from tomlm.compiler.lower.shard import shard
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import DynamicScaling, Learned
 from tomlm.compiler.weights.canonical import convert, describe
 from tomlm.compiler.weights.sources import Tensor, WeightSource
-from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Weights
+from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Function, Weights
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase, WeightInfo
 from tomlm.core.contract.programs import Program, text_programs
 from tomlm.core.contract.tower import IMAGE_PREFILL
@@ -97,11 +98,13 @@ def lower(
         tp=options.tp,
         ep=options.ep,
     )
-    functions = {
+    functions: dict[str, Function] = {
         name: functools.partial(_step, network, layout, program, name == "decode")
         for name, program in programs.items()
         if program.stateful
     } | {"head": functools.partial(_head, network)}
+    if plan.pooler is not None:
+        manifest, functions = lower_pooling(network, manifest, options, extra_ports.hidden_states)
     return CompiledSpec(
         manifest=manifest,
         plan=plan.model_dump_json(),

@@ -8,6 +8,7 @@ from pydantic import model_validator
 from tomlm.compiler.plan.base import Node
 from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.layer import LayerPlan
+from tomlm.compiler.plan.output import Pooler
 from tomlm.compiler.plan.position import Learned, LongScaling, Rope, Sinusoidal
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.core.kernels.operands import Mask
@@ -19,6 +20,8 @@ class Plan(Node):
     format: Literal[2] = 2
     model: ModelSettings
     layers: tuple[LayerPlan, ...]
+    pooler: Pooler | None = None
+    """Set if the model gives a vector or scores for a whole text, and does not generate."""
     enter: Graph | None = None
     leave: Graph | None = None
     logits: Graph | None = None

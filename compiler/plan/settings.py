@@ -41,6 +41,10 @@ class ModelSettings(Node):
     """Multiplies the embedding."""
     embedding_norm: NormSlot = None
     """A norm on the embedding, after positions are added."""
+    token_types: Annotated[int, Field(ge=0, le=2**16)] = 0
+    """Rows of a table that is added to the embedding. The second text of a pair has type 1, and all else type 0."""
+    padding_id: Annotated[int, Field(ge=0)] | None = None
+    """In a model that embeds or scores, a token with this id is at position -1, and later tokens don't count it."""
     side_input: SideInput | None = None
     """What `side` branches read."""
     image_layers: Annotated[int, Field(ge=0)] = 0

@@ -14,6 +14,7 @@ from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.graph import Axes, Axis, Graph
 from tomlm.compiler.plan.layer import LayerPlan, Wiring
 from tomlm.compiler.plan.model import Plan
+from tomlm.compiler.plan.output import OutputSettings
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.compiler.spec.blame import blame, describe
 from tomlm.compiler.spec.block_checks import block_names
@@ -35,6 +36,8 @@ class Bound:
     plan: Plan
     scope: Scope
     unread_keys: list[str]
+    output: OutputSettings | None = None
+    """The spec's `[output]` table. The checkpoint has a say too, so `with_pooler` is what puts it in the plan."""
 
 
 def bind(spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = None) -> Bound:
@@ -48,13 +51,15 @@ def bind(spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = N
     layer_count = model.layers if model else 1  # If [model] is faulty, one layer still shows the other faults.
     layers = [binder.layer(index) for index in range(layer_count)]
     ends = {"enter": enter, "leave": binder.outer_block("leave"), "logits": binder.outer_block("logits")}
+    has_output = any(key[0] == "output" for key in spec.settings)
+    output = binder.node(OutputSettings, spec.settings, None, ("output",)) if has_output else None
     if binder.problems:
         raise SpecError(binder.problems)
     try:
         plan = Plan.model_validate({"model": model, "layers": layers, **ends})
     except ValidationError as error:
         raise SpecError(Problem(str(spec.path), describe(each)) for each in error.errors()) from None
-    return Bound(plan, scope, scope.unread_keys())
+    return Bound(plan, scope, scope.unread_keys(), output)
 
 
 def _refusals(scope: Scope) -> Iterator[Problem]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.compiler.spec.model import Spec
-from tomlm.compiler.spec.reader import SHIPPED, read_spec, shipped_parts, shipped_specs
+from tomlm.compiler.spec.reader import SHIPPED, read_spec, shipped_parts, shipped_specs, with_part
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import member
 
@@ -28,6 +28,9 @@ def find_spec(config: dict[str, Any], given: str | Path | None = None, folder: P
     else:
         path = _shipped_for(config)
     spec = read_spec(path, within=within)
+    for variant in other_types()["variants"]:
+        if path == shipped_specs()[variant["spec"]] and config.get(variant["key"]) is True:
+            return with_part(spec, variant["part"])
     inner = config.get(spec.wraps) if spec.wraps else None
     if path in shipped_specs().values() and isinstance(inner, dict) and "model_type" in inner:
         # One wrapper may hold several kinds of decoder. Another may describe its own.
@@ -106,7 +109,7 @@ def architectures(config: dict[str, Any]) -> list[str]:
 
 @functools.cache
 def other_types() -> dict[str, Any]:
-    """What is known of the types that no spec lists: their `aliases`, and why some are `unserved`."""
+    """What is known of the types that no spec lists: `aliases`, `variants`, and why some are `unserved`."""
     return tomllib.loads(OTHER_TYPES.read_text("utf-8"))
 
 

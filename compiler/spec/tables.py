@@ -11,8 +11,10 @@ from tomlm.compiler.layers.branch import BRANCH_ROLES, BranchKind
 from tomlm.compiler.layers.branches import BRANCH_KINDS
 from tomlm.compiler.layers.embedding import MODEL_ROLES
 from tomlm.compiler.layers.layer import LAYER_ROLES
+from tomlm.compiler.layers.pooler import OUTPUT_ROLES
 from tomlm.compiler.plan.base import Node, Norm
 from tomlm.compiler.plan.layer import Kv, Wiring
+from tomlm.compiler.plan.output import OutputSettings
 from tomlm.compiler.plan.position import NoPosition, Position
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.compiler.spec.document import Entry
@@ -37,13 +39,14 @@ def _settings_tables(kinds: tuple[BranchKind, ...]) -> type[Node]:
         **{kind.name: (kind.plan_type | None, None) for kind in kinds},
         "model": (ModelSettings, ...),
         "norm": (Norm, Norm()),
+        "output": (OutputSettings | None, None),
     }
     return create_model("Tables", __base__=Node, **fields)
 
 
 def weight_roles(branches: Mapping[str, BranchKind] = BRANCH_KINDS) -> dict[str, dict[str, str]]:
     """The meaning of each role, by the table under `[weights]` that it stands in. `""` is `[weights]` itself."""
-    tables = {"": MODEL_ROLES, "layer": LAYER_ROLES}
+    tables = {"": MODEL_ROLES, "layer": LAYER_ROLES, "output": OUTPUT_ROLES}
     for name, kind in branches.items():
         for path, meaning in {**BRANCH_ROLES, **kind.roles}.items():
             table, _, role = f"{name}.{path}".rpartition(".")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import GOLDENS, golden
 from tomlm.authoring.catalog import describe_part
-from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.spec.lookup import find_spec, other_types
 from tomlm.compiler.spec.reader import read_spec, shipped_parts, shipped_specs
 
 
@@ -24,6 +24,7 @@ def test_a_wrapper_is_at_most_three_files_deep_with_the_decoder_of_its_golden():
 
 def test_every_part_is_used_and_so_has_a_golden():
     used = {name for path in shipped_specs().values() for name in read_spec(path).parts}
+    used |= {variant["part"] for variant in other_types()["variants"]}
     assert used == shipped_parts().keys()
 
 

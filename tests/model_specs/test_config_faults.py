@@ -199,7 +199,7 @@ def test_the_spec_says_which_elements_turn_together(model_type, partner):
 @pytest.mark.parametrize(
     ("name", "switch", "named"),
     [
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max"),
         ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln"),

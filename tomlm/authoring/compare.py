@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tomlm
-from tomlm.authoring.golden import Golden
+from tomlm.authoring.golden import Golden, PoolingGolden, read_golden
 
 TOLERANCE = 1e-3
 STEP_TOKENS = 16
@@ -20,13 +20,18 @@ class GoldenMismatch(AssertionError):
     """The spec compiles, but does not compute what the reference did."""
 
 
-def check_golden(golden: Golden | str | Path, spec: str | Path | None = None, **compile_options: Any) -> float:
+def check_golden(
+    golden: Golden | PoolingGolden | str | Path, spec: str | Path | None = None, **compile_options: Any
+) -> float:
     """Raise `GoldenMismatch` unless chunked prefill and cached greedy decoding give the golden's log-probs.
 
     `spec` is a file, and defaults to the shipped spec for the golden's model type. Returns the largest gap.
+    The golden of a model that embeds or scores is checked on its results instead.
     """
-    if not isinstance(golden, Golden):
-        golden = Golden.read(golden)
+    if isinstance(golden, str | Path):
+        golden = read_golden(golden)
+    if isinstance(golden, PoolingGolden):
+        return _check_pooling(golden, spec=spec, **compile_options)
     context = len(golden.prompt_ids) + len(golden.greedy_ids)
     options = {"spec": spec, "max_context": context, **SMALL_PROGRAMS}
     if golden.images is not None:
@@ -56,6 +61,15 @@ def check_golden(golden: Golden | str | Path, spec: str | Path | None = None, **
         )
     greedy_gap = _largest_gap("greedy", completion.token_logprobs, golden.greedy_logprobs, len(golden.prompt_ids))
     return max(prompt_gap, greedy_gap)
+
+
+def _check_pooling(golden: PoolingGolden, **compile_options: Any) -> float:
+    from tomlm.authoring import pooling
+
+    gap = pooling.golden_gap(golden, **compile_options)
+    if not gap <= pooling.TOLERANCE:
+        raise GoldenMismatch(f"The results are off by up to {gap:.2g}, and {pooling.TOLERANCE:g} is allowed.")
+    return gap
 
 
 def _largest_gap(phase: str, ours: Sequence[float] | None, expected: Sequence[float], first_position: int) -> float:

@@ -63,13 +63,17 @@ class Explanation:
             _dump_layer(layer) | {"kernels": _kernels(self._network, self.manifest, index)}
             for index, layer in enumerate(self.plan.layers)
         ]
-        return {"model": _dump(self.plan.model), "layers": layers, **self._figures()}
+        pooler = {"pooler": _dump(self.plan.pooler)} if self.plan.pooler else {}
+        return {"model": _dump(self.plan.model), "layers": layers, **pooler, **self._figures()}
 
     def sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """Titled rows of text. Layers that are alike are shown together, and defaults are left out."""
         if self._spec is not None:
             yield "Spec", merged_files(self._spec)
         yield "Model", [("model", _settings(self.plan.model))]
+        if pooler := self.plan.pooler:
+            steps = [f"({_settings(step)})" for step in pooler.steps]
+            yield "Output", [("tasks", ", ".join(pooler.info.tasks)), ("pooler", ", ".join([*pooler.poolings, *steps]))]
         alike: dict[LayerPlan, list[int]] = defaultdict(list)
         for index, layer in enumerate(self.plan.layers):
             alike[layer].append(index)

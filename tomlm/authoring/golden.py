@@ -50,8 +50,8 @@ class Integers(NamedTuple):
 Recipe = Normal | Indices | Integers
 
 
-class Golden(pydantic.BaseModel):
-    """A golden is stored as a few KB of JSON. docs/goldens.md describes each field."""
+class RandomCheckpoint(pydantic.BaseModel):
+    """What every golden has. A golden is stored as a few KB of JSON. docs/goldens.md describes each field."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -61,18 +61,6 @@ class Golden(pydantic.BaseModel):
     tensors: dict[str, Recipe]
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)]
     checksum: str
-    prompt_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=2)]
-    prompt_logprobs: tuple[pydantic.FiniteFloat, ...]
-    greedy_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=1)]
-    greedy_logprobs: tuple[pydantic.FiniteFloat, ...]
-    images: GoldenImages | None = None
-    """If set, the prompt is a chat about pictures, and `prompt_ids` is what the reference's processor made of it."""
-
-    @pydantic.model_validator(mode="after")
-    def _lengths_agree(self) -> Self:
-        if len(self.prompt_logprobs) != len(self.prompt_ids) - 1 or len(self.greedy_logprobs) != len(self.greedy_ids):
-            raise ValueError("every token but the prompt's first needs one log-prob")
-        return self
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
@@ -107,17 +95,61 @@ class Golden(pydantic.BaseModel):
             raise TomlmError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
     def write_checkpoint(self, folder: str | Path) -> Path:
-        """Write config.json and model.safetensors, and any processor's files, exactly as the reference saw them."""
+        """Write config.json and model.safetensors, exactly as the reference saw them."""
         tensors = draw(self.tensors, self.seed)
         if checksum(tensors) != self.checksum:
             raise TomlmError(
                 "The weights drawn from this golden do not match its checksum, so its tensors or seed were edited. "
                 "Record it again with `tomlm spec record`."
             )
-        checkpoint = save_checkpoint(Path(folder), self.config, tensors)
+        return save_checkpoint(Path(folder), self.config, tensors)
+
+
+class Golden(RandomCheckpoint):
+    """The golden of a model that generates: the log-probs of a prompt, and of its greedy continuation."""
+
+    prompt_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=2)]
+    prompt_logprobs: tuple[pydantic.FiniteFloat, ...]
+    greedy_ids: Annotated[tuple[pydantic.NonNegativeInt, ...], pydantic.Field(min_length=1)]
+    greedy_logprobs: tuple[pydantic.FiniteFloat, ...]
+    images: GoldenImages | None = None
+    """If set, the prompt is a chat about pictures, and `prompt_ids` is what the reference's processor made of it."""
+
+    @pydantic.model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if len(self.prompt_logprobs) != len(self.prompt_ids) - 1 or len(self.greedy_logprobs) != len(self.greedy_ids):
+            raise ValueError("every token but the prompt's first needs one log-prob")
+        return self
+
+    def write_checkpoint(self, folder: str | Path) -> Path:
+        """Write the checkpoint, with its processor's files if the prompt has pictures."""
+        checkpoint = super().write_checkpoint(folder)
         if self.images is not None:
             self.images.write_files(checkpoint)
         return checkpoint
+
+
+class PoolingGolden(RandomCheckpoint):
+    """The golden of a model that embeds or scores: a vector, or a classifier's logits, for each of a few inputs."""
+
+    input_ids: Annotated[tuple[tuple[pydantic.NonNegativeInt, ...], ...], pydantic.Field(min_length=1)]
+    token_types: tuple[tuple[pydantic.NonNegativeInt, ...], ...]
+    pooled: tuple[tuple[pydantic.FiniteFloat, ...], ...]
+
+    @pydantic.model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if len({len(self.input_ids), len(self.token_types), len(self.pooled)}) > 1:
+            raise ValueError("every input needs its token types and one result")
+        if any(len(types) not in (0, len(ids)) for ids, types in zip(self.input_ids, self.token_types, strict=True)):
+            raise ValueError("an input has a type for each token, or none")
+        if len(set(map(len, self.pooled))) > 1:
+            raise ValueError("the results must be of one width")
+        return self
+
+
+def read_golden(path: str | Path) -> Golden | PoolingGolden:
+    """Read a golden of either kind."""
+    return PoolingGolden.read(path) if "pooled" in read_json(Path(path)) else Golden.read(path)
 
 
 def compress(recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:

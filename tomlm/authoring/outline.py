@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tomlm.authoring import patterns
-from tomlm.authoring.golden import Golden, Normal
+from tomlm.authoring.golden import Normal, read_golden
 from tomlm.compiler.layers.network import Network
+from tomlm.compiler.output import with_pooler
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.weights.match import Matcher, Matching
@@ -31,6 +32,7 @@ class Outline:
 
     def match(self, bound: Bound) -> Matching:
         """Match the spec's weight map to the tensors. With no headers, every weight is missing."""
+        bound = with_pooler(bound, Source(self.config))
         packing = Packing() if self.headers is None else Packing.of(self.config)
         return Matcher(bound, Network.plain(bound.plan).weight_requests()).match(self.headers or {}, packing)
 
@@ -43,13 +45,13 @@ class Outline:
 
 
 def is_golden(name: str | Path) -> bool:
-    return Path(name).suffix == ".json" and "greedy_ids" in read_json(Path(name))
+    return Path(name).suffix == ".json" and not read_json(Path(name)).keys().isdisjoint({"greedy_ids", "pooled"})
 
 
 def read_source(name: str) -> Source:
     """The config of a hub id, a folder, a golden or a config file. No weight is fetched."""
     if is_golden(name):
-        return Source(Golden.read(name).config)
+        return Source(read_golden(name).config)
     if name.endswith(".json"):
         return Source(read_json(Path(name)))
     return Source.of(locate(name, weights=False))
@@ -59,7 +61,7 @@ def read_outline(name: str, config: str | None = None) -> Outline:
     """Outline a hub id, a folder, a golden or a config file. `config` is for a folder that has none of its own."""
     headers: Mapping[str, Header] | None = None
     if is_golden(name):
-        normals = Golden.read(name).tensors.items()
+        normals = read_golden(name).tensors.items()
         headers = {
             each: Header(n.shape, np.dtype("float32" if isinstance(n, Normal) else "int64"))
             for key, n in normals

@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Indices, Integers, Normal, Recipe
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Indices, Integers, Normal, PoolingGolden, Recipe
 from tomlm.authoring.record import PROMPT_TOKENS, Logits, record_golden
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import read_json
@@ -56,13 +56,14 @@ def default_config(model_type: str) -> dict[str, Any]:
     return dict(json.loads(parse_config({"model_type": model_type}).to_json_string()))
 
 
-def load(folder: Path, config: Mapping[str, Any] | None = None) -> Any:
+def load(folder: Path, config: Mapping[str, Any] | None = None, pools: bool = False) -> Any:
     """Load the checkpoint in float32 with plain attention, running none of its own code.
 
-    `config` takes the place of the checkpoint's own.
+    `config` takes the place of the checkpoint's own. With `pools`, a language model is loaded without its head.
     """
     parsed = parse_config(config or read_json(folder / "config.json"))
-    model, report = _model_class(parsed).from_pretrained(
+    pools = pools or _pools(parsed)
+    model, report = _model_class(parsed, pools).from_pretrained(
         folder,
         config=parsed,
         dtype=torch.float32,
@@ -73,6 +74,9 @@ def load(folder: Path, config: Mapping[str, Any] | None = None) -> Any:
         local_files_only=True,
         output_loading_info=True,
     )
+    if pools:  # It may leave a head of the checkpoint's unused, or have a pooler whose result is never read.
+        missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
+        report = report | {"missing_keys": missing, "unexpected_keys": []}
     if faults := {kind: sorted(map(str, names))[:3] for kind, names in report.items() if names}:
         raise TomlmError(f"{NAME} does not load this checkpoint cleanly, so it is no reference for it: {faults}")
     return model.eval().requires_grad_(False)
@@ -98,13 +102,17 @@ def count_parameters(config: Mapping[str, Any]) -> int:
         return sum(parameter.numel() for parameter in _build(config).parameters())
 
 
-def record(config: Mapping[str, Any], seed: int = 0) -> Golden:
+def record(config: Mapping[str, Any], seed: int = 0) -> Golden | PoolingGolden:
     """Record a golden. Its config is stored as given: old spellings and omitted keys stay that way."""
     if (parameters := count_parameters(config)) > MAX_PARAMETERS:
         raise TomlmError(
             f"This config has {parameters:,} parameters, and a golden at most {MAX_PARAMETERS:,}. "
             "Make its sizes smaller with --set KEY=VALUE."
         )
+    if _pools(parse_config(config)):
+        from tomlm.authoring import pooling_reference
+
+        return pooling_reference.record(config, seed)
     text = parse_config(config).get_text_config().to_dict()
     for key in WINDOW_KEYS:
         if isinstance(text.get(key), int) and text[key] >= PROMPT_TOKENS:
@@ -183,8 +191,21 @@ def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
     return level, round(0.3 * abs(level or 1.0), 6)
 
 
-def _model_class(config: Any) -> Any:
+def _is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def _pools(config: Any) -> bool:
+    """Whether the config describes an encoder or a classifier, and not a model that generates."""
+    has_decoder = getattr(config, "is_decoder", False) or hasattr(config, "decoder_layers")
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_decoder
+    return is_encoder or _is_classifier(config) or getattr(config, "use_bidirectional_attention", None) is True
+
+
+def _model_class(config: Any, pools: bool) -> Any:
     """Choose the class to build. A multimodal wrapper is built whole, so that its tensors are named as published."""
+    if pools:
+        return transformers.AutoModelForSequenceClassification if _is_classifier(config) else transformers.AutoModel
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if is_multimodal and ("text_config" in config.sub_configs or not is_causal):
@@ -196,7 +217,7 @@ def _model_class(config: Any) -> Any:
 
 def _build(config: Mapping[str, Any]) -> Any:
     parsed = parse_config(config)
-    model_class = _model_class(parsed)
+    model_class = _model_class(parsed, _pools(parsed))
     try:
         return model_class.from_config(
             parsed, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.authoring import reference
-from tomlm.authoring.golden import MAX_PARAMETERS, Golden
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden, RandomCheckpoint, read_golden
 from tomlm.authoring.outline import is_golden, read_source
 from tomlm.authoring.shrink import shrink
 from tomlm.authoring.shrink_tower import golden_images, tiny_processor, with_tiny_tower
@@ -32,7 +32,7 @@ def starting_config(name: str) -> dict[str, Any]:
 
 def starting_with_images(name: str) -> dict[str, Any]:
     """The same for a golden with pictures. The processor's settings are under the key `processor`."""
-    if is_golden(name) and (old := Golden.read(name)).images:
+    if is_golden(name) and isinstance(old := read_golden(name), Golden) and old.images:
         return old.config | {"processor": old.images.processor}
     is_type = _is_model_type(name)
     source = Source(reference.default_config(name)) if is_type else read_source(name)
@@ -47,7 +47,9 @@ def _is_model_type(name: str) -> bool:
     return "/" not in name and not name.endswith(".json") and not Path(name).exists()
 
 
-def make(path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any], seed: int | None) -> Golden:
+def make(
+    path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any], seed: int | None
+) -> RandomCheckpoint:
     """Write the golden at `path`. With no config, that of the golden which is there serves, and its seed.
 
     If the config has a `processor`, the golden's prompt holds pictures.
@@ -57,10 +59,10 @@ def make(path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any
     if config is None:
         if not path.exists():
             raise TomlmError(f"There is no golden {path}. To make one, add --from with a model type or a config.")
-        old = Golden.read(path)
+        old = read_golden(path)
         if not old.reference.startswith("transformers"):
             raise TomlmError(f"{path} was recorded from {old.reference}. Record it again with record_golden.")
-        config = old.config | ({"processor": old.images.processor} if old.images else {})
+        config = old.config | ({"processor": old.images.processor} if isinstance(old, Golden) and old.images else {})
         if seed is None:
             seed = old.seed
     config = _changed(config, changes)

@@ -8,7 +8,7 @@ from typing import Any
 Config = dict[str, Any]
 
 HIDDEN, HEADS, DEPTH = 64, 4, 4
-_HIDDEN_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model")
+_HIDDEN_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 _HEAD_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 _KV_HEAD_KEYS = ("num_key_value_heads", "num_kv_heads", "num_global_key_value_heads", "swa_num_key_value_heads")
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
@@ -19,7 +19,7 @@ _CEILINGS = {
     for ceiling, keys in [
         (256, "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions n_ctx max_seq_len"),
         (96, "intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim ffn_hidden_size n_inner dff"),
-        (96, "block_ff_dim decoder_ffn_dim mamba_d_ssm"),
+        (96, "block_ff_dim hidden_dim decoder_ffn_dim mamba_d_ssm"),
         (HIDDEN, " ".join([*_HIDDEN_KEYS, "word_embed_proj_dim block_dim conv_dim"])),
         (48, "shared_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size"),
         (48, "global_head_dim"),
@@ -55,7 +55,7 @@ _THRESHOLDS = {
     r"index_topk_blocks": 2,
 }
 _FLOORS = {"logit_scale": 0.7, "residual_multiplier": 0.7, "attention_multiplier": 0.2}
-_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "cls_token_id": 1, "sep_token_id": 2}
 _DROPPED = ("quantization_config", "auto_map", "transformers_version", "dtype", "torch_dtype")
 _TOWER = {
     **dict.fromkeys([*_DEPTH_KEYS, "depth"], 1),

@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from tomlm.authoring import pooling
 from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, check_golden
-from tomlm.authoring.golden import Golden
+from tomlm.authoring.golden import Golden, PoolingGolden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
 from tomlm.authoring.shrink import lower_thresholds
 from tomlm.compiler.lower.trace import trace
+from tomlm.compiler.output import with_pooler
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.source import Source
+from tomlm.compiler.spec.bind import bind
+from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.tower import read_processor
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions
@@ -36,7 +40,7 @@ Say = Callable[[str], None]
 
 
 def verify_checkpoint(
-    folder: Path, options: CompileOptions, say: Say, prompt: str | None = None, tolerance: float = TOLERANCE
+    folder: Path, options: CompileOptions, say: Say, prompt: str | None = None, tolerance: float | None = None
 ) -> bool:
     """Report each comparison as it is made, and return whether all pass.
 
@@ -47,6 +51,10 @@ def verify_checkpoint(
             f"{folder} is a file, and a spec is verified on a checkpoint's folder. Name the original model."
         )
     source = Source.of(folder)
+    if with_pooler(bind(find_spec(source.config, options.spec, folder), source.config), source).plan.pooler:
+        limit = pooling.TOLERANCE if tolerance is None else tolerance
+        return pooling.verify_pooling(folder, options, say, prompt, limit)
+    tolerance = TOLERANCE if tolerance is None else tolerance
     run = CheckpointRun(source, options, prompt)
     if not _compare(run, folder, source.config, say, tolerance):
         return False
@@ -90,12 +98,11 @@ def _compare(run: "CheckpointRun", folder: Path, config: dict[str, Any], say: Sa
     return False
 
 
-def verify_golden(golden: Golden, options: CompileOptions, say: Say) -> bool:
+def verify_golden(golden: Golden | PoolingGolden, options: CompileOptions, say: Say) -> bool:
     """Compare with a golden. transformers is needed only to name the sublayer behind a mismatch."""
     try:
-        say(
-            f"It matches {golden.reference}: the largest log-prob gap is {check_golden(golden, **options.given()):.1e}."
-        )
+        gap, what = check_golden(golden, **options.given()), "log-prob gap" if isinstance(golden, Golden) else "gap"
+        say(f"It matches {golden.reference}: the largest {what} is {gap:.1e}.")
     except GoldenMismatch as mismatch:
         say(str(mismatch))
         if golden.reference.startswith("transformers") and importlib.util.find_spec("transformers"):

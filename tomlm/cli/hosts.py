@@ -59,7 +59,8 @@ def host_flags(command: Command) -> Command:
                 _lead(others, functools.partial(command, **arguments))
             else:
                 loaded = load_model(arguments["model"], arguments["load_options"], Progress())
-                assert isinstance(loaded.engine, Engine) and loaded.adapters, "a model that pools refuses several hosts"
+                assert isinstance(loaded.engine, Engine), "a model that pools refuses several hosts"
+                assert loaded.adapters is not None
                 loaded.engine.follow(others, loaded.adapters.with_slots)
         except Exception:
             # At exit JAX would wait five minutes for the other hosts, which are waiting for this one.

@@ -103,13 +103,17 @@ def explain(
         raise TomlmError("--batch sizes the report on a GPU. Add --target h100.")
     room = Room(context, parse_size(memory, "--memory"), kv_memory)
     explanation = Explanation(str(load_options.config or model), load_options.for_compiler(), room)
-    report = None
+    report: PoolingReport | TargetReport | None = None
     if target:
-        from tomlm.tools.gpu.report import target_report
+        from tomlm.tools.gpu.report import pooling_report, target_report
 
-        report = target_report(
-            explanation.compiled, target, batch=batch or 1, context=explanation.context, kv_memory=kv_memory
-        )
+        compiled, context = explanation.compiled, explanation.context
+        if compiled.manifest.pooler is None:
+            report = target_report(compiled, target, batch=batch or 1, context=context, kv_memory=kv_memory)
+        elif batch:
+            raise TomlmError("--batch sizes a decode step, and a model that embeds or scores has none. Leave it out.")
+        else:
+            report = pooling_report(compiled, target, context)
     if as_json:
         print(json.dumps(explanation.to_json() | ({"target": report.to_json()} if report else {})))
         return
@@ -137,8 +141,7 @@ def verify(
     tolerance: Annotated[float | None, typer.Option(min=0, help="The largest log-prob gap that passes.")] = None,
 ) -> None:
     """Run beside transformers in float32, and name the first sublayer that diverges. Exit with 1 if one does."""
-    from tomlm.authoring import Golden
-    from tomlm.authoring.compare import TOLERANCE
+    from tomlm.authoring.golden import read_golden
     from tomlm.authoring.outline import is_golden, read_source
     from tomlm.authoring.verify import verify_checkpoint, verify_golden
     from tomlm.compiler.spec.lookup import find_spec
@@ -163,10 +166,9 @@ def verify(
         with tempfile.TemporaryDirectory() as folder:
             agrees = verify_checkpoint(golden.write_checkpoint(folder), options.replace(spec=found.path), print)
     elif is_golden(model):
-        agrees = verify_golden(Golden.read(model), options, print)
+        agrees = verify_golden(read_golden(model), options, print)
     else:
-        limit = TOLERANCE if tolerance is None else tolerance
-        agrees = verify_checkpoint(locate(model, weights=True, options=options), options, print, prompt, limit)
+        agrees = verify_checkpoint(locate(model, weights=True, options=options), options, print, prompt, tolerance)
     if not agrees:
         raise typer.Exit(DIVERGES)
 

@@ -126,7 +126,10 @@ def _open_draft(options: LoadOptions) -> OpenedModel | None:
             raise TomlmError("draft_quantize needs a draft model. Name one with draft, or leave it out.")
         return None
     chosen = CompileOptions.parse(quantize=options.draft_quantize, random_weights=options.random_weights or None)
-    return open_model(options.draft, chosen, relower=options.relower)
+    draft = open_model(options.draft, chosen, relower=options.relower)
+    if draft.compiled.manifest.pooler is not None:
+        raise TomlmError(f"{options.draft} embeds or scores, so it cannot draft. Name a model that generates.")
+    return draft
 
 
 def _for_pool(opened: OpenedModel, pool: PoolSize) -> CompiledSpec:

@@ -246,7 +246,7 @@ def test_bad_requests_and_limits_are_refused_in_openais_shape(server):
     for content in ("{", "[" * 10_000, '{"prompt": "\\ud800"}', '{"prompt": "a", "top_p": NaN}', b"\xff"):
         assert "not valid JSON" in post(400, content=content)
     assert "POST /v1/completions" in refusal(server.http.get("/v1/completions"), 405)
-    assert refusal(server.http.post("/v1/embeddings"), 404)
+    assert refusal(server.http.post("/v1/moderations"), 404)
 
 
 def test_a_full_queue_answers_429_and_recovers(server):

@@ -11,6 +11,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.execute import memory
+from tomlm.runtime.pooling import shared_bucket
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
 
@@ -81,6 +82,47 @@ class TargetReport:
             rows.append(("Experts on the host", f"{_gib(offload.host_bytes)} of pinned memory for each device"))
             rows.append(("Transfer floor", f"{offload.decode_floor_seconds * 1e3:,.1f} ms a step: at most {floors}"))
         return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingReport:
+    """What `tomlm spec explain --target` shows for a model that embeds or scores. Every size is for one device."""
+
+    name: str
+    devices: int
+    usable_bytes: int
+    weight_bytes: int
+    needed_bytes: int
+    fits: bool
+    step: StepReport
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def rows(self) -> list[tuple[str, str]]:
+        step = self.step
+        return [
+            ("Card", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
+            ("Weights", f"{_gib(self.weight_bytes)} on each device"),
+            (
+                "Fits",
+                f"{'yes' if self.fits else 'NO'}: it needs {_gib(self.needed_bytes)} of {_gib(self.usable_bytes)}",
+            ),
+            (
+                f"A step of {step.tokens} tokens",
+                f"{step.launches} launches, {step.scratch_bytes / 2**20:,.0f} MiB of scratch",
+            ),
+        ]
+
+
+def pooling_report(compiled: CompiledSpec, target: str, context: int) -> PoolingReport:
+    """Compile a full step, or the one for a single text of `context` tokens if that is larger."""
+    manifest, usable = compiled.manifest, _usable_bytes(target)
+    tokens = max(context, shared_bucket(manifest).tokens)
+    step, _ = compile_step(compiled, target, bucket_for(manifest, "pool", tokens), ())
+    weights = manifest.weight_bytes_per_device
+    needed = weights + step.scratch_bytes
+    return PoolingReport(target, manifest.devices, usable, weights, needed, needed <= usable, step)
 
 
 def target_report(

@@ -17,6 +17,7 @@ from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
+from tomlm.runtime.pooling import lower_pool
 from tomlm.tools.gpu.launches import Launches
 
 
@@ -55,7 +56,11 @@ def compile_step(
         )
     placement = Placement(manifest, TARGETS[target].mesh(manifest.ep, manifest.tp))
     with tempfile.TemporaryDirectory() as folder, no_compilation_cache():
-        program = placement.compile(lower_step(compiled, bucket, pages, placement), {"xla_dump_to": folder})
+        if bucket.phase == "pool":
+            lowered = lower_pool(compiled, bucket, placement)
+        else:
+            lowered = lower_step(compiled, bucket, pages, placement)
+        program = placement.compile(lowered, {"xla_dump_to": folder})
         # XLA writes the first file only if it has put something in a graph.
         with_graphs = list(Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt"))
         (thunks,) = with_graphs or Path(folder).glob("*.thunk_sequence.txt")
