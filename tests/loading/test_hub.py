@@ -227,8 +227,8 @@ def test_a_single_file_outranks_a_leftover_index(server):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        ({"config.json": {"model_type": "bert"}}, "it is an encoder"),
-        ({"config.json": {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}}, "next token"),
+        ({"config.json": {"model_type": "albert"}}, "it is an encoder"),
+        ({"config.json": {"model_type": "llama", "architectures": ["LlamaForTokenClassification"]}}, "next token"),
         ({"config.json": {"model_type": "llama", "quantization": {"bits": 1, "group_size": 64}}}, "MLX"),
         (
             {"config.json": {"model_type": "llama"}, "hf_quant_config.json": {"quantization": {"quant_algo": "W8A16"}}},
