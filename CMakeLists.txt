@@ -34,7 +34,7 @@ target_compile_options(common PRIVATE -O2)
 # Separate libraries, so that the linker can never hand one build a function compiled for another.
 function(add_kernels name)
   add_library(${name} MODULE ${src}/affine.cc ${src}/attention.cc ${src}/linear.cc ${src}/recurrence.cc
-              ${src}/sampler.cc ${src}/selection.cc ${src}/store.cc)
+              ${src}/rows.cc ${src}/sampler.cc ${src}/selection.cc ${src}/store.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE common Threads::Threads)
   install(TARGETS ${name} DESTINATION tomlm/core/kernels/cpu)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.machine import Card, Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias, Shortlist
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 
 
@@ -104,11 +104,6 @@ class SelectiveScanKernel(Kernel):
         pages: Int[Array, " sequences"],
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]: ...
-
-
-class SelectionKernel(Kernel):
-    @abc.abstractmethod
-    def keep_best(self, best: Shortlist, scores: Float[Array, "*rows offered"], first: Int[Array, ""]) -> Shortlist: ...
 
 
 class SamplingKernel(Kernel):

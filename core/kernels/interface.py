@@ -14,11 +14,12 @@ from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
 from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.machine import Machine
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias, Shortlist
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.profile import profile_of
 from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
 from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.scratch_pages import pages_for_step
+from tomlm.core.kernels.sparse.kernel import SparseKernel
 from tomlm.core.kernels.xla import recurrence
 
 
@@ -180,12 +181,9 @@ class Kernels(Machine):
         kernel, _ = self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)
         return kernel.selective_scan(queries, keys, values, steps, rates, states, pages, batch)
 
-    def keep_best(self, best: Shortlist, scores: Float[Array, "*rows offered"], first: Int[Array, ""]) -> Shortlist:
-        """Offer each row more candidates, which are numbered from `first`, past all that it has had.
-
-        Of equal scores the earlier wins. A score of -infinity or NaN is never kept.
-        """
-        return self._select("selection", registry.SELECTION, lambda _: None)[0].keep_best(best, scores, first)
+    def sparse(self, has_bias: bool = False) -> SparseKernel:
+        """The kernel that scores keys, selects them and attends to rows in pages. It documents those operations."""
+        return self._sparse(has_bias)[0]
 
     def sampler(self, vocab: int, top: int) -> Sampler:
         """A sampler that chooses among the first `vocab` tokens, and can report the `top` likeliest."""
@@ -205,8 +203,8 @@ class Kernels(Machine):
     def selective_scan_verdict(self) -> Verdict:
         return self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)[1]
 
-    def selection_verdict(self) -> Verdict:
-        return self._select("selection", registry.SELECTION, lambda _: None)[1]
+    def sparse_verdict(self, has_bias: bool = False) -> Verdict:
+        return self._sparse(has_bias)[1]
 
     def describe(self, verdict: Verdict) -> str:
         """A verdict as users are shown it. The C++ kernels also name the build that this CPU runs."""
@@ -240,6 +238,9 @@ class Kernels(Machine):
         return self._select(
             operation, registry.RECURRENCE, lambda kernel: kernel.obstacle(key_dim, value_dim, decoding)
         )
+
+    def _sparse(self, has_bias: bool) -> tuple[SparseKernel, Verdict]:
+        return self._select("sparse attention", registry.SPARSE, lambda kernel: kernel.obstacle(has_bias))
 
     def _select(
         self, operation: str, implementations: Sequence[Implementation[K]], obstacle: Callable[[K], str | None]

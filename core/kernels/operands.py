@@ -1,7 +1,7 @@
 """What the attention and recurrence kernels are told about a layer and a step."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -105,10 +105,3 @@ class Batch:
     @property
     def is_live(self) -> Bool[Array, " tokens"]:
         return jnp.arange(self.slots.size) < self.live
-
-
-class Shortlist(NamedTuple):
-    """The best candidates so far, and then empty places, whose score is -infinity. Their order is the kernel's own."""
-
-    scores: Float[Array, "*rows count"]
-    numbers: Int[Array, "*rows count"]

@@ -15,10 +15,10 @@ from tomlm.core.kernels.base import (
     MatmulKernel,
     RecurrenceKernel,
     SamplingKernel,
-    SelectionKernel,
     SelectiveScanKernel,
 )
 from tomlm.core.kernels.machine import Machine
+from tomlm.core.kernels.sparse.kernel import SparseKernel
 
 K = TypeVar("K", bound=Kernel)
 
@@ -64,9 +64,9 @@ SELECTIVE_SCAN: list[Implementation[SelectiveScanKernel]] = [
     Implementation(CPP, "cpu.recurrence:CpuSelectiveScan"),
     Implementation(XLA, "xla.kernels:XlaSelectiveScan"),
 ]
-SELECTION: list[Implementation[SelectionKernel]] = [
-    Implementation(CPP, "cpu.selection:CpuSelection"),
-    Implementation(XLA, "xla.kernels:XlaSelection"),
+SPARSE: list[Implementation[SparseKernel]] = [
+    Implementation(CPP, "cpu.sparse:CpuSparse"),
+    Implementation(XLA, "sparse.kernel:SparseKernel"),
 ]
 SAMPLING: list[Implementation[SamplingKernel]] = [
     Implementation(CPP, "cpu.kernels:CpuSampling"),

@@ -3,19 +3,28 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from tomlm.core.kernels.operands import Batch, Shortlist
+from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
+
+
+class Shortlist(NamedTuple):
+    """The best candidates so far, and then empty places, whose score is -infinity. Their order is the kernel's own."""
+
+    scores: Float[Array, "*rows count"]
+    numbers: Int[Array, "*rows count"]
+
 
 KeepBest = Callable[[Shortlist, Float[Array, "*rows offered"], Int[Array, ""]], Shortlist]
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class KeyChoice:
     count: int
     """How many keys, or blocks, a query takes."""
     heads: int = 1
@@ -29,7 +38,7 @@ class Selection:
 
 
 def select_keys(
-    selection: Selection, score: PairFunction, batch: Batch, tiling: PairTiling, keep_best: KeepBest
+    selection: KeyChoice, score: PairFunction, batch: Batch, tiling: PairTiling, keep_best: KeepBest
 ) -> Int[Array, "tokens heads count block"]:
     """The slots of each query's best visible keys, in no set order, and then -1 for any places left.
 

@@ -11,10 +11,9 @@ from tomlm.core.kernels.base import (
     MatmulKernel,
     RecurrenceKernel,
     SamplingKernel,
-    SelectionKernel,
     SelectiveScanKernel,
 )
-from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias, Shortlist
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.xla import attention, linear, recurrence
 from tomlm.core.kernels.xla.sampler import XlaSampler
@@ -98,16 +97,6 @@ class XlaSelectiveScan(SelectiveScanKernel):
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
         return recurrence.selective_scan(queries, keys, values, steps, rates, states, pages, batch)
-
-
-class XlaSelection(SelectionKernel):
-    def keep_best(self, best: Shortlist, scores: Float[Array, "*rows offered"], first: Int[Array, ""]) -> Shortlist:
-        count = best.scores.shape[-1]
-        # `top_k` gives a tie to the earlier place, but would put NaN first, and the negative zero after the other.
-        scores = jnp.where(jnp.isnan(scores), -jnp.inf, jnp.where(scores == 0, 0, scores))
-        top, places = jax.lax.top_k(jnp.concatenate([best.scores, scores], axis=-1), count)
-        held = jnp.take_along_axis(best.numbers, jnp.minimum(places, count - 1), axis=-1)
-        return Shortlist(top, jnp.where(places < count, held, first + places - count))
 
 
 class XlaSampling(SamplingKernel):

@@ -23,7 +23,6 @@ from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Mask
 from tomlm.core.kernels.sparse.attention import PagedAttention
 from tomlm.core.kernels.sparse.pages import RowFormat
-from tomlm.core.kernels.sparse.tiles import tiling_for
 
 WindowType = Literal["sliding", "chunked"]
 VALUES, LOGSUM = Pick(result=0), Pick(result=1)
@@ -122,7 +121,8 @@ class Attend(Operation):
     def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
         if asked := self._beyond_plain(site):
             reads = "only the selected keys" if "keys" in asked else "every visible key"
-            return {self.label: f"xla, reading {reads}: no other kernel takes {', '.join(asked)}"}
+            verdict = kernels.describe(kernels.sparse_verdict("bias" in asked))
+            return {f"{self.label}, with {', '.join(asked)}, over {reads}": verdict}
         if self.mask == "full":
             return {self.label: kernels.explain_attention(self.shape(site), False)}
         return {
@@ -181,7 +181,7 @@ class Attend(Operation):
         if "sinks" in given:
             sinks = new_rows(run, given["sinks"]).as_array(site, cut, heads, heads).astype(jnp.float32)
         attention = PagedAttention(self.shape(site), stored[0], None if self.latent else stored[1], picks, bias, sinks)
-        return attention(queries, run.step.batch, tiling_for(kernels.platform))
+        return kernels.sparse(bias is not None).attend(attention, queries, run.step.batch)
 
 
 def head_axes(q: Term, k: Term, key: Axis) -> tuple[Axes, Axes]:

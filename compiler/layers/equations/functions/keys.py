@@ -1,6 +1,7 @@
 """Equations of a query and an earlier key: what they may read of the key, and the choice of keys by their result."""
 
 import dataclasses
+import functools
 import math
 from typing import Annotated, Any, ClassVar
 
@@ -11,12 +12,14 @@ from pydantic import Field
 from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, size_of
+from tomlm.compiler.layers.equations.functions.reductions import Contract
 from tomlm.compiler.layers.equations.functions.stored import (
     NewRows,
     StoredValue,
     new_rows,
     page_shapes,
     paged_rows,
+    rewritten,
     to_be_stored,
 )
 from tomlm.compiler.layers.equations.operation import Deferred, ExtendedFloat, Operation, OperationSite, Run
@@ -25,8 +28,8 @@ from tomlm.compiler.plan.base import Size
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.sparse.pages import RowFormat
-from tomlm.core.kernels.sparse.selection import Selection, select_keys
-from tomlm.core.kernels.sparse.tiles import PairFunction, tiling_for
+from tomlm.core.kernels.sparse.selection import KeyChoice, select_keys
+from tomlm.core.kernels.sparse.tiles import PairFunction
 
 MAX_PICKS = 2**18
 """The most keys that one token may select, over all its heads."""
@@ -77,6 +80,30 @@ class AtKey(Operation):
     opens: ClassVar[str | None] = "keys"
 
 
+class KeyProducts(Operation):
+    """`sum(q * kept(k), axis)`, where `k` has no other axis. A kernel takes this from the pages directly."""
+
+    opens: ClassVar[str | None] = "keys"
+
+    over: str
+
+    def supply(self, run: Run, stored: StoredValue, queries: NamedArray, sequence: Array, slot: Array) -> NamedArray:
+        vectors = queries.sizes_without([self.over])
+        flat = queries.as_float().flattened(vectors, [self.over])
+        products = run.step.devices.kernels.sparse().key_products(flat, stored.rows, sequence, slot)
+        return NamedArray.of(products, vectors, queries.cut)
+
+
+def _as_key_products(call: Call, term: Term) -> Term | None:
+    if not isinstance(term.operation, Contract) or term.loop != "keys":
+        return None
+    queries, key = sorted(term.operands, key=lambda factor: factor.loop is not None)
+    is_one_vector = key.operation == AtKey() and key.names == term.operation.over and len(key.axes) == 1
+    if queries.loop or not is_one_vector or key.names[0] in call.definitions.split:
+        return None
+    return call.emit(KeyProducts(over=key.names[0]), key.operands[0], queries, axes=term.axes)
+
+
 @builtin("kept")
 def _kept(call: Call, x: Term, *, every: Every = 1, exact: bool = False, kv_from: LayerNumber | None = None) -> Term:
     operands = [to_be_stored(call, x, every)] if kv_from is None else []
@@ -111,8 +138,13 @@ def pair_function(run: Run, operand: Deferred | NamedArray, sizes: dict[str, int
     """The operand for one query and one key, as a flat array over these axes."""
 
     def function(row: Array, sequence: Array, slot: Array) -> Array:
-        def supply(site: OperationSite, *stored: StoredValue) -> NamedArray:
-            return stored[0].read(sequence, slot) if stored else NamedArray(slot, ())
+        def supply(site: OperationSite, stored: StoredValue | None = None, queries: Any = None) -> NamedArray:
+            if stored is None:
+                return NamedArray(slot, ())
+            if isinstance(site.operation, KeyProducts):
+                own = select_row(queries) if TOKEN in queries.axes else queries
+                return site.operation.supply(run, stored, own, sequence, slot)
+            return stored.read(sequence, slot)
 
         def select_row(value: NamedArray) -> NamedArray:
             array = jax.lax.dynamic_index_in_dim(value.array, row, value.axes.index(TOKEN), keepdims=False)
@@ -137,18 +169,15 @@ class Select(Operation):
     open_score: ExtendedFloat
 
     def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
-        return {
-            f"{self.label}'s scores": "xla",
-            f"{self.label}'s choice": kernels.describe(kernels.selection_verdict()),
-        }
+        return {f"selection in {self.label}": kernels.describe(kernels.sparse_verdict())}
 
     def evaluate(self, run: Run, *operands: Any) -> NamedArray:
-        kernels, cut = run.step.devices.kernels, run.site.sharding.cut_of(self.heads)
+        kernel, cut = run.step.devices.kernels.sparse(), run.site.sharding.cut_of(self.heads)
         heads = run.site.sharding.sizes_here(self.heads, cut)
         block = self.block.size if self.block else 1
-        selection = Selection(self.best.size, math.prod(heads.values()), self.every, block, self.open_score)
+        selection = KeyChoice(self.best.size, math.prod(heads.values()), self.every, block, self.open_score)
         score = pair_function(run, operands[0], heads, cut)
-        picks = select_keys(selection, score, run.step.batch, tiling_for(kernels.platform), kernels.keep_best)
+        picks = select_keys(selection, score, run.step.batch, kernel.tiling, kernel.keep_best)
         return NamedArray.of(picks, {TOKEN: -1} | heads | dict(filter(None, [self.best, self.block])), cut)
 
 
@@ -164,4 +193,5 @@ def _select(call: Call, score: Term, best: Axis, *, block: Axis | None = None, o
     if size_of(axes) > MAX_PICKS:
         raise ExpressionError(f"a token may select {MAX_PICKS:,} keys, and this takes {show(axes)}. Select fewer.")
     operation = Select(label=call.label, heads=score.axes, best=best, block=block, every=every, open_score=open)
+    score = rewritten(call, score, functools.partial(_as_key_products, call))
     return call.emit(operation, score, axes=axes, per_token=True)

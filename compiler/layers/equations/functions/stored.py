@@ -5,7 +5,7 @@ Where only a group's last token is stored, whatever that token works out from `p
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -122,13 +122,26 @@ class AtGroupEnds(Operation):
 def to_be_stored(call: Call, x: Term, every: int) -> Term:
     """The term whose value `new_rows` takes, to store `x` for the last token of each group of `every`."""
 
+    def deferred(term: Term) -> Term | None:
+        if not isinstance(past := term.operation, Past):
+            return None
+        (source,) = term.operands
+        recent = call.emit(RecentValues(window=max(past.lags) + 1), source, axes=source.axes, per_token=True)
+        return call.emit(PastAtGroupEnds(past=past), recent, axes=term.axes)
+
+    if every == 1:
+        return x
+    return call.emit(AtGroupEnds(every=every), rewritten(call, x, deferred), axes=x.axes, per_token=True)
+
+
+def rewritten(call: Call, root: Term, replacement: Callable[[Term], Term | None]) -> Term:
+    """The same local operations, with some of the terms that they read replaced."""
+
     @functools.cache
-    def deferred(term: Term) -> Term:
-        if isinstance(past := term.operation, Past):
-            (source,) = term.operands
-            recent = call.emit(RecentValues(window=max(past.lags) + 1), source, axes=source.axes, per_token=True)
-            return call.emit(PastAtGroupEnds(past=past), recent, axes=term.axes)
-        operands = tuple(map(deferred, term.operands)) if term.operation.is_local else term.operands
+    def visit(term: Term) -> Term:
+        if (replaced := replacement(term)) is not None:
+            return replaced
+        operands = tuple(map(visit, term.operands)) if term.operation.is_local else term.operands
         return term if operands == term.operands else call.emit(term.operation, *operands, axes=term.axes)
 
-    return x if every == 1 else call.emit(AtGroupEnds(every=every), deferred(x), axes=x.axes, per_token=True)
+    return visit(root)

@@ -5,6 +5,7 @@
 #include "expert_cache.h"
 #include "kernels.h"
 #include "recurrence.h"
+#include "rows.h"
 #include "sampler.h"
 #include "selection.h"
 #include "workers.h"
@@ -169,6 +170,51 @@ ffi::Error KeepBestCall(Floats, Ints, Floats scores, Ints first, ffi::Result<Flo
   return ffi::Error::Success();
 }
 
+Encoding EncodingOf(const ffi::AnyBuffer& entries) {
+  if (entries.element_type() == ffi::U16) return Encoding::kBfloat16;
+  return entries.element_type() == ffi::S8 ? Encoding::kInt8 : Encoding::kFloat32;
+}
+
+// Two levels of `vmap` put their axes, of queries and of keys, before each operand's own. One that an operand lacks has
+// the size 1.
+ffi::Error KeyProductsCall(Floats queries, Ints sequences, Ints slots, Ints table, ffi::AnyBuffer entries,
+                           ffi::Result<Floats> out, int64_t every) {
+  const auto from_end = [](const auto& buffer, int axis) { return *(buffer.dimensions().end() - axis); };
+  const int64_t width = from_end(entries, 1), vectors = from_end(*out, 1), keys = from_end(*out, 2);
+  const auto stride = [](const auto& buffer, int64_t size) { return int64_t(buffer.element_count()) == size ? 0 : size; };
+  const KeyProducts products = {int64_t(out->element_count()) / keys / vectors, keys, vectors, queries.typed_data(),
+                                sequences.typed_data(), slots.typed_data(), stride(queries, vectors * width),
+                                stride(sequences, 1), stride(slots, keys)};
+  const RowPool pool = {entries.untyped_data(), nullptr, EncodingOf(entries), from_end(entries, 3), from_end(entries, 2),
+                        1, width, every};
+  const Batch batch = {nullptr, nullptr, table.typed_data(), 0, from_end(table, 2), from_end(table, 1)};
+  MultiplyKeys(products, pool, batch, out->typed_data());
+  return ffi::Error::Success();
+}
+
+// The last arguments are the arrays of the keys' pool, and then unless latent those of the values'.
+ffi::Error AttendRowsCall(Floats queries, Ints picks, Ints offsets, Ints lengths, Ints table, ffi::RemainingArgs arrays,
+                          ffi::Result<Floats> out, ffi::Result<Floats> logsums, int64_t every, int64_t window,
+                          bool aligned_window, bool latent, float scale, float cap) {
+  const auto pool_at = [&](size_t index) {
+    const ffi::AnyBuffer entries = *arrays.get<ffi::AnyBuffer>(index);
+    const Encoding encoding = EncodingOf(entries);
+    const float* scales = encoding == Encoding::kInt8 ? arrays.get<Floats>(index + 1)->typed_data() : nullptr;
+    const auto shape = entries.dimensions();
+    return RowPool{entries.untyped_data(), scales, encoding, shape[0], shape[1], shape[2], shape[3], every};
+  };
+  const RowPool keys = pool_at(0), values = latent ? keys : pool_at(arrays.size() / 2);
+  const Attention shape = {queries.dimensions()[1], keys.heads, keys.width, out->dimensions()[3], window,
+                           aligned_window, latent, scale, cap};
+  const RowAttention attention = {shape, keys, values, picks.element_count() ? picks.typed_data() : nullptr,
+                                  picks.dimensions()[1], picks.dimensions()[2], out->dimensions()[0]};
+  const Batch batch = {offsets.typed_data(), lengths.typed_data(), table.typed_data(), queries.dimensions()[0],
+                       table.dimensions()[0], table.dimensions()[1]};
+  if (!IsValid(batch, keys.pages)) return WrongBatch();
+  AttendRows(attention, batch, queries.typed_data(), out->typed_data(), logsums->typed_data());
+  return ffi::Error::Success();
+}
+
 Logits LiveLogits(const Floats& logits, const Ints& live, int64_t vocab, int64_t top) {
   const int64_t rows = std::clamp<int64_t>(live.typed_data()[0], 0, logits.dimensions()[0]);
   return {logits.typed_data(), rows, logits.dimensions()[1], vocab, top};
@@ -238,6 +284,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_selective_scan, tomlm::SelectiveScanCall,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best, tomlm::KeepBestCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
                                   .Ret<Ints>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_key_products, tomlm::KeyProductsCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>()
+                                  .Ret<Floats>().Attr<int64_t>("every"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend_rows, tomlm::AttendRowsCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .RemainingArgs().Ret<Floats>().Ret<Floats>().Attr<int64_t>("every")
+                                  .Attr<int64_t>("window").Attr<bool>("aligned_window").Attr<bool>("latent")
+                                  .Attr<float>("scale").Attr<float>("cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()

@@ -20,19 +20,6 @@ struct Strip {
   const float* decays;  // [row - first_row][key_dim], if each channel has its own.
 };
 
-// Lanes past `count` hold zero.
-INLINE Floats LoadSome(const float* from, int64_t count) {
-  if (count >= kLanes) return Load(from);
-  Floats some{};
-  std::memcpy(&some, from, count * sizeof(float));
-  return some;
-}
-
-INLINE void WriteSome(float* to, Floats values, int64_t count) {
-  if (count >= kLanes) return Write(to, values);
-  std::memcpy(to, &values, count * sizeof(float));
-}
-
 // The decay of each channel in some rows of one head. All of the head's strips share them.
 const float* ChannelDecays(const Recurrence& recurrence, int64_t head, int64_t first_row, int64_t stop_row) {
   const int64_t key_dim = recurrence.key_dim;

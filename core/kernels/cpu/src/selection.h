@@ -1,4 +1,4 @@
-// The choice of keys for sparse attention, on raw pointers. `Kernels.keep_best` defines what it computes.
+// The choice of keys for sparse attention, on raw pointers. core/kernels/sparse/kernel.py defines what it computes.
 #pragma once
 
 #include <cstdint>

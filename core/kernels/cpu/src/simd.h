@@ -99,6 +99,19 @@ INLINE Floats Load(const float* from) { return Read<Floats>(from); }
 INLINE Floats Load(const Bfloat16* from) { return Floats(Words(Widen<uint16_t>(from)) << 16); }
 INLINE Floats Load(const int8_t* from) { return ToFloats(Widen<int8_t>(from)); }
 
+// Lanes past `count` hold zero.
+INLINE Floats LoadSome(const float* from, int64_t count) {
+  if (count >= kLanes) return Load(from);
+  Floats some{};
+  std::memcpy(&some, from, count * sizeof(float));
+  return some;
+}
+
+INLINE void WriteSome(float* to, Floats values, int64_t count) {
+  if (count >= kLanes) return Write(to, values);
+  std::memcpy(to, &values, count * sizeof(float));
+}
+
 // Finite float16 values.
 INLINE Floats LoadHalves(const void* from) {
 #ifdef __AVX512F__

@@ -32,7 +32,7 @@ def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, build, rou
     # As one unit, the standard headers are read once.
     units = [
         f"-include{SOURCES / name}.cc"
-        for name in ("affine", "attention", "linear", "recurrence", "sampler", "selection", "store", "workers")
+        for name in ("affine", "attention", "linear", "recurrence", "rows", "sampler", "selection", "store", "workers")
     ]
     program = tmp_path / "stress"
     subprocess.run(

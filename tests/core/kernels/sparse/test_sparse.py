@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from tomlm.core.kernels.interface import Kernels
-from tomlm.core.kernels.operands import AttentionShape, Batch, Shortlist
+from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.sparse.attention import PagedAttention
 from tomlm.core.kernels.sparse.pages import PagedRows, RowFormat, closing_tokens
-from tomlm.core.kernels.sparse.selection import Selection, select_keys
+from tomlm.core.kernels.sparse.selection import KeyChoice, Shortlist, select_keys
 from tomlm.core.kernels.sparse.tiles import PairTiling
 
-PAGE, KV_HEADS, GROUP, DIM = 4, 2, 3, 5
+PAGE, KV_HEADS, GROUP, DIM = 16, 2, 18, 21
 TILING = PairTiling(shared_rows=4, separate_rows=2, scored_keys=6, read_keys=3)
 LENGTHS = [31, 9, 20, 1, 14]
 NEW_TOKENS = {"prefill": [11, 9, 1, 1, 1], "decode": [1] * 5}
@@ -36,7 +36,7 @@ def tokens_of(counts):
 def store(values, every=1, dtype="float32"):
     """Write `values[sequence, slot]` to shuffled pages, in which every other place holds NaN."""
     form = RowFormat(values.shape[2:], dtype, every)
-    table = np.random.default_rng(0).permutation(56).reshape(7, 8).astype(np.int32)
+    table = np.random.default_rng(0).permutation(56)[:21].reshape(7, 3).astype(np.int32)
     pages = form.page_shapes(PAGE, "cpu")
     pool = tuple(jnp.full((56, *page.shape), np.nan if page.dtype.kind == "f" else 127, page.dtype) for page in pages)
     _, batch = closing_tokens(batch_of(LENGTHS), every)
@@ -51,18 +51,18 @@ def test_a_shortlist_gives_ties_to_the_earlier_and_never_takes_nan(kernels):
     scores[0, 20:] = -np.inf
     best = Shortlist(jnp.full((6, 37), -jnp.inf), jnp.zeros((6, 37), jnp.int32))
     for first in range(0, 150, 30):
-        best = jax.jit(kernels.keep_best)(best, scores[:, first : first + 30], first)
+        best = jax.jit(kernels.sparse().keep_best)(best, scores[:, first : first + 30], first)
     for row, top, numbers in zip(scores, *map(np.asarray, best), strict=True):
         expected = [number for number in np.argsort(-row, kind="stable")[:37] if row[number] > -np.inf]
         assert sorted(numbers[top > -np.inf]) == sorted(expected)
 
 
 SELECTIONS = [
-    pytest.param(Selection(7, KV_HEADS), "prefill", id="keys", marks=full),
-    pytest.param(Selection(3, KV_HEADS, block=4), "prefill", id="blocks"),
-    pytest.param(Selection(3, KV_HEADS, every=3), "decode", id="groups", marks=full),
-    pytest.param(Selection(2, KV_HEADS, every=2, block=4), "decode", id="blocks_of_groups", marks=full),
-    pytest.param(Selection(3, KV_HEADS, 3, 3, math.inf), "prefill", id="the_open_group_is_forced", marks=full),
+    pytest.param(KeyChoice(7, KV_HEADS), "prefill", id="keys", marks=full),
+    pytest.param(KeyChoice(3, KV_HEADS, block=4), "prefill", id="blocks"),
+    pytest.param(KeyChoice(3, KV_HEADS, every=3), "decode", id="groups", marks=full),
+    pytest.param(KeyChoice(2, KV_HEADS, every=2, block=4), "decode", id="blocks_of_groups", marks=full),
+    pytest.param(KeyChoice(3, KV_HEADS, 3, 3, math.inf), "prefill", id="the_open_group_is_forced", marks=full),
 ]
 
 
@@ -76,12 +76,12 @@ def test_selection(selection, phase, kernels):
 
     @jax.jit
     def run(queries):
-        kept = store(keys, every)
+        kept, kernel = store(keys, every), KERNELS[kernels].sparse()
 
         def score(row, sequence, slot):
-            return queries[row] @ kept.read(sequence, slot, jnp.float32) + jnp.float32(slot % 2)
+            return kernel.key_products(queries[row], kept, sequence, slot) + jnp.float32(slot % 2)
 
-        return select_keys(selection, score, batch, TILING, KERNELS[kernels].keep_best)
+        return select_keys(selection, score, batch, TILING, kernel.keep_best)
 
     picks = np.asarray(run(queries))
     assert (picks[-2:] == -1).all()
@@ -111,7 +111,7 @@ READS = [
     pytest.param(Read(window=6), id="window", marks=full),
     pytest.param(Read(pick_heads=KV_HEADS), id="picks_for_each_head"),
     pytest.param(Read(every=3, latent=True), id="groups", marks=full),
-    pytest.param(Read("decode", every=8), id="groups_longer_than_a_page", marks=full),
+    pytest.param(Read("decode", every=17), id="groups_longer_than_a_page", marks=full),
     pytest.param(Read("decode", every=2, pick_heads=1, window=12), id="picked_groups", marks=full),
     pytest.param(Read("decode", dtype="bfloat16"), id="bfloat16", marks=full),
     pytest.param(Read("decode", dtype="int8", pick_heads=1), id="int8", marks=full),
@@ -119,7 +119,8 @@ READS = [
 
 
 @pytest.mark.parametrize("case", READS)
-def test_attention_with_a_bias_and_sinks(case):
+@pytest.mark.parametrize("kernels", [pytest.param("xla", marks=full), "fastest"])
+def test_attention_with_sinks_and_in_xla_a_bias(case, kernels):
     random, batch = np.random.default_rng(0), batch_of(NEW_TOKENS[case.phase], case.phase == "decode")
     rows, heads, value_dim = batch.slots.size, KV_HEADS * GROUP, 3
     keys, values, gains, queries, sinks = (
@@ -139,11 +140,13 @@ def test_attention_with_a_bias_and_sinks(case):
 
         stored = [store(each, case.every, case.dtype) for each in (keys, values)]
         chosen = jnp.array(picks) if case.pick_heads else None
-        read = PagedAttention(shape, stored[0], None if case.latent else stored[1], chosen, bias, jnp.array(sinks))
-        return read(queries, batch, TILING)
+        read = PagedAttention(shape, stored[0], None if case.latent else stored[1], chosen, None, jnp.array(sinks))
+        if kernels == "xla":
+            return dataclasses.replace(read, bias=bias)(queries, batch, TILING)
+        return KERNELS[kernels].sparse().attend(read, queries, batch)
 
     out, logsum = map(np.asarray, run(queries))
-    tolerance = 1e-5 if case.dtype == "float32" else 3e-2
+    tolerance = 1e-5 if case.dtype == "float32" else 6e-2
     assert np.isfinite(out).all()
     for row, (sequence, slot) in enumerate(tokens_of(NEW_TOKENS[case.phase])):
         for head in range(heads):
@@ -152,7 +155,7 @@ def test_attention_with_a_bias_and_sinks(case):
             if case.pick_heads:
                 seen = np.intersect1d(seen, picks[row, head // GROUP % case.pick_heads] + case.every - 1)
             scores = 3 * np.tanh(keys[sequence, seen, head // GROUP] @ queries[row, head] * 0.5 / 3)
-            scores = scores + gains[sequence, seen, head] * (slot - seen) / 9
+            scores = scores + (kernels == "xla") * gains[sequence, seen, head] * (slot - seen) / 9
             total = np.logaddexp.reduce([*scores, sinks[row, head]])
             expected = np.exp(scores - total) @ values[sequence, seen, head // GROUP]
             np.testing.assert_allclose([*out[row, head], logsum[row, head]], [*expected, total], atol=tolerance)

@@ -1,0 +1,195 @@
+// Scattered keys can't share a vector, so each lane holds one of the query's heads, and a key's elements are broadcast.
+#include "rows.h"
+
+#include <cmath>
+#include <utility>
+
+#include "pages.h"
+#include "workers.h"
+
+namespace tomlm {
+namespace {
+
+constexpr int kRowBlock = 16, kRowTile = 8;
+constexpr int64_t kKeysOfTask = 256;
+constexpr float kNoKey = -1e30f;  // Finite, so that a query with no key makes no NaN.
+
+INLINE int64_t RowIndex(const RowPool& pool, const Batch& batch, int64_t sequence, uint32_t slot, int64_t head) {
+  const int64_t page = batch.table[sequence * batch.table_width + slot / kPanel % uint32_t(batch.table_width)];
+  const int64_t row = slot % kPanel / uint32_t(pool.every);
+  return (std::clamp<int64_t>(page, 0, pool.pages - 1) * pool.rows + row) * pool.heads + head;
+}
+
+INLINE float Decode(float entry) { return entry; }
+INLINE float Decode(int8_t entry) { return entry; }
+INLINE float Decode(Bfloat16 entry) {
+  const uint32_t bits = uint32_t{entry.bits} << 16;
+  return Read<float>(&bits);
+}
+
+// Makes a block of rows in float32. Those from `count` on are zero.
+void ReadBlock(const RowPool& pool, const int64_t* indices, int count, float* block) {
+  const int64_t width = pool.width;
+  WithEntry(pool.encoding, [&](auto entry) {
+    for (int row = 0; row < count; ++row) {
+      const auto* from = static_cast<const decltype(entry)*>(pool.entries) + indices[row] * width;
+      const float scale = pool.scales ? pool.scales[indices[row]] : 1;
+      int64_t at = 0;
+      for (; at + kLanes <= width; at += kLanes) Write(block + row * width + at, scale * Load(from + at));
+      for (; at < width; ++at) block[row * width + at] = scale * Decode(from[at]);
+    }
+  });
+  std::fill(block + count * width, block + kRowBlock * width, 0.0f);
+}
+
+// Turns [vectors][width] into [group of kLanes vectors][width], with zeros in the lanes left over.
+void SpreadOverLanes(const float* from, int64_t vectors, int64_t width, float scale, Floats* to) {
+  std::fill_n(to, CeilDiv(vectors, kLanes) * width, Floats{});
+  for (int64_t vector = 0; vector < vectors; ++vector) {
+    float* lane = reinterpret_cast<float*>(to + vector / kLanes * width) + vector % kLanes;
+    for (int64_t at = 0; at < width; ++at) lane[at * kLanes] = scale * from[vector * width + at];
+  }
+}
+
+INLINE void MultiplyBlock(const float* block, const Floats* queries, int64_t width, Floats (&products)[kRowBlock]) {
+  for (int first = 0; first < kRowBlock; first += kRowTile) {
+    Floats sums[kRowTile] = {};
+    for (int64_t at = 0; at < width; ++at) {
+      UNROLL for (int row = 0; row < kRowTile; ++row) sums[row] += block[(first + row) * width + at] * queries[at];
+    }
+    UNROLL for (int row = 0; row < kRowTile; ++row) products[first + row] = sums[row];
+  }
+}
+
+// The online softmax of the heads that share one KV head, for one query.
+class RowSoftmax {
+ public:
+  RowSoftmax(const RowAttention& attention, const float* queries)
+      : attention_(attention), shape_(attention.shape), heads_(shape_.heads / shape_.kv_heads),
+        groups_(CeilDiv(heads_, kLanes)) {
+    thread_local Scratch<Floats> vectors;
+    thread_local Scratch<float> blocks;
+    queries_ = vectors.Reserve(groups_ * (shape_.key_dim + shape_.value_dim + 2));
+    tops_ = queries_ + groups_ * shape_.key_dim, totals_ = tops_ + groups_, mixed_ = totals_ + groups_;
+    keys_ = blocks.Reserve(kRowBlock * (shape_.key_dim + shape_.value_dim));
+    values_ = shape_.latent ? keys_ : keys_ + kRowBlock * shape_.key_dim;
+    SpreadOverLanes(queries, heads_, shape_.key_dim, shape_.scale, queries_);
+    std::fill_n(tops_, groups_, Splat(kNoKey));
+    std::fill_n(totals_, groups_, Splat(1));
+    std::fill_n(mixed_, groups_ * shape_.value_dim, Floats{});
+  }
+
+  void Add(const int64_t* indices, int count) {
+    ReadBlock(attention_.keys, indices, count, keys_);
+    if (!shape_.latent) ReadBlock(attention_.values, indices, count, values_);
+    const int64_t value_dim = shape_.value_dim, stride = attention_.values.width;
+    const float cap = shape_.cap, *values = values_;
+    for (int64_t group = 0; group < groups_; ++group) {
+      Floats weights[kRowBlock], top = tops_[group], total{};
+      MultiplyBlock(keys_, queries_ + group * shape_.key_dim, shape_.key_dim, weights);
+      for (int row = 0; row < count; ++row) {
+        if (cap) weights[row] = cap - 2 * cap / (Exp(weights[row] * (2 / cap)) + 1);
+        top = Max(top, weights[row]);
+      }
+      for (int row = 0; row < count; ++row) total += weights[row] = Exp(weights[row] - top);
+      const Floats decay = Exp(tops_[group] - top);
+      tops_[group] = top, totals_[group] = totals_[group] * decay + total;
+      Floats* const mixed = mixed_ + group * value_dim;
+      for (int64_t at = 0; at < value_dim; ++at) {
+        Floats sums[2] = {mixed[at] * decay, {}};
+        UNROLL for (int row = 0; row < kRowBlock; ++row) sums[row % 2] += values[row * stride + at] * weights[row];
+        mixed[at] = sums[0] + sums[1];
+      }
+    }
+  }
+
+  void Finish(float* out, float* logsums) const {
+    const int64_t value_dim = shape_.value_dim;
+    for (int64_t head = 0; head < heads_; ++head) {
+      const int64_t group = head / kLanes, lane = head % kLanes;
+      const float total = totals_[group][lane], inverse = 1 / total;
+      for (int64_t at = 0; at < value_dim; ++at) out[head * value_dim + at] = mixed_[group * value_dim + at][lane] * inverse;
+      logsums[head] = tops_[group][lane] + std::log(total);
+    }
+  }
+
+ private:
+  const RowAttention& attention_;
+  const Attention& shape_;
+  const int64_t heads_, groups_;
+  Floats *queries_, *tops_, *totals_, *mixed_;
+  float *keys_, *values_;
+};
+
+void AttendSpan(const RowAttention& attention, const Batch& batch, int64_t token, int64_t head, int64_t span,
+                RowSoftmax& softmax) {
+  const int32_t* end = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token);
+  const int64_t sequence = end - batch.offsets - 1, own = batch.lengths[sequence] - (*end - token);
+  const int64_t window = attention.shape.window, every = attention.keys.every;
+  const int64_t first = !window ? 0 : attention.shape.aligned_window ? own - own % window : std::max<int64_t>(own - window + 1, 0);
+  const int32_t* picks = attention.picks;
+  if (picks) picks += (token * attention.pick_heads + head % attention.pick_heads) * attention.pick_count;
+
+  const int64_t listed = picks ? attention.pick_count : (own + 1) / every - first / every;
+  const int64_t share = RoundUp(CeilDiv(listed, attention.spans), kRowBlock);
+  int64_t indices[kRowBlock];
+  int count = 0;
+  for (int64_t at = span * share; at < std::min(listed, (span + 1) * share); ++at) {
+    if (picks && picks[at] < 0) continue;
+    const int64_t slot = ((picks ? picks[at] / every : first / every + at) + 1) * every - 1;
+    if (slot < first || slot > own) continue;
+    indices[count++] = RowIndex(attention.keys, batch, sequence, slot, head);
+    if (count == kRowBlock) softmax.Add(indices, std::exchange(count, 0));
+  }
+  if (count) softmax.Add(indices, count);
+}
+
+}  // namespace
+
+void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch& batch, float* out) {
+  const int64_t width = pool.width, vectors = products.vectors, parts = CeilDiv(products.keys, kKeysOfTask);
+  // Neighbouring tasks read the same keys, if the queries share them.
+  ParallelFor(parts * products.count, [&](int64_t task) {
+    const int64_t row = task % products.count, start = task / products.count * kKeysOfTask;
+    const int64_t sequence = std::clamp<int64_t>(products.sequences[row * products.sequence_stride], 0, batch.sequences - 1);
+    const int32_t* slots = products.slots + row * products.slot_stride;
+    thread_local Scratch<Floats> lanes;
+    thread_local Scratch<float> blocks;
+    Floats* const queries = lanes.Reserve(CeilDiv(vectors, kLanes) * width);
+    float* const block = blocks.Reserve(kRowBlock * width);
+    SpreadOverLanes(products.queries + row * products.query_stride, vectors, width, 1, queries);
+
+    for (int64_t key = start; key < std::min(start + kKeysOfTask, products.keys); key += kRowBlock) {
+      const int count = std::min<int64_t>(kRowBlock, products.keys - key);
+      int64_t indices[kRowBlock];
+      for (int at = 0; at < count; ++at) indices[at] = RowIndex(pool, batch, sequence, slots[key + at], 0);
+      ReadBlock(pool, indices, count, block);
+      for (int64_t vector = 0; vector < vectors; vector += kLanes) {
+        Floats sums[kRowBlock];
+        MultiplyBlock(block, queries + vector / kLanes * width, width, sums);
+        for (int at = 0; at < count; ++at) {
+          WriteSome(out + (row * products.keys + key + at) * vectors + vector, sums[at], vectors - vector);
+        }
+      }
+    }
+  });
+}
+
+void AttendRows(const RowAttention& attention, const Batch& batch, const float* queries, float* out, float* logsums) {
+  const Attention& shape = attention.shape;
+  const int64_t live = batch.offsets[batch.sequences], group = shape.heads / shape.kv_heads;
+  for (int64_t span = 0; span < attention.spans; ++span) {
+    const int64_t from = (span * batch.rows + live) * shape.heads, to = (span + 1) * batch.rows * shape.heads;
+    std::fill(out + from * shape.value_dim, out + to * shape.value_dim, 0.0f);
+    std::fill(logsums + from, logsums + to, 0.0f);
+  }
+  ParallelFor(shape.kv_heads * attention.spans * live, [&](int64_t task) {
+    const int64_t token = task % live, span = task / live % attention.spans, head = task / live / attention.spans;
+    const int64_t first_head = token * shape.heads + head * group, place = span * batch.rows * shape.heads + first_head;
+    RowSoftmax softmax(attention, queries + first_head * shape.key_dim);
+    AttendSpan(attention, batch, token, head, span, softmax);
+    softmax.Finish(out + place * shape.value_dim, logsums + place);
+  });
+}
+
+}  // namespace tomlm

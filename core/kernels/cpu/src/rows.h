@@ -1,0 +1,38 @@
+// Reading rows that lie scattered in pages, on raw pointers. core/kernels/sparse defines what each function computes.
+#pragma once
+
+#include "kernels.h"
+
+namespace tomlm {
+
+// `entries` is [page][row][head][width], and for int8 `scales` is [page][row][head]. A page spans kPanel tokens.
+struct RowPool {
+  const void* entries;
+  const float* scales;
+  Encoding encoding;
+  int64_t pages, rows, heads, width, every;
+};
+
+// Each of `count` query rows meets `keys` keys. An array with a stride of zero is shared by all of them.
+struct KeyProducts {
+  int64_t count, keys, vectors;
+  const float* queries;  // [count][vectors][width]
+  const int32_t *sequences, *slots;
+  int64_t query_stride, sequence_stride, slot_stride;
+};
+
+// `out` is [count][keys][vectors]. The batch gives only its table.
+void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch& batch, float* out);
+
+struct RowAttention {
+  Attention shape;
+  RowPool keys, values;  // If the shape is latent, the two are one.
+  const int32_t* picks;  // [token][pick_heads][pick_count], or null for every visible key.
+  int64_t pick_heads, pick_count;
+  int64_t spans;  // Each query's keys are cut into this many parts, with a softmax for each.
+};
+
+// `out` is [span][token][head][value_dim], and `logsums` is [span][token][head]. Sinks are left to the caller.
+void AttendRows(const RowAttention& attention, const Batch& batch, const float* queries, float* out, float* logsums);
+
+}  // namespace tomlm
