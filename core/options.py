@@ -217,6 +217,9 @@ class CompileOptions(Options):
         "LoRA adapters that can share a batch.", 0, manual="By default, [slots](lora.md) are added on demand."
     )
     adapter_rank: FromOne = option("The highest rank of an adapter.", 32, manual="By default, it grows on demand.")
+    adapter_experts: bool = option(
+        "Give adapter slots room for the routed experts.", False, manual="By default, it is added on demand."
+    )
     random_weights: bool = option("Draw the weights instead of reading them.", False)
     target: str | None = option(
         "Compile for a GPU that need not be here, such as h100.", manual="[GPUs](gpu.md) lists the cards."

@@ -48,6 +48,8 @@ class Adapter:
 
     digest: str
     factors: Mapping[str, tuple[Float[np.ndarray, "_rank _inputs"], Float[np.ndarray, "_outputs _rank"]]]
+    unapplied: tuple[str, ...] = ()
+    """The modules that it also adapts outside the decoder, such as an image tower's. Text never reaches them."""
 
 
 @dataclasses.dataclass(frozen=True)

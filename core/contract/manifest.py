@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import Field
 
 from tomlm.core.contract.pooling import PoolerInfo
 from tomlm.core.contract.programs import Counts, Program
@@ -140,10 +141,14 @@ class AdapterSite(Record):
     rows: Rows
     """Which of the module's outputs are this part's."""
     inputs: int
+    other_modules: dict[str, Rows] = Field(default_factory=dict)
+    """Modules that hold the part in other rows."""
+    experts: int = 0
+    """How many routed experts there are, if the map is theirs. Their inputs lie end to end, as do their outputs."""
 
     @property
     def outputs(self) -> int:
-        return self.rows.groups * self.rows.size
+        return self.rows.groups * self.rows.size * max(self.experts, 1)
 
 
 class Identity(Record):
@@ -187,6 +192,8 @@ class Manifest(Record):
     adapter_sites: dict[str, AdapterSite]
     adapter_slots: int
     adapter_rank: int
+    adapter_experts: bool = False
+    """Whether the slots have room for the experts' sites, which are most of a model's."""
     kernels: KernelChoice
     attention_kernels: dict[Phase, tuple[str, ...]]
     tp: int
@@ -203,6 +210,11 @@ class Manifest(Record):
     @property
     def devices(self) -> int:
         return self.tp * self.ep
+
+    @property
+    def slotted_sites(self) -> dict[str, AdapterSite]:
+        """The adapter sites that a slot holds factors for."""
+        return {name: site for name, site in self.adapter_sites.items() if self.adapter_experts or not site.experts}
 
     @property
     def weight_bytes(self) -> int:

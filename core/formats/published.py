@@ -15,8 +15,7 @@ from tomlm.core.formats.schemes import mlx
 from tomlm.core.formats.schemes.declared import Declared, is_mlx, read_settings
 from tomlm.core.formats.schemes.scheme import PLAIN, Form, Headers, Scheme, Stored, module_of
 
-MODELOPT_FILE = "hf_quant_config.json"
-SETTINGS_FILES = {MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where a scheme is declared when config.json does not, and the method that each file stands for."""
 
 ALWAYS_UNUSED = ("*.input_scale", "*.k_scale", "*.v_scale")

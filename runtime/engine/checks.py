@@ -96,7 +96,7 @@ def _check_adapter(adapter: Adapter | None, manifest: Manifest) -> None:
     if not manifest.adapter_slots:
         raise TomlmError("This model has no adapter slots. Load it with --max-adapters 1 or more.")
     for name, (down, up) in adapter.factors.items():
-        site, rank = manifest.adapter_sites.get(name), len(down)
+        site, rank = manifest.slotted_sites.get(name), len(down)
         if site is None or (down.shape, up.shape) != ((rank, site.inputs), (site.outputs, rank)):
             raise TomlmError(f"The adapter's '{name}' does not fit this model. Use the model that it was trained on.")
         if rank > manifest.adapter_rank:

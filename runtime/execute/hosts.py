@@ -125,7 +125,8 @@ class LeadingRunner(ModelRunner):
         super().warm_up(reads)
 
     def replace_functions(self, compiled: CompiledSpec) -> None:
-        self._followers.send("replace_functions", compiled.manifest.adapter_slots, compiled.manifest.adapter_rank)
+        new = compiled.manifest
+        self._followers.send("replace_functions", new.adapter_slots, new.adapter_rank, new.adapter_experts)
         super().replace_functions(compiled)
 
     def load_tower(self, pages: tuple[int, ...]) -> None:
@@ -145,7 +146,9 @@ class LeadingRunner(ModelRunner):
         super().reset(recompile)
 
 
-def follow(leader: Connection, runner: ModelRunner, with_adapter_slots: Callable[[int, int], CompiledSpec]) -> None:
+def follow(
+    leader: Connection, runner: ModelRunner, with_adapter_slots: Callable[[int, int, bool], CompiledSpec]
+) -> None:
     """Repeat the first host's calls until it has no more."""
     launched = deque[PendingStep](maxlen=2)
     is_awaiting_reset = False

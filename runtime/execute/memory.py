@@ -77,7 +77,7 @@ def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:
     """Estimate, generously, the adapter slots and the temporaries of a step. By default that is the largest step."""
     tokens = step_tokens or max(bucket.tokens for bucket in manifest.buckets)
     rows = max(bucket.sequences for bucket in manifest.buckets)
-    factors = sum(site.inputs + site.outputs for site in manifest.adapter_sites.values())
+    factors = sum(site.inputs + site.outputs for site in manifest.slotted_sites.values())
     adapters = 4 * manifest.adapter_slots * manifest.adapter_rank * factors
     sampling = 8 * 4 * rows * manifest.vocab_size  # Eight float32 arrays as large as the logits.
     weight_copy = 0 if manifest.profile.is_host else _weight_copy_bytes(manifest)

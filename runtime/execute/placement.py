@@ -115,7 +115,7 @@ class Placement:
                 self.abstract((slots, rank, site.inputs), np.float32),
                 self.abstract((slots, site.outputs, rank), np.float32),
             )
-            for name, site in self.manifest.adapter_sites.items()
+            for name, site in self.manifest.slotted_sites.items()
             if slots
         }
 

@@ -1,20 +1,25 @@
+import fnmatch
+import shutil
+
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import tomlm
 from tests.support import tiny_checkpoint
+from tomlm.compiler.spec.reader import shipped_specs
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
 
 PROMPT = [*b"Adapters change what comes next."]
-LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 
 
 def save_with_peft(base, folder, **config):
     """PEFT's log-probs for the prompt, with and without the adapter."""
     import peft
     import torch
-    import transformers
+
+    from tomlm.authoring import reference
 
     def logprobs(model):
         with torch.no_grad():
@@ -22,9 +27,7 @@ def save_with_peft(base, folder, **config):
         return rows[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
 
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        base, dtype=torch.float32, attn_implementation="eager", use_kernels=False
-    )
+    model = reference.load(base)
     plain = logprobs(model)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, init_lora_weights=False, **config)
     adapted = peft.get_peft_model(model, config)
@@ -46,7 +49,7 @@ def ours(base, folder, **options):
         ("phi3", {"target_modules": "all-linear"}),
         ("gpt_neox", {"target_modules": "all-linear"}),
         ("gpt2", {"target_modules": "all-linear", "fan_in_fan_out": True}),
-        ("deepseek_v3", {"target_modules": LATENT}),
+        ("deepseek_v3", {"target_modules": "all-linear"}),
         ("gpt_oss", {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
         ("qwen3_next", {"target_modules": ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"]}),
     ],
@@ -55,6 +58,47 @@ def test_logprobs_equal_pefts(tmp_path, name, config):
     expected, plain = save_with_peft(tiny_checkpoint(name), tmp_path, **config)
     assert np.abs(expected - plain).max() > 0.05
     np.testing.assert_allclose(ours(tiny_checkpoint(name), tmp_path), expected, atol=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", shipped_specs())
+def test_all_linear_on_every_spec_that_peft_can_adapt(tmp_path, name):
+    base = tiny_checkpoint(name)
+    try:
+        expected, plain = save_with_peft(base, tmp_path, target_modules="all-linear")
+    except (tomlm.TomlmError, ValueError, AttributeError) as error:  # transformers or PEFT cannot run it.
+        pytest.skip(str(error))
+    assert np.abs(expected - plain).max() > 0.05
+    np.testing.assert_allclose(ours(base, tmp_path), expected, atol=1e-3)
+
+
+@pytest.mark.full
+def test_the_experts_and_the_latents_updates_are_sharded(tmp_path):
+    expected, _ = save_with_peft(tiny_checkpoint("deepseek_v3"), tmp_path, target_modules="all-linear")
+    np.testing.assert_allclose(ours(tiny_checkpoint("deepseek_v3"), tmp_path, tp=2, ep=2), expected, atol=1e-4)
+
+
+@pytest.mark.full
+def test_an_adapter_with_a_module_for_each_expert_equals_its_merge(tmp_path):
+    """PEFT wrote these before transformers stacked its experts. A request with no adapter is left alone."""
+    base, merged = tiny_checkpoint("mixtral"), shutil.copytree(tiny_checkpoint("mixtral"), tmp_path / "merged")
+    weights, factors, random = safetensors.numpy.load_file(base / "model.safetensors"), {}, np.random.default_rng(0)
+    for name in fnmatch.filter(weights, "*.experts.[1-5].w[12].weight"):
+        outputs, inputs = weights[name].shape
+        down, up = (random.normal(0, 0.3, shape).astype(np.float32) for shape in ((2, inputs), (outputs, 2)))
+        weights[name] = weights[name] + up @ down
+        factors |= {name.replace("weight", "lora_A.weight"): down, name.replace("weight", "lora_B.weight"): up}
+    safetensors.numpy.save_file(weights, merged / "model.safetensors")
+    safetensors.numpy.save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 2}')
+    with tomlm.load(base, kv_memory="4MiB") as model:
+        plain, adapted, after = (
+            model.generate([PROMPT], max_new_tokens=0, logprobs=True, adapter=adapter)[0].prompt_logprobs
+            for adapter in (None, tmp_path, None)
+        )
+    assert np.abs(np.subtract(adapted, plain)).max() > 0.05
+    np.testing.assert_allclose(adapted, ours(merged, None), atol=1e-4)
+    np.testing.assert_allclose(after, plain, atol=1e-5)
 
 
 def test_an_adapter_on_a_quantised_base(tmp_path):

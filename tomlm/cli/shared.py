@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tomlm.frontend import Frontend
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, an artifact folder or a spec file.")
+    str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint folder, a GGUF file, an artifact or a spec.")
 ]
 ChatFormatOption = Annotated[
     str | None, typer.Option(help="How tool calls and reasoning are marked: a shipped name or a TOML file.")

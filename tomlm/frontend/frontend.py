@@ -277,6 +277,11 @@ class Frontend:
             request = self._prepare_ids(ids, options.model_copy(update={"crop_prompt": False}), new_tokens).request
         except ContextLengthError as error:
             raise ImagesTooLongError(error) from None
+        if request.adapter and request.adapter.unapplied:
+            raise TomlmError(
+                f"The adapter also changes {request.adapter.unapplied[0]}, which takes none here, so it serves only "
+                "text. To use it with images, merge it into the weights with PEFT's merge_and_unload()."
+            )
         placed = images.placed_in(ids, self.tokenizer, self.manifest)
         return PreparedRequest(dataclasses.replace(request, images=placed), options)
 

@@ -39,25 +39,28 @@ class AdapterLoader:
                 self._kept[key] = self._read(folder)
             return self._kept[key]
 
-    def with_slots(self, slots: int, rank: int) -> CompiledSpec:
-        """The model lowered again, with this many adapter slots of this rank."""
+    def with_slots(self, slots: int, rank: int, experts: bool) -> CompiledSpec:
+        """The model lowered again, with this many adapter slots of this rank, for the routed experts too or not."""
         reason = "The model has no slot for this adapter"
-        return self._opened.lowered_again(reason, max_adapters=slots, adapter_rank=rank)
+        return self._opened.lowered_again(reason, max_adapters=slots, adapter_rank=rank, adapter_experts=experts)
 
     def _read(self, folder: Path) -> Adapter:
         manifest = self._engine.manifest
         # Read it as if there were no limit on rank, so that only an adapter that fits the model can change the model.
         adapter = read_adapter(folder, manifest.model_copy(update={"adapter_slots": 0}))
         rank = max(len(down) for down, _ in adapter.factors.values())
-        if not manifest.adapter_slots or rank > manifest.adapter_rank:
-            self._make_room(folder, rank)
+        lacks_sites = not adapter.factors.keys() <= manifest.slotted_sites.keys()
+        if not manifest.adapter_slots or rank > manifest.adapter_rank or lacks_sites:
+            self._make_room(folder, rank, experts=manifest.adapter_experts or lacks_sites)
         return adapter
 
-    def _make_room(self, folder: Path, rank: int) -> None:
+    def _make_room(self, folder: Path, rank: int, experts: bool) -> None:
         manifest, options = self._engine.manifest, self._opened.options
         if "adapter_rank" not in options.given():
             next_power_of_two = 1 << (rank - 1).bit_length()
-            slot_rank = max(manifest.adapter_rank, next_power_of_two)
+            # Slots for the experts are large, so the first ones get no more rank than they need.
+            least = 0 if experts and not manifest.adapter_slots else manifest.adapter_rank
+            slot_rank = max(least, next_power_of_two)
         elif rank <= options.adapter_rank:
             slot_rank = options.adapter_rank
         else:
@@ -65,7 +68,7 @@ class AdapterLoader:
                 f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
                 f"Load the model with adapter_rank={rank}."
             )
-        self._engine.replace_functions(self.with_slots(manifest.adapter_slots or SLOTS_ON_DEMAND, slot_rank))
+        self._engine.replace_functions(self.with_slots(manifest.adapter_slots or SLOTS_ON_DEMAND, slot_rank, experts))
 
 
 def _stamp(folder: Path) -> Stamp:

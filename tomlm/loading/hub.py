@@ -21,7 +21,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import FOREIGN_TOKENIZERS, PROCESSOR_FILES, foreign_tokenizer, member
 from tomlm.core.formats.gguf.names import choose_model, models_among, split_parts, tag_of
-from tomlm.core.formats.published import MODELOPT_FILE
+from tomlm.core.formats.published import SETTINGS_FILES
 from tomlm.core.formats.safetensors import CONVERT_PICKLES, DTYPES, PICKLES, SINGLE, SafetensorsStore, weight_files
 from tomlm.core.formats.stores import Header
 from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
@@ -37,7 +37,7 @@ _SENTENCE_TRANSFORMERS_FILES = [
     *("[0-9]*_Dense/model.safetensors", "[0-9]*_LayerNorm/model.safetensors"),
 ]
 _SMALL_FILES = [
-    *("config.json", MODELOPT_FILE, "*.safetensors.index.json", "*.toml"),
+    *("config.json", *SETTINGS_FILES, "*.safetensors.index.json", "*.toml"),
     *TEXT_FILES,
     *PROCESSOR_FILES,
     *_SENTENCE_TRANSFORMERS_FILES,
@@ -227,7 +227,10 @@ def _listed_files(repo: str, folder: Path) -> dict[str, int]:
 def _weight_files(repo: str, folder: Path) -> list[str]:
     """Only one copy of the weights, since many repositories hold a second under other names."""
     listed = _listed_files(repo, folder)
-    return weight_files(folder, lambda name: name in listed or (folder / name).exists())
+    names = weight_files(folder, lambda name: name in listed or (folder / name).exists())
+    others = [name for name in listed if name.endswith(".safetensors") and "/" not in name]
+    # Some quantisers give their one file a name of its own.
+    return others if names == [SINGLE] and len(others) == 1 else names
 
 
 def _has_files(repo: str, folder: Path, weights: bool) -> bool:

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from tomlm.core.contract.manifest import AdapterSite, Manifest
+from tomlm.core.contract.manifest import AdapterSite, Manifest, Rows
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import member, read_json
 from tomlm.core.formats.safetensors import SafetensorsStore
@@ -25,14 +25,23 @@ TENSOR_FILE = "adapter_model.safetensors"
 MAX_ADAPTER_BYTES = 16 * 2**30
 MAX_RANK = 1024
 
+Pair = tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]
+"""A down factor and an up factor."""
+Places = dict[str, dict[str, tuple[AdapterSite, Rows]]]
+"""For each module's name, the sites that it holds, with their rows in it."""
+
 _Rank = Annotated[int, Field(ge=1, le=MAX_RANK)]
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_ONE_EXPERT = re.compile(r"(.+)\.(\d{1,9})\.(\w+)")
+_OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|projector|connector")
+"""Words in the names of the modules that a multimodal model has besides its decoder."""
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
 
 # These only steered training, or chose the modules, which the stored tensors already name.
 _INERT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "runtime_config"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    "target_parameters",
     *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "ensure_weight_tying", "velora_config"),
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
@@ -78,41 +87,88 @@ def read_adapter(folder: Path, manifest: Manifest) -> Adapter:
             f"{folder} was made for the base with identity {config.base_model_identity}, and this model's is "
             f"{manifest.identity.weights}. Load that base, or remove base_model_identity from {CONFIG_FILE}."
         )
-    sites: defaultdict[str, dict[str, AdapterSite]] = defaultdict(dict)
+    places: Places = defaultdict(dict)
     for name, site in manifest.adapter_sites.items():
-        for module in site.modules:
-            sites[module][name] = site
+        for module, rows in (dict.fromkeys(site.modules, site.rows) | site.other_modules).items():
+            places[module][name] = (site, rows)
 
-    factors = {}
-    for module, (down, up) in _read_pairs(folder).items():
-        if module not in sites:
-            repair = did_you_mean(module, sites) or f" {_MERGE}"
-            raise TomlmError(f"{folder} adapts '{module}', where this model takes no adapter.{repair}")
-        rank = config.rank(module)
+    # Each site's factors, by expert. A dense map counts as expert 0.
+    found: defaultdict[str, dict[int, Pair]] = defaultdict(dict)
+    unapplied = []
+    for saved_as, (down, up) in _read_pairs(folder).items():
+        module, expert = _find_module(saved_as, down.shape, places)
+        if module not in places and _OTHER_MODALITY.search(module):
+            unapplied.append(module)
+            continue
+        if module not in places:
+            repair = did_you_mean(module, places) or f" {_MERGE}"
+            raise TomlmError(f"{folder} adapts '{saved_as}', where this model takes no adapter.{repair}")
+        in_peft = module if expert is None else saved_as
+        rank, scale = config.rank(in_peft), np.float32(config.scale(in_peft))
         if manifest.adapter_slots and rank > manifest.adapter_rank:
             raise TomlmError(
                 f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
                 f"Load the model with adapter_rank={adapter_rank(folder)}."
             )
-        _check_fit(f"{folder}: '{module}'", down.shape, up.shape, rank, list(sites[module].values()))
-        for name, site in sites[module].items():
-            if name in factors:
-                raise TomlmError(f"{folder} adapts the same weights twice, once as '{module}'. Keep one of the two.")
-            factors[name] = (down, up[site.rows.indices()] * np.float32(config.scale(module)))
+        pairs = _by_expert(f"{folder}: '{saved_as}'", (down, up), rank, expert, list(places[module].values()))
+        for name, (_, rows) in places[module].items():
+            if not found[name].keys().isdisjoint(pairs):
+                raise TomlmError(f"{folder} adapts the same weights twice, once as '{saved_as}'. Keep one of the two.")
+            found[name] |= {index: (each[0], each[1][rows.indices()] * scale) for index, each in pairs.items()}
+    if not found:
+        raise TomlmError(f"{folder} adapts only '{unapplied[0]}' and its like, which read no text. {_MERGE}")
 
+    factors = {name: _joined(pairs, manifest.adapter_sites[name]) for name, pairs in found.items()}
     digest = hashlib.sha256()
     for name, (down, up) in sorted(factors.items()):
         digest.update(f"{name} {down.shape} {up.shape}".encode() + down.tobytes() + up.tobytes())
-    return Adapter(digest.hexdigest(), factors)
+    return Adapter(digest.hexdigest(), factors, tuple(unapplied))
 
 
-def _check_fit(what: str, down: tuple[int, ...], up: tuple[int, ...], rank: int, sites: list[AdapterSite]) -> None:
-    inputs, outputs = sites[0].inputs, max(max(site.rows.indices()) for site in sites) + 1
-    if (down, up) != ((rank, inputs), (outputs, rank)):
+def _find_module(saved_as: str, down: tuple[int, ...], places: Places) -> tuple[str, int | None]:
+    """The name that a site knows a saved module by, and its number if it is one expert of several."""
+    if saved_as in places:
+        return saved_as, None
+    if (one := _ONE_EXPERT.fullmatch(saved_as)) and (module := f"{one[1]}.{{expert}}.{one[3]}") in places:
+        return module, int(one[2])
+    # The factors of a stack of experts are saved under the module that holds it, so only their shape tells which.
+    holder = saved_as.replace(".base_layer", "")
+    stacks = [
+        module
+        for module, sites in places.items()
+        if module.rpartition(".")[0] == holder
+        and all(site.experts and site.inputs // site.experts == down[-1] for site, _ in sites.values())
+    ]
+    if len(stacks) > 1:  # PEFT wraps the map up first, and so innermost.
+        stacks = stacks[:1] if saved_as != holder else stacks[-1:]
+    return stacks[0] if stacks else saved_as, None
+
+
+def _by_expert(
+    what: str, pair: Pair, rank: int, expert: int | None, sites: list[tuple[AdapterSite, Rows]]
+) -> dict[int, Pair]:
+    """Check a module's factors against its sites, and cut those of a stack into a pair for each expert."""
+    (down, up), experts = pair, max(sites[0][0].experts, 1)
+    inputs, outputs = sites[0][0].inputs // experts, max(max(rows.indices()) for _, rows in sites) + 1
+    count = experts if expert is None else 1
+    needed = (count * rank, inputs), (outputs, count * rank)
+    if (down.shape, up.shape) != needed or (expert or 0) >= experts:
         raise TomlmError(
-            f"{what} has factors of shapes {down} and {up}, where rank {rank} on this model needs {(rank, inputs)} "
-            f"and {(outputs, rank)}. Load the base that the adapter was trained on."
+            f"{what} has factors of shapes {down.shape} and {up.shape}, where rank {rank} on this model needs "
+            f"{needed[0]} and {needed[1]}. Load the base that the adapter was trained on."
         )
+    downs, ups = down.reshape(count, rank, inputs), up.reshape(outputs, rank, count)
+    return {(expert or 0) + index: (downs[index], ups[..., index]) for index in range(count)}
+
+
+def _joined(pairs: dict[int, Pair], site: AdapterSite) -> Pair:
+    """A site's factors, with its experts' end to end. An expert that the adapter leaves alone gets zeros."""
+    experts, rank = max(site.experts, 1), max(len(down) for down, _ in pairs.values())
+    downs = np.zeros((rank, experts, site.inputs // experts), np.float32)
+    ups = np.zeros((experts, site.outputs // experts, rank), np.float32)
+    for index, (down, up) in pairs.items():
+        downs[: len(down), index], ups[index, :, : len(down)] = down, up
+    return downs.reshape(rank, -1), ups.reshape(-1, rank)
 
 
 def _read_config(folder: Path) -> _Config:
@@ -151,7 +207,7 @@ def _compile(pattern: str) -> SchemaValidator:
         raise TomlmError(f"{CONFIG_FILE}: the pattern {pattern!r} is not supported. Use the module's name.") from None
 
 
-def _read_pairs(folder: Path) -> dict[str, tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]]:
+def _read_pairs(folder: Path) -> dict[str, Pair]:
     """The down and up factor of each adapted module."""
     path = member(folder, TENSOR_FILE)
     sides: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)

@@ -43,6 +43,8 @@ class LoadKeywords(TypedDict, total=False):
     """LoRA adapters that can share a batch."""
     adapter_rank: int | None
     """The highest rank of an adapter."""
+    adapter_experts: bool | None
+    """Give adapter slots room for the routed experts."""
     random_weights: bool | None
     """Draw the weights instead of reading them."""
     target: str | None

@@ -19,6 +19,7 @@ from tomlm.compiler.layers.branch import (
 )
 from tomlm.compiler.layers.distance_bias import DistanceBias
 from tomlm.compiler.layers.linear import Linear
+from tomlm.compiler.layers.lora import latent_update
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.position import rotate, slopes
 from tomlm.compiler.layers.step import Devices, StepContext
@@ -260,7 +261,7 @@ class AttentionModule(BranchModule):
         """The queries, and the keys and values to be cached."""
         raise NotImplementedError
 
-    def expand(self, mixed: Heads) -> Heads:
+    def expand(self, mixed: Heads, step: StepContext) -> Heads:
         """Each head's result at its full width."""
         return mixed
 
@@ -310,7 +311,7 @@ class AttentionModule(BranchModule):
                 self.shape, queries, keys, values, cache.pool, cache.block_table, step.batch, sinks, bias
             )
             pools.append(pool)
-        mixed = self.expand(mixed)
+        mixed = self.expand(mixed, step)
         if self.gate is not None:
             gate = apply(plan.gate_activation, x=self.gate(x, step))
             mixed = mixed.astype(jnp.float32) * gate.reshape(*mixed.shape[:2], -1)
@@ -375,8 +376,10 @@ class LatentAttentionModule(AttentionModule):
         self.q = Linear(
             plan.query_rank or site.hidden, Part(site.role("q"), heads * (plan.plain_dim + plan.rotary_dim), heads)
         )
-        self.k_up = Weight(Slot("operand", (Part(site.role("k_up"), heads * plan.plain_dim, heads),), plan.kv_rank))
-        self.v_up = Weight(Slot("operand", (Part(site.role("v_up"), heads * plan.value_dim, heads),), plan.kv_rank))
+        self.k_part = Part(site.role("k_up"), heads * plan.plain_dim, heads)
+        self.v_part = Part(site.role("v_up"), heads * plan.value_dim, heads)
+        self.k_up = Weight(Slot("operand", (self.k_part,), plan.kv_rank))
+        self.v_up = Weight(Slot("operand", (self.v_part,), plan.kv_rank))
 
     def project(self, x: Float[Array, "tokens hidden"], step: StepContext) -> tuple[Heads, Heads | None, Heads | None]:
         plan = self.plan
@@ -384,16 +387,19 @@ class LatentAttentionModule(AttentionModule):
         queries = self.q(self.q_norm(query_latent[0], step) if query_latent else x, step)
         plain, rotary = jnp.split(queries.reshape(x.shape[0], self.shape.heads, -1), [plan.plain_dim], axis=-1)
         k_up = self.k_up.get_value().reshape(-1, plan.plain_dim, plan.kv_rank)
-        queries = jnp.concatenate(
-            [_by_head("thd,hdr->htr", step.as_operand(plain), k_up), self.rotate(rotary, step)],
-            axis=-1,
-        )
+        in_latent = _by_head("thd,hdr->htr", step.as_operand(plain), k_up)
+        if self.k_part.role in step.adapters:
+            in_latent += latent_update(plain, self.k_part, step, transposed=True)
+        queries = jnp.concatenate([in_latent, self.rotate(rotary, step)], axis=-1)
         keys = [self.kv_norm(latent, step)[:, None], self.rotate(rotary_key[:, None], step)]
         return queries, jnp.concatenate(keys, axis=-1), None
 
-    def expand(self, mixed: Heads) -> Heads:
+    def expand(self, mixed: Heads, step: StepContext) -> Heads:
         v_up = self.v_up.get_value().reshape(-1, self.plan.value_dim, self.plan.kv_rank)
-        return _by_head("thr,hdr->htd", mixed, v_up)
+        expanded = _by_head("thr,hdr->htd", mixed, v_up)
+        if self.v_part.role in step.adapters:
+            expanded += latent_update(mixed, self.v_part, step, transposed=False)
+        return expanded
 
 
 def _by_head(subscripts: str, x: Heads, maps: Float[Array, "heads width rank"]) -> Heads:

@@ -15,6 +15,7 @@ from tomlm.compiler.expr.formulas import apply
 from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite
 from tomlm.compiler.layers.dispatch import Dispatch
 from tomlm.compiler.layers.linear import Linear, split
+from tomlm.compiler.layers.lora import expert_update
 from tomlm.compiler.layers.mlp import MLP_ROLES, Activation, Mlp, MlpModule
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.step import StepContext
@@ -147,6 +148,7 @@ class Experts(nnx.Module):
         self.activation = Activation(plan, name)
         routing = {"experts": plan.experts, "active_experts": plan.active}
         up, down = self.activation.parts, (Part(f"{name}.down", inputs),)
+        self.down_parts = down
         self.up = Weight(Slot("linear", up, inputs, **routing))
         self.down = Weight(Slot("linear", down, plan.width, input_units=plan.width, **routing))
         self.up_bias = Weight(Slot("bias", up, **routing)) if plan.bias else None
@@ -160,11 +162,22 @@ class Experts(nnx.Module):
         step: StepContext,
     ) -> Float[Array, "tokens width"]:
         dispatch = Dispatch(chosen, self.plan.experts, step)
-        rows = x.astype(jnp.float32)[dispatch.order // self.plan.active]
+        tokens = dispatch.order // self.plan.active
+
+        def adapted(y: Array, inputs: Array, parts: tuple[Part, ...], input_units: int = 0) -> Array:
+            if parts[0].role not in step.adapters:
+                return y
+            experts, count = chosen.ravel()[dispatch.order], self.plan.experts
+            updates = [expert_update(inputs, tokens, experts, part, input_units, count, step) for part in parts]
+            return y + jnp.concatenate(updates, axis=-1)
+
+        rows = x.astype(jnp.float32)[tokens]
         if self.plan.weigh == "input":
             rows *= weights.ravel()[dispatch.order, None]
-        inner = self.activation(split(dispatch.product(rows, self.up, self.up_bias), self.activation.parts, step))
-        rows = dispatch.unsort(dispatch.product(inner, self.down, self.down_bias, is_split=True))
+        wide = adapted(dispatch.product(rows, self.up, self.up_bias), rows, self.activation.parts)
+        inner = self.activation(split(wide, self.activation.parts, step))
+        rows = dispatch.product(inner, self.down, self.down_bias, is_split=True)
+        rows = dispatch.unsort(adapted(rows, inner, self.down_parts, self.plan.width))
         if self.plan.weigh == "output":
             rows *= weights[..., None]
         return step.devices.sum(rows.sum(1), "ep", "tp")
