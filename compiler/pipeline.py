@@ -57,11 +57,13 @@ def compile_model(
 
     if options.random_weights:
         network = build_network(bound.plan, options, _likely_dtype([source.config, bound.scope.config], packing))
+        network = _with_shared_weights(network, bound)
         sources = {each.name: at_random(each, packing) for each in network.weight_requests()}
         fingerprint = "random"
     else:
         store = with_pooler_weights(source.open(), bound, source)
         network = build_network(bound.plan, options, stored_dtype(store.headers))
+        network = _with_shared_weights(network, bound)
         matching = Matcher(source.as_stored(bound), network.weight_requests()).match(store.headers, packing)
         if matching.problems:
             raise SpecError(matching.problems)
@@ -121,6 +123,13 @@ def _bind_source(source: Source, options: CompileOptions) -> Bound:
     return bound
 
 
+def _with_shared_weights(network: Network, bound: Bound) -> Network:
+    """The network with one weight for all the places whose weights are stored in the same rows."""
+    if not (shared := Matcher(bound, network.weight_uses()).shared_weights()):
+        return network
+    return Network(network.plan.model_copy(update={"shared_weights": shared}), network.devices, network.cache_dtype)
+
+
 def build_network(plan: Plan, options: CompileOptions, stored: str) -> Network:
     """Build the modules, with the dtype and the kernels that suit the weights and the device."""
     profile = GPU if options.target else profile_of(jax.default_backend())
@@ -167,7 +176,7 @@ def _likely_dtype(configs: list[dict[str, Any]], packing: Packing) -> str:
 
 def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
     """A site for each part of each linear map in a layer, other than the experts' maps."""
-    requests = network.weight_requests()
+    requests = network.weight_uses()
     matcher, sites = Matcher(bound, requests), {}
     for request in requests:
         if request.layer is None or request.slot.kind != "linear" or request.slot.experts:

@@ -46,6 +46,20 @@ def _round_up(number: float, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
+def _is_prime(number: int) -> bool:
+    """The Miller-Rabin test, with bases that make it exact below 2**32."""
+    if number >= 2**32:
+        raise OverflowError("is_prime takes numbers below 2**32")
+    if number < 3 or number % 2 == 0:
+        return number == 2
+    twos = ((number - 1) & (1 - number)).bit_length() - 1
+    for base in (2, 7, 61):
+        powers = [pow(base, (number - 1) >> halvings, number) for halvings in range(1, twos + 1)]
+        if base != number and powers[-1] != 1 and number - 1 not in powers:
+            return False
+    return True
+
+
 def _range(*bounds: int) -> list[int]:
     _limit_items(len(range(*bounds)))
     return list(range(*bounds))
@@ -76,6 +90,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "get": _get,
     "int": int,
     "is_list": lambda value: isinstance(value, list),
+    "is_prime": _is_prime,
     "len": len,
     "log": math.log,
     "max": max,

@@ -83,8 +83,8 @@ class Surroundings:
     carry: Carry = dataclasses.field(default_factory=dict)
     call: Callable[[str, Array, tuple[Array, ...]], Array] | None = None
     """Runs another branch of the layer, by its name, on an input and any operands."""
-    equations: dict[str, Callable[[], Array]] = dataclasses.field(default_factory=dict)
-    """Gives the value of each equation that has run."""
+    equations: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """The value of each equation that has run, as `[tokens, width]`."""
 
 
 @dataclasses.dataclass(frozen=True)

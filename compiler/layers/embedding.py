@@ -14,7 +14,7 @@ from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import Learned, Sinusoidal
-from tomlm.compiler.plan.settings import ModelSettings, SideInput
+from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.core.contract.compiled import Arrays
 
 MODEL_ROLES = {
@@ -70,23 +70,6 @@ class VocabTable(nnx.Module):
         return jax.lax.all_gather(scores, "tp", axis=1, tiled=True) if self.part.units else scores
 
 
-class SideEmbedding(nnx.Module):
-    """The second embedding, of which each layer's `side` branch reads a slice."""
-
-    def __init__(self, plan: SideInput, model: ModelSettings, devices: Devices):
-        self.plan = plan
-        self.table = VocabTable("side_table", model.vocab, model.layers * plan.width, devices)
-        self.projection = Linear(model.hidden, Part("side_projection", model.layers * plan.width))
-        self.norm = NormModule(plan.norm, "side_norm", plan.width)
-
-    def __call__(
-        self, ids: Int[Array, " tokens"], x: Float[Array, "tokens hidden"], step: StepContext
-    ) -> Float[Array, "tokens layers width"]:
-        projected = self.norm(self.projection(x, step) * self.plan.projection_scale, step)
-        mixed = (projected + self.table.embed(ids, step.devices) * self.plan.table_scale) * self.plan.scale
-        return mixed.reshape(ids.size, -1, self.plan.width)
-
-
 class Embedding(nnx.Module):
     """Everything before the first layer."""
 
@@ -101,7 +84,6 @@ class Embedding(nnx.Module):
         types = Slot("operand", (Part("token_types", model.token_types),), hidden)
         self.token_types = Weight(types) if model.token_types else None
         self.embedding_norm = NormModule(model.embedding_norm, "embedding_norm", hidden)
-        self.side = SideEmbedding(model.side_input, model, devices) if model.side_input else None
 
     def __call__(
         self,

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tomlm.compiler.layers.branch import Carry, Surroundings
+from tomlm.compiler.layers.branch import Surroundings
 from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.plan.model import Plan
 from tomlm.core.kernels.operands import Batch
@@ -13,20 +14,21 @@ from tomlm.core.kernels.operands import Batch
 
 class OuterBlocks(nnx.Module):
     def __init__(self, plan: Plan, devices: Devices):
-        self.enter, self.leave, self.logits = (
-            nnx.data(graph and GraphModule(graph, devices)) for graph in (plan.enter, plan.leave, plan.logits)
+        side_input = plan.model.side_input
+        side = side_input and expand("side_input", "", side_input, plan.model, side_input.norm)
+        self.side, self.enter, self.leave, self.logits = (
+            nnx.data(graph and GraphModule(graph, devices)) for graph in (side, plan.enter, plan.leave, plan.logits)
         )
 
     def after_embedding(
-        self, x: Float[Array, "tokens hidden"], step: StepContext
-    ) -> tuple[Float[Array, "tokens stream"], Carry]:
-        surroundings = Surroundings()
-        return _apply(self.enter, x, step, surroundings), surroundings.carry
+        self, x: Float[Array, "tokens hidden"], step: StepContext, surroundings: Surroundings
+    ) -> Float[Array, "tokens stream"]:
+        return _apply(self.enter, _apply(self.side, x, step, surroundings), step, surroundings)
 
     def after_layers(
-        self, x: Float[Array, "tokens stream"], carry: Carry, step: StepContext
+        self, x: Float[Array, "tokens stream"], step: StepContext, surroundings: Surroundings
     ) -> Float[Array, "tokens hidden"]:
-        return _apply(self.leave, x, step, Surroundings(dict(carry)))
+        return _apply(self.leave, x, step, surroundings)
 
     def after_head(
         self, x: Float[Array, "rows vocab"], live: Int[Array, ""], devices: Devices

@@ -28,6 +28,8 @@ class LayerResult(NamedTuple):
     """Each branch's pools after the step."""
     carry: Carry
     """What this layer and the earlier ones hand on."""
+    equations: dict[str, Array]
+    """The value of each equation of the layer's blocks. One that no program gives out costs nothing."""
 
 
 class Layer(nnx.Module):
@@ -70,4 +72,4 @@ class Layer(nnx.Module):
             streams.append(x)
         if self.gain is not None:
             streams[-1] *= self.gain.get_value()[0]
-        return LayerResult(streams, pools, surroundings.carry)
+        return LayerResult(streams, pools, surroundings.carry, surroundings.equations)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from tomlm.compiler.layers.branch import BranchCache, CacheDtype, Carry
+from tomlm.compiler.layers.branch import BranchCache, CacheDtype, Carry, Surroundings
 from tomlm.compiler.layers.cache_layout import CacheLayout, lay_out
 from tomlm.compiler.layers.embedding import Embedding, ImageRows, LMHead
 from tomlm.compiler.layers.ends import OuterBlocks
+from tomlm.compiler.layers.equations.shorthand import stored_weight_name
 from tomlm.compiler.layers.expert_stream import ExpertStream
 from tomlm.compiler.layers.layer import Layer, LayerCaches, LayerResult
 from tomlm.compiler.layers.pooler import PoolerModule
@@ -53,7 +54,8 @@ class Blueprint(Generic[M]):
 
 def _weight_name(path: tuple[object, ...]) -> str:
     """A weight is named after the attributes that lead to it, less those that only hold others."""
-    return ".".join(map(str, path)).removeprefix("branches.").replace(".equations.by_role", "").replace(".by_role", "")
+    dotted = ".".join(map(str, path)).removeprefix("branches.")
+    return stored_weight_name(dotted.replace(".equations.by_role", "").replace(".by_role", ""))
 
 
 def layer_prefix(layer: int) -> str:
@@ -134,7 +136,7 @@ class Network:
     ) -> tuple[Arrays, Cache]:
         """Run one step, and return the hidden states and the new cache.
 
-        The states are those of `hidden_state_names`, and `hidden`, which is what the head reads.
+        The states are those of `hidden_state_names`, each equation's value, and `hidden`, which is what the head reads.
         """
         batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
         if "positions" in inputs:
@@ -156,8 +158,8 @@ class Network:
         weights = self.with_shared(weights)
         embedding, outer_blocks = self.embedding.fill(weights), self.outer_blocks.fill(weights)
         x = embedding(tokens, step, images, inputs.get("token_types"))
-        side = None if embedding.side is None else embedding.side(tokens, x, step)
-        x, carry = outer_blocks.after_embedding(x, step)
+        outside = Surroundings()
+        x = outer_blocks.after_embedding(x, step, outside)
         states = {"embedding": x}
         picked = [layer.pick(weights, layer_prefix(index)) for index, layer in enumerate(self.layers)]
         expert_stream = ExpertStream(picked, [layer.slots for layer in self.layers], inputs["tokens"].size)
@@ -175,10 +177,13 @@ class Network:
                     site.removeprefix(prefix): each for site, each in adapters.items() if site.startswith(prefix)
                 },
                 rotations={width: rotations[rope, width] for rope, width in layer.module.plan.rotations},
-                side_input=None if side is None else side[:, index],
+                layer=jnp.int32(index),
             )
             layer_weights, x = expert_stream.weights_for(index, x)
-            streams, pools, carry = run_layer(layer, layer_weights, x, caches, layer_step, carry)
+            streams, pools, outside.carry, equations = run_layer(
+                layer, layer_weights, x, caches, layer_step, outside.carry
+            )
+            states |= {prefix + label: value for label, value in equations.items()}
             for name, own in places.items():
                 for at, pool in zip(own, pools[name], strict=True):
                     groups[at.group][at.arrays] = pool
@@ -186,7 +191,8 @@ class Network:
                 streams[-1] += images.feature(index + 1)
             states |= zip(block_names(self.plan, index), streams, strict=True)
             x = states[f"layers.{index}"] = streams[-1]
-        x = outer_blocks.after_layers(x, carry, step)
+        x = outer_blocks.after_layers(x, step, outside)
+        states |= outside.equations
         states["hidden"] = step.as_operand(self.lm_head.fill(weights).final_hidden(x, step))
         return states, tuple(map(tuple, groups))
 

@@ -79,7 +79,8 @@ class StepContext:
     adapter_slots: Int[Array, " tokens"] | None = None
     rotations: dict[int, Rotation] = dataclasses.field(default_factory=dict)
     """This layer's RoPE, by the width of the vectors that it turns."""
-    side_input: Float[Array, "tokens width"] | None = None
+    layer: Int[Array, ""] | None = None
+    """The layer's number."""
     tokens: Int[Array, " tokens"] | None = None
     """The tokens' ids."""
 

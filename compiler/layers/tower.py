@@ -101,10 +101,11 @@ class TowerNetwork:
                 whole,
                 batch=windows if index in self.plan.image.windowed_layers else whole.batch,
                 rotations={width: rotations[rope, width] for rope, width in layer.module.plan.rotations},
+                layer=jnp.int32(index),
             )
             no_caches = dict.fromkeys(layer.module.branches, ())
             own_weights = layer.pick(weights, layer_prefix(index))
-            after_blocks, _, carry = run_layer(layer, own_weights, streams[-1], no_caches, step, carry)
+            after_blocks, _, carry, _ = run_layer(layer, own_weights, streams[-1], no_caches, step, carry)
             streams.append(after_blocks[-1])
         return streams
 

@@ -22,9 +22,10 @@ class Part:
 class Slot:
     """A weight of shape `[*experts, rows, *inputs]`, whose rows are its parts end to end."""
 
-    kind: Literal["linear", "table", "exact", "operand", "array", "bias"]
+    kind: Literal["linear", "table", "exact", "operand", "array", "bias", "int64"]
     """`linear` is a `Matrix` that may be quantised, `table` one that keeps at least 8 bits, and `exact` one that stays
-    float32. `operand` is a bare array in the activations' dtype; `array` and `bias` are bare and float32."""
+    float32. `operand` is a bare array in the activations' dtype; `array` and `bias` are bare and float32. `int64` is
+    a vector of such numbers, held as their low and high 32 bits, which are its two `inputs`."""
     parts: tuple[Part, ...]
     inputs: int = 0
     input_units: int = 0

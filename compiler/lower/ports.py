@@ -3,6 +3,7 @@
 import dataclasses
 
 from tomlm.compiler.layers.network import hidden_state_names
+from tomlm.compiler.layers.stages import equation_widths
 from tomlm.compiler.plan.model import Plan
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Port, Program
@@ -14,7 +15,7 @@ from tomlm.core.errors import TomlmError, did_you_mean
 class ExtraPorts:
     hidden_states: tuple[str, ...] = ()
     """Outputs that hold the residual stream in float32: after the `embedding`, after a layer (`layers.3`), or after
-    one of its blocks (`layers.3.attention`)."""
+    one of its blocks (`layers.3.attention`). An equation's value can be asked for too (`layers.3.mamba.dt`)."""
     positions: bool = False
     """Whether a `positions` input gives each token's position. Without one, that is its place in its sequence."""
     images: bool = False
@@ -30,12 +31,12 @@ class ExtraPorts:
         return cls(hidden_states, "positions" in prefill.inputs, IMAGE_PREFILL in manifest.programs)
 
     def added_to(self, program: Program, plan: Plan) -> Program:
-        known = hidden_state_names(plan)
+        known = dict.fromkeys(hidden_state_names(plan), plan.stream_width) | equation_widths(plan)
         for name in self.hidden_states:
             if name not in known:
                 hint = did_you_mean(name, known) or f" Its layers are layers.0 to layers.{len(plan.layers) - 1}."
                 raise TomlmError(f"The model has no hidden state called '{name}'.{hint}")
-        state = Port(per="token", shape=(plan.stream_width,), dtype="float32")
+        states = {name: Port(per="token", shape=(known[name],), dtype="float32") for name in self.hidden_states}
         inputs = dict(program.inputs)
         if self.positions or (self.images and _has_grid_positions(plan)):
             inputs["positions"] = Port(per="token")
@@ -43,7 +44,7 @@ class ExtraPorts:
             inputs["last_visible"] = Port(per="token")
         return Program(
             inputs=inputs,
-            outputs=program.outputs | dict.fromkeys(self.hidden_states, state),
+            outputs=program.outputs | states,
             stateful=program.stateful,
         )
 

@@ -18,14 +18,16 @@ from tomlm.core.contract.programs import block_table
 from tomlm.core.options import CompileOptions
 
 
-def trace(compiled: CompiledSpec, ids: Sequence[int]) -> dict[str, Float[np.ndarray, "tokens _width"]]:
+def trace(
+    compiled: CompiledSpec, ids: Sequence[int], equations: Sequence[str] = ()
+) -> dict[str, Float[np.ndarray, "tokens _width"]]:
     """Prefill `ids` in one step on the plain XLA kernels, with every block's hidden state as an output.
 
     The labels, in order: `embedding`; `layers.N.BLOCK` for each block, such as `layers.0.attention`; `final_norm`;
-    `logits`.
+    `logits`. Any `equations`, such as `layers.0.mamba.dt`, come before the last two.
     """
     plan, manifest = read_plan(compiled.plan), compiled.manifest
-    names = ("embedding", *(name for layer in range(len(plan.layers)) for name in block_names(plan, layer)))
+    names = ("embedding", *(name for layer in range(len(plan.layers)) for name in block_names(plan, layer)), *equations)
     traced = lower(
         Network.plain(plan, manifest.kernels.platform, manifest.kernels.dtype),
         already_converted(manifest, compiled.read_weight),

@@ -25,6 +25,7 @@ def describe(slot: Slot, source: WeightSource, devices: Devices, quantize_to: Na
         "linear": devices.kernels.dtype,
         "table": devices.kernels.dtype,
         "operand": devices.kernels.activation_dtype,
+        "int64": jnp.uint32,
     }
     encoding: Encoding | None = "plain" if slot.kind == "exact" else None
     group = 0

@@ -218,6 +218,10 @@ def _stored_part(
     transposed = bool(slot.inputs) and (candidate.entry.transposed or names[0].endswith(".kernel"))
     transposed &= tensors[0].keeps_transposition
     expected = _swap_last_axes(shape) if transposed else shape
+    if slot.kind == "int64":
+        expected = shape[:1]
+        if headers[names[0]].dtype.kind != "i":
+            raise ValueError(f"'{names[0]}' must hold whole numbers, but is {headers[names[0]].dtype}. Check its name.")
     for tensor in tensors:
         if tensor.shape != expected and (tensor.encoding != "plain" or not _regroups(tensor.shape, expected)):
             is_flipped = tensor.shape == _swap_last_axes(expected)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tomlm.authoring.equations import describe_axes
 from tomlm.authoring.outline import Outline
 from tomlm.authoring.unused import LEARNED_ADVICE, split_unused
 from tomlm.compiler.spec import rope_config, vocabulary
@@ -27,6 +28,8 @@ class Findings:
     warnings: list[str] = dataclasses.field(default_factory=list)
     unchecked: str | None = None
     """What could not be looked at, and why."""
+    axes: list[str] = dataclasses.field(default_factory=list)
+    """The axes of each equation."""
 
 
 def check_spec(name: str, outline: Outline | None) -> Findings:
@@ -43,6 +46,7 @@ def check_spec(name: str, outline: Outline | None) -> Findings:
         findings.unchecked = "Tensors are checked once these are mended." if outline else None
         return findings
 
+    findings.axes = list(describe_axes(bound.plan))
     for key in bound.unread_keys:
         repair = did_you_mean(key, spec.config) or " Read it in [config], or list it under `inert`."
         findings.warnings.append(f"the spec does not read the config's '{key}'.{repair}")

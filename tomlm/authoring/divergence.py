@@ -1,19 +1,21 @@
 """Find the first sublayer at which tomlm and transformers part, knowing nothing of how either model is built.
 
-Every tensor that torch computes with the shape of the residual stream is kept. A stage of ours is right if it equals
-any of them, and the culprit is the stage after the last right one.
+Every tensor that torch computes with the size of the residual stream is kept. A stage of ours is right if it equals
+any of them, and the culprit is the stage after the last right one. A stage's equations are then judged alike.
 """
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
 
+from tomlm.authoring.equations import not_cleared
 from tomlm.authoring.reference import logits_of
+from tomlm.compiler.plan.graph import Graph
 
 SKETCH_WIDTH = 32
 """Tensors are kept as random projections this wide, which preserve distances well enough."""
@@ -45,18 +47,48 @@ class Divergence:
 
 def run_beside(model: Any, ids: list[int], stages: Mapping[str, Stream]) -> tuple[Any, Divergence]:
     """Run the reference. Return its logits, and where to look if they differ from ours."""
-    shapes, seen = {stream.shape for stream in stages.values()}, []
+    seen: list[np.ndarray] = []
+    widths = {stream.shape[1] for stream in stages.values()}
+    logits = _watch(model, ids, widths, lambda rows: seen.append(_sketch(rows)))
+    return logits, locate(stages, np.stack(seen))
+
+
+def name_equation(model: Any, ids: list[int], graphs: Sequence[Graph], values: Mapping[str, Stream]) -> str | None:
+    """Run the reference again, and say which equation of these blocks is the first that it does not compute.
+
+    Each token's elements are sorted before they are compared, since the reference may order its axes otherwise.
+    """
+    seen: dict[int, list[np.ndarray]] = {value.shape[1]: [] for value in values.values()}
+    _watch(model, ids, set(seen), lambda rows: seen[rows.shape[1]].append(_sketch(np.sort(rows))))
+    errors = {
+        label: _errors_against_nearest(np.sort(value), np.stack(seen[value.shape[1]]))
+        for label, value in values.items()
+        if seen[value.shape[1]] and (value != value[0]).any()  # The reference has no token axis on a constant.
+    }
+    agreeing = {label for label, error in errors.items() if error.max() <= MAX_ERROR}
+    suspects = [label for graph in graphs for label in not_cleared(graph, agreeing) if label in errors]
+    if not suspects:
+        return None
+    first, *others = suspects
+    later = f" If the reference never computes that value, look at {', '.join(others[:3])}." if others else ""
+    return f"First equation that diverges: {first}, from position {_tokens_right(errors[first])} on.{later}"
+
+
+def _watch(model: Any, ids: list[int], widths: set[int], keep: Callable[[Stream], None]) -> Any:
+    """Return the reference's logits. Each tensor that it computes with one of these widths a token is kept."""
 
     class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.is_floating_point() and result.squeeze().shape in shapes:
-                seen.append(_sketch(result.squeeze().detach().float().numpy()))
+            for tensor in result if isinstance(result, tuple) else (result,):
+                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                    is_wanted = tensor.numel() / len(ids) in widths
+                    for axis in (axis for axis, size in enumerate(tensor.shape) if is_wanted and size == len(ids)):
+                        keep(tensor.detach().movedim(axis, 0).reshape(len(ids), -1).float().numpy())
             return result
 
     with Watch():
-        logits = logits_of(model)(ids)
-    return logits, locate(stages, np.stack(seen))
+        return logits_of(model)(ids)
 
 
 def locate(stages: Mapping[str, Stream], seen: Float[np.ndarray, "tensors tokens sketch"]) -> Divergence:

@@ -14,6 +14,7 @@ from tomlm.authoring.outline import read_source
 from tomlm.compiler.layers.network import Network, layer_prefix
 from tomlm.compiler.pipeline import build_network, compile_model, stored_dtype
 from tomlm.compiler.plan.base import Node
+from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.layer import LayerPlan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.lookup import find_spec
@@ -133,7 +134,7 @@ def _kernels(network: Network, manifest: Manifest, index: int) -> dict[str, str]
     """For each piece of a layer's work, the kernel that does it, and the reason if that is a fallback."""
     kernels, layer = network.devices.kernels, network.layers[index]
     chosen: dict[str, str] = {}
-    for name in layer.module.plan.layer.branches:
+    for name in layer.module.branches:
         label = "" if name == layer.module.plan.branches[name].kind else f"{name}'s "
         chosen |= {
             label + work: kernel for work, kernel in layer.module.branches[name].explain_kernels(kernels).items()
@@ -167,6 +168,8 @@ def _settings(node: Node, table: str = "") -> str:
 
 
 def _show(value: Any) -> str:
+    if isinstance(value, Graph):
+        return f"({len(value.equations)} equations, {len(value.instructions)} operations)"
     if isinstance(value, Node):
         return f"({_settings(value)})"
     if isinstance(value, tuple):

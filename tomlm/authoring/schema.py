@@ -19,6 +19,7 @@ _WHEN = {"anyOf": [_EXPRESSION, {"type": "boolean"}], "description": "This table
 def spec_schema() -> Schema:
     plan = settings_tables().model_json_schema()
     tables = {name: _as_written(table) for name, table in plan["properties"].items()}
+    tables |= _equation_tables()
     rule = {"when": _WHEN, "name": _TEXT | {"description": "A rule of the same name replaces this one."}}
     rule |= {name: table for name, table in tables.items() if name not in ("model", "output")}
     # A table with any other name is a branch, and says which kind. A rule need not say so again.
@@ -63,6 +64,19 @@ def spec_schema() -> Schema:
     }
 
 
+def _equation_tables() -> Schema:
+    sizes = {
+        "type": "object",
+        "properties": {"split": _TEXTS},
+        "additionalProperties": _or_expression({"type": "integer"}),
+    }
+    block = {"type": "object", "properties": {"inputs": _TEXTS, "scan": {"type": "object"}, "next": {"type": "object"}}}
+    return {
+        "axes": sizes | {"description": "The sizes of the axes that equations name, and those that --tp may split."},
+        "block": {"type": "object", "additionalProperties": block, "description": "Blocks, written as equations."},
+    }
+
+
 def _settings(node: Schema, is_inner: bool) -> Schema:
     """The schema of one table. No key is required, since a parent may give it. Only an inner table takes `when`."""
     keys = {name: _or_expression(_as_written(key)) for name, key in node["properties"].items()}
@@ -97,6 +111,8 @@ def _weights(table: str) -> Schema:
         keys["prefixes"] = _TEXTS | {"description": "Each is tried before every name."}
         keys["layers"] = _TEXT | {"description": "What comes before the names of a layer's weights."}
         keys["ignore"] = _TEXTS | {"description": "Patterns of stored tensors that are not used."}
+    else:
+        keys["prefix"] = _TEXT | {"description": "What comes before this table's names, other than its norms'."}
     schema = _table(keys) | {"patternProperties": {r"\+": _STORED}}  # `a+b` is one tensor with two roles.
     if not table:  # The weights of a branch with a name of its own.
         return schema | {"additionalProperties": {"type": "object"}}

@@ -15,12 +15,15 @@ from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, c
 from tomlm.authoring.golden import Golden, PoolingGolden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
 from tomlm.authoring.shrink import lower_thresholds
+from tomlm.compiler.layers.stages import equation_prefix, equation_widths, graphs_by_stage
 from tomlm.compiler.lower.trace import trace
 from tomlm.compiler.output import with_pooler
 from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.lookup import find_spec
+from tomlm.compiler.stored_plan import read_plan
 from tomlm.compiler.tower import read_processor
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions
@@ -80,7 +83,7 @@ def _compare(run: "CheckpointRun", folder: Path, config: dict[str, Any], say: Sa
     say(f"Cached decoding against one full pass: {cached}.")
 
     from tomlm.authoring import reference  # First, since it explains a missing torch.
-    from tomlm.authoring.divergence import run_beside
+    from tomlm.authoring.divergence import name_equation, run_beside
 
     model = reference.load(folder, config)
     logits, culprit = run_beside(model, run.ids, run.stages)
@@ -95,6 +98,9 @@ def _compare(run: "CheckpointRun", folder: Path, config: dict[str, Any], say: Sa
         say("The full pass agrees and cached decoding does not. Unless that is rounding, please report it as a bug.")
     else:
         say(str(culprit))
+        graphs, values = run.equations_of(culprit.stage)
+        if values and (named := name_equation(model, run.ids, graphs, values)):
+            say(named)
     return False
 
 
@@ -156,8 +162,17 @@ class CheckpointRun:
             (self._completion,) = frontend.complete([frontend.prepare(prompt_ids, greedy)])
         *self.ids, last = prompt_ids + self._completion.token_ids
         self._following = np.arange(len(self.ids)), [*self.ids[1:], last]
-        self.stages = trace(compile_model(source, options), self.ids)
+        self._compiled = compile_model(source, options)
+        self.stages = trace(self._compiled, self.ids)
         self._logprobs = log_softmax(self.stages.pop("logits"))
+
+    def equations_of(self, stage: str) -> tuple[list[Graph], dict[str, np.ndarray]]:
+        """The blocks of equations that lead to a stage, and each equation's value in one more pass."""
+        plan, prefix = read_plan(self._compiled.plan), equation_prefix(stage)
+        graphs, readable = graphs_by_stage(plan).get(stage, []), equation_widths(plan)
+        labels = [label for graph in graphs for label, _ in graph.equations if prefix + label in readable]
+        values = trace(self._compiled, self.ids, [prefix + label for label in labels]) if labels else {}
+        return graphs, {label: values[prefix + label] for label in labels}
 
     def against_cache(self) -> Agreement:
         """Compare the pass with the engine, which reports only its likeliest tokens: for KL, the rest are one."""

@@ -65,12 +65,14 @@ def check(
     checkpoint: Annotated[str | None, Checkpoint] = None,
     config: Config = None,
 ) -> None:
-    """Report every problem of a spec, and of its fit to a checkpoint. No weight is downloaded."""
+    """Report each equation's axes, and every problem of a spec or its fit to a checkpoint. No weight is fetched."""
     from tomlm.authoring.check import check_spec
     from tomlm.authoring.outline import read_outline
 
     named = checkpoint or config
     findings = check_spec(spec, read_outline(named, config) if named else None)
+    for line in findings.axes:
+        print(line)
     for warning in findings.warnings:
         stderr.print(f"warning: {warning}", style="yellow", markup=False)
     unchecked = [findings.unchecked] if findings.unchecked else []

@@ -1,14 +1,13 @@
-"""The branch that gates a second, per-layer embedding with the residual stream."""
+"""The branch that gates a second, per-layer embedding with the residual stream: shorthand for a shipped block."""
 
 from collections.abc import Sequence
 
-from tomlm.compiler.expr.formulas import apply
-from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite
-from tomlm.compiler.layers.linear import Linear
-from tomlm.compiler.layers.step import StepContext
-from tomlm.compiler.layers.weight import Part
+from tomlm.compiler.layers.branch import BranchKind, BranchSite
+from tomlm.compiler.layers.equations.block import BlockModule
+from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.plan.base import Formula
 from tomlm.compiler.plan.branch import BranchPlan
+from tomlm.compiler.plan.graph import Axis
 from tomlm.compiler.plan.settings import ModelSettings
 
 
@@ -23,18 +22,12 @@ class Side(BranchPlan):
             raise ValueError("a side branch needs [model.side_input].")
 
 
-class SideModule(BranchModule):
+class SideModule(BlockModule):
     def __init__(self, plan: Side, site: BranchSite):
-        super().__init__(plan, site)
         assert site.model.side_input is not None
-        self.plan, width = plan, site.model.side_input.width
-        self.gate = Linear(site.hidden, Part(site.role("gate"), width))
-        self.down = Linear(width, Part(site.role("down"), site.hidden))
-
-    def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
-        assert step.side_input is not None
-        gate = apply(self.plan.activation, x=self.gate(inputs.normed, step))
-        return self.down(gate * step.side_input, step), ()
+        width = site.model.side_input.width
+        carries = {"side_input": (Axis("depth", site.model.layers), Axis("side", width))}
+        super().__init__(plan, site, expand("side", site.name, plan, site.model, carries=carries, width=width))
 
 
 KIND = BranchKind("side", {Side: SideModule}, {"gate": "The gate map.", "down": "The down map."})

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -154,6 +155,9 @@ class Given(Argument):
     def is_null(self) -> bool:
         return False
 
+    def is_layer(self) -> bool:
+        return False
+
     def term(self) -> Term:
         return self.tensor
 
@@ -194,6 +198,10 @@ class Unread(Argument):
             return source.is_null()
         is_axis = isinstance(self.node, ast.Name) and self.node.id in self.reader.definitions.axes
         return not is_axis and not isinstance(self.node, ast.List) and self.value() is None
+
+    def is_layer(self) -> bool:
+        is_shadowed = "layer" in self.reader.frame.arguments or self.reader.frame.key_of("layer")
+        return isinstance(self.node, ast.Name) and self.node.id == "layer" and not is_shadowed
 
     def term(self) -> Term:
         return self.reader.as_term(self.value())
@@ -248,7 +256,7 @@ class Reader(Evaluator, Call):
         return value if isinstance(value, Term) else inputs.number(self, value)
 
     def role(self, stated: str | None, suffix: str = "") -> str:
-        return f"{self.frame.instance}.{stated or self.equation + suffix}"
+        return f"{self.frame.instance}.{stated or self.equation + suffix}".removeprefix(".")
 
     def previous(self, name: str, start: Term) -> Term:
         return self.frame.previous(self, name, start)
@@ -273,9 +281,7 @@ class Reader(Evaluator, Call):
         raise ExpressionError(f"'{name}' is not defined.{hint}")
 
     def _evaluate(self, node: ast.expr, lookup: Lookup) -> Any:
-        def read(inner: ast.expr) -> Any:
-            return settled(self(inner, lookup))
-
+        read = functools.partial(self._read, lookup)
         match node:
             case ast.UnaryOp(op, operand):
                 return self._operate(op, read(operand))
@@ -311,6 +317,9 @@ class Reader(Evaluator, Call):
                     name, arguments, {str(each.arg): Unread(self, each.value, lookup) for each in keywords}
                 )
         return super()._evaluate(node, lookup)
+
+    def _read(self, lookup: Lookup, node: ast.expr) -> Any:
+        return settled(self(node, lookup))
 
     def _operate(self, op: ast.AST, *operands: Any) -> Any:
         if any(isinstance(each, Term) for each in operands):

@@ -10,8 +10,11 @@ from tomlm.compiler.layers.equations.operation import Operation
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.graph import Graph
+from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Mask
+
+MAX_STATE_BYTES = 2**30
 
 
 class BlockBranch(BranchPlan):
@@ -46,9 +49,16 @@ class BlockBranch(BranchPlan):
 
 
 class BlockModule(BranchModule):
-    def __init__(self, plan: BlockBranch, site: BranchSite):
+    def __init__(self, plan: BranchPlan, site: BranchSite, graph: Graph | None = None):
+        """A kind of branch that is shorthand for a block gives the `graph` that its plan expands to."""
         super().__init__(plan, site)
-        self.equations = GraphModule(plan.graph, site.devices, site.cache_dtype, site.layer)
+        self.equations = GraphModule(graph or dict(plan)["graph"], site.devices, site.cache_dtype, site.layer)
+        states = [page for need in self.equations.cache_needs() if need.layout == "state" for page in need.pages]
+        if (state_bytes := sum(page.size * page.dtype.itemsize for page in states)) > MAX_STATE_BYTES:
+            raise TomlmError(
+                f"The block '{site.name}' keeps {state_bytes:,} bytes of state for each sequence, and may keep "
+                f"{MAX_STATE_BYTES:,}. Check the axes of its prev, past and recur."
+            )
 
     def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
         out, pools = self.equations(step, {"x": inputs.normed}, inputs.caches, inputs.surroundings)

@@ -1,5 +1,6 @@
 """What the blocks of one layer share while they are bound: their terms, instances and carried values, and limits."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping
 
 from tomlm.compiler.expr.expressions import ExpressionError
@@ -38,7 +39,7 @@ class Builder:
         """The built-in branches that blocks call, by the names of their instances."""
         self._axis_order = {name: place for place, name in enumerate(definitions.axes)}
         self._terms: dict[Hashable, Term] = {}
-        self._labels: dict[str, Term] = {}
+        self._labels: dict[str, list[Term]] = {}
         self._handed_on: dict[str, Term] = {}
 
     def axis(self, name: str) -> Axis:
@@ -55,13 +56,14 @@ class Builder:
         return Axis(name, size)
 
     def name(self, instance: Instance) -> str:
-        """Name an instance after what it calls: `hyper`, then `hyper_2`."""
+        """Name an instance after what it calls, and a called block after its call too: `ffn`, `ffn_2`, `hyper_mid`."""
         if len(self.instances) >= MAX_INSTANCES:
             raise ExpressionError(f"a layer may call blocks {MAX_INSTANCES} times at most. Call fewer.")
-        name, count = instance.table, 1
-        while name in self.instances or (count > 1 and name in (*self.definitions.blocks, *self.definitions.branches)):
+        stem = instance.table if instance.caller is None else re.sub(r"\W", "_", f"{instance.table}_{instance.call}")
+        name, count, tables = stem, 1, {*self.definitions.blocks, *self.definitions.branches} - {instance.table}
+        while name in self.instances or name in tables:
             count += 1
-            name = f"{instance.table}_{count}"
+            name = f"{stem}_{count}"
         self.instances[name] = instance
         return name
 
@@ -98,7 +100,7 @@ class Builder:
 
     def label(self, label: str, value: object) -> None:
         if isinstance(value, Term):
-            self._labels[label] = value
+            self._labels.setdefault(label, []).append(value)
 
     def carried(self, call: Call, name: str) -> Term:
         if name not in self.carries:

@@ -9,7 +9,8 @@ from tomlm.compiler.layers.equations.terms import Term
 from tomlm.compiler.plan.graph import Graph, Instruction
 
 
-def close(name: str, outputs: Mapping[str, Term], labels: Mapping[str, Term], split: tuple[str, ...]) -> Graph:
+def close(name: str, outputs: Mapping[str, Term], labels: Mapping[str, list[Term]], split: tuple[str, ...]) -> Graph:
+    """`labels` has each equation's terms. One in a scan has two: within the loop, and then at every token."""
     _check_roles(_in_order(outputs.values()))
     _fuse(_in_order(outputs.values()))
     places = {term: place for place, term in enumerate(_in_order(outputs.values()))}
@@ -26,7 +27,7 @@ def close(name: str, outputs: Mapping[str, Term], labels: Mapping[str, Term], sp
         name=name,
         instructions=tuple(instructions),
         outputs=tuple((key, places[term]) for key, term in outputs.items()),
-        equations=tuple((label, places[term]) for label, term in labels.items() if term in places),
+        equations=tuple({label: places[term] for label in labels for term in labels[label] if term in places}.items()),
         split=split,
     )
 

@@ -1,7 +1,6 @@
 """The weights and the forward pass of a graph."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -65,7 +64,7 @@ class GraphModule(nnx.Module):
         out = outputs.pop("out").astype(jnp.float32)
         surroundings.carry |= {key.removeprefix("next."): value for key, value in outputs.items()}
         surroundings.equations |= {
-            label: functools.partial(run.whole, index) for label, index in graph.equations if index in run.values
+            label: run.whole(index).astype(jnp.float32) for label, index in graph.equations if index in run.values
         }
         return GraphResult(out, pools)
 

@@ -107,6 +107,10 @@ class Argument(abc.ABC):
         """Whether it is `null`, which stands for an argument that is left out."""
 
     @abc.abstractmethod
+    def is_layer(self) -> bool:
+        """Whether it is the bare name `layer`."""
+
+    @abc.abstractmethod
     def term(self) -> Term: ...
 
     @abc.abstractmethod

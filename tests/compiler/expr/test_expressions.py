@@ -30,6 +30,7 @@ def evaluate(text):
         ("size +\n 1", 65),
         ("[i for i in range(9) if every(4, i)]", [3, 7]),
         ("cycle(3, 'a', 'b') * 2", ["a", "a", "b", "a", "a", "b"]),
+        ("[n for n in range(12) + [61, 2047, 3215031751, 2**31 - 1] if is_prime(n)]", [2, 3, 5, 7, 11, 61, 2**31 - 1]),
         ("[round_up(size, 64), round_up(size + 1, 64)]", [64, 128]),
     ],
 )

@@ -55,6 +55,24 @@ class Slice(Operation):
         return NamedArray(part, (*x.axes[:at], self.new.name, *x.axes[at + 1 :]))
 
 
+class TakeLayer(Operation):
+    """The element at the layer's number. That is not in the plan, so the layers stay alike and are traced once."""
+
+    over: str
+
+    @property
+    def across(self) -> tuple[str, ...]:
+        return (self.over,)
+
+    def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
+        (x,) = operands
+        assert run.step.layer is not None
+        at = x.axes.index(self.over)
+        return NamedArray(
+            jax.lax.dynamic_index_in_dim(x.array, run.step.layer, at, False), x.axes[:at] + x.axes[at + 1 :]
+        )
+
+
 @builtin("take")
 def take(call: Call, x: Term, axis: Axis, index: Argument) -> Term:
     (axis,) = x.require(axis)
@@ -62,6 +80,8 @@ def take(call: Call, x: Term, axis: Axis, index: Argument) -> Term:
         return call.emit(Gather(over=axis.name), x, place, axes=joint(x.without(axis), place.axes))
     if type(place) is not int or not -axis.size <= place < axis.size:
         raise ExpressionError(f"take needs a tensor, or a whole number within the axis {axis}, not {place!r}.")
+    if index.is_layer():
+        return call.emit(TakeLayer(over=axis.name), x, axes=x.without(axis))
     return call.emit(Slice(over=axis.name, start=place % axis.size, new=None), x, axes=x.without(axis))
 
 

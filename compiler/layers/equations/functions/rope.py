@@ -55,9 +55,7 @@ class Rotate(Operation):
         return NamedArray(jnp.concatenate([before, turned, after], axis=-1), tuple(axes))
 
     def _turn(self, x: Array, cos: Array, sin: Array) -> Array:
-        if self.rope.pairing == "quarters":
-            x, cos, sin = (each.reshape(*each.shape[:-1], 2, -1) for each in (x, cos, sin))
-        in_halves = self.rope.pairing != "neighbours"
+        in_halves = self.rope.pairing == "halves"
         first, second = jnp.split(x, 2, axis=-1) if in_halves else (x[..., 0::2], x[..., 1::2])
         pair = [first * cos - second * sin, second * cos + first * sin]
         return jnp.stack(pair, axis=-2 if in_halves else -1)

@@ -10,11 +10,12 @@ from jaxtyping import Array
 from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
-from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Pick, Run, state_need
+from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Pick, Run, SelectRows, state_need
 from tomlm.compiler.layers.equations.terms import Argument, Call, Term, builtin
 from tomlm.compiler.plan.graph import Axes
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.xla.blocks import set_rows
+from tomlm.core.kernels.xla.loops import loop
 
 Arrays = list[Array]
 
@@ -55,17 +56,17 @@ class Scan(Operation):
         return {f"scan of {', '.join(self.states)}": "XLA, in a loop that takes a prompt token by token"}
 
     def evaluate(self, run: Run, *operands: Any) -> dict[int, NamedArray]:
-        loop, batch = _Loop(run, len(self.states), operands), run.step.batch
+        scan, batch = _ScanStep(run, len(self.states), operands), run.step.batch
         pools, pages = list(run.caches[0].pool), run.caches[0].block_table[:, 0]
         if batch.decoding:
-            states, results = loop.advance(loop.resume(pools, pages, batch.slots == 0), lambda value: value)
+            states, results = scan.advance(scan.resume(pools, pages, batch.slots == 0), lambda value: value)
             pools = [set_rows(pool, pages, batch.is_live, state) for pool, state in zip(pools, states, strict=True)]
         else:
-            pools, results = loop.over_sequences(pools, pages)
+            pools, results = scan.over_sequences(pools, pages)
         run.pools = (tuple(pools),)
         return {
             place: NamedArray(result, (TOKEN, *names_of(site.axes)), site.cut)
-            for (place, site), result in zip(loop.wanted.items(), results, strict=True)
+            for (place, site), result in zip(scan.wanted.items(), results, strict=True)
         }
 
 
@@ -79,7 +80,7 @@ def _as_rows(value: NamedArray, site: OperationSite, rows: int) -> Array:
     return site.sharding.recut(value, site.cut).as_float().expanded(sizes).arranged(list(sizes))
 
 
-class _Loop:
+class _ScanStep:
     """One step's work for a scan. States and results are arrays whose first axis counts rows."""
 
     def __init__(self, run: Run, count: int, operands: tuple[Any, ...]) -> None:
@@ -96,7 +97,7 @@ class _Loop:
             for site, start, pool in zip(self.states, self.starts, pools, strict=True)
         ]
 
-    def advance(self, states: Arrays, select_rows: Any) -> tuple[Arrays, Arrays]:
+    def advance(self, states: Arrays, select_rows: SelectRows) -> tuple[Arrays, Arrays]:
         """Take one token for each row of the states."""
         known = {site.index: state for site, state in zip(self.states, states, strict=True)}
 
@@ -124,15 +125,14 @@ class _Loop:
             pools, results = carry
             start, stop, page = starts[sequence], stops[sequence], pages[sequence][None]
             states = self.resume(pools, page, (batch.lengths[sequence] == stop - start)[None])
-            states, results = jax.lax.fori_loop(start, stop, take_token, (states, results))
+            states, results = loop(start, stop, batch.slots.size, take_token, (states, results))
             kept = [
                 set_rows(pool, page, (stop > start)[None], state) for pool, state in zip(pools, states, strict=True)
             ]
             return kept, results
 
         empty = [jnp.zeros((batch.slots.size, *_sizes(site).values()), jnp.float32) for site in self.wanted.values()]
-        done: tuple[Arrays, Arrays] = jax.lax.fori_loop(0, jnp.sum(starts < batch.live), take_sequence, (pools, empty))
-        return done
+        return loop(0, jnp.sum(starts < batch.live), pages.size, take_sequence, (pools, empty))
 
 
 def close_loop(call: Call, states: Mapping[str, Term], values: Mapping[str, Term]) -> dict[str, Term]:

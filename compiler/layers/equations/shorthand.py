@@ -1,0 +1,60 @@
+"""Tables that are shorthand for a shipped block, which reads the table's keys as its constants."""
+
+import functools
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tomlm.compiler.layers.equations.binder import bind_block
+from tomlm.compiler.layers.equations.builder import Builder
+from tomlm.compiler.layers.equations.definitions import Definitions, EquationError, Instance, Written
+from tomlm.compiler.plan.base import Node, Norm
+from tomlm.compiler.plan.graph import Axes, Graph
+from tomlm.compiler.plan.settings import ModelSettings
+from tomlm.core.errors import TomlmError
+
+FOLDER = Path(__file__).parents[3] / "model_specs" / "shorthand"
+
+
+@functools.cache
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads((FOLDER / f"{name}.toml").read_text("utf-8"))
+
+
+def stored_weight_name(name: str) -> str:
+    """What artifacts call a weight. For a few of these blocks' weights, that does not follow from their roles."""
+    return str(_read("weight_names").get(name, name))
+
+
+def expand(
+    block: str,
+    name: str,
+    table: Node,
+    model: ModelSettings,
+    norm: Norm | None = None,
+    carries: Mapping[str, Axes] | None = None,
+    **more_keys: Any,
+) -> Graph:
+    """Bind `shorthand/BLOCK.toml`, with its roles under `name` and with `norm` as the default of its norms."""
+    # Layers with equal plans share a graph, in which `layer` may serve only as an index.
+    constants = {**dict(table), "hidden_size": model.hidden, "layers": model.layers, "layer": 0, **more_keys}
+    sizes, equations = dict(_read(block)["axes"]), dict(_read(block)["block"])
+    split = tuple(sizes.pop("split", ()))
+    equations |= {f"next.{key}": text for key, text in equations.pop("next", {}).items()}
+    definitions = Definitions(
+        blocks={name: {key: Written(text, key) for key, text in equations.items()}},
+        axes={
+            key: Written(size, key) for key, size in (sizes | {"hidden": model.hidden, "vocab": model.vocab}).items()
+        },
+        split=split,
+        constants=constants,
+        lookup=constants.__getitem__,
+        norm=dict(norm or {}),
+        in_layer=True,
+    )
+    builder = Builder(definitions, carries or {}, {})
+    try:
+        return bind_block(builder, Instance(name, name), {"x": (builder.axis("hidden"),)})
+    except EquationError as error:
+        raise TomlmError(f"The spec's table for '{name or block}' cannot be used: {error}") from None
