@@ -21,6 +21,8 @@ import tomlm
 from tomlm.options.pooling import DEFAULT_EMBEDDER
 
 MEDIAN_WORDS, MOST_WORDS = 30, 180
+COMPARED = 64
+"""How many texts warm both sides up, and have their vectors compared."""
 
 
 def mixed_texts(count: int) -> list[str]:
@@ -32,9 +34,9 @@ def mixed_texts(count: int) -> list[str]:
     return [" ".join(words[start : start + length]) for start, length in zip(starts, lengths, strict=True)]
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(embed: Callable[[list[str]], object], texts: list[str]) -> float:
     start = time.perf_counter()
-    work()
+    embed(texts)
     return time.perf_counter() - start
 
 
@@ -50,13 +52,14 @@ def main() -> None:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     theirs = SentenceTransformer(arguments.model, device="cpu", model_kwargs={"dtype": torch.float32})
     with tomlm.load(arguments.model, dtype="float32") as ours:
-        sides = {"tomlm": functools.partial(ours.embed, texts, crop_prompt=True)}
+        sides = {"tomlm": functools.partial(ours.embed, crop_prompt=True)}
         for size in arguments.batch_sizes:
-            sides[f"sentence-transformers, batches of {size}"] = functools.partial(
-                theirs.encode, texts, batch_size=size
-            )
-        gap = np.abs(sides["tomlm"]() - theirs.encode(texts)).max()
-        rounds = [{name: seconds(work) for name, work in sides.items()} for _ in range(arguments.rounds)]
+            sides[f"sentence-transformers, batches of {size}"] = functools.partial(theirs.encode, batch_size=size)
+        for count in (1, 2, 4):  # Each of tomlm's buckets is compiled at its first use.
+            for words in (1, 20, 100):
+                ours.embed(["the " * words] * count)
+        gap = np.abs(sides["tomlm"](texts[:COMPARED]) - theirs.encode(texts[:COMPARED])).max()
+        rounds = [{name: seconds(embed, texts) for name, embed in sides.items()} for _ in range(arguments.rounds)]
 
     lengths = [len(ids) for ids in theirs.tokenizer(texts)["input_ids"]]
     print(f"{len(texts):,} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths):,} in all")
