@@ -58,7 +58,8 @@ def compile_model(
     if options.random_weights:
         network = build_network(bound.plan, options, _likely_dtype([source.config, bound.scope.config], packing))
         network = _with_shared_weights(network, bound)
-        sources = {each.name: at_random(each, packing) for each in network.weight_requests()}
+        matcher = Matcher(bound, network.weight_requests())
+        sources = {each.name: at_random(each, *matcher.usual_form(each, packing)) for each in matcher.requests}
         fingerprint = "random"
     else:
         store = with_pooler_weights(source.open(), bound, source)
@@ -72,8 +73,12 @@ def compile_model(
             each.name: from_store(store, matching.parts[each.name], each.slot) for each in network.weight_requests()
         }
         fingerprint = store.fingerprint()
-    if options.quantize and packing.encoding != "plain":
-        log.info("Weights stored as %s stay so; only the others become %s.", packing.encoding, options.quantize)
+    if options.quantize and (kept := {str(each.encoding) for each in sources.values()} - {"plain"}):
+        log.warning(
+            "--quantize %s applies only to the weights that are stored plain. Those packed as %s stay as they are.",
+            options.quantize,
+            ", ".join(sorted(kept)),
+        )
 
     identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
     stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
@@ -171,7 +176,7 @@ def _likely_dtype(configs: list[dict[str, Any]], packing: Packing) -> str:
         if stated := config.get("dtype") or config.get("torch_dtype"):
             return str(stated)
     # Whoever packs a model's matrices to save space does not leave the rest in float32.
-    return "float32" if packing.encoding == "plain" else "bfloat16"
+    return "bfloat16" if packing.schemes else "float32"
 
 
 def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:

@@ -46,7 +46,7 @@ def compile_tower(source: Source, decoder: Bound, devices: Devices, random_weigh
         )
     requests = TowerNetwork(bound.plan, Devices(devices.kernels)).weight_requests()
     if random_weights:
-        sources, fingerprint = {each.name: at_random(each, Packing()) for each in requests}, "random"
+        sources, fingerprint = {each.name: at_random(each) for each in requests}, "random"
     else:
         store = source.open()
         matching = match_tower(bound, requests, store.headers, Packing.of(source.config))

@@ -21,7 +21,6 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.core.formats.affine import Affine
 from tomlm.core.formats.encodings import Band, Encoding, Mixed, NamedEncoding
 from tomlm.core.formats.matrix import Matrix
-from tomlm.core.formats.published import Packing
 from tomlm.core.formats.schemes.scheme import Stored
 from tomlm.core.formats.selection import WHOLE, Selection, select, within
 from tomlm.core.formats.stores import Store
@@ -174,14 +173,7 @@ def _concatenate(tensors: list[Any], axis: int) -> Tensor:
     return np.concatenate(tensors if is_one_dtype else [tensor.astype(np.float32) for tensor in tensors], axis)
 
 
-def at_random(request: WeightRequest, packing: Packing) -> WeightSource:
-    slot, form = request.slot, ("plain", 0)
-    if slot.kind == "linear" and request.layer is not None:
-        form = packing.usual_form((), slot.inputs, slot.experts > 0, is_table=False)
-    return drawn(request, *form)
-
-
-def drawn(request: WeightRequest, encoding: Encoding, group: int) -> WeightSource:
+def at_random(request: WeightRequest, encoding: Encoding = "plain", group: int = 0) -> WeightSource:
     """A random weight in this encoding that keeps activations near unit size."""
     slot = request.slot
 

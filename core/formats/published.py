@@ -55,10 +55,6 @@ class Packing:
         return tuple(scheme for scheme in schemes if scheme)
 
     @property
-    def encoding(self) -> str:
-        return "packed" if self.schemes else "plain"
-
-    @property
     def unused_scales(self) -> tuple[str, ...]:
         """The tensors that round activations and the cache. Both are kept more exactly here."""
         return (*ALWAYS_UNUSED, *UNUSED_WHEN_PACKED) if self.schemes else ALWAYS_UNUSED

@@ -10,7 +10,9 @@ from safetensors.numpy import load_file
 
 import tomlm
 from tests.core.formats import packers
+from tests.loading.test_lora import write_adapter
 from tests.support import golden, scratch_folder, tiny_checkpoint
+from tomlm.cli import main
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.weights.sources import unpacked
 from tomlm.core.formats.encodings import Mixed
@@ -242,6 +244,33 @@ def test_the_stacks_that_mlx_makes_of_experts_and_of_latent_maps_are_found():
     regrouped, usual = compile_model(save(config, tensors)), compile_model(tiny_checkpoint("deepseek_v3"))
     for name in usual.manifest.weights:
         np.testing.assert_array_equal(unpacked(regrouped.read_weight(name)), unpacked(usual.read_weight(name)), name)
+
+
+def test_mlx_has_added_the_one_to_the_norms_of_qwen3_next():
+    plans = [compile_model(tiny_checkpoint("qwen3_next", **more)).plan for more in ({}, {"quantization": MLX})]
+    assert ["one_plus" in plan for plan in plans] == [True, False]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", ["modelopt_mixed", "gptq_ordered"])
+def test_an_artifact_of_a_packed_checkpoint_takes_an_adapter(case, tmp_path):
+    packed, plain = checkpoints(case)
+    write_adapter(tmp_path / "adapter", plain, ["q_proj", "v_proj", "o_proj"])
+    options = {"dtype": "float32", "max_adapters": 1, "max_step_tokens": 16, "max_sequences": 1, "kv_memory": "1MiB"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    main(["compile", str(packed), "-o", str(tmp_path / "artifact"), *flags])
+    results = []
+    for model in (
+        tomlm.load(tmp_path / "artifact"),
+        tomlm.load(tmp_path / "artifact", relower=True),
+        tomlm.load(plain, **options),
+    ):
+        with model:
+            (completion,) = model.generate(
+                [[1, 5, 9, 7]], max_new_tokens=0, logprobs=True, adapter=tmp_path / "adapter"
+            )
+        results.append(completion.prompt_logprobs)
+    np.testing.assert_allclose(results[:2], [results[2]] * 2, atol=1e-4)
 
 
 @pytest.mark.reference

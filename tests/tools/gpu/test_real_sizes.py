@@ -103,6 +103,21 @@ def test_a_layer_of_qwen3_8b_in_int4_takes_at_most_sixteen_launches(target):
 
 
 @pytest.mark.full
+def test_qwen3_32b_in_awq_fits_an_rtx_4090_and_no_weight_is_unpacked():
+    sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_attention_heads": 64}
+    changes = sizes | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}}
+    whole, short = (real_model("qwen3-8b", layers, "rtx4090", changes) for layers in (64, 2))
+    # 31.2 billion weights of 4.19 bits, and two tables in bfloat16.
+    assert whole.manifest.weight_bytes == pytest.approx(31.2e9 * 4.1875 / 8 + 2 * 151936 * 5120 * 2, rel=0.001)
+    pool = pool_on("rtx4090", whole.manifest)
+    assert sizing.capacity(whole.manifest, pool, 2048) >= 1
+    for phase, tokens in (("decode", 1), ("prefill", pool.max_step_tokens)):
+        report, hlo = step(short, phase, tokens, "rtx4090")
+        assert not weight_copies(short, hlo)
+        assert report.scratch_bytes <= memory.scratch_bytes(whole.manifest, report.tokens)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("target", TRITON_CARDS)
 def test_gpt_oss_unpacks_no_expert_on_any_card(target):
     model = real_model("gpt-oss-20b", 2, target)

@@ -18,7 +18,8 @@ struct Reader {
   // Multiplies one row by `count` panels that are `stride` bytes apart.
   void (*multiply_row)(const AffineLayout&, const uint8_t* panels, int64_t stride, int count,
                        const typename Product::Input* x, Floats (*sums)[1][kParts]);
-  // Writes a panel's `kParts` vectors for each unit, with the units `kVectors` apart.
+  // Writes a panel's `kParts` vectors for each unit, with the units `kVectors` apart. Meanwhile the first half of
+  // the next panel is fetched, so that memory is busy both while weights are unpacked and while they are multiplied.
   void (*unpack)(const AffineLayout&, const uint8_t* panel, typename Product::Weights* to);
 };
 
@@ -30,15 +31,16 @@ template <class Product, class Format, int kHalves>
 void MultiplyRow(const AffineLayout& shared, const uint8_t* panels, int64_t stride, int count,
                  const typename Product::Input* x, Floats (*sums)[1][kParts]) {
   const AffineLayout layout = shared;  // A copy, which the compiler knows that no store changes.
-  constexpr int64_t kAhead = kPrefetchBytes / kStreams;
+  // The streams take turns by block, so each fetches for its next turn.
+  const int64_t ahead = std::clamp(layout.block_bytes, kPrefetchBytes / kStreams, kPrefetchBytes);
   for (int64_t block = 0; block < layout.blocks; ++block, panels += layout.block_bytes, x += layout.units) {
     for (int panel = 0; panel < count; ++panel) {
       const uint8_t* start = panels + panel * stride;
-      Prefetch(start + kAhead, layout.first_unit);
+      Prefetch(start + ahead, layout.first_unit);
       Floats own[1][kParts];
       std::copy_n(sums[panel][0], kParts, own[0]);
       layout.ForEachUnit<kHalves>(start, [&](int64_t unit, const uint8_t* codes, const auto& groups) INLINE_LAMBDA {
-        Prefetch(codes + kAhead, Format::kBits * kLine);
+        Prefetch(codes + ahead, Format::kBits * kLine);
         typename Product::Weights weights[kParts];
         UNROLL for (int part = 0; part < kParts; ++part) {
           Product::template Unpack<Format>(codes + part * sizeof(Words), layout.table, groups[part], weights[part]);
@@ -53,9 +55,12 @@ void MultiplyRow(const AffineLayout& shared, const uint8_t* panels, int64_t stri
 template <class Product, class Format, int kHalves>
 void UnpackPanel(const AffineLayout& shared, const uint8_t* panel, typename Product::Weights* to) {
   const AffineLayout layout = shared;
+  const uint8_t* ahead = panel + layout.panel_bytes;
+  const int64_t pace = layout.block_bytes / (2 * layout.units);
   for (int64_t block = 0; block < layout.blocks; ++block, panel += layout.block_bytes) {
     layout.ForEachUnit<kHalves>(panel, [&](int64_t, const uint8_t* codes, const auto& groups) INLINE_LAMBDA {
-      Prefetch(codes + kPrefetchBytes, Format::kBits * kLine);
+      Prefetch(ahead, pace);
+      ahead += pace;
       for (int part = 0; part < kParts; ++part) {
         Product::template Unpack<Format>(codes + part * sizeof(Words), layout.table, groups[part], to[part]);
       }
@@ -105,14 +110,14 @@ void MultiplyBand(const AffineLayout& layout, Reader<Product> reader, const Band
   }
   static thread_local Scratch<typename Product::Weights> unpacking;
   auto* const weights = unpacking.Reserve(units * kVectors);
-  const int64_t tiles = CeilDiv(band.rows, kRowsAtOnce), pace = CeilDiv(layout.panel_bytes, tiles * units);
+  const int64_t tiles = CeilDiv(band.rows, kRowsAtOnce), pace = CeilDiv(layout.panel_bytes, 2 * tiles * units);
   for (int panel = 0; panel < count; panel += kPanelsAtOnce, panels += kPanelsAtOnce * stride) {
     // A tile that lacks a panel multiplies what was there before, and that result is dropped.
     const int real = std::min(kPanelsAtOnce, count - panel);
     for (int i = 0; i < real; ++i) reader.unpack(layout, panels + i * stride, weights + i * kParts);
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
       const int64_t height = CeilDiv(band.rows - row, tiles - tile);
-      const uint8_t* ahead = panels + layout.panel_bytes + tile * units * pace;
+      const uint8_t* ahead = panels + layout.panel_bytes * 3 / 2 + tile * units * pace;
       Floats sums[kRowsAtOnce][kVectors];
       WithConstant<kRowsAtOnce>(height, [&](auto rows) {
         MultiplyTile<Product, rows>(x + row * units, weights, units, ahead, stride, pace, sums);
@@ -125,8 +130,8 @@ void MultiplyBand(const AffineLayout& layout, Reader<Product> reader, const Band
 }
 
 template <class Product>
-NOINLINE void Run(const AffineLayout& layout, Reader<Product> reader, const float* x, int64_t rows, const int32_t* sizes,
-                  float* out) {
+NOINLINE void Run(const AffineLayout& layout, Reader<Product> reader, const float* x, int64_t rows,
+                  const int32_t* sizes, float* out) {
   using Input = typename Product::Input;
   const int64_t units = layout.blocks * layout.units;
   const std::vector<Band> bands = CutIntoBands(sizes, layout.experts, rows, units * sizeof(Input));
@@ -181,7 +186,8 @@ void Linear(const AffineMatrix& matrix, const float* x, int64_t rows, const int3
   WithForm(matrix, [&](auto format, auto halves) {
     using Format = decltype(format);
 #ifdef __AVX2__
-    if (!exact) return Run(layout, kReader<AffineIntegers<StepsFor<Format>, halves>, Format, halves>, x, rows, sizes, out);
+    using Integers = AffineIntegers<StepsFor<Format>, halves>;
+    if (!exact) return Run(layout, kReader<Integers, Format, halves>, x, rows, sizes, out);
 #endif
     Run(layout, kReader<AffineFloats, Format, halves>, x, rows, sizes, out);
   });

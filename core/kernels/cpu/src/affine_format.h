@@ -91,7 +91,7 @@ struct Group {
 struct AffineLayout : AffineMatrix {
   int64_t panels, blocks, units;  // In one expert, one panel and one block.
   int64_t units_per_group;
-  int64_t factor_bytes, scale_bytes;         // Of a panel's 16 numbers.
+  int64_t factor_bytes, scale_bytes;             // Of a panel's 16 numbers.
   int64_t first_group, group_bytes, first_unit;  // Within a block.
   int64_t block_bytes, panel_bytes;
 

@@ -25,7 +25,8 @@ struct AffineFloats {
       const Words values = Format::Step(unit, step, table);
       const Group& group = groups[step * kHalves / kUnitSteps];
       UNROLL for (int byte = 0; byte < 4; ++byte) {
-        to.values[InputOf(step, byte)] = (ToFloats(Ints(values >> 8 * byte & 255)) - group.zero) * group.scale + group.offset;
+        const Floats value = ToFloats(Ints(values >> 8 * byte & 255));
+        to.values[InputOf(step, byte)] = (value - group.zero) * group.scale + group.offset;
       }
     }
   }

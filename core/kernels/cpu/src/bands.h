@@ -29,6 +29,8 @@ inline std::vector<Band> CutIntoBands(const int32_t* sizes, int64_t experts, int
   return bands;
 }
 
-inline int64_t RowsIn(const std::vector<Band>& bands) { return bands.empty() ? 0 : bands.back().first + bands.back().rows; }
+inline int64_t RowsIn(const std::vector<Band>& bands) {
+  return bands.empty() ? 0 : bands.back().first + bands.back().rows;
+}
 
 }  // namespace tomlm

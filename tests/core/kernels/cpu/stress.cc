@@ -43,11 +43,11 @@ struct Stress {
     if (matrix.encoding <= Encoding::kBfloat16) matrix.group = matrix.inputs;
     if (matrix.encoding == Encoding::kFp8) matrix.group = Between(1, 40);
     Multiply(matrix);
-    const int64_t bits = Between(2, 8), group = std::max<int64_t>(32 * Between(0, 3), 16);
+    const int64_t bits = Between(2, 8), group = std::max<int64_t>(32 * Between(0, 3), 16), block = 2 * group;
     const Number scales = Number(Between(1, 5)), offsets = Between(0, 1) ? scales : Number(6 * Between(0, 1));
     const uint8_t table[16] = {0, 255, 7};
-    Multiply(AffineMatrix{nullptr, matrix.experts, matrix.outputs, matrix.inputs, bits, group, 2 * group * Between(1, 2),
-                          1, scales, offsets, Number(Between(0, 3)), bits == 4 && Between(0, 1) ? table : nullptr});
+    Multiply(AffineMatrix{nullptr, matrix.experts, matrix.outputs, matrix.inputs, bits, group, block, 1, scales,
+                          offsets, Number(Between(0, 3)), bits == 4 && Between(0, 1) ? table : nullptr});
   }
 
   template <class Weights>
