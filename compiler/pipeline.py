@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tomlm.compiler.layers.network import Network, layer_prefix
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
@@ -27,10 +27,11 @@ from tomlm.compiler.spec.reader import shipped_specs
 from tomlm.compiler.spec.tower import tower_named
 from tomlm.compiler.stored_plan import read_plan, read_tower_plan
 from tomlm.compiler.tower import compile_tower
+from tomlm.compiler.weights.adapter_sites import adapter_sites
 from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
 from tomlm.compiler.weights.sources import already_converted, at_random, from_store, unpacked
 from tomlm.core.contract.compiled import CompiledSpec, WeightReader
-from tomlm.core.contract.manifest import AdapterSite, Identity, Manifest, Rows
+from tomlm.core.contract.manifest import Identity, Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.published import Packing
 from tomlm.core.formats.stores import Header, Store
@@ -82,7 +83,7 @@ def compile_model(
 
     identity = Identity(spec=bound.scope.spec.digest, weights=fingerprint, tokenizer=source.tokenizer_identity())
     stop_ids = tuple(each for each in source.stop_ids(bound.scope.config) if 0 <= each < bound.plan.model.vocab)
-    provenance = Provenance(identity, stop_ids, _adapter_sites(bound, network))
+    provenance = Provenance(identity, stop_ids, adapter_sites(bound, network))
     has_tower = bound.plan.pooler is None and tower_named(bound.scope.spec, source.config) is not None
     ports = dataclasses.replace(extra_ports or ExtraPorts(), images=has_tower)
     compiled = lower(network, sources, provenance, options, ports)
@@ -177,19 +178,3 @@ def _likely_dtype(configs: list[dict[str, Any]], packing: Packing) -> str:
             return str(stated)
     # Whoever packs a model's matrices to save space does not leave the rest in float32.
     return "bfloat16" if packing.schemes else "float32"
-
-
-def _adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
-    """A site for each part of each linear map in a layer, other than the experts' maps."""
-    requests = network.weight_uses()
-    matcher, sites = Matcher(bound, requests), {}
-    for request in requests:
-        if request.layer is None or request.slot.kind != "linear" or request.slot.experts:
-            continue
-        for part in request.slot.parts:
-            candidates = list(matcher.candidates(request.layer, part))
-            rows = candidates[0].rows if candidates else Rows(groups=1, stride=part.size, start=0, size=part.size)
-            modules = tuple(module for each in candidates if each.rows == rows for module in each.modules)
-            site = AdapterSite(modules=modules, rows=rows, inputs=request.slot.inputs)
-            sites[layer_prefix(request.layer) + part.role] = site
-    return sites

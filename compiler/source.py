@@ -8,7 +8,6 @@ from typing import Any
 
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import WeightMap
-from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import MAX_CONFIG_BYTES, foreign_tokenizer, member, read_file, read_json
 from tomlm.core.formats.gguf.names import is_gguf
@@ -58,8 +57,7 @@ class Source:
         """The bound spec, with the weight map that these tensors are named by."""
         if self.weight_map is None:
             return bound
-        spec = dataclasses.replace(bound.scope.spec, weights=self.weight_map)
-        return dataclasses.replace(bound, scope=Scope(spec, self.config))
+        return dataclasses.replace(bound, scope=bound.scope.with_weight_map(self.weight_map))
 
     def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
         """Every `eos_token_id` that any of the checkpoint's configs lists."""

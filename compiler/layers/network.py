@@ -147,7 +147,7 @@ class Network:
         tokens, images = inputs["tokens"], ImageRows.among(inputs)
         if images is not None and self.plan.model.placeholder_id is not None:
             tokens = jnp.where(images.is_placeholder, self.plan.model.placeholder_id, tokens)
-        step = StepContext(self.devices, batch, adapter_slots=adapter_slots, tokens=tokens)
+        step = StepContext(self.devices, batch, adapters=adapters, adapter_slots=adapter_slots, tokens=tokens)
         positions = inputs.get("grid_positions", batch.positions)
         rotations = {
             (rope, width): shared_rotation(rope, width, positions, inputs["total_lengths"][batch.owners], step)

@@ -90,6 +90,7 @@ def lower(
         adapter_sites=provenance.adapter_sites,
         adapter_slots=options.max_adapters,
         adapter_rank=options.adapter_rank,
+        adapter_experts=options.adapter_experts,
         kernels=KernelChoice.of(kernels),
         attention_kernels={
             phase: tuple(dict.fromkeys(kernels.explain_attention(shape, phase == "decode") for shape in shapes))

@@ -223,7 +223,7 @@ class Engine:
         """The image tower, once it is loaded."""
         return self._loop.runner.tower
 
-    def follow(self, leader: Connection, with_adapter_slots: Callable[[int, int], CompiledSpec]) -> None:
+    def follow(self, leader: Connection, with_adapter_slots: Callable[[int, int, bool], CompiledSpec]) -> None:
         """Run the steps that the first of several hosts schedules, until it has no more."""
         hosts.follow(leader, self._loop.runner, lambda *slots: _within(self._pool, with_adapter_slots(*slots)))
 

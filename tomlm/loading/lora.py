@@ -33,6 +33,7 @@ Places = dict[str, dict[str, tuple[AdapterSite, Rows]]]
 _Rank = Annotated[int, Field(ge=1, le=MAX_RANK)]
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _ONE_EXPERT = re.compile(r"(.+)\.(\d{1,9})\.(\w+)")
+_ONE_PIECE = re.compile(r"(.+)\.\d{1,3}")
 _OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|projector|connector")
 """Words in the names of the modules that a multimodal model has besides its decoder."""
 _DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -110,11 +111,18 @@ def read_adapter(folder: Path, manifest: Manifest) -> Adapter:
                 f"{folder} has rank {rank}, and this model's slots hold rank {manifest.adapter_rank}. "
                 f"Load the model with adapter_rank={adapter_rank(folder)}."
             )
-        pairs = _by_expert(f"{folder}: '{saved_as}'", (down, up), rank, expert, list(places[module].values()))
+        sites, is_piece = list(places[module].values()), module.endswith("{index}")
+        if is_piece:
+            up = _among_pieces(up, int(saved_as.rpartition(".")[2]), sites[0][0].outputs)
+        pairs = _by_expert(f"{folder}: '{saved_as}'", (down, up), rank, expert, sites)
         for name, (_, rows) in places[module].items():
-            if not found[name].keys().isdisjoint(pairs):
+            scaled = {index: (each[0], each[1][rows.indices()] * scale) for index, each in pairs.items()}
+            if is_piece and found[name]:  # The pieces' updates add up to one whose rank is the sum of theirs.
+                downs, ups = zip(found[name][0], scaled[0], strict=True)
+                scaled = {0: (np.vstack(downs), np.hstack(ups))}
+            elif not found[name].keys().isdisjoint(pairs):
                 raise TomlmError(f"{folder} adapts the same weights twice, once as '{saved_as}'. Keep one of the two.")
-            found[name] |= {index: (each[0], each[1][rows.indices()] * scale) for index, each in pairs.items()}
+            found[name] |= scaled
     if not found:
         raise TomlmError(f"{folder} adapts only '{unapplied[0]}' and its like, which read no text. {_MERGE}")
 
@@ -131,17 +139,27 @@ def _find_module(saved_as: str, down: tuple[int, ...], places: Places) -> tuple[
         return saved_as, None
     if (one := _ONE_EXPERT.fullmatch(saved_as)) and (module := f"{one[1]}.{{expert}}.{one[3]}") in places:
         return module, int(one[2])
+    if (piece := _ONE_PIECE.fullmatch(saved_as)) and (module := f"{piece[1]}.{{index}}") in places:
+        return module, None
     # The factors of a stack of experts are saved under the module that holds it, so only their shape tells which.
     holder = saved_as.replace(".base_layer", "")
     stacks = [
         module
         for module, sites in places.items()
         if module.rpartition(".")[0] == holder
-        and all(site.experts and site.inputs // site.experts == down[-1] for site, _ in sites.values())
+        and all(site.experts and site.inputs // site.experts in down[-1:] for site, _ in sites.values())
     ]
     if len(stacks) > 1:  # PEFT wraps the map up first, and so innermost.
         stacks = stacks[:1] if saved_as != holder else stacks[-1:]
     return stacks[0] if stacks else saved_as, None
+
+
+def _among_pieces(up: np.ndarray, index: int, outputs: int) -> np.ndarray:
+    """The up factor of one of several modules that make up a map, with zeros for the rows of the others."""
+    before = index * len(up)
+    if up.ndim != 2 or before + len(up) > outputs:
+        return up  # Its shape is then refused.
+    return np.pad(up, ((before, outputs - before - len(up)), (0, 0)))
 
 
 def _by_expert(
