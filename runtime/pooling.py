@@ -185,7 +185,10 @@ class PoolingEngine:
         if bucket not in self._programs:
             stage = f"Preparing a step of {bucket.tokens} tokens"
             self._progress(stage, 0, 1)
-            self._programs[bucket] = self._placement.compile(lower_pool(self._compiled, bucket, self._placement))
+            # An encoder's layers are narrow, so XLA's own loops take a large share of a step.
+            options = {"xla_cpu_prefer_vector_width": 512} if self._placement.is_cpu else {}
+            lowered = lower_pool(self._compiled, bucket, self._placement)
+            self._programs[bucket] = self._placement.compile(lowered, options)
             self._progress(stage, 1, 1)
         return self._programs[bucket]
 

@@ -20,7 +20,7 @@ UNARY: dict[str, Callable[..., Any]] = {
     "exp": jnp.exp,
     "expm1": jnp.expm1,
     "floor": jnp.floor,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # jax.nn.gelu uses erfc, which is much slower.
     "gelu_tanh": _gelu_tanh,
     "log": jnp.log,
     "log1p": jnp.log1p,

@@ -68,7 +68,7 @@ class Layer(nnx.Module):
             added = self.sum_norm(sum(others, first), step) if others else first
             x = added if self.plan.layer.body else residual + added
             for name in block:
-                x = self.branches[name].add_norm(x, step)
+                x = self.branches[name].add_norm.once(x, step)
             streams.append(x)
         if self.gain is not None:
             streams[-1] *= self.gain.get_value()[0]

@@ -46,3 +46,14 @@ class NormModule(nnx.Module):
             bias = self.bias.get_value()[None]
             y = y.reshape(-1, bias.size) + bias
         return y.reshape(x.shape)
+
+    def once(self, x: Float[Array, "tokens *width"], step: StepContext) -> Float[Array, "tokens *width"]:
+        """The same, for a norm whose result is the residual stream, which every later layer reads.
+
+        XLA:CPU would work it out again inside each later norm, at a cost that grows with the square of the depth.
+        Only a branch stops it.
+        """
+        if self.plan is None or step.batch.decoding or not step.devices.profile.is_host:
+            return self(x, step)
+        normed: Array = jax.lax.cond(step.batch.live > 0, lambda: self(x, step), lambda: x.astype(jnp.float32))
+        return normed
