@@ -22,6 +22,7 @@ from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.model import KINDS
 from tomlm.compiler.spec.reader import read_spec, shipped_parts, shipped_specs
 from tomlm.compiler.spec.tables import settings_tables, weight_roles
+from tomlm.compiler.spec.tower import tower_named
 
 DOCS = Path(__file__).parent
 GOLDENS = DOCS.parent / "tests" / "goldens"
@@ -151,7 +152,8 @@ def models() -> Iterator[str]:
     for name, path in shipped_specs().items():
         spec, link = read_spec(path), f"[{name}](../model_specs/{path.name})"
         if spec.wraps:
-            wrappers.append([link, code(spec.model_types), spec.extends])
+            with_tower = [each for each in spec.model_types if tower_named(spec, {"model_type": each})]
+            wrappers.append([link, code(spec.model_types), spec.extends, code(with_tower)])
             continue
         if not any(GOLDENS.glob(f"{name}.*json")):
             encoders.append([link, code(spec.model_types), spec.extends or "", count_lines(path)])
@@ -174,8 +176,8 @@ def models() -> Iterator[str]:
     yield table(["Spec", "`model_type`", "Extends", "Own lines"], encoders)
     if wrappers:
         yield "## Multimodal wrappers"
-        yield "Only their text path runs. The other towers' weights are ignored."
-        yield table(["Spec", "`model_type`", "Decoder"], wrappers)
+        yield "Those with a tower take [images](images.md). Of the others, only the text path runs."
+        yield table(["Spec", "`model_type`", "Decoder", "Takes images"], wrappers)
 
 
 PAGES = {"spec-reference.md": spec_reference, "models.md": models}

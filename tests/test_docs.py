@@ -31,6 +31,7 @@ NOT_RUN = {
     r"^tomlm serve|127\.0\.0\.1:8000": "it starts a server that never ends, or needs one",
     r"--target|--tp": "it needs CUDA or several devices",
     r"Qwen/|openai-community/|360M|MiniLM": "it needs another model",
+    r"photo\.jpg": "it needs a picture and a model with a tower; tests/images runs the same calls",
     r"gpt-oss-120b": "it needs a very large model",
     r"as_function": "the real model's gradient takes minutes; tests/loading runs the example that trains",
     r"\bMODEL\b|my_model|adapters/|tomlm\.load\(param": "it stands for files of the reader's",

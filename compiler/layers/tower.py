@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from tomlm.compiler.layers.branch import Carry
 from tomlm.compiler.layers.equations.module import GraphModule
@@ -72,7 +72,7 @@ class TowerNetwork:
         features += [rows_of(tap, f"taps.{layer}.", [layer + 1]) for layer, tap in self.taps.items()]
         return whole.as_operand(jnp.stack(features, axis=1))
 
-    def _normalized(self, pixels: Int[Array, "patches 3 side side"]) -> Float[Array, "patches 3 side side"]:
+    def _normalized(self, pixels: UInt8[Array, "patches 3 side side"]) -> Float[Array, "patches 3 side side"]:
         image = self.plan.image
         mean, std = (np.array(each, np.float32).reshape(1, 3, 1, 1) for each in (image.mean, image.std))
         return (pixels.astype(jnp.float32) * image.scale - mean) / std

@@ -30,6 +30,7 @@ WRAPPERS_HEADER = """\
 """
 # What the wrappers have gained for their towers. None of it changes what they compute from text.
 FOR_IMAGES = {("position", "axes"), ("attention", "mask"), ("model", "image_layers"), ("model", "placeholder_id")}
+INERT_FOR_IMAGES = {"perceiver_config", "pixel_shuffle_factor", "qk_layer_norms", "use_resampler"}
 # Pieces of released expressions, and what stands for them now. A test evaluates each both ways.
 REWORDED = {
     "['sliding_attention'] * (sliding_window_pattern - 1) + ['full_attention']": (
@@ -101,6 +102,7 @@ def meaning(spec, *, reword=False):
         return "=" + ast.unparse(Reword().visit(tree) if reword else tree)
 
     if spec.towers:
+        spec = dataclasses.replace(spec, inert=tuple(set(spec.inert) - INERT_FOR_IMAGES))
         spec = dataclasses.replace(spec, settings={k: v for k, v in spec.settings.items() if k not in FOR_IMAGES})
     fields = ("model_types", "wraps", "config", "lets", "refusals", "settings", "rules", "weights")
     return {name: plain(getattr(spec, name)) for name in fields} | {"inert": set(spec.inert)}

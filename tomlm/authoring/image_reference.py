@@ -67,7 +67,7 @@ def model_inputs(processor: Any, chat: Sequence[Message]) -> dict[str, Any]:
         chat, chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
     )
     pictures = [part["image"] for message in chat for part in message["content"] if part["type"] == "image"]
-    return dict(processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"))
+    return dict(processor(text=[text], images=[pictures], add_special_tokens=False, padding=False, return_tensors="pt"))
 
 
 def logits_given(model: Any, inputs: Mapping[str, Any]) -> Logits:

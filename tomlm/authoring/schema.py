@@ -38,6 +38,12 @@ def spec_schema() -> Schema:
         ),
         "model_types": (_TEXTS, "The values of config.json's model_type that this spec serves."),
         "wraps": (_TEXT, "The key of config.json that holds the decoder's config."),
+        "tower": (
+            {"anyOf": [_TEXT, {"type": "object", "additionalProperties": _TEXT}]},
+            "The image tower's name or relative path, or one for each model_type.",
+        ),
+        "processor": ({"type": "object"}, "In a tower, the keys read from the processor's files, with their defaults."),
+        "image": ({"type": "object"}, "In a tower, how a picture becomes patches, and patches become rows."),
         "inert": (_TEXTS, "Patterns of config keys that do not change the output."),
         "config": (
             {"type": "object", "additionalProperties": {"anyOf": [config_key, {"not": {"type": "object"}}]}},
