@@ -31,22 +31,22 @@ class InputSource:
     """Whether the input goes up by one with each token, so that the device must advance it during a burst."""
 
 
-def _positions(chunk: Chunk) -> Iterable[int]:
+def _positions(chunk: Chunk) -> Iterable[Any]:
     images = chunk.item.images
     return images.positions(chunk.start, chunk.stop)[:, 0] if images else range(chunk.start, chunk.stop)
 
 
-def _grid_positions(chunk: Chunk) -> Iterable[Sequence[int]]:
+def _grid_positions(chunk: Chunk) -> Iterable[Any]:
     images = chunk.item.images
     return images.positions(chunk.start, chunk.stop) if images else [(slot,) * 3 for slot in _positions(chunk)]
 
 
-def _last_visible(chunk: Chunk) -> Iterable[int]:
+def _last_visible(chunk: Chunk) -> Iterable[Any]:
     images = chunk.item.images
     return images.last_visible(chunk.start, chunk.stop) if images else range(chunk.start, chunk.stop)
 
 
-def _is_placeholder(chunk: Chunk) -> Iterable[int]:
+def _is_placeholder(chunk: Chunk) -> Iterable[Any]:
     images = chunk.item.images
     return images.is_placeholder(chunk.start, chunk.stop) if images else [0] * len(chunk.tokens)
 
