@@ -122,6 +122,8 @@ def _assemble(store: Store, parts: list[StoredPart], slot: Slot, keep_packed: bo
     @functools.lru_cache(maxsize=1)  # The parts of a fused tensor follow each other, so it is read once.
     def read(stored: tuple[Stored, ...], shape: tuple[int, ...], transposed: bool) -> list[Tensor]:
         tensors = [each.read(store) for each in stored]
+        if slot.kind == "int64":
+            tensors = [unpacked(each).astype("<i8").view("<u4") for each in tensors]
         if not keep_packed:
             tensors = [_with_shape(unpacked(each), shape, transposed) for each in tensors]
         if len(shape) < len(slot.shape):  # Each expert has a tensor of its own.
@@ -182,6 +184,8 @@ def at_random(request: WeightRequest, encoding: Encoding = "plain", group: int =
         deviation = slot.inputs**-0.5 if slot.inputs else 0.1
         if encoding != "plain":
             return Matrix.random(random, shape, encoding, group, deviation)
+        if slot.kind == "int64":
+            return random.integers(2**32, size=shape, dtype=np.uint32)
         values = random.random(shape, np.float32)
         values -= 0.5
         values *= math.sqrt(12) * deviation  # A uniform draw of width 1 has the variance 1/12.

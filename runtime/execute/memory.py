@@ -44,7 +44,7 @@ def size_pools(models: Sequence[Manifest], kv_memory: int | None = None, free: i
 
     step_tokens = _affordable_step_tokens(target, min(int(left * ACTIVATIONS_SHARE), left - (kv_memory or 0)))
     budget = target.profile.cache_budget(left - scratch_bytes(target, step_tokens)) if kv_memory is None else kv_memory
-    needs = [model.cache_bytes_for(target.max_context) for model in models]
+    needs = [max(model.cache_bytes_for(target.max_context), 1) for model in models]  # A model may have no cache.
     return [
         dataclasses.replace(size_pool(model, budget * need // sum(needs)), max_step_tokens=step_tokens)
         for model, need in zip(models, needs, strict=True)

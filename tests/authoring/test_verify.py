@@ -70,6 +70,22 @@ def test_verify_names_the_first_sublayer_that_diverges(spec_command, name, mista
 
 
 @reference
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "mistake", "equation"),
+    [
+        ("mamba", 'block.mamba.dt = "sigmoid(linear(low, c, bias=true))"', "mamba.dt, from position 0"),
+        ("diffllama", 'block.diff.a = "attend(q, k, v, d, window=9)"', "diff.a, from position 9"),
+        ("gemma3n_text", 'block.body.mid = "h + attention(input) + laurel"', "body.mid, from position 0"),
+    ],
+)
+def test_verify_names_the_first_equation_that_diverges(spec_command, name, mistake, equation):
+    Path("wrong.toml").write_text(f'extends = "{name}"\n{mistake}\n')
+    ended = spec_command("verify", tiny_checkpoint(name), "--spec", "wrong.toml")
+    assert f"First equation that diverges: {equation} on." in ended.out
+
+
+@reference
 def test_a_window_that_the_prompt_cannot_reach_is_lowered_on_both_sides(spec_command):
     checkpoint = tiny_checkpoint("mistral", sliding_window=4096)
     assert spec_command("verify", checkpoint).status == 0

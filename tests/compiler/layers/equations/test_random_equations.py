@@ -18,7 +18,7 @@ layer.body = "body"
 position = {{ scheme = "rope", pairing = "{pairing}" }}
 kv.layout = "{layout}"
 moe = {{ experts = 4, active = 2, width = 16 }}
-axes = {{ s = 2, g = 2, h = 4, h2 = 4, d = 8, e = 4, two = 2, lag = 3, hd = 32, dd = 16, split = {split} }}
+axes = {{ s = 2, g = 2, h = 4, h2 = 4, d = 8, dv = 8, e = 4, two = 2, lag = 3, hd = 32, dd = 16, split = {split} }}
 block.enter = {{ out = "x * weight('streams', s)", next.sum = "lookup('table', token, h, d)" }}
 block.leave = {{ out = "norm(mean(x, s) + linear(carry.sum, hidden))" }}
 block.last = {{ out = "x * weight('gain', vocab)" }}
@@ -41,8 +41,8 @@ STEPS = [
     "attend(rope(p, d), rope(q, d), p, d, window={window})",
     "attend(p, slice(q, h, g), slice(p, h, g, step=2), d, cap=2, sinks=weight('sinks', h))",
     "attend(join(p, q, dd, over=d), join(take(q, h, 0), take(p, h, 1), dd, over=d), take(q, h, 0), dd)",
-    "recur(p, q / 3, p, d, log_decay=logsigmoid(sum(q, d)))",
-    "recur(p, q / 4, q, d, log_decay=-0.1, strength=sigmoid(sum(p, d)))",
+    "regroup(recur(p, q / 3, regroup(p, d, dv), d, log_decay=logsigmoid(sum(q, d))), dv, d)",
+    "regroup(recur(p, q / 4, regroup(q, d, dv), d, log_decay=-q ** 2, strength=sigmoid(sum(p, d))), dv, d)",
     "looped(p, q)",
 ]
 LOOPED = """
