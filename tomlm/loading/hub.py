@@ -229,8 +229,9 @@ def _weight_files(repo: str, folder: Path) -> list[str]:
     listed = _listed_files(repo, folder)
     names = weight_files(folder, lambda name: name in listed or (folder / name).exists())
     others = [name for name in listed if name.endswith(".safetensors") and "/" not in name]
-    # Some quantisers give their one file a name of its own.
-    return others if names == [SINGLE] and len(others) == 1 else names
+    # Some quantisers give their one file a name of its own. A consolidated one has its tensors under other names.
+    is_renamed = names == [SINGLE] and len(others) == 1 and not others[0].startswith("consolidated")
+    return others if is_renamed else names
 
 
 def _has_files(repo: str, folder: Path, weights: bool) -> bool:
