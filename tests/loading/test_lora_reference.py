@@ -12,6 +12,7 @@ from tomlm.compiler.spec.reader import shipped_specs
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
 
 PROMPT = [*b"Adapters change what comes next."]
+REFUSED = {"gemma3n_text": r".*altup_unembed_projections.*"}  # A map with `per` takes no adapter.
 
 
 def save_with_peft(base, folder, **config):
@@ -65,7 +66,7 @@ def test_logprobs_equal_pefts(tmp_path, name, config):
 def test_all_linear_on_every_spec_that_peft_can_adapt(tmp_path, name):
     base = tiny_checkpoint(name)
     try:
-        expected, plain = save_with_peft(base, tmp_path, target_modules="all-linear")
+        expected, plain = save_with_peft(base, tmp_path, target_modules="all-linear", exclude_modules=REFUSED.get(name))
     except (tomlm.TomlmError, ValueError, AttributeError) as error:  # transformers or PEFT cannot run it.
         pytest.skip(str(error))
     assert np.abs(expected - plain).max() > 0.05
