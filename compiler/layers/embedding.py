@@ -51,9 +51,9 @@ class ImageRows:
 class VocabTable(nnx.Module):
     """A matrix with a row for each id. Devices share the rows out if they divide evenly."""
 
-    def __init__(self, role: str, vocab: int, width: int, devices: Devices):
+    def __init__(self, role: str, vocab: int, width: int, devices: Devices, pieces: int = 1):
         is_sharded = devices.tp > 1 and vocab % devices.tp == 0
-        self.part = Part(role, vocab, units=vocab if is_sharded else 0)
+        self.part = Part(role, vocab, units=vocab if is_sharded else 0, pieces=pieces)
         self.matrix = Weight(Slot("table", (self.part,), width))
 
     def embed(self, ids: Int[Array, " tokens"], devices: Devices) -> Float[Array, "tokens width"]:

@@ -55,6 +55,7 @@ class TableRows(Operation):
 
     role: str
     rows: Size
+    pieces: Size = 1
     columns: Axes
     exact: bool
 
@@ -64,8 +65,8 @@ class TableRows(Operation):
 
     def weights(self, site: OperationSite) -> Weight | VocabTable:
         if self.exact:
-            return Weight(Slot("array", (Part(self.role, self.rows),), size_of(self.columns)))
-        return VocabTable(self.role, self.rows, size_of(self.columns), site.devices)
+            return Weight(Slot("array", (Part(self.role, self.rows, pieces=self.pieces),), size_of(self.columns)))
+        return VocabTable(self.role, self.rows, size_of(self.columns), site.devices, self.pieces)
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         ids = run.site.sharding.recut(operands[0], None)
@@ -75,10 +76,14 @@ class TableRows(Operation):
 
 
 @builtin("lookup")
-def _lookup(call: Call, role: str, ids: Term, *axes: Axes, rows: Size | None = None, exact: bool = False) -> Term:
+def _lookup(
+    call: Call, role: str, ids: Term, *axes: Axes, rows: Size | None = None, pieces: Size = 1, exact: bool = False
+) -> Term:
     columns = tuple(axis for group in axes for axis in group)
     if rows is None and "vocab" not in call.definitions.axes:
         raise ExpressionError("lookup needs rows=..., the number of rows in its table.")
     rows = rows or call.definitions.value(call.definitions.axes["vocab"].value)
-    operation = TableRows(role=call.role(role), rows=rows, columns=columns, exact=exact)
+    if rows % pieces:
+        raise ExpressionError(f"lookup cannot share {rows:,} rows evenly among {pieces} pieces. Check both numbers.")
+    operation = TableRows(role=call.role(role), rows=rows, pieces=pieces, columns=columns, exact=exact)
     return call.emit(operation, ids, axes=(*ids.axes, *columns))

@@ -1,6 +1,8 @@
 """What binding makes of a block: its faults, its limits, and the weights that it asks for."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.compiler.layers.equations.blocks import bind_layers, write_spec
 from tomlm import TomlmError
@@ -115,6 +117,24 @@ def test_stored_names_follow_calls_and_equal_ones_are_one_weight(tmp_path):
     manifest = compile_model(spec, CompileOptions(random_weights=True)).manifest
     assert [name for name in manifest.weights if name.startswith("layers.1.")] == ["layers.1.ffn.mlp.down.matrix"]
     assert manifest.adapter_sites["layers.1.ffn.up"].modules == ("layers.0.first.in",)
+
+
+def test_a_table_in_pieces_and_64_bit_numbers_are_read_whole(tmp_path):
+    equation = "lookup('table', hash('factors', broadcast(token, a), a, 6), hidden, rows=6, pieces=2, exact=true)"
+    text = f"""
+layer.blocks = ["f"]
+block.f = {{ pre_norm = false, out = "{equation}" }}
+weights = {{ embedding = "embedding", head = "embedding", final_norm = "gain", f.table = "shard_{{index}}" }}
+"""
+    table, factors = np.arange(96, dtype=np.float32).reshape(6, 16), np.array([2**62 + 1, -3])
+    others = {"embedding": np.ones((64, 16), np.float32), "gain": np.ones(16, np.float32)}
+    save_file(
+        {"shard_0": table[:3], "shard_1": table[3:], "factors": factors, **others}, tmp_path / "model.safetensors"
+    )
+    (tmp_path / "config.json").write_text("{}")
+    compiled = compile_model(tmp_path, CompileOptions(spec=write_spec(tmp_path, text)))
+    np.testing.assert_array_equal(compiled.read_weight("layers.0.f.table"), table)
+    np.testing.assert_array_equal(compiled.read_weight("layers.0.f.factors").view(np.int64)[:, 0], factors)
 
 
 def test_check_gives_each_equations_axes(tmp_path):
