@@ -1,4 +1,4 @@
-"""The runtime on compiled models with each kind of cache: paged, ring, latent and recurrent."""
+"""The runtime on compiled models with each kind of cache: paged, ring, latent, compressed and recurrent."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ import pytest
 from tests.runtime.toy import ask, generate, prompt_of, run
 from tests.support import golden, tiny_checkpoint, tiny_compiled
 from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.source import Source
 from tomlm.core.options import CompileOptions
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.execute.placement import Placement
@@ -18,7 +19,8 @@ from tomlm.runtime.request import Continuation, Probe, Sampling
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.speculation.costs import StepCost
 
-every_cache = pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next"])
+COMPRESSED = pytest.param("deepseek_v4", marks=pytest.mark.full)
+every_cache = pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_next", COMPRESSED])
 
 
 def compiled_for(name, **options):
@@ -93,7 +95,7 @@ def test_a_probe_gives_the_log_probs_of_the_whole_text(name):
     np.testing.assert_allclose(np.ravel(result.logprobs[-1]), recipe.prompt_logprobs[37:44], atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", COMPRESSED])
 @pytest.mark.parametrize("drafter", ["ngram", "model"])
 def test_greedy_output_is_the_same_with_and_without_drafting(name, drafter):
     prompt = golden(name).prompt_ids
@@ -134,6 +136,23 @@ def test_a_windowed_model_runs_a_long_prompt_in_a_constant_cache(length):
     whole, end = (run(engine, ask(each, 1, top_logprobs=3))[0].tokens[0] for each in (prompt, prompt[-512:]))
     assert dict(whole.top) == pytest.approx(dict(end.top), abs=0.05)
     assert engine.stats().cache_bytes == manifest.state_bytes_per_sequence
+
+
+@pytest.mark.full
+def test_deepseek_v4_runs_327680_tokens_in_the_cache_that_its_manifest_counts():
+    length = 327_680
+    changes = {"max_position_embeddings": 2**19, "compress_rate_hca": 128, "index_n_heads": 1, "index_head_dim": 8}
+    options = CompileOptions(dtype="float32", random_weights=True, max_sequences=1)
+    compiled = compile_model(Source(golden("deepseek_v4").config | changes), options)
+    # One layer keeps a key and an index key for each 4 tokens. The other has one row in each page of 16.
+    assert compiled.manifest.kv_bytes_per_token == 4 * ((32 + 8) // 4 + 32 // 16)
+    engine = Engine(compiled, kv_memory=2 * compiled.manifest.cache_bytes_for(length + 32))
+    prompt = prompt_of(length, 0, 256)
+    (decoded,) = run(engine, ask(prompt, 9, top_logprobs=3))
+    # The same tokens again, as a prefill from the prefix cache.
+    (prefilled,) = run(engine, ask([*prompt, *decoded.ids[:-1]], 1, top_logprobs=3))
+    assert prefilled.last.cached_tokens == length
+    assert dict(prefilled.tokens[0].top) == pytest.approx(dict(decoded.tokens[-1].top), abs=1e-3)
 
 
 def test_scratch_does_not_grow_with_the_context_or_the_pool():

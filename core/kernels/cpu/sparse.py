@@ -1,5 +1,7 @@
 """Sparse attention in C++, which reads rows where they lie, and chooses keys without sorting them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,8 +23,15 @@ class CpuSparse(SparseKernel):
         return "the C++ kernel takes no bias" if has_bias else None
 
     def key_products(
-        self, queries: Float[Array, "vectors width"], keys: PagedRows, sequence: Int[Array, ""], slot: Int[Array, ""]
+        self,
+        queries: Float[Array, "vectors width"],
+        keys: PagedRows,
+        sequence: Int[Array, ""],
+        slot: Int[Array, ""],
+        decoding: bool,
     ) -> Float[Array, " vectors"]:
+        if not decoding:  # Many queries then share their keys, and XLA's matrix product is the faster.
+            return super().key_products(queries, keys, sequence, slot, decoding)
         # The handler gets the axes of a whole tile at once: those of its queries and of its keys.
         result = jax.ShapeDtypeStruct(queries.shape[:1], jnp.float32)
         call = jax.ffi.ffi_call(self._target("key_products"), result, vmap_method="expand_dims")
@@ -61,7 +70,9 @@ class CpuSparse(SparseKernel):
         logsum = jax.nn.logsumexp(logsums, axis=0)
         if attention.sinks is not None:
             logsum = jnp.logaddexp(logsum, attention.sinks)
-        return Attended((values * jnp.exp(logsums - logsum[None])[..., None]).sum(0), logsum)
+        # XLA:CPU takes a millisecond or two over `parts.sum(0)`, and fuses these additions.
+        parts = values * jnp.exp(logsums - logsum[None])[..., None]
+        return Attended(functools.reduce(jnp.add, parts), logsum)
 
     def _target(self, handler: str) -> str:
         return library.target(handler, self.machine.cpu_build)

@@ -23,7 +23,12 @@ class SparseKernel(Kernel):
         return None
 
     def key_products(
-        self, queries: Float[Array, "vectors width"], keys: PagedRows, sequence: Int[Array, ""], slot: Int[Array, ""]
+        self,
+        queries: Float[Array, "vectors width"],
+        keys: PagedRows,
+        sequence: Int[Array, ""],
+        slot: Int[Array, ""],
+        decoding: bool,
     ) -> Float[Array, " vectors"]:
         """Each query vector times the row in one slot, which ends a group. Call it only within a `PairFunction`."""
         return contract("vw,w->v", queries, keys.read(sequence, slot, jnp.float32))

@@ -63,6 +63,17 @@ def test_deepseek_v3_decodes_on_two_hosts(batch, spills):
     assert_lean(model, *step(model, "decode", batch), spills)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["deepseek-v3.2", "glm-5", "deepseek-v4-flash"])
+def test_four_layers_of_sparse_attention_copy_no_cache_and_fit_their_scratch(name):
+    model = real_model(name, layers=4, **SIXTEEN)
+    decode, prefill = (step(model, phase, tokens)[0] for phase, tokens in [("decode", 32), ("prefill", None)])
+    for report in (decode, prefill):
+        assert report.aliased_bytes >= report.cache_bytes
+        assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, report.tokens)
+    assert decode.scratch_bytes < 512 * MIB
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -90,7 +90,9 @@ class KeyProducts(Operation):
     def supply(self, run: Run, stored: StoredValue, queries: NamedArray, sequence: Array, slot: Array) -> NamedArray:
         vectors = queries.sizes_without([self.over])
         flat = queries.as_float().flattened(vectors, [self.over])
-        products = run.step.devices.kernels.sparse().key_products(flat, stored.rows, sequence, slot)
+        products = run.step.devices.kernels.sparse().key_products(
+            flat, stored.rows, sequence, slot, run.step.batch.decoding
+        )
         return NamedArray.of(products, vectors, queries.cut)
 
 

@@ -181,12 +181,14 @@ ffi::Error KeyProductsCall(Floats queries, Ints sequences, Ints slots, Ints tabl
                            ffi::Result<Floats> out, int64_t every) {
   const auto from_end = [](const auto& buffer, int axis) { return *(buffer.dimensions().end() - axis); };
   const int64_t width = from_end(entries, 1), vectors = from_end(*out, 1), keys = from_end(*out, 2);
-  const auto stride = [](const auto& buffer, int64_t size) { return int64_t(buffer.element_count()) == size ? 0 : size; };
+  const auto stride = [](const auto& buffer, int64_t size) {
+    return int64_t(buffer.element_count()) == size ? 0 : size;
+  };
   const KeyProducts products = {int64_t(out->element_count()) / keys / vectors, keys, vectors, queries.typed_data(),
                                 sequences.typed_data(), slots.typed_data(), stride(queries, vectors * width),
                                 stride(sequences, 1), stride(slots, keys)};
-  const RowPool pool = {entries.untyped_data(), nullptr, EncodingOf(entries), from_end(entries, 3), from_end(entries, 2),
-                        1, width, every};
+  const RowPool pool = {entries.untyped_data(), nullptr, EncodingOf(entries), from_end(entries, 3),
+                        from_end(entries, 2), 1, width, every};
   const Batch batch = {nullptr, nullptr, table.typed_data(), 0, from_end(table, 2), from_end(table, 1)};
   MultiplyKeys(products, pool, batch, out->typed_data());
   return ffi::Error::Success();

@@ -105,7 +105,9 @@ void AdvanceHead(const Recurrence& recurrence, Strip strip, float* out) {
   if (kByChannel) strip.decays = ChannelDecays(recurrence, strip.head, strip.first_row, strip.stop_row);
   while (value_dim - strip.column >= kLanes) {
     const int64_t vectors = std::min<int64_t>((value_dim - strip.column) / kLanes, kStripVectors);
-    WithConstant<kStripVectors>(vectors, [&](auto count) { Advance<Floats, count, kByChannel>(recurrence, strip, out); });
+    WithConstant<kStripVectors>(vectors, [&](auto count) {
+      Advance<Floats, count, kByChannel>(recurrence, strip, out);
+    });
     strip.column += vectors * kLanes;
   }
   for (; strip.column < value_dim; ++strip.column) Advance<float, 1, kByChannel>(recurrence, strip, out);

@@ -2,7 +2,6 @@
 #include "rows.h"
 
 #include <cmath>
-#include <utility>
 
 #include "pages.h"
 #include "workers.h"
@@ -27,12 +26,15 @@ INLINE float Decode(Bfloat16 entry) {
   return Read<float>(&bits);
 }
 
-// Makes a block of rows in float32. Those from `count` on are zero.
-void ReadBlock(const RowPool& pool, const int64_t* indices, int count, float* block) {
-  const int64_t width = pool.width;
+// Makes the first block of the `listed` rows in float32, with zeros for any that it lacks, and prefetches the next.
+void ReadBlock(const RowPool& pool, const int64_t* indices, int64_t listed, float* block) {
+  const int64_t width = pool.width, count = std::min<int64_t>(listed, kRowBlock);
   WithEntry(pool.encoding, [&](auto entry) {
     for (int row = 0; row < count; ++row) {
-      const auto* from = static_cast<const decltype(entry)*>(pool.entries) + indices[row] * width;
+      const auto* entries = static_cast<const decltype(entry)*>(pool.entries);
+      const auto* from = entries + indices[row] * width;
+      const auto* ahead = entries + indices[std::min<int64_t>(row + kRowBlock, listed - 1)] * width;
+      for (int64_t at = 0; at < width; at += kLine / sizeof entry) __builtin_prefetch(ahead + at, 0, 2);
       const float scale = pool.scales ? pool.scales[indices[row]] : 1;
       int64_t at = 0;
       for (; at + kLanes <= width; at += kLanes) Write(block + row * width + at, scale * Load(from + at));
@@ -79,9 +81,11 @@ class RowSoftmax {
     std::fill_n(mixed_, groups_ * shape_.value_dim, Floats{});
   }
 
-  void Add(const int64_t* indices, int count) {
-    ReadBlock(attention_.keys, indices, count, keys_);
-    if (!shape_.latent) ReadBlock(attention_.values, indices, count, values_);
+  // Takes in the first block of the `listed` rows.
+  void Add(const int64_t* indices, int64_t listed) {
+    ReadBlock(attention_.keys, indices, listed, keys_);
+    if (!shape_.latent) ReadBlock(attention_.values, indices, listed, values_);
+    const int count = std::min<int64_t>(listed, kRowBlock);
     const int64_t value_dim = shape_.value_dim, stride = attention_.values.width;
     const float cap = shape_.cap, *values = values_;
     for (int64_t group = 0; group < groups_; ++group) {
@@ -108,7 +112,8 @@ class RowSoftmax {
     for (int64_t head = 0; head < heads_; ++head) {
       const int64_t group = head / kLanes, lane = head % kLanes;
       const float total = totals_[group][lane], inverse = 1 / total;
-      for (int64_t at = 0; at < value_dim; ++at) out[head * value_dim + at] = mixed_[group * value_dim + at][lane] * inverse;
+      const Floats* mixed = mixed_ + group * value_dim;
+      for (int64_t at = 0; at < value_dim; ++at) out[head * value_dim + at] = mixed[at][lane] * inverse;
       logsums[head] = tops_[group][lane] + std::log(total);
     }
   }
@@ -126,22 +131,21 @@ void AttendSpan(const RowAttention& attention, const Batch& batch, int64_t token
   const int32_t* end = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token);
   const int64_t sequence = end - batch.offsets - 1, own = batch.lengths[sequence] - (*end - token);
   const int64_t window = attention.shape.window, every = attention.keys.every;
-  const int64_t first = !window ? 0 : attention.shape.aligned_window ? own - own % window : std::max<int64_t>(own - window + 1, 0);
+  int64_t first = 0;
+  if (window) first = attention.shape.aligned_window ? own - own % window : std::max<int64_t>(own - window + 1, 0);
   const int32_t* picks = attention.picks;
   if (picks) picks += (token * attention.pick_heads + head % attention.pick_heads) * attention.pick_count;
 
   const int64_t listed = picks ? attention.pick_count : (own + 1) / every - first / every;
   const int64_t share = RoundUp(CeilDiv(listed, attention.spans), kRowBlock);
-  int64_t indices[kRowBlock];
-  int count = 0;
+  thread_local Scratch<int64_t> scratch;
+  int64_t *const indices = scratch.Reserve(share), count = 0;
   for (int64_t at = span * share; at < std::min(listed, (span + 1) * share); ++at) {
     if (picks && picks[at] < 0) continue;
     const int64_t slot = ((picks ? picks[at] / every : first / every + at) + 1) * every - 1;
-    if (slot < first || slot > own) continue;
-    indices[count++] = RowIndex(attention.keys, batch, sequence, slot, head);
-    if (count == kRowBlock) softmax.Add(indices, std::exchange(count, 0));
+    if (slot >= first && slot <= own) indices[count++] = RowIndex(attention.keys, batch, sequence, slot, head);
   }
-  if (count) softmax.Add(indices, count);
+  for (int64_t done = 0; done < count; done += kRowBlock) softmax.Add(indices + done, count - done);
 }
 
 }  // namespace
@@ -151,7 +155,8 @@ void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch&
   // Neighbouring tasks read the same keys, if the queries share them.
   ParallelFor(parts * products.count, [&](int64_t task) {
     const int64_t row = task % products.count, start = task / products.count * kKeysOfTask;
-    const int64_t sequence = std::clamp<int64_t>(products.sequences[row * products.sequence_stride], 0, batch.sequences - 1);
+    const int64_t stated = products.sequences[row * products.sequence_stride];
+    const int64_t sequence = std::clamp<int64_t>(stated, 0, batch.sequences - 1);
     const int32_t* slots = products.slots + row * products.slot_stride;
     thread_local Scratch<Floats> lanes;
     thread_local Scratch<float> blocks;
@@ -159,16 +164,18 @@ void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch&
     float* const block = blocks.Reserve(kRowBlock * width);
     SpreadOverLanes(products.queries + row * products.query_stride, vectors, width, 1, queries);
 
-    for (int64_t key = start; key < std::min(start + kKeysOfTask, products.keys); key += kRowBlock) {
-      const int count = std::min<int64_t>(kRowBlock, products.keys - key);
-      int64_t indices[kRowBlock];
-      for (int at = 0; at < count; ++at) indices[at] = RowIndex(pool, batch, sequence, slots[key + at], 0);
-      ReadBlock(pool, indices, count, block);
+    const int64_t keys = std::min(kKeysOfTask, products.keys - start);
+    int64_t indices[kKeysOfTask];
+    for (int64_t key = 0; key < keys; ++key) indices[key] = RowIndex(pool, batch, sequence, slots[start + key], 0);
+
+    for (int64_t key = 0; key < keys; key += kRowBlock) {
+      const int count = std::min<int64_t>(kRowBlock, keys - key);
+      ReadBlock(pool, indices + key, keys - key, block);
       for (int64_t vector = 0; vector < vectors; vector += kLanes) {
         Floats sums[kRowBlock];
         MultiplyBlock(block, queries + vector / kLanes * width, width, sums);
         for (int at = 0; at < count; ++at) {
-          WriteSome(out + (row * products.keys + key + at) * vectors + vector, sums[at], vectors - vector);
+          WriteSome(out + (row * products.keys + start + key + at) * vectors + vector, sums[at], vectors - vector);
         }
       }
     }

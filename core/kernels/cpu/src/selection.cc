@@ -34,7 +34,8 @@ int32_t Cutoff(const int32_t* ranks, int64_t size, int64_t count) {
 
 void KeepBestOfRow(float* best, int32_t* numbers, int64_t count, const float* scores, int64_t offered, int32_t first) {
   thread_local Scratch<int32_t> scratch;
-  int32_t *const ranks = scratch.Reserve(2 * (count + offered + kLanes)), *const listed = ranks + count + offered + kLanes;
+  const int64_t room = count + offered + kLanes;
+  int32_t *const ranks = scratch.Reserve(2 * room), *const listed = ranks + room;
   int64_t size = 0;
   // Each candidate is written, and only a worthy one is counted: a branch here would often be mispredicted.
   const auto add = [&](float score, int32_t number, bool is_worthy) {
@@ -64,7 +65,8 @@ void KeepBestOfRow(float* best, int32_t* numbers, int64_t count, const float* sc
 void KeepBest(const Shortlists& lists, const float* scores, int64_t offered, int32_t first) {
   const int64_t count = lists.count;
   ParallelFor(lists.rows, [&](int64_t row) {
-    KeepBestOfRow(lists.scores + row * count, lists.numbers + row * count, count, scores + row * offered, offered, first);
+    const int64_t at = row * count;
+    KeepBestOfRow(lists.scores + at, lists.numbers + at, count, scores + row * offered, offered, first);
   });
 }
 

@@ -11,6 +11,7 @@
 #include "affine.h"
 #include "kernels.h"
 #include "recurrence.h"
+#include "rows.h"
 #include "sampler.h"
 #include "selection.h"
 #include "workers.h"
@@ -134,6 +135,24 @@ struct Stress {
     }
   }
 
+  void SparseReads() {
+    const int heads = Between(1, 20), width = Between(1, 40), every = Between(1, 20), picks = Between(0, 40);
+    const int tokens = Between(1, 3), pages = 4, page_rows = (kPanel + every - 1) / every, spans = Between(1, 3);
+    const std::vector<int32_t> offsets = {0, tokens}, lengths = {Between(tokens, pages * kPanel)}, table = {2, 0, 3, 1};
+    const Batch batch = {offsets.data(), lengths.data(), table.data(), tokens, 1, pages};
+    const auto entries = Floats(pages * page_rows * width), queries = Floats(tokens * heads * width);
+    const RowPool pool = {entries.data(), nullptr, Encoding::kFloat32, pages, page_rows, 1, width, every};
+    std::vector<int32_t> slots(tokens * picks);
+    for (int32_t& slot : slots) slot = Between(0, 100) - 10;
+
+    const Attention shape = {heads, 1, width, width, Between(0, 9), false, Between(0, 1) == 1, 1.0f, 0.0f};
+    std::vector<float> out(spans * queries.size()), logsums(spans * tokens * heads), products(slots.size() * heads);
+    AttendRows({shape, pool, pool, picks ? slots.data() : nullptr, 1, picks, spans}, batch, queries.data(), out.data(),
+               logsums.data());
+    MultiplyKeys({tokens, picks, heads, queries.data(), offsets.data(), slots.data(), heads * width, 0, picks}, pool,
+                 batch, products.data());
+  }
+
   void Samples() {
     const int rows = Between(1, 5), vocab = Between(1, 70), most = Between(1, 4);
     const int width = vocab + Between(0, 9), top = Between(1, 20);
@@ -165,6 +184,7 @@ int main(int, char** arguments) {
       stress.Attentions();
       stress.Recurrences();
       stress.Selections();
+      stress.SparseReads();
       stress.Samples();
     };
     std::thread first(run, 0), second(run, 1);

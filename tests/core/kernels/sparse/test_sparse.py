@@ -59,9 +59,9 @@ def test_a_shortlist_gives_ties_to_the_earlier_and_never_takes_nan(kernels):
 
 SELECTIONS = [
     pytest.param(KeyChoice(7, KV_HEADS), "prefill", id="keys", marks=full),
-    pytest.param(KeyChoice(3, KV_HEADS, block=4), "prefill", id="blocks"),
+    pytest.param(KeyChoice(3, KV_HEADS, block=4), "prefill", id="blocks", marks=full),
     pytest.param(KeyChoice(3, KV_HEADS, every=3), "decode", id="groups", marks=full),
-    pytest.param(KeyChoice(2, KV_HEADS, every=2, block=4), "decode", id="blocks_of_groups", marks=full),
+    pytest.param(KeyChoice(2, KV_HEADS, every=2, block=4), "decode", id="blocks_of_groups"),
     pytest.param(KeyChoice(3, KV_HEADS, 3, 3, math.inf), "prefill", id="the_open_group_is_forced", marks=full),
 ]
 
@@ -79,7 +79,7 @@ def test_selection(selection, phase, kernels):
         kept, kernel = store(keys, every), KERNELS[kernels].sparse()
 
         def score(row, sequence, slot):
-            return kernel.key_products(queries[row], kept, sequence, slot) + jnp.float32(slot % 2)
+            return kernel.key_products(queries[row], kept, sequence, slot, batch.decoding) + jnp.float32(slot % 2)
 
         return select_keys(selection, score, batch, TILING, kernel.keep_best)
 
