@@ -43,6 +43,7 @@ full = pytest.mark.full
         ("llama", 4, 1),  # More devices than KV heads.
         ("deepseek_v3", 2, 1),
         ("gpt_oss", 2, 2),
+        pytest.param("pooling/mpnet", 2, 1, marks=full),
         *(pytest.param(*case, marks=full) for case in [("llama", 2, 1), ("gpt_oss", 1, 2), ("deepseek_v3", 1, 4)]),
         *(pytest.param(name, 4, 1, marks=full) for name in ("deepseek_v3", "qwen3_next", "gpt2", "olmo2", "bloom")),
     ],
