@@ -23,7 +23,7 @@ PEFT_NAMES = SHIPPED / "published" / "peft.toml"
 
 def adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
     """A site for each part of each map that can be adapted."""
-    requests = network.weight_requests()
+    requests = network.weight_uses()  # Each use of a shared weight takes the update.
     renamed = dataclasses.replace(bound, scope=bound.scope.with_weight_map(_peft_names()))
     own, in_memory = Matcher(bound, requests), Matcher(renamed, requests)
     places = [(each, part) for each in requests if _takes_adapters(each, network) for part in each.slot.parts]
