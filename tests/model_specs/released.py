@@ -31,6 +31,8 @@ WRAPPERS_HEADER = """\
 # What the wrappers have gained for their towers. None of it changes what they compute from text.
 FOR_IMAGES = {("position", "axes"), ("attention", "mask"), ("model", "image_layers"), ("model", "placeholder_id")}
 INERT_FOR_IMAGES = {"perceiver_config", "pixel_shuffle_factor", "qk_layer_norms", "use_resampler"}
+# What a setting was before it told MLX's checkpoints apart. The release refused those, so nothing that it ran differs.
+BEFORE_MLX = {"='plain' if get(get(outer, 'quantization'), 'group_size') else 'one_plus'": "one_plus"}
 # Pieces of released expressions, and what stands for them now. A test evaluates each both ways.
 REWORDED = {
     "['sliding_attention'] * (sliding_window_pattern - 1) + ['full_attention']": (
@@ -98,6 +100,8 @@ def meaning(spec, *, reword=False):
             return [written(item) for item in value]
         if not is_expression(value):
             return repr(value)
+        if value in BEFORE_MLX:
+            return repr(BEFORE_MLX[value])
         tree = ast.parse(ast.unparse(parse(value[1:])))  # A copy, since `parse` keeps its trees.
         return "=" + ast.unparse(Reword().visit(tree) if reword else tree)
 

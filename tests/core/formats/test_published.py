@@ -141,7 +141,11 @@ CASES = {
     "mxfp8": ("llama", {"quant_method": "mxfp8"}, fp8_packer("_scale_inv", lambda shape: (1, 32))),
     "modelopt_block": ("llama", {"quant_algo": "FP8_PB_WO"}, fp8_packer("_scale", lambda shape: (128, 128))),
     "modelopt_mixed": ("llama", MIXED, packers.modelopt_mixed),
-    "fp4_experts": ("mixtral", BLOCK_FP8 | {"store_dtype": "mxfp4"}, packers.fp4_experts),
+    "fp4_experts": (
+        "mixtral",
+        BLOCK_FP8 | {"store_dtype": "mxfp4", "ignored_layers": ["self_attn"]},
+        packers.fp4_experts,
+    ),
     "gptq_ordered": ("mixtral", GPTQ, packers.gptq(4, 32, shuffled=True)),
     "gptq_3_bits": ("llama", GPTQ | {"bits": 3, "group_size": -1}, packers.gptq(3, -1)),
     "gptq_v2": ("llama", GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"}, packers.gptq(8, 32, lowered="not")),
@@ -258,7 +262,8 @@ def test_an_artifact_of_a_packed_checkpoint_takes_an_adapter(case, tmp_path):
     write_adapter(tmp_path / "adapter", plain, ["q_proj", "v_proj", "o_proj"])
     options = {"dtype": "float32", "max_adapters": 1, "max_step_tokens": 16, "max_sequences": 1, "kv_memory": "1MiB"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    main(["compile", str(packed), "-o", str(tmp_path / "artifact"), *flags])
+    with pytest.raises(SystemExit, match="0"):
+        main(["compile", str(packed), "-o", str(tmp_path / "artifact"), *flags])
     results = []
     for model in (
         tomlm.load(tmp_path / "artifact"),
