@@ -20,7 +20,6 @@ from tomlm.core.kernels.registry import Implementation, K, Refusal, Verdict
 from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.scratch_pages import pages_for_step
 from tomlm.core.kernels.sparse.kernel import SparseKernel
-from tomlm.core.kernels.xla import recurrence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,17 +134,6 @@ class Kernels(Machine):
         pages, table = pages_for_step(batch, self.page_size)
         pool = tuple(jnp.zeros((pages, *page.shape), page.dtype) for page in self.page_shapes(shape))
         return self.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)[0]
-
-    def causal_conv(
-        self,
-        x: Float[Array, "tokens channels"],
-        weight: Float[Array, "channels taps"],
-        tails: Float[Array, "pages kept channels"],
-        pages: Int[Array, " sequences"],
-        batch: Batch,
-    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]:
-        """A depthwise convolution, in XLA on every machine. `tails` holds each sequence's last `taps - 1` inputs."""
-        return recurrence.causal_conv(x, weight, tails, pages, batch)
 
     def linear_recurrence(
         self,

@@ -141,11 +141,12 @@ def test_a_windowed_model_runs_a_long_prompt_in_a_constant_cache(length):
 @pytest.mark.full
 def test_deepseek_v4_runs_327680_tokens_in_the_cache_that_its_manifest_counts():
     length = 327_680
-    changes = {"max_position_embeddings": 2**19, "compress_rate_hca": 128, "index_n_heads": 1, "index_head_dim": 8}
+    changes = {"max_position_embeddings": 2**19, "index_n_heads": 1, "index_head_dim": 8}
+    changes |= {"compress_rate_csa": 32, "compress_rate_hca": 128}  # Scoring takes time by the square of the length.
     options = CompileOptions(dtype="float32", random_weights=True, max_sequences=1)
     compiled = compile_model(Source(golden("deepseek_v4").config | changes), options)
-    # One layer keeps a key and an index key for each 4 tokens. The other has one row in each page of 16.
-    assert compiled.manifest.kv_bytes_per_token == 4 * ((32 + 8) // 4 + 32 // 16)
+    # A page of 16 tokens has a key and an index key of one layer, and a key of another.
+    assert compiled.manifest.kv_bytes_per_token == 4 * (32 + 8 + 32) // 16
     engine = Engine(compiled, kv_memory=2 * compiled.manifest.cache_bytes_for(length + 32))
     prompt = prompt_of(length, 0, 256)
     (decoded,) = run(engine, ask(prompt, 9, top_logprobs=3))

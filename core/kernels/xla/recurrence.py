@@ -52,30 +52,6 @@ class PreparedChunk(NamedTuple):
     kept: Float[Array, "*chunks size"]
 
 
-def causal_conv(
-    x: Float[Array, "tokens channels"],
-    weight: Float[Array, "channels taps"],
-    tails: Float[Array, "pages kept channels"],
-    pages: Int[Array, " sequences"],
-    batch: Batch,
-) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages kept channels"]]:
-    """A depthwise convolution. `tails` holds each sequence's last `taps - 1` inputs."""
-    tokens, kept = x.shape[0], tails.shape[1]
-    starts, counts = batch.offsets[:-1], jnp.diff(batch.offsets)
-    before = jnp.where((batch.lengths > counts)[:, None, None], tails[pages], 0)
-    history = jnp.concatenate([x, before.reshape(-1, x.shape[1])])
-
-    def inputs(sequences: Array, indices: Array) -> Array:
-        """Index 0 is a sequence's first row in this step, and negative ones reach into its tail."""
-        rows = jnp.where(indices >= 0, starts[sequences] + indices, tokens + (sequences + 1) * kept + indices)
-        return history.at[rows].get(mode="clip")
-
-    lags = jnp.arange(-kept, 1)[None, :]
-    windows = inputs(batch.owners[:, None], (jnp.arange(tokens) - starts[batch.owners])[:, None] + lags)
-    latest = inputs(jnp.arange(pages.size)[:, None], counts[:, None] + lags[:, :-1])
-    return (windows * weight.T[None]).sum(1), set_rows(tails, pages, counts > 0, latest)
-
-
 def linear_recurrence(
     queries: Float[Array, "tokens heads key_dim"],
     keys: Float[Array, "tokens heads key_dim"],

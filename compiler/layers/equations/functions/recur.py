@@ -114,10 +114,11 @@ def _steps_and_rates(log_decay: Term, key: Axis) -> tuple[Term, Term] | None:
 @builtin("recur")
 def _recur(call: Call, q: Term, k: Term, v: Term, axis: Axis, log_decay: Term, strength: Term | None = None) -> Term:
     (key,) = joint(q.require(axis), k.require(axis))
-    if key in v.axes or (strength is not None and key in strength.axes):
-        raise ExpressionError(f"in recur, only the queries, the keys and the decay may have the axis {key}.")
+    if strength is not None and key in strength.axes:
+        raise ExpressionError(f"recur takes one strength for each head, so it cannot have the axis {key}.")
     heads = joint(q.without(key), k.without(key))
-    if strength is None and log_decay.without(key, *heads) and (factors := _steps_and_rates(log_decay, key)):
+    differs_by_column = key not in v.axes and log_decay.without(key, *heads)
+    if strength is None and differs_by_column and (factors := _steps_and_rates(log_decay, key)):
         value = joint(v.without(*heads), log_decay.without(key, *heads))
         scan = SelectiveScan(heads=heads, key=key, value=value)
         return call.emit(scan, q, k, v, *factors, axes=(*heads, *value), per_token=True)
