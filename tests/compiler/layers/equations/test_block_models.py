@@ -45,7 +45,7 @@ def test_a_golden_passes_on_two_devices(name):
 def test_a_golden_passes_from_an_artifact(name, tmp_path):
     recipe = golden(name)
     save_artifact(
-        str(tiny_checkpoint(name)), tmp_path / "artifact", LoadOptions.parse(**SMALL_PROGRAMS), lambda _: None
+        str(tiny_checkpoint(name)), tmp_path / "artifact", LoadOptions.parse(**SMALL_PROGRAMS), lambda *_: None
     )
     with tomlm.load(tmp_path / "artifact") as model:
         assert_is_golden(continuations(model, [list(recipe.prompt_ids)], len(recipe.greedy_ids))[0], recipe)
