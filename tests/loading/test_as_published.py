@@ -94,7 +94,7 @@ def test_aliases_lead_to_specs_and_no_served_type_is_called_unserved():
         ({"model_type": "deepseek_ref", "architectures": ["DeepseekV3ForCausalLM"]}, "omits routed_scaling_factor"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "has an encoder"),
         ({"model_type": "new_vl", "text_config": {"model_type": "qwen2"}}, "'qwen2' serves its decoder"),
-        ({"model_type": "llava", "text_config": {"model_type": "jamba"}}, "'jamba': it uses"),
+        ({"model_type": "llava", "text_config": {"model_type": "kimi_k3"}}, "'kimi_k3': it adds"),
     ],
 )
 def test_an_unserved_type_gets_a_true_reason(config, reason):

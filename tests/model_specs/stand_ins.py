@@ -4,6 +4,7 @@
 """
 
 import json
+from unittest import mock
 
 from tests.support import GOLDENS
 from tomlm.authoring import record_golden
@@ -96,7 +97,29 @@ def nemotron_nas():
     return record_golden(config, tensors, load, reference=f"llama's layers in {reference.NAME}")
 
 
-STAND_INS = {"mimo": mimo, "bailing_moe": bailing_moe, "nemotron-nas": nemotron_nas}
+def minimax_m1():
+    """MiniMax's modules, with RoPE on only the first half of each head."""
+    from transformers.models.minimax import modeling_minimax
+    from transformers.models.minimax_m2 import modeling_minimax_m2
+
+    def on_half(q, k, cos, sin):  # Half the width has every second frequency.
+        return modeling_minimax_m2.apply_rotary_pos_emb(q, k, cos[..., ::2], sin[..., ::2])
+
+    sizes = QWEN2 | {"head_dim": 32, "num_local_experts": 4}
+    stand_in = sizes | {"model_type": "minimax", "layer_types": ["linear_attention", "full_attention"]}
+    config = sizes | {"model_type": "minimax_m1", "attn_type_list": [0, 1], "rotary_dim": 16, "postnorm": True}
+    for branch, published, alpha, beta in [
+        ("full_attn", "full_attention", 1.3, 0.8),
+        ("linear_attn", "linear_attention", 1.5, 1.2),
+        ("mlp", "mlp", 0.9, 1.4),
+    ]:
+        stand_in |= {f"{branch}_alpha_factor": alpha, f"{branch}_beta_factor": beta}
+        config |= {f"layernorm_{published}_alpha": alpha, f"layernorm_{published}_beta": beta}
+    with mock.patch.object(modeling_minimax, "apply_rotary_pos_emb", on_half):
+        return as_another_type(config, stand_in, {})
+
+
+STAND_INS = {"minimax_m1": minimax_m1, "mimo": mimo, "bailing_moe": bailing_moe, "nemotron-nas": nemotron_nas}
 
 if __name__ == "__main__":
     for name, record in STAND_INS.items():

@@ -28,6 +28,8 @@ transformers.logging.disable_progress_bar()
 NAME = f"transformers {transformers.__version__}"
 WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
 SAVED_CONSTANTS = ("beta", "eps")
+# transformers saves these buffers, and works them out from the config if a checkpoint lacks them.
+DERIVED_BUFFERS = (".slope_rate", ".query_decay", ".key_decay", ".diagonal_decay")
 SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
 
 
@@ -77,6 +79,7 @@ def load(folder: Path, config: Mapping[str, Any] | None = None, pools: bool = Fa
     if pools:  # It may leave a head of the checkpoint's unused, or have a pooler whose result is never read.
         missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
         report = report | {"missing_keys": missing, "unexpected_keys": []}
+    report["missing_keys"] = [name for name in report["missing_keys"] if not name.endswith(DERIVED_BUFFERS)]
     if faults := {kind: sorted(map(str, names))[:3] for kind, names in report.items() if names}:
         raise TomlmError(f"{NAME} does not load this checkpoint cleanly, so it is no reference for it: {faults}")
     return model.eval().requires_grad_(False)
@@ -152,7 +155,7 @@ def stored_tensors(config: Mapping[str, Any]) -> dict[str, Recipe]:
             return Indices(marks.shape, -int(marks.flat[0]))
         return Integers(marks.shape, tuple(map(int, marks.flat)))
 
-    return {name: recipe(marks) for name, marks in saved.items()}
+    return {name: recipe(marks) for name, marks in saved.items() if not name.endswith(DERIVED_BUFFERS)}
 
 
 def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
