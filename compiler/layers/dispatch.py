@@ -34,7 +34,8 @@ class Dispatch:
         if bias is None:
             return y
         share = 1 / devices.tp if is_split else 1.0
-        return y + share * bias.get_value().at[self._local[self.order]].get(mode="clip")
+        biases: Array = bias.get_value().at[self._local[self.order]].get(mode="clip")
+        return y + share * biases
 
     def unsort(self, rows: Float[Array, "rows width"]) -> Float[Array, "tokens active width"]:
         """Give sorted rows back to their tokens. Those of another device's experts are zeros."""

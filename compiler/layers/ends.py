@@ -15,9 +15,10 @@ from tomlm.core.kernels.operands import Batch
 class OuterBlocks(nnx.Module):
     def __init__(self, plan: Plan, devices: Devices):
         side_input = plan.model.side_input
-        side = side_input and expand("side_input", "", side_input, plan.model, side_input.norm)
+        side = expand("side_input", "", side_input, plan.model, side_input.norm) if side_input else None
         self.side, self.enter, self.leave, self.logits = (
-            nnx.data(graph and GraphModule(graph, devices)) for graph in (side, plan.enter, plan.leave, plan.logits)
+            nnx.data(GraphModule(graph, devices) if graph else None)
+            for graph in (side, plan.enter, plan.leave, plan.logits)
         )
 
     def after_embedding(

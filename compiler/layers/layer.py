@@ -47,7 +47,8 @@ class Layer(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens stream"], caches: LayerCaches, step: StepContext, carry: Carry | None = None
     ) -> LayerResult:
-        streams, pools = [], {}
+        streams = []
+        pools: dict[str, tuple[Pool, ...]] = {}
 
         def run(name: str, x: Array, operands: tuple[Array, ...] = ()) -> tuple[Array, Array]:
             """Return a branch's normed input and its output."""

@@ -115,7 +115,7 @@ class RoundTo(Operation):
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         """The arithmetic is written out, since XLA may drop a cast there and back, and not every card has each type."""
-        info, x = jnp.finfo(self.dtype), operands[0].array.astype(jnp.float32)
+        info, x = jnp.finfo(self.dtype), operands[0].array.astype(jnp.float32)  # type: ignore[no-untyped-call]
         _, exponent = jnp.frexp(x)
         spacing = jnp.maximum(exponent - 1, info.minexp) - info.nmant
         rounded = jnp.ldexp(jnp.round(jnp.ldexp(x, -spacing)), spacing)

@@ -1,7 +1,8 @@
 """Functions that read a whole axis: sums, extremes, softmax and the largest few."""
 
 import string
-from typing import ClassVar, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.kernels.xla.linear import contract
 
 Reducer = Literal["sum", "max", "min"]
-_OVER_DEVICES = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin}
+_OVER_DEVICES: dict[str, Callable[..., Any]] = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin}
 
 
 def _finish(run: Run, reducer: Reducer, partial: NamedArray, cut: Axis | None) -> NamedArray:
