@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from tomlm.compiler.expr.expressions import Evaluator, parse
 from tomlm.compiler.spec.document import Document
 from tomlm.compiler.spec.file import SpecFile
 from tomlm.compiler.spec.lookup import find_spec
@@ -25,6 +24,7 @@ from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.reader import SHIPPED
 from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import TomlmError
+from tomlm.core.expressions import Evaluator, parse
 from tomlm.core.formats.gguf.file import FLOATS, GgufFile
 from tomlm.core.formats.gguf.store import GgufStore, Rewrite
 

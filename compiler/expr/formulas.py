@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, free_names, parse
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import Evaluator, ExpressionError, free_names, parse
 
 _gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
 UNARY: dict[str, Callable[..., Any]] = {

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from tomlm.compiler.expr import formulas
-from tomlm.compiler.expr.expressions import Evaluator
+from tomlm.core.expressions import Evaluator
 
 
 def _refuse_truth_value(value: Any) -> Any:

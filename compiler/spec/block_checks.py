@@ -4,7 +4,6 @@ import keyword
 import re
 from collections.abc import Iterator
 
-from tomlm.compiler.expr import expressions
 from tomlm.compiler.layers.equations import block  # noqa: F401 - It fills the table of functions.
 from tomlm.compiler.layers.equations.terms import BUILTINS
 from tomlm.compiler.plan.branch import BranchPlan
@@ -12,6 +11,7 @@ from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
 from tomlm.compiler.spec.tables import BRANCH_NAME, branch_kinds, settings_tables
+from tomlm.core import expressions
 from tomlm.core.errors import did_you_mean
 
 TABLES = ("axes", "block")

@@ -4,13 +4,13 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import BRANCH_ROLES
 from tomlm.compiler.layers.branches import BRANCH_KINDS
 from tomlm.compiler.spec.document import Entry
 from tomlm.compiler.spec.model import StoredName
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.scope import Scope
+from tomlm.core.expressions import ExpressionError
 
 ROOT = "/"
 """A name that starts with this is not under its layer's prefix, nor under its block's."""

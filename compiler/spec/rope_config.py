@@ -3,8 +3,8 @@
 import typing
 from typing import Any
 
-from tomlm.compiler.expr.expressions import ExpressionError, Lookup
 from tomlm.compiler.plan.position import Scaling
+from tomlm.core.expressions import ExpressionError, Lookup
 
 KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 CONSULTED = ("layer_type", "layer_types", "max_position_embeddings")

@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
 from tomlm.compiler.layers.equations.definitions import Instance
 from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.document import Document, Entry, Key
@@ -17,6 +16,7 @@ from tomlm.compiler.spec.model import Settings, Spec, WeightMap, is_inside
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.reader import SHIPPED
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import Evaluator, ExpressionError, parse
 
 MAX_CHAIN = 16
 TIE_KEY = "tie_word_embeddings"

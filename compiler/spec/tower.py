@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tomlm.compiler.expr.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.compiler.plan.tower import ImageSettings, TowerPlan
@@ -23,6 +22,7 @@ from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.reader import read_spec, shipped_towers
 from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 from tomlm.core.files import member
 
 PICTURE_NAMES = ("height", "width")

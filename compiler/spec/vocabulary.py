@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tomlm.compiler.expr.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 from tomlm.compiler.spec import block_checks
 from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem
 from tomlm.compiler.spec.tables import branch_kinds, check_kinds, settings_tables, weight_roles
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import FUNCTIONS, ExpressionError, called_names, free_names, parse
 
 HEADINGS = (
     *("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights"),

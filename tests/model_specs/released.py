@@ -11,13 +11,13 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tomlm.compiler.expr.expressions import parse
 from tomlm.compiler.spec.digest import RELEASED_DIGESTS, RELEASED_WRAPPERS, released_digests, released_wrappers
 from tomlm.compiler.spec.document import Document, Entry
 from tomlm.compiler.spec.file import SpecFile
 from tomlm.compiler.spec.problems import Origin
 from tomlm.compiler.spec.reader import read_spec, shipped_specs
 from tomlm.compiler.spec.vocabulary import is_expression
+from tomlm.core.expressions import parse
 
 ARCHIVE = Path(__file__).parents[1] / "release" / "format1.tar.xz"
 HEADER = """\

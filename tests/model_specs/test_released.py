@@ -6,10 +6,10 @@ import itertools
 import pytest
 
 from tests.model_specs.released import REWORDED, REWORDED_CONDITIONS, meaning, read_released
-from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, free_names, parse
 from tomlm.compiler.spec.digest import released_digests
 from tomlm.compiler.spec.lookup import find_spec
 from tomlm.compiler.spec.reader import SHIPPED, read_spec, shipped_specs
+from tomlm.core.expressions import Evaluator, ExpressionError, free_names, parse
 
 REPAIR = "Run `python -m tests.model_specs.released`."
 

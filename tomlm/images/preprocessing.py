@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image
 
-from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, parse
 from tomlm.core.contract.tower import ImageStep, Preprocessing, TowerInfo
 from tomlm.core.errors import TomlmError
+from tomlm.core.expressions import Evaluator, ExpressionError, parse
 from tomlm.images.reading import MAX_PIXELS
 
 MAX_TILES = 1024

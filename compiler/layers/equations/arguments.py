@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.terms import BUILTINS, Argument, Call, Term, show
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import ExpressionError
 
 _READERS: dict[Any, Callable[[Argument], Any]] = {
     Argument: lambda argument: argument,

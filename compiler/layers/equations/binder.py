@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tomlm.compiler.expr import expressions, formulas
-from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, Lookup, parse
 from tomlm.compiler.layers.equations.arguments import call_builtin, takes_no_arguments
 from tomlm.compiler.layers.equations.branch_call import call_branch
 from tomlm.compiler.layers.equations.builder import Builder
@@ -18,7 +16,9 @@ from tomlm.compiler.layers.equations.functions import elementwise, inputs, norm,
 from tomlm.compiler.layers.equations.operation import Operation
 from tomlm.compiler.layers.equations.terms import BUILTINS, Argument, Call, Term, joint, show
 from tomlm.compiler.plan.graph import Axes, Axis, Graph
+from tomlm.core import expressions, formulas
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import Evaluator, ExpressionError, Lookup, parse
 
 SCAN, NEXT = "scan.", "next."
 _UNREAD: Any = object()

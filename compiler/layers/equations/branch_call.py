@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.builder import Builder
 from tomlm.compiler.layers.equations.definitions import Instance
 from tomlm.compiler.layers.equations.operation import Operation, Run
 from tomlm.compiler.layers.equations.terms import Argument, Call, Term, show
+from tomlm.core.expressions import ExpressionError
 
 
 class BranchCall(Operation):

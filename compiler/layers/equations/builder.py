@@ -3,7 +3,6 @@
 import re
 from collections.abc import Hashable, Iterable, Mapping
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import size_of
 from tomlm.compiler.layers.equations.closing import close
 from tomlm.compiler.layers.equations.definitions import Definitions, EquationError, Instance
@@ -13,6 +12,7 @@ from tomlm.compiler.layers.equations.terms import Call, Term, joint, show
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.graph import Axes, Axis, Graph
 from tomlm.core.errors import did_you_mean
+from tomlm.core.expressions import ExpressionError
 
 MAX_OPERATIONS = 4096
 """In one layer, after calls are inlined and `repeat` is unrolled."""

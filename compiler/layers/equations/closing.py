@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.operation import Fusable, Pick
 from tomlm.compiler.layers.equations.terms import Term
 from tomlm.compiler.plan.graph import Graph, Instruction
+from tomlm.core.expressions import ExpressionError
 
 
 def close(name: str, outputs: Mapping[str, Term], labels: Mapping[str, list[Term]], split: tuple[str, ...]) -> Graph:

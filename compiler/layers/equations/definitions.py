@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from tomlm.compiler.expr.expressions import Evaluator, ExpressionError, Lookup, parse
 from tomlm.compiler.plan.branch import BranchPlan
+from tomlm.core.expressions import Evaluator, ExpressionError, Lookup, parse
 
 
 @dataclasses.dataclass(frozen=True)

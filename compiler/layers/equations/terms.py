@@ -16,11 +16,11 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import names_of
 from tomlm.compiler.layers.equations.definitions import Definitions
 from tomlm.compiler.layers.equations.operation import Operation
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 BUILTINS: dict[str, Callable[..., Any]] = {}

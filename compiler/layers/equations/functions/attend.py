@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.functions.axes import Join
@@ -19,6 +18,7 @@ from tomlm.compiler.layers.equations.operation import Operation, OperationSite, 
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint, show
 from tomlm.compiler.plan.base import Positive, Size
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Mask
 from tomlm.core.kernels.sparse.attention import PagedAttention

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes, names_of, size_of
 from tomlm.compiler.layers.equations.operation import Operation, Run
 from tomlm.compiler.layers.equations.terms import Argument, Call, Term, builtin, joint, show
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 
 MAX_REPEATS = 256
 

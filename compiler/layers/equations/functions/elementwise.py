@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from pydantic import AfterValidator
 
 from tomlm.compiler.expr import formulas
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes
 from tomlm.compiler.layers.equations.operation import Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
+from tomlm.core.expressions import ExpressionError
 
 OF_FLOATS: dict[str, Callable[..., Any]] = {
     **{name: function for name, function in formulas.UNARY.items() if name not in ("softmax", "abs")},

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, UInt32
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
 from tomlm.compiler.layers.weight import Part, Slot, Weight
 from tomlm.compiler.plan.graph import Axis
+from tomlm.core.expressions import ExpressionError
 
 Words = UInt32[Array, "..."]
 

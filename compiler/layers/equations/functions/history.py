@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 from pydantic import Field
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import BranchCache, CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
 from tomlm.compiler.layers.equations.functions.linear import MapWeights, Output, fused_parts
@@ -17,6 +16,7 @@ from tomlm.compiler.layers.equations.terms import Call, Term, builtin
 from tomlm.compiler.layers.linear import split
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.xla.blocks import set_rows
 

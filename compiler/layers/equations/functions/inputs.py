@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray
 from tomlm.compiler.layers.equations.operation import ExtendedFloat, Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 
 
 class BlockInput(Operation):

@@ -9,7 +9,6 @@ import jax
 from jaxtyping import Array
 from pydantic import Field
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, size_of
 from tomlm.compiler.layers.equations.functions.reductions import Contract
@@ -26,6 +25,7 @@ from tomlm.compiler.layers.equations.operation import Deferred, ExtendedFloat, O
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.plan.base import Size
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.sparse.pages import RowFormat
 from tomlm.core.kernels.sparse.selection import KeyChoice, select_keys

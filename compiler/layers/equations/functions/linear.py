@@ -8,7 +8,6 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from flax import nnx
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.dispatch import Dispatch
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.functions.weights import part_of
@@ -19,6 +18,7 @@ from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.step import StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.xla.linear import contract
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import BRANCH_ROLES
 from tomlm.compiler.layers.equations.arrays import NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run
@@ -12,6 +11,7 @@ from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.plan.base import Norm, Size
 from tomlm.compiler.plan.graph import Axes
+from tomlm.core.expressions import ExpressionError
 
 
 class Normalize(Operation):

@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from jaxtyping import Array
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.functions.elementwise import Elementwise
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run, state_need
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.interface import Kernels
 
 

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes, names_of, size_of
 from tomlm.compiler.layers.equations.functions.elementwise import Elementwise, apply
 from tomlm.compiler.layers.equations.operation import Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.plan.graph import Axes, Axis
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.xla.linear import contract
 
 Reducer = Literal["sum", "max", "min"]

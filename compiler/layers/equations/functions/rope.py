@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from pydantic import Field, TypeAdapter
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, joint_axes
 from tomlm.compiler.layers.equations.operation import Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
@@ -14,6 +13,7 @@ from tomlm.compiler.layers.position import rotation
 from tomlm.compiler.plan.base import Size
 from tomlm.compiler.plan.graph import Axis
 from tomlm.compiler.plan.position import LongScaling, Position, Rope
+from tomlm.core.expressions import ExpressionError
 
 _POSITION: TypeAdapter[Position] = TypeAdapter(Position, config={"defer_build": True})
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Pick, Run, SelectRows, state_need
 from tomlm.compiler.layers.equations.terms import Argument, Call, Term, builtin
 from tomlm.compiler.plan.graph import Axes
+from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.xla.blocks import set_rows
 from tomlm.core.kernels.xla.loops import loop

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from tomlm.compiler.expr.expressions import ExpressionError
 from tomlm.compiler.layers.embedding import VocabTable
 from tomlm.compiler.layers.equations.arrays import NamedArray, size_of
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run
@@ -13,6 +12,7 @@ from tomlm.compiler.layers.equations.terms import Call, Term, builtin
 from tomlm.compiler.layers.weight import Part, Slot, Weight
 from tomlm.compiler.plan.base import Size
 from tomlm.compiler.plan.graph import Axes
+from tomlm.core.expressions import ExpressionError
 
 
 def part_of(role: str, rows: Axes, units: int) -> Part:

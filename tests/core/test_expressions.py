@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tomlm.compiler.expr import formulas
-from tomlm.compiler.expr.expressions import FUNCTIONS, Evaluator, ExpressionError, parse
+from tomlm.core.expressions import FUNCTIONS, Evaluator, ExpressionError, parse
 
 NAMES = {"size": 64, "kinds": ["a", "b"], "nothing": None, "table": {"key": 2}}
 
