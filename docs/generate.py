@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from tomlm.authoring import Golden
 from tomlm.authoring.catalog import describe_part
+from tomlm.compiler.expr import formulas
 from tomlm.compiler.layers.branches import BRANCH_KINDS, kind_called
 from tomlm.compiler.plan.base import Node, Norm
 from tomlm.compiler.plan.branch import BranchPlan
@@ -22,7 +23,7 @@ from tomlm.compiler.spec.model import KINDS
 from tomlm.compiler.spec.reader import read_spec, shipped_parts, shipped_specs
 from tomlm.compiler.spec.tables import settings_tables, weight_roles
 from tomlm.compiler.spec.tower import tower_named
-from tomlm.core import expressions, formulas
+from tomlm.core import expressions
 
 DOCS = Path(__file__).parent
 GOLDENS = DOCS.parent / "tests" / "goldens"

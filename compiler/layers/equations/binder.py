@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tomlm.compiler.expr import formulas
 from tomlm.compiler.layers.equations.arguments import call_builtin, takes_no_arguments
 from tomlm.compiler.layers.equations.branch_call import call_branch
 from tomlm.compiler.layers.equations.builder import Builder
@@ -16,7 +17,7 @@ from tomlm.compiler.layers.equations.functions import elementwise, inputs, norm,
 from tomlm.compiler.layers.equations.operation import Operation
 from tomlm.compiler.layers.equations.terms import BUILTINS, Argument, Call, Term, joint, show
 from tomlm.compiler.plan.graph import Axes, Axis, Graph
-from tomlm.core import expressions, formulas
+from tomlm.core import expressions
 from tomlm.core.errors import did_you_mean
 from tomlm.core.expressions import Evaluator, ExpressionError, Lookup, parse
 
