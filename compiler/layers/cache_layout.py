@@ -87,7 +87,7 @@ def _borrow(needs: Sequence[CacheNeed], made: _Made, layer: int) -> dict[int, Ca
     for at, need in enumerate(needs):
         if need.lender is not None:
             wanted[need.lender, need.label].append(at)
-    places = {}
+    places: dict[int, CachePlace] = {}
     for (lender, label), own in wanted.items():
         offered = made.get((lender, label), []) if lender < layer else []
         if [(need.pages, need.window) for need, _ in offered] != [(needs[at].pages, needs[at].window) for at in own]:

@@ -60,7 +60,7 @@ def _takes_adapters(request: WeightRequest, network: Network) -> bool:
 
 def _names(matcher: Matcher, request: WeightRequest, part: Part) -> Iterator[tuple[str, Rows]]:
     """Each module that may hold a part, and the part's rows in it. Of two with one name, the first counts."""
-    seen = set()
+    seen: set[str] = set()
     for candidate in matcher.candidates(request.layer, part):
         yield from ((module, candidate.rows) for module in candidate.modules if module not in seen)
         seen.update(candidate.modules)

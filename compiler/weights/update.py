@@ -103,5 +103,5 @@ def _each_part(request: WeightRequest) -> list[WeightRequest]:
 
 def _check_head_is_tied(store: Store, found: Mapping[str, StoredPart]) -> None:
     tables = [unpacked(found[name].tensors[0].read(store)) for name in (HEAD, EMBEDDING) if name in found]
-    if len(tables) < 2 or not np.array_equal(*tables):
+    if len(tables) < 2 or not np.array_equal(tables[0], tables[1]):
         raise TomlmError("The model's head is its embedding, and the update's head is another. Give the embedding.")

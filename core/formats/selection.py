@@ -44,7 +44,8 @@ def select(weight: Any, selection: Selection) -> Any:
 
 def within(indices: np.ndarray, start: int, size: int) -> np.ndarray:
     """The indices that fall in a run, counted from its start."""
-    return indices[(start <= indices) & (indices < start + size)] - start
+    inside: np.ndarray = indices[(start <= indices) & (indices < start + size)] - start
+    return inside
 
 
 def regroup(matrix: Matrix, group: int, block: int, columns: range) -> Matrix:

@@ -67,7 +67,8 @@ class ExpertFile:
         return start + array.nbytes
 
     def _view(self, leaf: jax.ShapeDtypeStruct, start: int) -> np.ndarray:
-        return self._bytes[start : start + _bytes_of(leaf)].view(leaf.dtype).reshape(leaf.shape)
+        view: np.ndarray = self._bytes[start : start + _bytes_of(leaf)].view(leaf.dtype).reshape(leaf.shape)
+        return view
 
     def _refusal(self, error: OSError) -> TomlmError:
         return TomlmError(

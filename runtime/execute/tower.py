@@ -63,7 +63,7 @@ class TowerRunner:
 
     def _run(self, tile: Tile) -> Rows:
         layout = self._info.layout
-        order, window_sizes = _window_order(*tile.slots.shape, layout.window)
+        order, window_sizes = _window_order(tile.slots.shape[0], tile.slots.shape[1], layout.window)
         bucket = next(
             each for each in self._info.buckets if each.rows >= len(order) and each.sequences >= len(window_sizes)
         )

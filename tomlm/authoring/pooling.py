@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Float
 
 from tomlm.authoring.golden import PoolingGolden
-from tomlm.authoring.record import FIRST_ORDINARY_ID
 from tomlm.compiler.layers.network import block_names
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.pipeline import compile_model
@@ -28,7 +27,6 @@ from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.pooling import PoolingEngine, PoolInput
 
 TOLERANCE = 1e-4
-INPUT_LENGTHS = (150, 37, 9, 1)  # The first is past the usual windows and distance buckets.
 SMALL_PROGRAMS: dict[str, Any] = {"dtype": "float32", "max_step_tokens": 200, "max_sequences": 6}
 """One step holds all the inputs, with rows and tokens to spare."""
 TEXTS = (
@@ -36,18 +34,6 @@ TEXTS = (
     "She wrote down the wind, the ships that had passed, and whether the lamp needed oil. " * 8,
     "Zürich, 1998: 42 naïve CAFÉS!",
 )
-
-
-def random_inputs(vocab: int, context: int, seed: int, has_types: bool, pad_id: int | None) -> list[PoolInput]:
-    """Inputs of several lengths. One holds the padding id inside it and at its end, since some families skip that."""
-    random, inputs = np.random.RandomState(seed), []
-    for number, length in enumerate(INPUT_LENGTHS):
-        ids = random.randint(FIRST_ORDINARY_ID, vocab, min(length, context))
-        if number == 2 and pad_id is not None:
-            ids[[len(ids) // 2, -1]] = pad_id
-        types = (np.arange(len(ids)) > len(ids) // 3).astype(int).tolist() if has_types else []
-        inputs.append(PoolInput(ids.tolist(), types))
-    return inputs
 
 
 def golden_gap(golden: PoolingGolden, **compile_options: Any) -> float:
@@ -64,7 +50,12 @@ def verify_pooling(
 ) -> bool:
     """Compare packed inputs with the reference's results for each alone. If they differ, name the first sublayer."""
     from tomlm.authoring import reference  # First, since it explains a missing torch.
-    from tomlm.authoring.pooling_reference import first_divergence, results_of, sentence_transformers_results
+    from tomlm.authoring.pooling_reference import (
+        first_divergence,
+        random_inputs,
+        results_of,
+        sentence_transformers_results,
+    )
 
     options = CompileOptions.parse(**SMALL_PROGRAMS | options.given())
     with Frontend.open(folder, LoadOptions.parse(**options.given())) as frontend:

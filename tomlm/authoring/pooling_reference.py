@@ -13,15 +13,30 @@ from jaxtyping import Float
 from tomlm.authoring import reference
 from tomlm.authoring.divergence import Divergence, Stream, run_beside
 from tomlm.authoring.golden import FORMAT, PoolingGolden, checksum, compress, draw, save_checkpoint
-from tomlm.authoring.pooling import random_inputs
+from tomlm.authoring.record import FIRST_ORDINARY_ID
 from tomlm.compiler.plan.output import Pooling
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.pooling import PoolInput
 
 Results = Float[np.ndarray, "inputs width"]
 
+INPUT_LENGTHS = (150, 37, 9, 1)  # The first is past the usual windows and distance buckets.
+
+
+def random_inputs(vocab: int, context: int, seed: int, has_types: bool, pad_id: int | None) -> list[PoolInput]:
+    """Inputs of several lengths. One holds the padding id inside it and at its end, since some families skip that."""
+    random, inputs = np.random.RandomState(seed), []
+    for number, length in enumerate(INPUT_LENGTHS):
+        ids = random.randint(FIRST_ORDINARY_ID, vocab, min(length, context))
+        if number == 2 and pad_id is not None:
+            ids[[len(ids) // 2, -1]] = pad_id
+        types = (np.arange(len(ids)) > len(ids) // 3).astype(int).tolist() if has_types else []
+        inputs.append(PoolInput(ids.tolist(), types))
+    return inputs
+
 
 def record(config: Mapping[str, Any], seed: int) -> PoolingGolden:
+    reference.check_is_small(config)
     """Record a classifier's logits, or an encoder's mean state, for a few inputs of different lengths."""
     recipes = compress(reference.stored_tensors(config))
     weights, text = draw(recipes, seed), reference.parse_config(config).get_text_config()

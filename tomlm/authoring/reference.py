@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Indices, Integers, Normal, PoolingGolden, Recipe
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden, Indices, Integers, Normal, Recipe
 from tomlm.authoring.record import PROMPT_TOKENS, Logits, record_golden
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import read_json
@@ -64,7 +64,7 @@ def load(folder: Path, config: Mapping[str, Any] | None = None, pools: bool = Fa
     `config` takes the place of the checkpoint's own. With `pools`, a language model is loaded without its head.
     """
     parsed = parse_config(config or read_json(folder / "config.json"))
-    pools = pools or _pools(parsed)
+    pools = pools or is_pooling(parsed)
     model, report = _model_class(parsed, pools).from_pretrained(
         folder,
         config=parsed,
@@ -105,17 +105,17 @@ def count_parameters(config: Mapping[str, Any]) -> int:
         return sum(parameter.numel() for parameter in _build(config).parameters())
 
 
-def record(config: Mapping[str, Any], seed: int = 0) -> Golden | PoolingGolden:
-    """Record a golden. Its config is stored as given: old spellings and omitted keys stay that way."""
+def check_is_small(config: Mapping[str, Any]) -> None:
     if (parameters := count_parameters(config)) > MAX_PARAMETERS:
         raise TomlmError(
             f"This config has {parameters:,} parameters, and a golden at most {MAX_PARAMETERS:,}. "
             "Make its sizes smaller with --set KEY=VALUE."
         )
-    if _pools(parse_config(config)):
-        from tomlm.authoring import pooling_reference
 
-        return pooling_reference.record(config, seed)
+
+def record(config: Mapping[str, Any], seed: int = 0) -> Golden:
+    """Record a golden. Its config is stored as given: old spellings and omitted keys stay that way."""
+    check_is_small(config)
     text = parse_config(config).get_text_config().to_dict()
     for key in WINDOW_KEYS:
         if isinstance(text.get(key), int) and text[key] >= PROMPT_TOKENS:
@@ -198,7 +198,7 @@ def _is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def _pools(config: Any) -> bool:
+def is_pooling(config: Any) -> bool:
     """Whether the config describes an encoder or a classifier, and not a model that generates."""
     has_decoder = getattr(config, "is_decoder", False) or hasattr(config, "decoder_layers")
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_decoder
@@ -220,7 +220,7 @@ def _model_class(config: Any, pools: bool) -> Any:
 
 def _build(config: Mapping[str, Any]) -> Any:
     parsed = parse_config(config)
-    model_class = _model_class(parsed, _pools(parsed))
+    model_class = _model_class(parsed, is_pooling(parsed))
     try:
         return model_class.from_config(
             parsed, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False

@@ -66,12 +66,15 @@ def make(
         if seed is None:
             seed = old.seed
     config = _changed(config, changes)
-    if (processor := config.pop("processor", None)) is None:
-        golden = reference.record(config, seed or 0)
-    else:
-        from tomlm.authoring import image_reference  # After `reference`, which explains a missing torch.
+    from tomlm.authoring import image_reference, pooling_reference  # After `reference`, which explains a missing torch.
 
+    golden: Golden | PoolingGolden
+    if (processor := config.pop("processor", None)) is not None:
         golden = image_reference.record(*golden_images(config, processor), seed or 0)
+    elif reference.is_pooling(reference.parse_config(config)):
+        golden = pooling_reference.record(config, seed or 0)
+    else:
+        golden = reference.record(config, seed or 0)
     golden.write(path)
     return golden
 

@@ -6,7 +6,7 @@ import logging
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Table
@@ -17,6 +17,9 @@ from tomlm.cli.shared import load_flags
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions, parse_size
 from tomlm.options.load import LoadOptions
+
+if TYPE_CHECKING:
+    from tomlm.tools.gpu.report import PoolingReport, TargetReport
 
 DIVERGES = 1
 

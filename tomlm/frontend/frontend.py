@@ -58,8 +58,9 @@ class Frontend:
         """The engine, whether the model generates or pools."""
         self._text = loaded.text
         self._adapters, self._opened = loaded.adapters, loaded.opened
-        is_pooling = isinstance(loaded.engine, PoolingEngine)
-        self._pooling = PoolingFrontend(loaded.name, loaded.engine, loaded.text) if is_pooling else None
+        self._pooling = None
+        if isinstance(loaded.engine, PoolingEngine):
+            self._pooling = PoolingFrontend(loaded.name, loaded.engine, loaded.text)
         stop_ids = (*loaded.text.stop_ids, *self.manifest.stop_ids)
         self._stop_ids = frozenset(id for id in stop_ids if 0 <= id < self.manifest.vocab_size)
 

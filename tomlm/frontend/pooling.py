@@ -129,7 +129,7 @@ def wait_for(future: Future[T]) -> T:
 
 def _activate(activation: ScoreActivation, scores: Pooled) -> Pooled:
     if activation == "softmax":
-        return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+        return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)))
     if activation == "sigmoid":
-        return np.exp(-np.logaddexp(0, -scores))
+        return np.asarray(np.exp(-np.logaddexp(0, -scores)))
     return np.tanh(scores) if activation == "tanh" else scores

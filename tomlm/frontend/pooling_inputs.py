@@ -104,7 +104,7 @@ class InputReader:
     def _chat_ids(self, messages: Sequence[Message]) -> list[int]:
         if self._text.chat_template is None:
             raise TomlmError(f"{self._name} has no chat template. Give it plain text, or a --chat-template.")
-        arguments = {"add_generation_prompt": False} | (self._settings.chat or ChatInput()).arguments
+        arguments: dict[str, Any] = {"add_generation_prompt": False} | (self._settings.chat or ChatInput()).arguments
         arguments.pop("restore_suffix", None)
         return self._tokenizer.encode([self._text.chat_template.render(messages, **arguments)])[0]
 

@@ -66,7 +66,8 @@ def _q4_1(blocks: Bytes) -> Arrays:
 
 
 def _five_bits(high: Bytes, low: Bytes) -> Bytes:
-    return _spread(low, 4, 16) | np.unpackbits(high, axis=1, bitorder="little") << 4
+    codes: Bytes = _spread(low, 4, 16) | np.unpackbits(high, axis=1, bitorder="little") << 4
+    return codes
 
 
 def _q5_0(blocks: Bytes) -> Arrays:

@@ -121,7 +121,8 @@ class GptqScheme(TransposedScheme):
         if self.zeros_are_lowered and self.lowered_by_word and WORD_BITS % width == 0:
             one_in_each_code = np.uint32(0xFFFFFFFF // largest)
             return _unpack_words(words.view(np.uint32) + one_in_each_code, width)
-        return (_unpack_words(words, width) + np.uint8(self.zeros_are_lowered)) & np.uint8(largest)
+        zeros: np.ndarray = (_unpack_words(words, width) + np.uint8(self.zeros_are_lowered)) & np.uint8(largest)
+        return zeros
 
 
 @dataclasses.dataclass(frozen=True)

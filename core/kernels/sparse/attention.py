@@ -125,4 +125,5 @@ class PagedAttention:
         if key_slots.shape[1] == 1:
             return scores + bias[:, 0].transpose(0, 2, 3, 1)
         # Each KV head has its own keys, and takes only its own heads' biases for them.
-        return scores + jnp.diagonal(bias, axis1=1, axis2=3).transpose(0, 3, 2, 1)
+        biased: Array = scores + jnp.diagonal(bias, axis1=1, axis2=3).transpose(0, 3, 2, 1)
+        return biased

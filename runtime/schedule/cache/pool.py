@@ -113,7 +113,7 @@ class PagePool:
         assert Counter(held) == self._references, "a page is leaked or booked twice"
         assert {page: block_hash for block_hash, page in self.by_hash.items()} == self.hashes
         idle = self.hashes.keys() - self._references.keys()
-        assert (self._idle.keys(), self._idle_spare.keys()) == (idle - self.spare, idle & self.spare)
+        assert (set(self._idle), set(self._idle_spare)) == (idle - self.spare, idle & self.spare)
         assert self.spare | self.pinned <= self.hashes.keys()
         states = (HELD if page in self._references else IDLE if page in idle else FREE for page in range(self.size))
         assert self._states == bytes(states)

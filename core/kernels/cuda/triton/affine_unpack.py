@@ -7,11 +7,11 @@ instructions that Ampere has are used, and no scalar that is computed at run tim
 import triton
 import triton.language as tl
 
-from tomlm.core.kernels.cuda.triton import affine_tiling
+from tomlm.core.kernels.cuda.triton import affine_tiling, matmul_tiling
 from tomlm.core.kernels.cuda.triton.affine_tiling import RecordLayout
 from tomlm.core.kernels.cuda.triton.unpack import BOTH, as_float16, mask_and_flip, round_pair
 
-PAIRS = tl.constexpr(affine_tiling.STEP_WORDS)
+PAIRS = tl.constexpr(matmul_tiling.STEP_WORDS)
 PIECES = tl.constexpr(affine_tiling.PIECES)
 TWO_TO_23 = tl.constexpr(0x4B000000)
 """An integer in the low bits of this float32 makes 2**23 plus that integer."""
