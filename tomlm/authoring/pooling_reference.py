@@ -36,8 +36,8 @@ def random_inputs(vocab: int, context: int, seed: int, has_types: bool, pad_id: 
 
 
 def record(config: Mapping[str, Any], seed: int) -> PoolingGolden:
-    reference.check_is_small(config)
     """Record a classifier's logits, or an encoder's mean state, for a few inputs of different lengths."""
+    reference.check_is_small(config)
     recipes = compress(reference.stored_tensors(config))
     weights, text = draw(recipes, seed), reference.parse_config(config).get_text_config()
     context = getattr(text, "max_position_embeddings", 2**31) - 2  # Some families keep the first two positions.

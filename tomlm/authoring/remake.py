@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.authoring import reference
-from tomlm.authoring.golden import MAX_PARAMETERS, Golden, RandomCheckpoint, read_golden
+from tomlm.authoring.golden import MAX_PARAMETERS, Golden, PoolingGolden, RandomCheckpoint, read_golden
 from tomlm.authoring.outline import is_golden, read_source
 from tomlm.authoring.shrink import shrink
 from tomlm.authoring.shrink_tower import golden_images, tiny_processor, with_tiny_tower
