@@ -98,7 +98,6 @@ def test_smolvlm_gives_transformers_ids_tokens_and_logprobs(tmp_path, longest_ed
         ours = model.chat(chat, max_new_tokens=16, temperature=0, logprobs=True)
     assert (ours.prompt_ids, ours.token_ids) == (ids, made.sequences[0, len(ids) :].tolist())
     assert ours.token_logprobs == pytest.approx(logprobs, abs=1e-3)
-    print(ours.text, np.abs(np.subtract(ours.token_logprobs, logprobs)).max())
 
 
 def test_the_example_sees_a_red_circle(monkeypatch, capsys):

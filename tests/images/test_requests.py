@@ -67,7 +67,9 @@ def test_a_raw_prompt_says_where_its_image_goes(frontend, answer):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("options", [{"kv_memory": "112KiB", "max_sequences": 2}, {"draft": "ngram"}])
+@pytest.mark.parametrize(
+    "options", [{"kv_memory": "160KiB", "max_sequences": 2}, {"draft": "ngram", "max_sequences": 8}]
+)
 def test_preemption_and_drafting_change_no_token(frontend, options):
     chats = [chat_about([draw_picture(40, 48 + index)]) for index in range(2)]
     expected = [done.token_ids for done in complete(frontend, *chats, max_new_tokens=70)]

@@ -153,7 +153,7 @@ def test_a_span_must_fit_a_step_and_waits_for_room_in_a_batch():
 @pytest.mark.full
 def test_the_cache_gives_way_to_a_tower_that_would_not_fit(monkeypatch):
     recipe = golden("qwen2_vl")
-    with open_frontend(checkpoint("qwen2_vl"), kv_memory="128KiB") as frontend:
+    with open_frontend(checkpoint("qwen2_vl"), max_sequences=4) as frontend:
         engine = frontend.engine
         (before,) = complete(frontend, "Hello")
         pages = engine.stats().pages_total

@@ -49,7 +49,7 @@ def tiny_processor(config: Config, stated: Mapping[str, Any] | None) -> Config:
     given = {key: value for key, value in (stated or {}).items() if key in kept and value is not None}
     known = spec.processor | given
     settings = {key: value for key, value in given.items() if not key.endswith(("_pixels", "_token"))}
-    settings |= {key: config[key] for key in spec.inert if key in config}  # The processor repeats these.
+    settings |= {key: config[key] for key in spec.inert if type(config.get(key)) is int}  # Sizes that it repeats.
     settings |= {key: size for key, size in _PROCESSOR.items() if key in known or key in spec.inert}
     for key, value in known.items():
         if isinstance(value, dict) and key.endswith("size") and key not in _PROCESSOR:
