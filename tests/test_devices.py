@@ -27,9 +27,11 @@ from tomlm.authoring.compare import check_golden
 from tomlm.compiler.layers.branches.moe import Experts, Moe
 from tomlm.compiler.layers.network import Blueprint
 from tomlm.compiler.layers.step import Devices, StepContext
+from tomlm.compiler.pipeline import compile_model
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import Batch
+from tomlm.runtime.execute.hosts import check_hosts_agree
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.speculation.costs import StepCost
 from tomlm.serve.protocol import Service
@@ -155,10 +157,11 @@ def host_flags():
     return ["--max-step-tokens=16", "--coordinator", coordinator, "--hosts=2", "--host-index"]
 
 
-def start_two_hosts(*arguments):
+def start_two_hosts(*arguments, only_second=()):
     command = [sys.executable, "-m", "tomlm", *map(str, arguments), "--max-sequences=1", *host_flags()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
-    hosts = [subprocess.Popen([*command, index], env=os.environ | {"TOMLM_THREADS": "1"}, **pipes) for index in "01"]
+    commands = [*command, "0"], [*command, "1", *only_second]
+    hosts = [subprocess.Popen(each, env=os.environ | {"TOMLM_THREADS": "1"}, **pipes) for each in commands]
     try:
         outputs = [host.communicate(timeout=240) for host in hosts]
     finally:
@@ -171,6 +174,28 @@ def test_a_host_that_fails_does_not_leave_the_other_waiting():
     (first, second), outputs = start_two_hosts("run", tiny_checkpoint(), "--tp=2")
     assert "There is no prompt" in outputs[0][1]
     assert (first, second != 0) == (2, True)
+
+
+@full
+def test_hosts_with_caches_of_different_sizes_are_refused():
+    arguments = ["run", tiny_checkpoint(), "--tp=2", "--prompt-ids=1,2", "--max-new-tokens=1", "--kv-memory=64KiB"]
+    statuses, outputs = start_two_hosts(*arguments, only_second=["--kv-memory=16KiB"])
+    assert 0 not in statuses
+    assert any("different sizes of KV cache" in stderr for _, stderr in outputs), outputs
+
+
+def test_hosts_whose_configs_differ_are_refused(monkeypatch):
+    gathered = []
+
+    def with_the_first_host(digests):
+        gathered.append(digests)
+        return np.stack([gathered[0], digests])
+
+    monkeypatch.setattr("jax.experimental.multihost_utils.process_allgather", with_the_first_host)
+    for _ in range(2):
+        check_hosts_agree(tiny_compiled(), (4,), 256)
+    with pytest.raises(tomlm.TomlmError, match="different models or configs"):
+        check_hosts_agree(compile_model(tiny_checkpoint(rms_norm_eps=0.5)), (4,), 256)
 
 
 @pytest.mark.parametrize(

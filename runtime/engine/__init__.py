@@ -115,7 +115,7 @@ class Engine:
         self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest), store)
 
         if has_other_hosts := Placement(manifest).lockstep:
-            hosts.check_hosts_agree(manifest)
+            hosts.check_hosts_agree(compiled, self._pool.pages, vocab)
         # A program that joined the hosts itself has no leader, and makes the same calls on each.
         self._lockstep = has_other_hosts and not is_leading
         self._seeds = random.Random(0 if self._lockstep else None)

@@ -15,6 +15,7 @@ from tomlm.core.contract.compiled import CompiledSpec, Weights
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.execute.host_memory import free_host_bytes
+from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.execute.sharding import runs_of_experts
 from tomlm.runtime.schedule.cache import disk
@@ -22,10 +23,9 @@ from tomlm.runtime.schedule.cache.offload import MemoryStore, PageStore
 
 _AFFECTS_PAGES: dict[str, Any] = {
     **dict.fromkeys(("weights", "attention_kernels", "prefill_again_past", "tp", "ep", "tower"), True),
-    "kernels": {"name", "version", "platform", "dtype", "disabled", "card"},
     "cache_groups": {"__all__": {"layout", "window", "arrays"}},
 }
-"""The fields of a manifest that decide a page's bytes. The context's length and the buckets do not."""
+"""The fields of a manifest that, with the kernels, decide a page's bytes. The context's length and buckets do not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ def page_identity(compiled: CompiledSpec, weights: Weights | None = None) -> byt
         hashes = list(
             threads.map(lambda name: _weight_hash(compiled, name, weights), sorted(compiled.manifest.weights))
         )
-    settings = compiled.manifest.model_dump_json(include=_AFFECTS_PAGES)
+    settings = compiled.manifest.model_dump_json(include=_AFFECTS_PAGES), Placement(compiled.manifest).arithmetic
     return hashlib.sha256(
         json.dumps([importlib.metadata.version("tomlm"), compiled.plan, settings, hashes]).encode()
     ).digest()

@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import io
 import itertools
+import json
 import pickle
 import threading
 import weakref
@@ -21,9 +22,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from tomlm.core.contract.compiled import CompiledSpec
-from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.execute.logit_edits import GrammarMasks
+from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.results import Reading
 from tomlm.runtime.execute.runner import ModelRunner, PendingStep
 from tomlm.runtime.prompt_images import PromptImages
@@ -33,6 +34,8 @@ from tomlm.runtime.schedule.work import WorkItem
 
 _SENT_ONCE = (WorkItem, Adapter, PromptImages)
 """These are large and are in step after step, so later messages give only their numbers."""
+
+_COMPILE_OPTIONS = {"weights", "cache_groups", "buckets", "adapter_slots", "adapter_rank", "tp", "ep"}
 
 _received: dict[int, Any] = {}
 """On a follower, the objects that were sent once, by number."""
@@ -191,9 +194,22 @@ def _receive(leader: Connection) -> Any:
         raise TomlmError("Host 0 has gone. Its own log may say why. Start every host again.") from None
 
 
-def check_hosts_agree(manifest: Manifest) -> None:
-    """Wait for every host to have loaded the model. Hosts whose programs differed would deadlock."""
-    shared = manifest.model_dump_json(include={"identity", "weights", "cache_groups", "buckets", "adapter_slots"})
-    digests = multihost_utils.process_allgather(np.frombuffer(hashlib.sha256(shared.encode()).digest(), np.int32))
-    if (digests != digests[0]).any():
-        raise TomlmError("The hosts have different models or compile options. Start the same command on each.")
+def check_hosts_agree(compiled: CompiledSpec, pages: tuple[int, ...], sampled_vocab: int) -> None:
+    """Wait for every host to have loaded the model. Hosts that differed would deadlock, or give wrong tokens.
+
+    Each host samples the next step's input for itself, so they must even round alike.
+    """
+    manifest = compiled.manifest
+    settings = {
+        "models or configs": (manifest.identity.model_dump_json(), compiled.plan, sampled_vocab),
+        "kernels or kinds of processor": Placement(manifest).arithmetic,
+        "compile options": manifest.model_dump_json(include=_COMPILE_OPTIONS),
+        "sizes of KV cache": pages,
+    }
+    digests = [
+        np.frombuffer(hashlib.sha256(json.dumps(each).encode()).digest(), np.int32) for each in settings.values()
+    ]
+    by_host = multihost_utils.process_allgather(np.stack(digests))
+    for name, differs in zip(settings, (by_host != by_host[0]).any(axis=(0, 2)), strict=True):
+        if differs:
+            raise TomlmError(f"The hosts have different {name}. Start the same command on each, on like machines.")

@@ -18,6 +18,8 @@ from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import graphs
+from tomlm.core.kernels.backends import CPP
+from tomlm.core.kernels.cpu import library
 from tomlm.runtime.execute.expert_file import ExpertFile
 from tomlm.runtime.execute.host_memory import free_host_bytes
 from tomlm.runtime.execute.sharding import cut, find_mesh, runs_of_experts, shard_of
@@ -59,6 +61,13 @@ class Placement:
         """How a step's inputs and results are laid out."""
         self.page_axis = int(manifest.devices > 1)
         """The axis of each cache array that counts pages."""
+
+    @property
+    def arithmetic(self) -> str:
+        """Names the kernels, and the card or the build of the C++ that they run as. Any other may round differently."""
+        choice = self.manifest.kernels
+        build = library.register(self.kernels.cpu_build) if CPP in self.kernels.backends else None
+        return repr((choice.name, choice.version, choice.platform, choice.dtype, choice.disabled, choice.card, build))
 
     def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
         overlap = OVERLAP_COPIES if self._streams_experts else {}

@@ -6,12 +6,17 @@ import json
 import shutil
 import sys
 
+import gguf
 import psutil
 import pytest
+from gguf import GGMLQuantizationType
 
 import tomlm
+from tests.core.formats.test_published import checkpoints
+from tests.gguf import files
 from tests.support import golden, tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
+from tomlm.compiler.lower.offload import Offload
 from tomlm.compiler.pipeline import compile_model
 from tomlm.core.formats.orbax import OrbaxStore
 from tomlm.core.kernels import profile
@@ -45,7 +50,8 @@ def as_on_a_gpu(monkeypatch):
 
 def generated(model, **options):
     with tomlm.load(model, kv_memory="8MiB", **options) as loaded:
-        (completion,) = loaded.generate([PROMPT], max_new_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
+        (completion,) = loaded.generate([PROMPT], max_new_tokens=6, temperature=0, logprobs=True, ignore_eos=True)
+    assert len(completion.token_logprobs) == 6
     return completion.token_ids, completion.token_logprobs
 
 
@@ -53,6 +59,13 @@ def wider(folder, **changes):
     """A config alone, for random weights."""
     (folder / "config.json").write_text(json.dumps(golden("mixtral").config | changes))
     return folder
+
+
+def all_on_the_host(weights, *_):
+    """No budget would stream a model of two layers, since it has room for both."""
+    stacks = {name: info for name, info in weights.items() if info.encoding and len(info.shape) == 3}
+    assert stacks
+    return Offload(weights | {name: info.model_copy(update={"residence": "host"}) for name, info in stacks.items()})
 
 
 def layer_bytes(manifest):
@@ -65,6 +78,7 @@ def layer_bytes(manifest):
         ("mixtral", {}),
         full("gpt_oss", {}),
         full("deepseek_v3", {"dtype": "bfloat16"}),
+        full("jetmoe", {}),
         full("mixtral", {"quantize": "int4"}),
         full("mixtral", {"tp": 2, "ep": 2}),
     ],
@@ -73,6 +87,34 @@ def test_experts_on_disk_give_the_same_log_probs(name, options, monkeypatch):
     monkeypatch.setattr(sharding, "RUN_WEIGHTS", 1)
     model = tiny_checkpoint(name)
     assert generated(model, expert_memory=1000, **options) == generated(model, **options)
+
+
+@pytest.fixture(params=["gptq_ordered", "gguf"])
+def packed_experts(request, tmp_path):
+    """The GGUF file's gate and up maps are packed differently."""
+    if request.param != "gguf":
+        return checkpoints(request.param)[0]
+    architecture, metadata, tensors = files.contents("mixtral")
+    for name, tensor in tensors.items():
+        if "gate_exps" in name:
+            tensors[name] = (GGMLQuantizationType.Q5_1, gguf.quantize(tensor, GGMLQuantizationType.Q5_1))
+    metadata = metadata | files.byte_vocabulary()
+    return files.write(tmp_path / "model.gguf", architecture, metadata, tensors, GGMLQuantizationType.Q8_0)
+
+
+@pytest.mark.full
+def test_packed_experts_on_disk_give_the_same_log_probs(packed_experts, monkeypatch):
+    monkeypatch.setattr(sharding, "RUN_WEIGHTS", 1)
+    assert generated(packed_experts, expert_memory=1000) == generated(packed_experts)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_packed_experts_on_the_host_give_the_same_log_probs(packed_experts, monkeypatch):
+    expected_ids, expected_logprobs = generated(packed_experts)
+    monkeypatch.setattr("tomlm.compiler.lower.programs.offload_experts", all_on_the_host)
+    token_ids, logprobs = generated(packed_experts, expert_memory=1000)
+    assert (token_ids, logprobs) == (expected_ids, pytest.approx(expected_logprobs, abs=1e-4))
 
 
 @pytest.mark.full
