@@ -145,6 +145,10 @@ def parse(text: str, keywords: bool = False) -> ast.expr:
 def _check_syntax(node: ast.AST, text: str, depth: int, keywords: bool) -> None:
     if depth == 0:
         raise ExpressionError(f"it is nested more than {MAX_DEPTH} deep. Name parts of it in [let].")
+    if keywords and isinstance(node, ast.MatMult):
+        raise ExpressionError(
+            f"equations have no `@`, as in `{text}`, since axes have no order. Write sum(a * b, axis)."
+        )
     is_odd_literal = isinstance(node, ast.Constant) and type(node.value) not in (int, float, str)
     is_keyword = keywords and isinstance(node, ast.keyword) and node.arg is not None
     if is_odd_literal or not (is_keyword or isinstance(node, _SYNTAX)):

@@ -133,3 +133,19 @@ def test_check_refuses_what_is_no_spec(spec_command, text, message):
     ended = spec_command("check", "broken.toml", GOLDENS / "llama.json")
     assert ended.status == 2
     assert message in ended.err
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ('block.diff.more = "x"\nblock.diff.v = "linear(mor, g, d)"', "Did you mean 'more'?"),
+        ('block.diff.v = "more"\nblock.diff.more = "x @ x"', "Write sum(a * b, axis)."),
+        ('block.diff.v = "linear(x, wide)"\naxes.wide = 0', "a whole number above 0, not 0."),
+        ('block.diff.v = "more"\nlayers = [{ when = true, block.diff.more = "sum(x, d)" }]', "broadcast(x, d)."),
+    ],
+)
+def test_check_does_not_blame_the_equations_that_read_a_faulty_one(spec_command, mistake, message):
+    Path("mine.toml").write_text(f'extends = "diffllama"\n{mistake}\n')
+    _, fault, _ = spec_command("check", "mine.toml", GOLDENS / "diffllama.json").err.splitlines()
+    assert fault.startswith("mine.toml:3: ")
+    assert fault.endswith(message)

@@ -64,6 +64,12 @@ def test_a_real_config_has_only_the_thresholds_lowered_that_are_out_of_reach():
     assert lowered == {"text_config": decoder | changes}
 
 
+def test_a_selection_by_blocks_is_lowered_in_its_own_table_too():
+    config = {"sparse_attention_config": {"sparse_block_size": 16, "sparse_topk_blocks": 16, "sparse_index_dim": 128}}
+    lowered, _ = lower_thresholds(config, {}, 90)
+    assert lowered == {"sparse_attention_config": config["sparse_attention_config"] | {"sparse_topk_blocks": 2}}
+
+
 def test_ropes_original_length_is_a_threshold_only_where_the_frequencies_change_at_it():
     yarn = {"rope_scaling": {"type": "yarn", "original_max_position_embeddings": 4096}}
     long = {"rope_scaling": {"long_factor": [2.0], "original_max_position_embeddings": 4096}}

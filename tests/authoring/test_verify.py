@@ -7,7 +7,10 @@ import pytest
 
 from tests.support import GOLDENS, golden, tiny_checkpoint
 from tomlm.authoring import Golden
+from tomlm.authoring.equations import out_of_reach
 from tomlm.authoring.verify import Agreement
+from tomlm.compiler.spec.bind import bind
+from tomlm.compiler.spec.reader import read_spec, shipped_specs
 
 reference = pytest.mark.reference
 IN_LAYER = '[[layers]]\nwhen = "=layer == {}"\n'
@@ -95,6 +98,25 @@ def test_a_window_that_the_prompt_cannot_reach_is_lowered_on_both_sides(spec_com
     assert "Both agree" in as_published
     assert "from position 8 on" in lowered
     assert ended.status == 1
+
+
+@reference
+@pytest.mark.full
+def test_an_indexer_that_is_left_out_fails_once_the_selection_is_lowered(spec_command):
+    checkpoint = tiny_checkpoint("deepseek_v32", index_topk=2048)
+    Path("dense.toml").write_text('extends = "deepseek_v3"\nweights.ignore = ["*.indexer.*"]\n')
+    ended = spec_command("verify", checkpoint, "--spec", "dense.toml")
+    as_published, _, lowered = ended.out.partition("again with index_topk = 12")
+    assert "Both agree" in as_published
+    assert "from position 12 on" in lowered
+    assert ended.status == 1
+
+
+def test_lengths_that_no_config_key_can_lower_are_found_in_the_plan():
+    plan = bind(read_spec(shipped_specs()["deepseek_v4"]), {"index_topk": 12, "sliding_window": 8}).plan
+    assert set(out_of_reach(plan, 92).values()) == {128}
+    assert set(out_of_reach(plan, 48).values()) == {128, 12 * 4}
+    assert out_of_reach(plan, 200) == {}
 
 
 @reference

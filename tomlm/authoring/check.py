@@ -89,14 +89,23 @@ def _read(name: str, config: dict[str, Any]) -> tuple[Spec, list[Problem]]:
 
 
 def _bind(spec: Spec, config: dict[str, Any], problems: list[Problem]) -> tuple[Bound | None, list[Problem]]:
-    """Bind the spec without its faulty settings, again and again for as long as that turns up more problems."""
-    while True:
+    """Bind the spec without its faulty settings, again and again for as long as that turns up more problems.
+
+    It stops at a fault in an equation or an axis. Leaving that out would only break every equation that reads it.
+    """
+    while not any(_is_in_equations(problem) for problem in problems):
         try:
             return bind(_without(spec, {problem.where for problem in problems}), config), problems
         except SpecError as error:
             if not (fresh := [each for each in error.problems if not _follows(each, problems)]):
-                return None, problems
+                break
             problems = [*problems, *fresh]
+    return None, problems
+
+
+def _is_in_equations(problem: Problem) -> bool:
+    key = problem.where.key if isinstance(problem.where, Origin) else ""
+    return re.match(r"(layers\.(\d+\.)?)?(block|axes)\.", key) is not None
 
 
 def _without(spec: Spec, faulty: set[Origin | str]) -> Spec:

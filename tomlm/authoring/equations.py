@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tomlm.authoring import patterns
+from tomlm.compiler.layers.equations.functions.attend import Attend
+from tomlm.compiler.layers.equations.functions.keys import Keep, Select
 from tomlm.compiler.layers.equations.terms import show
 from tomlm.compiler.layers.stages import graphs_by_stage
 from tomlm.compiler.plan.graph import Graph
@@ -30,3 +32,22 @@ def not_cleared(graph: Graph, agreeing: set[str]) -> list[str]:
         if at in cleared:
             cleared.update(graph.instructions[at].operands)
     return [label for label, at in sorted(graph.equations, key=lambda each: each[1]) if at not in cleared]
+
+
+def out_of_reach(plan: Plan, tokens: int) -> dict[str, int]:
+    """Each equation whose window, group or selection has no effect on so few tokens, and the length that it spans."""
+    lengths = {}
+    graphs = [graph for graphs in graphs_by_stage(plan).values() for graph in graphs]
+    for operation in (instruction.operation for graph in graphs for instruction in graph.instructions):
+        match operation:
+            case Attend(label=label):
+                length = max(operation.every, operation.window or 0)
+            case Keep(label=label):
+                length = operation.every
+            case Select(label=label):
+                length = operation.best.size * max(operation.every, operation.block.size if operation.block else 1)
+            case _:
+                continue
+        if length >= tokens:
+            lengths[label] = length
+    return lengths

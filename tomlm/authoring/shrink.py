@@ -51,8 +51,8 @@ _THRESHOLDS = {
     r"original_max_position_embeddings": 16,
     r"index_topk|indexer_budget": 12,
     r"(\w+_)?window(_size|_len)?|attention_chunk_size|local_attention|floor_scale|\w+_n_floor": 8,
-    r"index_block_size|index_num_local_tokens": 4,
-    r"index_topk_blocks": 2,
+    r"(index|sparse)_block_size|index_num_local_tokens": 4,
+    r"(index|sparse)_topk_blocks": 2,
 }
 _FLOORS = {"logit_scale": 0.7, "residual_multiplier": 0.7, "attention_multiplier": 0.2}
 _TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "cls_token_id": 1, "sep_token_id": 2}
@@ -92,14 +92,15 @@ def lower_thresholds(config: Mapping[str, Any], resolved: Mapping[str, Any], tok
     changes = {}
     for key, value in resolved.items():
         ceiling = _threshold_ceiling(key)
-        if ceiling and type(value) is int and value > max(tokens // 2, ceiling):
+        is_a_length = not key.endswith("_blocks")  # A few blocks may hold any number of tokens.
+        if ceiling and type(value) is int and value > max(tokens // 2 if is_a_length else 0, ceiling):
             changes[key] = ceiling
     lowered = {**config, **changes}
-    for key in ("rope_parameters", "rope_scaling"):
-        rope = config.get(key) or {}
-        if "long_factor" in rope:  # Only this kind of RoPE changes its frequencies at a length.
-            lowered[key], rope_changes = lower_thresholds(rope, rope, tokens)
-            changes |= rope_changes
+    for key, table in config.items():
+        # Of the kinds of RoPE, only the one with long factors changes its frequencies at a length.
+        if isinstance(table, dict) and (key.endswith(("attention_config", "attn_config")) or "long_factor" in table):
+            lowered[key], inner_changes = lower_thresholds(table, table, tokens)
+            changes |= inner_changes
     return lowered, changes
 
 

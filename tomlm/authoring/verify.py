@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from tomlm.authoring import pooling
 from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE, GoldenMismatch, check_golden
+from tomlm.authoring.equations import out_of_reach
 from tomlm.authoring.golden import Golden, PoolingGolden
 from tomlm.authoring.record import FIRST_ORDINARY_ID, PROMPT_TOKENS, log_softmax
 from tomlm.authoring.shrink import lower_thresholds
@@ -70,12 +71,15 @@ def verify_checkpoint(
     elif run.has_tower and not verify_tower(folder, options, say, tolerance):
         return False
     lowered, changes = lower_thresholds(source.config, reference.resolve(source.config), len(run.ids))
-    if not changes:
-        return True
-    listed = ", ".join(f"{key} = {value}" for key, value in changes.items())
-    say(f"The prompt is too short to test every threshold, so both sides run again with {listed}.")
-    run = CheckpointRun(dataclasses.replace(source, config=lowered), options, prompt)
-    return _compare(run, folder, lowered, say, tolerance)
+    if changes:
+        listed = ", ".join(f"{key} = {value}" for key, value in changes.items())
+        say(f"The prompt is too short to test every threshold, so both sides run again with {listed}.")
+        run = CheckpointRun(dataclasses.replace(source, config=lowered), options, prompt)
+        if not _compare(run, folder, lowered, say, tolerance):
+            return False
+    for label, length in out_of_reach(run.plan, len(run.ids)).items():
+        say(f"Not tested: what {label} does past {length:,} tokens. Give a longer --prompt, or use --tiny.")
+    return True
 
 
 def _compare(run: "CheckpointRun", folder: Path, config: dict[str, Any], say: Say, tolerance: float) -> bool:
@@ -163,12 +167,13 @@ class CheckpointRun:
         *self.ids, last = prompt_ids + self._completion.token_ids
         self._following = np.arange(len(self.ids)), [*self.ids[1:], last]
         self._compiled = compile_model(source, options)
+        self.plan = read_plan(self._compiled.plan)
         self.stages = trace(self._compiled, self.ids)
         self._logprobs = log_softmax(self.stages.pop("logits"))
 
     def equations_of(self, stage: str) -> tuple[list[Graph], dict[str, np.ndarray]]:
         """The blocks of equations that lead to a stage, and each equation's value in one more pass."""
-        plan, prefix = read_plan(self._compiled.plan), equation_prefix(stage)
+        plan, prefix = self.plan, equation_prefix(stage)
         graphs, readable = graphs_by_stage(plan).get(stage, []), equation_widths(plan)
         labels = [label for graph in graphs for label, _ in graph.equations if prefix + label in readable]
         values = trace(self._compiled, self.ids, [prefix + label for label in labels]) if labels else {}

@@ -77,6 +77,7 @@ class Builder:
         rank: tuple[int, ...],
     ) -> Term:
         """Make a term, or return the equal one that was made before."""
+        self.definitions.evaluator.spend(len(operands))  # `stack` and `join` take any number.
         given = tuple(axes)
         if len(joint(given)) < len(given):
             raise ExpressionError(f"the result would have one axis twice: {show(given)}. Declare a second name for it.")

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
-from tomlm.compiler.layers.equations.functions.axes import Join
+from tomlm.compiler.layers.equations.functions.axes import Join, spread
 from tomlm.compiler.layers.equations.functions.keys import Every, LayerNumber, pair_function, tokens_for_a_key
 from tomlm.compiler.layers.equations.functions.stored import new_rows, page_shapes, paged_rows, to_be_stored
 from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Pick, Run
@@ -196,6 +196,18 @@ def head_axes(q: Term, k: Term, key: Axis) -> tuple[Axes, Axes]:
     return (*shared, *q_only), (*shared, *k_only)
 
 
+def for_query_heads(call: Call, name: str, term: Term | None, heads: Axes, kv_heads: Axes) -> Term | None:
+    """A bias or sinks, on the axes of the queries' heads. What is given for a KV head serves that head's queries."""
+    if term is None:
+        return None
+    if not set(term.axes) <= {*heads, *kv_heads}:
+        allowed = show(joint(heads, kv_heads))
+        raise ExpressionError(f"{name} may have the axes of the heads, {allowed}, and has {show(term.axes)}.")
+    if set(term.axes) <= set(heads):
+        return term
+    return spread(call, term, kv_heads[-1], heads[len(kv_heads) - 1])
+
+
 def starts_with(k: Term, v: Term, key: Axis) -> bool:
     """Whether the values are the keys, or the first of the pieces that the keys are joined from."""
     is_joined = isinstance(k.operation, Join) and k.operation.new == key.name and k.operands[0] is v
@@ -226,9 +238,8 @@ def _attend(
     value = v.without(*kv_heads)
     if set(value) & set(heads):
         raise ExpressionError(f"values with the axes {show(v.axes)} have heads that keys with {show(k.axes)} lack.")
-    for name, term in {"sinks": sinks, "bias": bias}.items():
-        if term is not None and not set(term.axes) <= set(heads):
-            raise ExpressionError(f"{name} may have the axes of the heads, {show(heads)}, and has {show(term.axes)}.")
+    sinks = for_query_heads(call, "sinks", sinks, heads, kv_heads)
+    bias = for_query_heads(call, "bias", bias, heads, kv_heads)
     if keys is not None and set(keys.axes) & set(heads) - set(kv_heads):
         raise ExpressionError(
             f"keys may differ by KV head, {show(kv_heads)}, and has {show(keys.axes)}. Sum the score over the others."

@@ -147,7 +147,7 @@ class Spread(Operation):
 
 
 @builtin("spread")
-def _spread(call: Call, x: Term, old: Axis, new: Axis) -> Term:
+def spread(call: Call, x: Term, old: Axis, new: Axis) -> Term:
     (old,) = x.require(old)
     if new.size % old.size:
         raise ExpressionError(f"spread needs the size of {new} to be a multiple of that of {old}.")

@@ -81,6 +81,7 @@ class Numbers(Operation):
 
 
 def _numbers(call: Call, values: list[Any], axes: Axes) -> Term:
+    call.definitions.evaluator.spend(len(values))
     for value in values:
         if not isinstance(value, int | float):
             hint = " For a list of numbers, write vector(list, axis)." if isinstance(value, list) else ""

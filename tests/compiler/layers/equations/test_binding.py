@@ -70,6 +70,18 @@ def test_a_layers_operations_are_bounded(tmp_path, monkeypatch):
         bind_layers(tmp_path, 'out = "repeat(256, m, x, repeat(256, n, m, n + 1))"')
 
 
+@pytest.mark.parametrize("long", ["vector(zeros, many)", "stack(zeros, many)"])
+def test_long_lists_count_against_the_budget_of_steps(tmp_path, monkeypatch, long):
+    monkeypatch.setattr("tomlm.core.expressions.MAX_STEPS", 20_000)
+    spec = write_spec(
+        tmp_path,
+        f'let.zeros = "=[0] * 1000"\nlayer.blocks = ["f"]\n[block.f]\nout = "repeat(50, m, x, m + sum({long}))"',
+    )
+    spec.write_text(spec.read_text().replace("pair = 2", "many = 1000"))
+    with pytest.raises(TomlmError, match="more than 20,000 steps"):
+        bind(read_spec(spec), {})
+
+
 def test_maps_of_one_input_are_fused_and_unread_ones_are_dropped(tmp_path):
     equations = 'u = "linear(x, c)"\nidle = "linear(x, d)"\nv = "linear(x, c)"\nout = "linear(v * u, hidden)"'
     plan = bind_layers(tmp_path, equations).plan

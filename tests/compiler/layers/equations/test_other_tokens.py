@@ -16,7 +16,20 @@ format = 1
 model = {{ vocab = 64, hidden = 16, layers = 2, context = 64 }}
 layer.blocks = ["f"]
 kv.layout = "ring"
-axes = {{ part = 3, g = 2, m = 2, d = 8, e = 8, best = 5, w = 3, far = 6, span = 41, other = 41, split = ["g", "m"] }}
+
+[axes]
+part = 3
+g = 2
+m = 2
+h = 4
+d = 8
+e = 8
+best = 5
+w = 3
+far = 6
+span = 41
+other = 41
+split = ["g", "m", "h"]
 
 [block.f]
 y = "{equation}"
@@ -52,6 +65,10 @@ EQUALS = {
     "a_bias_that_selects_for_each_kv_head": (
         "attend(q, k, v, d, bias=kept(b), keys=select(kept(b), best))",
         "dense(q, k, v, past(b, span) + among_best(past(b, span, fill=-inf)), -1e9)",
+    ),
+    "a_bias_and_sinks_for_kv_heads_that_the_queries_do_not_name": (
+        "attend(regroup(q, [g, m], h), k, v, d, bias=kept(b), keys=select(kept(b), best), sinks=b)",
+        "regroup(dense(q, k, v, past(b, span) + among_best(past(b, span, fill=-inf)), b), [g, m], h)",
     ),
     "a_bias_by_distance_in_a_window_with_sinks_for_each_token": (
         "attend(q, k, v, d, window=9, bias=take(table, far, position - key_position), sinks=mean(free, d))",
