@@ -85,6 +85,8 @@ class Surroundings:
     """Runs another branch of the layer, by its name, on an input and any operands."""
     equations: dict[str, Array] = dataclasses.field(default_factory=dict)
     """The value of each equation that has run, as `[tokens, width]`."""
+    built_ins: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """The functions that a shorthand lists as its `[built_ins]`. They take and give `[tokens, width]` arrays."""
 
 
 @dataclasses.dataclass(frozen=True)

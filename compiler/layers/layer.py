@@ -1,5 +1,6 @@
 """One layer: blocks of branches, each block added to the residual stream."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,10 +9,13 @@ from jaxtyping import Array, Float
 
 from tomlm.compiler.layers.branch import BranchCache, BranchInputs, BranchSite, CacheDtype, Carry, Surroundings
 from tomlm.compiler.layers.branches import kind_called
-from tomlm.compiler.layers.norm import NormModule
+from tomlm.compiler.layers.equations.arrays import size_of
+from tomlm.compiler.layers.equations.block import BlockBranch
+from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.layers.step import Devices, StepContext
-from tomlm.compiler.layers.weight import vector
-from tomlm.compiler.plan.layer import LayerPlan
+from tomlm.compiler.plan.graph import Graph
+from tomlm.compiler.plan.layer import Block, LayerPlan
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.core.kernels.operands import Pool
 
@@ -40,9 +44,8 @@ class Layer(nnx.Module):
             branch, site = plan.branches[name], BranchSite(name, plan, model, devices, cache_dtype)
             modules[name] = kind_called(branch.kind).build(branch, site)
         self.branches = nnx.data(modules)
-        has_sum = any(len(block) > 1 for block in plan.layer.blocks)
-        self.sum_norm = NormModule(plan.layer.sum_norm if has_sum else None, "layer.sum_norm", model.hidden)
-        self.gain = vector("layer.gain", 1) if plan.layer.gain else None
+        graphs = (_expand_join(plan, block, model) for block in plan.layer.blocks)
+        self.joins = nnx.data([GraphModule(graph, devices) if graph else None for graph in graphs])
 
     def __call__(
         self, x: Float[Array, "tokens stream"], caches: LayerCaches, step: StepContext, carry: Carry | None = None
@@ -58,19 +61,38 @@ class Layer(nnx.Module):
             return normed, branch.post_norm(y, step) * self.plan.branches[name].scale
 
         surroundings = Surroundings(dict(carry or {}), lambda *call: run(*call)[1])
-        for block in self.plan.layer.blocks:
-            residual, outputs = x.astype(jnp.float32), []
-            for name in block:
-                normed, y = run(name, x)
-                outputs.append(y)
-                if self.plan.branches[name].normed_residual:
-                    residual = normed
-            first, *others = outputs
-            added = self.sum_norm(sum(others, first), step) if others else first
-            x = added if self.plan.layer.body else residual + added
-            for name in block:
-                x = self.branches[name].add_norm.once(x, step)
+        for block, join in zip(self.plan.layer.blocks, self.joins, strict=True):
+            normed, (first, *others) = zip(*(run(name, x) for name in block), strict=True)
+            y, add_norm = sum(others, first), functools.partial(self._add_norm, block, step)
+            if join is None:
+                x = add_norm(y if self.plan.layer.body else x.astype(jnp.float32) + y)
+            else:
+                inputs = {"x": x, "y": y, "normed": normed[_normed_residual_at(self.plan, block) or 0]}
+                x = join(step, inputs, (), Surroundings(built_ins={"add_norm": add_norm})).out
             streams.append(x)
-        if self.gain is not None:
-            streams[-1] *= self.gain.get_value()[0]
         return LayerResult(streams, pools, surroundings.carry, surroundings.equations)
+
+    def _add_norm(
+        self, block: Block, step: StepContext, x: Float[Array, "tokens stream"]
+    ) -> Float[Array, "tokens stream"]:
+        for name in block:
+            x = self.branches[name].add_norm.once(x, step)
+        return x
+
+
+def _expand_join(plan: LayerPlan, block: Block, model: ModelSettings) -> Graph | None:
+    """The equations that join a block's output to the stream, unless that is a plain sum."""
+    wiring, first = plan.layer, plan.branches[block[0]]
+    sum_norm = wiring.sum_norm if len(block) > 1 else None
+    gain = wiring.gain and block == wiring.blocks[-1]
+    normed_residual = _normed_residual_at(plan, block) is not None
+    if not (sum_norm or gain or normed_residual):
+        return None
+    width = size_of(first.graph.out_axes) if isinstance(first, BlockBranch) else model.hidden
+    keys = {"sum_norm": sum_norm, "gain": gain, "normed_residual": normed_residual, "width": width}
+    return expand("residual", "layer", wiring, model, sum_norm, None, **keys)
+
+
+def _normed_residual_at(plan: LayerPlan, block: Block) -> int | None:
+    """The place in a block of the last branch that has `normed_residual`."""
+    return max((place for place, name in enumerate(block) if plan.branches[name].normed_residual), default=None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Generic, TypeVar
 
 import jax
@@ -39,8 +40,8 @@ class Blueprint(Generic[M]):
         self._graph, state = nnx.split(module)
         flat = dict(nnx.to_flat_state(state))
         # These names are stored in artifacts, so renaming a module's attribute needs a migration.
-        self._paths = {_weight_name(path): path for path in flat}
-        self.slots: dict[str, Slot] = {name: flat[path].get_value() for name, path in self._paths.items()}
+        self._names = {path: _weight_name(path) for path in flat}
+        self.slots: dict[str, Slot] = {name: flat[path].get_value() for path, name in self._names.items()}
 
     def pick(self, weights: Weights, prefix: str) -> Weights:
         """This module's weights, out of the model's, where their names start with `prefix`."""
@@ -48,14 +49,14 @@ class Blueprint(Generic[M]):
 
     def fill(self, weights: Weights) -> M:
         """A copy of the module that holds these weights, ready to be called."""
-        state = nnx.from_flat_state({path: Weight(weights[name]) for name, path in self._paths.items()})
+        state = nnx.from_flat_state({path: Weight(weights[name]) for path, name in self._names.items()})
         return nnx.merge(self._graph, state)
 
 
 def _weight_name(path: tuple[object, ...]) -> str:
     """A weight is named after the attributes that lead to it, less those that only hold others."""
-    dotted = ".".join(map(str, path)).removeprefix("branches.")
-    return stored_weight_name(dotted.replace(".equations.by_role", "").replace(".by_role", ""))
+    dotted = ".".join(map(str, path)).replace(".equations.by_role", "").replace(".by_role", "")
+    return stored_weight_name(re.sub(r"^(branches|joins\.\d+)\.", "", dotted))
 
 
 def layer_prefix(layer: int) -> str:

@@ -12,6 +12,7 @@ from tomlm.compiler.expr import formulas
 from tomlm.compiler.layers.equations.arguments import call_builtin, takes_no_arguments
 from tomlm.compiler.layers.equations.branch_call import call_branch
 from tomlm.compiler.layers.equations.builder import Builder
+from tomlm.compiler.layers.equations.built_in_call import call_built_in
 from tomlm.compiler.layers.equations.definitions import EquationError, Instance, Written
 from tomlm.compiler.layers.equations.functions import elementwise, inputs, norm, scan
 from tomlm.compiler.layers.equations.operation import Operation
@@ -337,6 +338,11 @@ class Reader(Evaluator, Call):
             while isinstance(passed, Unread) and (source := passed.source()) is not passed:
                 passed = source
             caller = passed.reader if isinstance(passed, Unread) else self
+        if name in definitions.built_ins:
+            results = {
+                key: tuple(map(self.frame.builder.axis, axes)) for key, axes in definitions.built_ins[name].items()
+            }
+            return call_built_in(self, name, [each.term() for each in positional], results)
         if name in definitions.blocks or name in definitions.branches:
             call = str(keywords.pop("name").value()) if "name" in keywords else caller.equation
             if name in definitions.blocks:

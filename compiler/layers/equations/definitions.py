@@ -57,6 +57,8 @@ class Definitions:
     """Gives the layer's `[position]` table."""
     branches: Mapping[str, Callable[[dict[str, Any], bool], BranchPlan]] = dataclasses.field(default_factory=dict)
     """Each gives a built-in branch's plan, from the keys that a call overrides and whether it passes operands."""
+    built_ins: Mapping[str, Mapping[str, list[str]]] = dataclasses.field(default_factory=dict)
+    """For each built-in part that a shorthand may call, the axes of each of its results."""
     in_layer: bool = False
     has_tokens: bool = True
     """Whether `token` and `position` are known."""

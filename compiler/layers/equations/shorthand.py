@@ -1,4 +1,8 @@
-"""Tables that are shorthand for a shipped block, which reads the table's keys as its constants."""
+"""Tables and keys that are shorthand for a shipped block, which reads the table's keys as its constants.
+
+A file in `model_specs/shorthand/` has `[axes]` and a `[block]`. It may also have `[inputs]`, which gives the axes of
+each input, and `[built_ins]`, which lists the built-in parts that the block calls and the axes of their results.
+"""
 
 import functools
 import tomllib
@@ -39,9 +43,11 @@ def expand(
     """Bind `shorthand/BLOCK.toml`, with its roles under `name` and with `norm` as the default of its norms."""
     # Layers with equal plans share a graph, in which `layer` may serve only as an index.
     constants = {**dict(table), "hidden_size": model.hidden, "layers": model.layers, "layer": 0, **more_keys}
-    sizes, equations = dict(_read(block)["axes"]), dict(_read(block)["block"])
+    file = _read(block)
+    sizes, equations, inputs = dict(file["axes"]), dict(file["block"]), file.get("inputs", {"x": ["hidden"]})
     split = tuple(sizes.pop("split", ()))
     equations |= {f"next.{key}": text for key, text in equations.pop("next", {}).items()}
+    equations["inputs"] = list(inputs)
     definitions = Definitions(
         blocks={name: {key: Written(text, key) for key, text in equations.items()}},
         axes={
@@ -51,10 +57,12 @@ def expand(
         constants=constants,
         lookup=constants.__getitem__,
         norm=dict(norm or {}),
+        built_ins=file.get("built_ins", {}),
         in_layer=True,
     )
     builder = Builder(definitions, carries or {}, {})
     try:
-        return bind_block(builder, Instance(name, name), {"x": (builder.axis("hidden"),)})
+        given = {key: tuple(map(builder.axis, axes)) for key, axes in inputs.items()}
+        return bind_block(builder, Instance(name, name), given)
     except EquationError as error:
         raise TomlmError(f"The spec's table for '{name or block}' cannot be used: {error}") from None
