@@ -9,6 +9,7 @@ from tomlm.compiler.layers.network import WeightRequest
 from tomlm.compiler.layers.step import Devices
 from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.errors import TomlmError
+from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.backends import CPP
 
 log = logging.getLogger(__name__)
@@ -39,8 +40,7 @@ def offload_experts(
 
     residence = devices.profile.offloads_to
     if residence == "disk":
-        if CPP not in devices.kernels.backends:
-            raise TomlmError("On a CPU, --expert-memory needs the C++ kernels. Install GCC or Clang, then reinstall.")
+        _require_cpp_kernels({stack.name: weights[stack.name] for stack in stacks}, devices)
         buffer_bytes, resident = budget, set()
     else:
         buffer_bytes = sum(size for _, size in layer_bytes.most_common(2))  # One is in use while the next arrives.
@@ -56,6 +56,21 @@ def offload_experts(
         if stack.layer not in resident
     }
     return Offload({**weights, **moved}, buffer_bytes)
+
+
+def _require_cpp_kernels(stacks: Mapping[str, WeightInfo], devices: Devices) -> None:
+    """Only they keep to the budget as they read the file of experts."""
+    if CPP not in devices.kernels.backends:
+        raise TomlmError("On a CPU, --expert-memory needs the C++ kernels. Install GCC or Clang, then reinstall.")
+    for name, info in stacks.items():
+        share = info.share(devices.tp, devices.ep)
+        assert isinstance(share, Matrix)
+        for band in share.bands:
+            if (verdict := devices.kernels.linear_verdict(band)).backend != CPP.name:
+                raise TomlmError(
+                    f"On a CPU, --expert-memory needs the C++ kernels, and '{name}' runs on "
+                    f"{devices.kernels.describe(verdict)}. Leave the option out, or choose another checkpoint."
+                )
 
 
 def _layers_that_fit(layer_bytes: Mapping[int | None, int], room: int) -> set[int | None]:

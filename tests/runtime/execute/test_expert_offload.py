@@ -12,7 +12,8 @@ import pytest
 from gguf import GGMLQuantizationType
 
 import tomlm
-from tests.core.formats.test_published import checkpoints
+from tests.core.formats import packers
+from tests.core.formats.test_published import GPTQ, checkpoints, write_checkpoints
 from tests.gguf import files
 from tests.support import golden, tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
@@ -175,6 +176,12 @@ def test_a_model_with_experts_that_does_not_fit_is_told_of_the_option():
         size_pools([tiny_compiled("mixtral").manifest], free=1000)
     with pytest.raises(TomlmError, match="Free some memory, or use --quantize"):
         size_pools([tiny_compiled("llama").manifest], free=1000)
+
+
+def test_experts_that_only_xla_can_multiply_by_are_refused_since_it_keeps_to_no_budget():
+    packed, _ = write_checkpoints("mixtral", GPTQ | {"group_size": 8}, packers.gptq(4, 8))
+    with pytest.raises(TomlmError, match=r"experts\.\w+' runs on .*not a multiple of 16"):
+        compile_model(packed, CompileOptions(expert_memory=1000))
 
 
 def test_a_model_with_no_experts_is_refused():
