@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.position import waves
 from tomlm.compiler.layers.step import Devices, StepContext
@@ -79,22 +78,22 @@ class Embedding(nnx.Module):
         hidden, width = model.hidden, model.embedding_width or model.hidden
         rows = model.context + position.offset if isinstance(position, Learned) else 0
         self.embedding = VocabTable("embedding", model.vocab, width, devices)
-        self.embedding_in = Linear(width, Part("embedding_in", hidden)) if width != hidden else None
         self.positions = Weight(Slot("operand", (Part("positions", rows),), hidden)) if rows else None
         types = Slot("operand", (Part("token_types", model.token_types),), hidden)
         self.token_types = Weight(types) if model.token_types else None
         self.embedding_norm = NormModule(model.embedding_norm, "embedding_norm", hidden)
 
-    def __call__(
+    def lookup(self, ids: Int[Array, " tokens"], step: StepContext) -> Float[Array, "tokens width"]:
+        return self.embedding.embed(ids, step.devices) * self.model.embedding_scale
+
+    def finish(
         self,
-        ids: Int[Array, " tokens"],
+        x: Float[Array, "tokens hidden"],
         step: StepContext,
         images: ImageRows | None = None,
         types: Int[Array, " tokens"] | None = None,
     ) -> Float[Array, "tokens hidden"]:
-        x = self.embedding.embed(ids, step.devices) * self.model.embedding_scale
-        if self.embedding_in is not None:
-            x = self.embedding_in(x, step)
+        """Put in the images' rows, add positions and token types, and normalise."""
         if images is not None:
             x = jnp.where(images.is_placeholder[:, None], images.feature(0), x)
         if isinstance(self.position, Sinusoidal):
@@ -102,7 +101,7 @@ class Embedding(nnx.Module):
         elif self.position and self.positions is not None:
             x += self.positions.get_value()[step.batch.positions + self.position.offset].astype(jnp.float32)
         if self.token_types is not None:
-            types = jnp.zeros_like(ids) if types is None else jnp.minimum(types, self.model.token_types - 1)
+            types = jnp.zeros(len(x), jnp.int32) if types is None else jnp.minimum(types, self.model.token_types - 1)
             x += self.token_types.get_value()[types].astype(jnp.float32)
         return self.embedding_norm(x, step)
 
@@ -114,16 +113,11 @@ class LMHead(nnx.Module):
         self.model = model
         hidden, width = model.hidden, model.embedding_width or model.hidden
         self.final_norm = NormModule(model.final_norm, "final_norm", hidden)
-        self.embedding_out = Linear(hidden, Part("embedding_out", width)) if width != hidden else None
         # Weights are named after attributes, so a tied head asks for the very weight that the embedding does.
         self.embedding = VocabTable("embedding", model.vocab, width, devices) if model.tied_head else None
         self.head = VocabTable("head", model.vocab, width, devices) if gives_logits and not model.tied_head else None
         bias = Slot("bias", (Part("head", model.vocab),))
         self.head_bias = Weight(bias) if gives_logits and model.head_bias else None
-
-    def final_hidden(self, x: Float[Array, "tokens hidden"], step: StepContext) -> Float[Array, "tokens width"]:
-        x = self.final_norm(x, step)
-        return x if self.embedding_out is None else self.embedding_out(x, step)
 
     def logits(
         self, x: Float[Array, "rows width"], live: Int[Array, ""], devices: Devices

@@ -1,4 +1,4 @@
-"""The blocks that a model may have outside its layers: `model.enter`, `model.leave` and `model.logits`."""
+"""The blocks that a model may have outside its layers: `model.enter`, `model.leave`, `model.logits` and shorthands."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -16,10 +16,17 @@ class OuterBlocks(nnx.Module):
     def __init__(self, plan: Plan, devices: Devices):
         side_input = plan.model.side_input
         side = expand("side_input", "", side_input, plan.model, side_input.norm) if side_input else None
-        self.side, self.enter, self.leave, self.logits = (
-            nnx.data(GraphModule(graph, devices) if graph else None)
-            for graph in (side, plan.enter, plan.leave, plan.logits)
+        has_maps = plan.model.embedding_width not in (None, plan.model.hidden)
+        maps = (
+            expand(name, "", plan.model, plan.model) if has_maps else None for name in ("embedding_in", "embedding_out")
         )
+        self.embedding_in, self.embedding_out, self.side, self.enter, self.leave, self.logits = (
+            nnx.data(GraphModule(graph, devices) if graph else None)
+            for graph in (*maps, side, plan.enter, plan.leave, plan.logits)
+        )
+
+    def after_lookup(self, x: Float[Array, "tokens width"], step: StepContext) -> Float[Array, "tokens hidden"]:
+        return _apply(self.embedding_in, x, step, Surroundings())
 
     def after_embedding(
         self, x: Float[Array, "tokens hidden"], step: StepContext, surroundings: Surroundings
@@ -30,6 +37,9 @@ class OuterBlocks(nnx.Module):
         self, x: Float[Array, "tokens stream"], step: StepContext, surroundings: Surroundings
     ) -> Float[Array, "tokens hidden"]:
         return _apply(self.leave, x, step, surroundings)
+
+    def before_head(self, x: Float[Array, "tokens hidden"], step: StepContext) -> Float[Array, "tokens width"]:
+        return _apply(self.embedding_out, x, step, Surroundings())
 
     def after_head(
         self, x: Float[Array, "rows vocab"], live: Int[Array, ""], devices: Devices

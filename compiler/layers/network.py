@@ -158,7 +158,8 @@ class Network:
 
         weights = self.with_shared(weights)
         embedding, outer_blocks = self.embedding.fill(weights), self.outer_blocks.fill(weights)
-        x = embedding(tokens, step, images, inputs.get("token_types"))
+        x = outer_blocks.after_lookup(embedding.lookup(tokens, step), step)
+        x = embedding.finish(x, step, images, inputs.get("token_types"))
         outside = Surroundings()
         x = outer_blocks.after_embedding(x, step, outside)
         states = {"embedding": x}
@@ -194,7 +195,8 @@ class Network:
             x = states[f"layers.{index}"] = streams[-1]
         x = outer_blocks.after_layers(x, step, outside)
         states |= outside.equations
-        states["hidden"] = step.as_operand(self.lm_head.fill(weights).final_hidden(x, step))
+        x = self.lm_head.fill(weights).final_norm(x, step)
+        states["hidden"] = step.as_operand(outer_blocks.before_head(x, step))
         return states, tuple(map(tuple, groups))
 
     def logits(
