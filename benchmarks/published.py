@@ -23,6 +23,7 @@ from tomlm.compiler.weights.match import Matcher
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 from tomlm.core.formats.published import Packing
+from tomlm.core.formats.schemes.mlx import VALUE_MAPS
 from tomlm.core.formats.stores import Header
 from tomlm.core.options import CompileOptions
 
@@ -44,11 +45,11 @@ def warnings_for(config: dict[str, Any]) -> list[str]:
 
 
 def mismatches(config: dict[str, Any], names: list[str]) -> list[str]:
-    """An index has no shapes, so a packed weight's other tensors are told by their names."""
-    bound = bind(find_spec(config), config)
+    """An index has no shapes, so a packed weight's other tensors, and MLX's second half of a map, are told by name."""
+    bound = Source(config).as_stored(bind(find_spec(config), config))
     headers = dict.fromkeys(names, Header((1,), np.dtype("float32")))
     matching = Matcher(bound, Network.plain(bound.plan).weight_requests()).match(headers, Packing.of(config))
-    unused = [name for name in matching.unused if not name.endswith(COMPANIONS)]
+    unused = [name for name in matching.unused if not name.endswith((*COMPANIONS, VALUE_MAPS))]
     return [problem.message for problem in matching.missing] + [f"'{name}' is unused." for name in unused]
 
 

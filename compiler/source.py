@@ -7,13 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.compiler.spec.bind import Bound
+from tomlm.compiler.spec.document import Document
+from tomlm.compiler.spec.file import SpecFile
 from tomlm.compiler.spec.model import WeightMap
+from tomlm.compiler.spec.reader import SHIPPED
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import MAX_CONFIG_BYTES, foreign_tokenizer, member, read_file, read_json
 from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.formats.opening import open_store
-from tomlm.core.formats.published import SETTINGS_FILES, quantization_settings
+from tomlm.core.formats.published import SAVED_BY_MLX, SETTINGS_FILES, is_from_mlx, quantization_settings
+from tomlm.core.formats.safetensors import saved_by
 from tomlm.core.formats.stores import Store
+
+MLX_NAMES = SHIPPED / "published" / "mlx.toml"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Source:
             if not quantization_settings(config) and (folder / name).exists():
                 declared = read_json(member(folder, name), MAX_CONFIG_BYTES)
                 config["quantization_config"] = {"quant_method": method} | declared
+        if saved_by(folder) == "mlx":
+            config[SAVED_BY_MLX] = True
         return cls(config, folder)
 
     @property
@@ -55,9 +63,12 @@ class Source:
 
     def as_stored(self, bound: Bound) -> Bound:
         """The bound spec, with the weight map that these tensors are named by."""
-        if self.weight_map is None:
-            return bound
-        return dataclasses.replace(bound, scope=bound.scope.with_weight_map(self.weight_map))
+        weights = self.weight_map or bound.scope.spec.weights
+        if is_from_mlx(self.config):
+            renamed = SpecFile(Document(MLX_NAMES), []).over(None).weights.names
+            names = {role: (*first, *weights.names.get(role, ())) for role, first in renamed.items()}
+            weights = dataclasses.replace(weights, names=weights.names | names)
+        return dataclasses.replace(bound, scope=bound.scope.with_weight_map(weights))
 
     def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
         """Every `eos_token_id` that any of the checkpoint's configs lists."""

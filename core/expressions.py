@@ -204,7 +204,7 @@ class Evaluator:
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Call a function, and charge for every item that it might visit, so that nested lists cannot hide work."""
-        pending = list(operands)
+        pending = [] if function is _get else list(operands)  # It visits one item, however large the config is.
         while pending:
             value = pending.pop()
             if isinstance(value, list | dict | str):

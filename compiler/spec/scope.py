@@ -17,6 +17,7 @@ from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.reader import SHIPPED
 from tomlm.core.errors import did_you_mean
 from tomlm.core.expressions import Evaluator, ExpressionError, parse
+from tomlm.core.formats.published import is_from_mlx
 
 MAX_CHAIN = 16
 TIE_KEY = "tie_word_embeddings"
@@ -30,7 +31,7 @@ class Scope:
     def __init__(self, spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = None) -> None:
         """`given` has more names for expressions to read. A name that the spec declares comes before them."""
         self.spec = spec
-        self._given = {"outer": config, **(given or {})}
+        self._given = {"outer": config, "from_mlx": is_from_mlx(config), **(given or {})}
         self.config = _decoder_config(spec, config)
         self._overrides = _layer_overrides(self.config)
         self.evaluator = Evaluator()

@@ -105,7 +105,7 @@ def _check_names(spec: Spec) -> Iterator[Problem]:
     for name, entry in spec.lets.items():
         if name in spec.config or name in BUILT_IN_NAMES:
             yield Problem(entry.origin, "this name is already a config key or built in. Choose another.")
-    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES, "outer", *(TOWER_NAMES if spec.image else ())]
+    known = [*spec.config, *spec.lets, *BUILT_IN_NAMES, "outer", "from_mlx", *(TOWER_NAMES if spec.image else ())]
     for entry in entries(spec):
         for value in filter(is_expression, as_list(entry.value)):
             yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))

@@ -18,6 +18,9 @@ from tomlm.core.formats.schemes.scheme import PLAIN, Form, Headers, Scheme, Stor
 SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where a scheme is declared when config.json does not, and the method that each file stands for."""
 
+SAVED_BY_MLX = "_saved_by_mlx"
+"""A key that is added to the config of a checkpoint whose files say so, since nothing else tells an unquantised one."""
+
 ALWAYS_UNUSED = ("*.input_scale", "*.k_scale", "*.v_scale")
 UNUSED_WHEN_PACKED = (
     *("*.activation_scale", "*_activation_scale", "*_input_scale", "*.input_scale_ub", "*.output_scale"),
@@ -120,6 +123,11 @@ class Packing:
             for pattern, scheme in self.declared.by_pattern.items()
             if pattern.startswith("re:") or "*" in pattern
         ]
+
+
+def is_from_mlx(config: Mapping[str, Any]) -> bool:
+    """Whether MLX has converted the checkpoint. That renames some tensors, and changes the numbers of others."""
+    return bool(config.get(SAVED_BY_MLX)) or is_mlx(quantization_settings(config))
 
 
 def quantization_settings(config: Mapping[str, Any]) -> Any:

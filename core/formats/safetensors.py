@@ -111,6 +111,15 @@ def weight_files(folder: Path, exists: Callable[[str], bool]) -> list[str]:
     return shard_names(member(folder, chosen)) if chosen.endswith(".index.json") else [chosen]
 
 
+def saved_by(folder: Path) -> Any:
+    """The library that a checkpoint's first file names as its format, such as "pt" or "mlx", if it names one."""
+    try:
+        file = member(folder, min(folder.glob("*.safetensors")).name)
+        return _read_entries(file)[0]["__metadata__"]["format"]
+    except (TomlmError, ValueError, TypeError, KeyError, RecursionError):  # Opening the weights reports their faults.
+        return None
+
+
 def _has_whole_shards(folder: Path) -> bool:
     try:
         return all(member(folder, name).is_file() for name in shard_names(member(folder, INDEX)))
@@ -154,20 +163,25 @@ def read_bytes(file: Path, offset: int, count: int) -> np.ndarray:
     return data
 
 
-def _read_header(file: Path) -> dict[str, _Located]:
+def _read_entries(file: Path) -> tuple[Any, int]:
+    """A file's header as it is written, and where the tensors' bytes start."""
     if not file.is_file():
         raise TomlmError(f"{file} is missing. Download it again.")
-    size = file.stat().st_size
-    start = read_bytes(file, 0, min(size, 64)).tobytes()
+    start = read_bytes(file, 0, min(file.stat().st_size, 64)).tobytes()
     refuse_placeholder(file, start)
     length = int.from_bytes(start[:8], "little")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims {length:,} bytes")
+    return json.loads(read_bytes(file, 8, length).tobytes()), 8 + length
+
+
+def _read_header(file: Path) -> dict[str, _Located]:
     try:
-        if length > MAX_HEADER_BYTES:
-            raise ValueError(f"its header claims {length:,} bytes")
-        entries = json.loads(read_bytes(file, 8, length).tobytes())
-        located = {name: _locate(file, 8 + length, entry) for name, entry in entries.items() if name != "__metadata__"}
+        entries, data_start = _read_entries(file)
+        located = {name: _locate(file, data_start, entry) for name, entry in entries.items() if name != "__metadata__"}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise TomlmError(f"{file} is not a valid safetensors file ({error!r}). Download it again.") from None
+    size = file.stat().st_size
     if (needed := max((at.offset + at.nbytes for at in located.values()), default=0)) > size:
         raise TomlmError(f"{file} is truncated: it has {size:,} of its {needed:,} bytes. Download it again.")
     return located

@@ -64,6 +64,11 @@ def test_refusals(text, message):
         evaluate(text)
 
 
+def test_reading_one_key_of_a_large_config_takes_few_steps():
+    config = {"size": 2, "ignore": ["layer" * 100] * 10_000}
+    assert Evaluator()(parse("get(outer, 'size')"), {"outer": config}.get) == 2
+
+
 OPERATORS = st.sampled_from(["+", "-", "*", "/", "//", "%", "**", "<", "==", "in", "and", "or"])
 EXPRESSIONS = st.recursive(
     st.sampled_from([*NAMES, "0", "-1", "3", "1e308", "0.5", "'a'", "true", "[]", "x"]),

@@ -31,8 +31,9 @@ WRAPPERS_HEADER = """\
 # What the wrappers have gained for their towers. None of it changes what they compute from text.
 FOR_IMAGES = {("position", "axes"), ("attention", "mask"), ("model", "image_layers"), ("model", "placeholder_id")}
 INERT_FOR_IMAGES = {"perceiver_config", "pixel_shuffle_factor", "qk_layer_norms", "use_resampler"}
-# What a setting was before it told MLX's checkpoints apart. The release refused those, so nothing that it ran differs.
-BEFORE_MLX = {"='plain' if get(get(outer, 'quantization'), 'group_size') else 'one_plus'": "one_plus"}
+# What a setting was before it told MLX's checkpoints apart. The release knew none of MLX's names for these models'
+# tensors, quantised or not, so nothing that it ran differs.
+BEFORE_MLX = {"='plain' if from_mlx else 'one_plus'": "one_plus"}
 # Pieces of released expressions, and what stands for them now. A test evaluates each both ways.
 REWORDED = {
     "['sliding_attention'] * (sliding_window_pattern - 1) + ['full_attention']": (

@@ -30,6 +30,8 @@ MIXED = {
     "quant_algo": "MIXED_PRECISION",
     "quantized_layers": {"q_proj": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "NVFP4"}},
 }
+QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}}}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}
 MLX = {"bits": 4, "group_size": 32, "down_proj": {"bits": 8, "group_size": 16}}
 
 
@@ -158,12 +160,15 @@ CASES = {
         packers.compressed_integers(4, 16, shuffled=True),
     ),
     "mlx": ("llama", MLX, packers.mlx_affine),
+    "quark": ("llama", QUARK, fp8_packer("_scale", lambda shape: shape, "input_scale")),
+    "auto_round_gptq": ("llama", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}, packers.gptq(4, 32)),
+    "auto_round_awq": ("llama", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, packers.awq(4, 32)),
 }
 
 
-def save(config, tensors):
+def save(config, tensors, library="pt"):
     """safetensors' NumPy writer does not know FP8."""
-    folder, header, data = scratch_folder(), {}, b""
+    folder, header, data = scratch_folder(), {"__metadata__": {"format": library}}, b""
     for name, tensor in tensors.items():
         code = next(code for code, dtype in DTYPES.items() if dtype == tensor.dtype)
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [len(data), len(data) + tensor.nbytes]}
@@ -189,12 +194,16 @@ def write_checkpoints(name, settings, pack):
     return save(config | {"quantization_config": settings}, packed), save(config, plain)
 
 
+def assert_same_weights(actual, expected):
+    for name in expected.manifest.weights:
+        np.testing.assert_array_equal(unpacked(actual.read_weight(name)), unpacked(expected.read_weight(name)), name)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_packed_weights_stay_packed_and_equal_the_unpacked_ones(case):
     packed, plain = map(compile_model, checkpoints(case))
     assert packed.manifest.weight_bytes < plain.manifest.weight_bytes * (0.7 if case == "modelopt_mixed" else 0.5)
-    for name in plain.manifest.weights:
-        np.testing.assert_array_equal(unpacked(packed.read_weight(name)), unpacked(plain.read_weight(name)), name)
+    assert_same_weights(packed, plain)
 
 
 def test_a_scheme_is_found_wherever_it_is_declared():
@@ -246,13 +255,43 @@ def test_the_stacks_that_mlx_makes_of_experts_and_of_latent_maps_are_found():
             keys, values = np.split(tensors.pop(name).reshape(4, -1, 32), [config["qk_nope_head_dim"]], axis=1)
             tensors |= {name.replace("kv_b_proj", "embed_q"): keys.mT, name.replace("kv_b_proj", "unembed_out"): values}
     regrouped, usual = compile_model(save(config, tensors)), compile_model(tiny_checkpoint("deepseek_v3"))
-    for name in usual.manifest.weights:
-        np.testing.assert_array_equal(unpacked(regrouped.read_weight(name)), unpacked(usual.read_weight(name)), name)
+    assert_same_weights(regrouped, usual)
 
 
 def test_mlx_has_added_the_one_to_the_norms_of_qwen3_next():
-    plans = [compile_model(tiny_checkpoint("qwen3_next", **more)).plan for more in ({}, {"quantization": MLX})]
-    assert ["one_plus" in plan for plan in plans] == [True, False]
+    tensors, config = load_file(tiny_checkpoint("qwen3_next") / "model.safetensors"), golden("qwen3_next").config
+    folders = [save(config, tensors), save(config, tensors, "mlx"), save(config | {"quantization": MLX}, tensors)]
+    assert ["one_plus" in compile_model(folder).plan for folder in folders] == [True, False, False]
+
+
+def test_the_names_that_mlx_gives_to_step_3_are_found_and_its_norms_hold_the_one():
+    renamed = {"moe.gate.": "mlp.gate.gate.", "moe.router_": "mlp.gate.router_", "moe.": "mlp.switch_mlp."}
+    tensors = load_file(tiny_checkpoint("step3p7") / "model.safetensors")
+    for old, new in (renamed | {"share_expert.": "mlp.share_expert."}).items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    converted = compile_model(save(golden("step3p7").config, tensors, "mlx"))
+    assert_same_weights(converted, compile_model(tiny_checkpoint("step3p7")))
+    assert "one_plus" not in converted.plan
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_the_experts_of_gpt_oss_are_found_as_mlx_splits_them(is_packed):
+    packed, plain = checkpoints("mxfp4")
+    tensors = load_file((packed if is_packed else plain) / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensor, (module, _, ending) = tensors.pop(name), name.partition("_proj")
+        if ending == "_blocks":
+            tensor = tensor.reshape(*tensor.shape[:2], -1).view(np.uint32)
+        elif not ending:
+            tensor = tensor.mT
+        ending = "_proj" + {"_bias": ".bias", "_scales": ".scales"}.get(ending, ".weight")
+        if module.endswith("gate_up"):
+            tensors[module.replace("gate_up", "gate") + ending] = tensor[:, 0::2]
+            tensors[module.replace("gate_up", "up") + ending] = tensor[:, 1::2]
+        else:
+            tensors[module + ending] = tensor
+    settings = {"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}} if is_packed else {}
+    assert_same_weights(compile_model(save(golden("gpt_oss").config | settings, tensors, "mlx")), compile_model(plain))
 
 
 @pytest.mark.full
