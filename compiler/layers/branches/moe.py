@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, model_validator
 
 from tomlm.compiler.expr.formulas import apply
-from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite
+from tomlm.compiler.layers.branch import BranchInputs, BranchKind, BranchModule, BranchResult, BranchSite, Surroundings
 from tomlm.compiler.layers.dispatch import Dispatch
+from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.layers.linear import Linear, split
 from tomlm.compiler.layers.lora import expert_update
 from tomlm.compiler.layers.mlp import MLP_ROLES, Activation, Mlp, MlpModule
-from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.step import StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight, vector
 from tomlm.compiler.plan.base import Formula, Node, NormSlot, Size
@@ -111,17 +112,15 @@ class Moe(Mlp, BranchPlan):
 class RouterModule(nnx.Module):
     def __init__(self, plan: Router, moe: Moe, name: str, hidden: int):
         self.plan, self.active = plan, moe.active
-        self.norm = NormModule(self.plan.norm, f"{name}.router_norm", hidden)
         self.logits = Linear(hidden, Part(f"{name}.router", moe.experts), bias=self.plan.bias, exact=True)
         self.bias = None if self.plan.selection_bias == "none" else vector(f"{name}.selection_bias", moe.experts)
-        self.gain = vector(f"{name}.expert_gain", moe.experts) if self.plan.expert_gain else None
 
     def __call__(
-        self, inputs: BranchInputs, step: StepContext
+        self, x: Float[Array, "tokens hidden"], step: StepContext
     ) -> tuple[Int[Array, "tokens active"], Float[Array, "tokens active"]]:
         """Return the experts that each token takes, and their weights."""
         plan = self.plan
-        logits = self.logits(self.norm(inputs.residual, step) if plan.norm else inputs.normed, step)
+        logits = self.logits(x, step)
         merit = scores = apply(plan.score, x=logits)
         if self.bias is not None:
             merit = (logits if plan.selection_bias == "logits" else scores) + self.bias.get_value()[None]
@@ -135,8 +134,6 @@ class RouterModule(nnx.Module):
             weights = jnp.take_along_axis(scores, chosen, axis=-1)
         if plan.renormalize:
             weights /= weights.sum(-1, keepdims=True) + plan.eps
-        if self.gain is not None:
-            weights *= self.gain.get_value()[chosen]
         return chosen, weights * plan.scale
 
 
@@ -189,23 +186,40 @@ class MoeModule(BranchModule):
         name, hidden = site.name, site.hidden
         self.router = RouterModule(plan.router, plan, name, hidden) if plan.router else None
         self.experts = Experts(plan, name, plan.latent or hidden)
-        self.latent_in = Linear(hidden, Part(f"{name}.latent_in", plan.latent)) if plan.latent else None
-        self.latent_out = Linear(plan.latent, Part(f"{name}.latent_out", hidden)) if plan.latent else None
+        self.equations = _expand_routing(plan, site)
         self.shared = MlpModule(plan.shared, f"{name}.shared", hidden) if plan.shared else None
         self.gating = plan.shared.output_gate if plan.shared else None
         self.shared_gate = Linear(hidden, Part(f"{name}.shared.output_gate", 1), exact=True) if self.gating else None
 
     def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
         x = inputs.normed
-        expert_input = x if self.latent_in is None else self.latent_in(x, step)
-        chosen, weights = inputs.operands if self.router is None else self.router(inputs, step)
-        y = self.experts(expert_input, chosen.astype(jnp.int32), weights.astype(jnp.float32), step)
-        if self.latent_out is not None:
-            y = self.latent_out(y, step)
+
+        def route(x: Array) -> tuple[Array, ...]:
+            return inputs.operands if self.router is None else self.router(x, step)
+
+        def run_experts(x: Array, chosen: Array, weights: Array) -> Array:
+            return self.experts(x, chosen.astype(jnp.int32), weights.astype(jnp.float32), step)
+
+        if self.equations is None:
+            y = run_experts(x, *route(x))
+        else:
+            surroundings = Surroundings(built_ins={"route": route, "run_experts": run_experts})
+            y = self.equations(step, {"x": x, "stream": inputs.residual}, (), surroundings).out
         if self.shared is not None:
             gate = apply(self.gating, x=self.shared_gate(x, step)) if self.gating and self.shared_gate else 1.0
             y += gate * self.shared(x, step)
         return y, ()
+
+
+def _expand_routing(plan: Moe, site: BranchSite) -> GraphModule | None:
+    """The equations around the router and the experts, if the plan has a key that stands for some."""
+    router = plan.router or Router()
+    if not (plan.latent or router.norm or router.expert_gain):
+        return None
+    graph = expand(
+        "moe", site.name, plan, site.model, router.norm, router_norm=router.norm, expert_gain=router.expert_gain
+    )
+    return GraphModule(graph, site.devices)
 
 
 KIND = BranchKind("moe", {Moe: MoeModule}, ROLES, keys_with_operands={"router": None})
