@@ -35,7 +35,7 @@ NOT_RUN = {
     r"gpt-oss-120b": "it needs a very large model",
     r"as_function": "the real model's gradient takes minutes; tests/loading runs the example that trains",
     r"\bMODEL\b|my_model|adapters/|tomlm\.load\(param": "it stands for files of the reader's",
-    r"^tomlm spec \w+ .*bart": "the tutorial's files change between commands; tests/authoring runs the finished ones",
+    r"^tomlm spec \w+ .*(bart|echo)": "the tutorial's files change as it goes; tests/authoring runs the finished ones",
 }
 SMALL = {"max_step_tokens": 8, "max_sequences": 1, "max_context": 512}
 """Added to each snippet's options, so that it builds two programs and not a dozen, and no chat runs on for long."""

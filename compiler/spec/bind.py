@@ -186,7 +186,9 @@ class _Binder:
         try:
             return node_type.model_validate(values, context=binding)
         except ValidationError as error:
-            self.problems += [blame(each, self.scope.spec, settings, at) for each in error.errors()]
+            # A list whose items are all faulty is also reported as too short, which says nothing more.
+            faults = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
+            self.problems += [blame(each, self.scope.spec, settings, at) for each in faults or error.errors()]
             return None
 
     def table(self, settings: Settings, layer: int | None, at: Key) -> dict[str, Any] | None:

@@ -127,6 +127,8 @@ def _failed_kernels(kernels: Kernels, trials: Iterable[Trial]) -> list[str]:
 
 def _log_fallbacks(kernels: Kernels, verdicts: list[Verdict]) -> None:
     fallbacks = [verdict for verdict in dict.fromkeys(verdicts) if verdict.is_fallback]
+    if kernels.only == XLA.name and _only() != XLA.name:  # A tool asked for the plain kernels, so nothing fell back.
+        return
     if fallbacks and not kernels.backends:
         logger.info("Using the plain XLA kernels: %s.", fallbacks[0].reasons)
         return

@@ -149,3 +149,9 @@ def test_check_does_not_blame_the_equations_that_read_a_faulty_one(spec_command,
     _, fault, _ = spec_command("check", "mine.toml", GOLDENS / "diffllama.json").err.splitlines()
     assert fault.startswith("mine.toml:3: ")
     assert fault.endswith(message)
+
+
+def test_a_misspelt_block_is_one_problem(spec_command):
+    Path("mine.toml").write_text('extends = "mamba"\nlayer.blocks = ["mambo"]\n')
+    _, fault = spec_command("check", "mine.toml").err.splitlines()
+    assert fault.endswith("Did you mean 'mamba'?")

@@ -7,11 +7,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_tutorial_ends_with_the_example_spec():
+@pytest.mark.parametrize("example", ["spec_only/bart.toml", "new_mathematics/echo.toml"])
+def test_the_tutorial_ends_with_the_example_spec(example):
     shown = "".join(re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "add-a-model.md").read_text(), re.DOTALL))
-    written = [
-        line for line in (ROOT / "examples/spec_only/bart.toml").read_text().splitlines() if not line.startswith("#")
-    ]
+    written = [line for line in (ROOT / "examples" / example).read_text().splitlines() if not line.startswith("#")]
     assert [line for line in written if line not in shown] == []
 
 

@@ -112,6 +112,15 @@ def test_an_indexer_that_is_left_out_fails_once_the_selection_is_lowered(spec_co
     assert ended.status == 1
 
 
+@reference
+@pytest.mark.full
+def test_keys_whose_scores_tie_are_chosen_alike_on_both_sides(spec_command):
+    """In doge's first layer, a key's score depends on its token alone, and the prompt repeats some."""
+    ended = spec_command("verify", tiny_checkpoint("doge", keep_window_size=8))
+    assert (ended.status, ended.out.splitlines()[-1]) == (0, "Both agree to within 0.001.")
+    assert "TOMLM_KERNELS" not in ended.err
+
+
 def test_lengths_that_no_config_key_can_lower_are_found_in_the_plan():
     plan = bind(read_spec(shipped_specs()["deepseek_v4"]), {"index_topk": 12, "sliding_window": 8}).plan
     assert set(out_of_reach(plan, 92).values()) == {128}

@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float
 
 from tomlm.authoring.equations import not_cleared
-from tomlm.authoring.reference import logits_of
+from tomlm.authoring.reference import FirstOfEquals, logits_of
 from tomlm.compiler.plan.graph import Graph
 
 SKETCH_WIDTH = 32
@@ -66,12 +66,16 @@ def name_equation(model: Any, ids: list[int], graphs: Sequence[Graph], values: M
         if seen[value.shape[1]] and (value != value[0]).any()  # The reference has no token axis on a constant.
     }
     agreeing = {label for label, error in errors.items() if error.max() <= MAX_ERROR}
-    suspects = [label for graph in graphs for label in not_cleared(graph, agreeing) if label in errors]
-    if not suspects:
+    suspects = [label for graph in graphs for label in not_cleared(graph, agreeing)]
+    if not (differing := [label for label in suspects if label in errors]):
         return None
-    first, *others = suspects
-    later = f" If the reference never computes that value, look at {', '.join(others[:3])}." if others else ""
-    return f"First equation that diverges: {first}, from position {_tokens_right(errors[first])} on.{later}"
+    first, *later = differing
+    sentences = [f"First equation that diverges: {first}, from position {_tokens_right(errors[first])} on."]
+    if earlier := suspects[: suspects.index(first)]:
+        sentences.append(f"The fault may also be in {', '.join(earlier)}, which could not be compared.")
+    if later:
+        sentences.append(f"If the reference never computes {first}, look at {', '.join(later[:3])}.")
+    return " ".join(sentences)
 
 
 def _watch(model: Any, ids: list[int], widths: set[int], keep: Callable[[Stream], None]) -> Any:
@@ -87,7 +91,7 @@ def _watch(model: Any, ids: list[int], widths: set[int], keep: Callable[[Stream]
                         keep(tensor.detach().movedim(axis, 0).reshape(len(ids), -1).float().numpy())
             return result
 
-    with Watch():
+    with FirstOfEquals(), Watch():
         return logits_of(model)(ids)
 
 

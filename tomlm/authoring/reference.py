@@ -89,6 +89,22 @@ def logits_of(model: Any) -> Logits:
     return lambda ids: model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].float().numpy()
 
 
+class FirstOfEquals(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Makes `topk` take the first of equal elements, as tomlm does. torch leaves that choice open.
+
+    Such ties are common: in a first layer, a score that reads no position is the same wherever a token recurs.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_topk = function in (torch.topk, torch.Tensor.topk)
+        return (_stable_topk if is_topk else function)(*args, **kwargs or {})
+
+
+def _stable_topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    in_order = torch.sort(input, dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k).contiguous() for each in in_order])
+
+
 def jittered_logits(model: Any, ids: list[int]) -> Any:
     """Compute logits with the embedding's last bit changed, so that every rounding after it falls differently."""
     random = torch.Generator().manual_seed(0)
@@ -96,7 +112,7 @@ def jittered_logits(model: Any, ids: list[int]) -> Any:
     def jitter(module: Any, inputs: Any, rows: Any) -> Any:
         return rows * (1 + torch.finfo(rows.dtype).eps * torch.randint(-1, 2, rows.shape, generator=random))
 
-    with model.get_input_embeddings().register_forward_hook(jitter):
+    with model.get_input_embeddings().register_forward_hook(jitter), FirstOfEquals():
         return logits_of(model)(ids)
 
 
