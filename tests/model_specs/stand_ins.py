@@ -6,7 +6,7 @@
 import json
 from unittest import mock
 
-from tests.support import GOLDENS
+from tests.support import GOLDENS, golden
 from tomlm.authoring import record_golden
 
 SIZES = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 256}
@@ -119,7 +119,37 @@ def minimax_m1():
         return as_another_type(config, stand_in, {})
 
 
-STAND_INS = {"minimax_m1": minimax_m1, "mimo": mimo, "bailing_moe": bailing_moe, "nemotron-nas": nemotron_nas}
+def gemma3n():
+    """transformers builds the wrapper only with timm. On text, the wrapper is its decoder under other names."""
+    import safetensors.numpy
+
+    from tomlm.authoring import reference
+
+    decoder = golden("gemma3n_text").config
+
+    def wrapped(name):
+        return name.replace("model.", "model.language_model.", 1)
+
+    def load(folder):
+        stored = safetensors.numpy.load_file(folder / "model.safetensors")
+        safetensors.numpy.save_file({name: stored[wrapped(name)] for name in tensors}, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(decoder))
+        return reference.logits_of(reference.load(folder))
+
+    tensors = reference.stored_tensors(decoder)
+    recipes = {wrapped(name): recipe for name, recipe in tensors.items()}
+    recipes["model.embed_audio.embedding.weight"] = ((4, 8), 0.0, 1.0)
+    config = {"model_type": "gemma3n", "text_config": decoder}
+    return record_golden(config, recipes, load, reference=f"gemma3n_text in {reference.NAME}")
+
+
+STAND_INS = {
+    "minimax_m1": minimax_m1,
+    "mimo": mimo,
+    "bailing_moe": bailing_moe,
+    "nemotron-nas": nemotron_nas,
+    "gemma3n": gemma3n,
+}
 
 if __name__ == "__main__":
     for name, record in STAND_INS.items():
