@@ -18,6 +18,8 @@ from tomlm.compiler.layers.branch import (
     CacheNeed,
 )
 from tomlm.compiler.layers.distance_bias import DistanceBias
+from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.lora import latent_update
 from tomlm.compiler.layers.norm import NormModule
@@ -323,25 +325,19 @@ class GroupedAttentionModule(AttentionModule):
         value_dim, makes_keys = plan.value_dim or plan.head_dim, plan.kv_from is None
         super().__init__(plan, site, value_dim)
         self.plan = plan
-        parts = [Part(site.role("q"), plan.heads * plan.head_dim, plan.heads)]
-        if makes_keys:
-            parts.append(Part(site.role("k"), plan.key_heads * plan.head_dim, plan.key_heads))
-        if makes_keys and not plan.values_from_keys:
-            parts.append(Part(site.role("v"), plan.key_heads * value_dim, plan.key_heads))
-        self.qkv = Linear(site.hidden, *parts, bias=plan.bias)
+        self.qkv = _qkv_maps(plan, site)
         self.q_norm = _head_norm(plan.qk_norm, site.role("q_norm"), plan.heads, plan.head_dim)
         self.k_norm = _head_norm(
             plan.qk_norm if makes_keys else None, site.role("k_norm"), plan.key_heads, plan.head_dim
         )
-        self.v_norm = NormModule(plan.value_norm if makes_keys else None, site.role("v_norm"), value_dim)
 
     def project(self, x: Float[Array, "tokens hidden"], step: StepContext) -> tuple[Heads, Heads | None, Heads | None]:
         queries, *keys_and_values = self.qkv.by_part(x, step)
         queries = self._norm_and_rotate(queries, self.q_norm, step)
         if not keys_and_values:
             return queries, None, None
-        keys, values = keys_and_values[0], keys_and_values[-1]  # With values_from_keys, they are one.
-        values = self.v_norm(values.reshape(x.shape[0], -1, self.shape.value_dim), step)
+        keys, values = keys_and_values
+        values = values.reshape(x.shape[0], -1, self.shape.value_dim)
         return queries, self._norm_and_rotate(keys, self.k_norm, step), self._clip(values)
 
     def _norm_and_rotate(self, flat: Float[Array, "tokens width"], norm: NormModule, step: StepContext) -> Heads:
@@ -352,6 +348,18 @@ class GroupedAttentionModule(AttentionModule):
 
     def _clip(self, heads: Heads) -> Heads:
         return heads if self.plan.clip is None else jnp.clip(heads, -self.plan.clip, self.plan.clip)
+
+
+def _qkv_maps(plan: GroupedAttention, site: BranchSite) -> Linear | GraphModule:
+    """What makes the queries, and the keys and values unless another layer lends those."""
+    parts = [Part(site.role("q"), plan.heads * plan.head_dim, plan.heads)]
+    if plan.kv_from is None:
+        if plan.values_from_keys or plan.value_norm:
+            graph = expand("qkv", site.name, plan, site.model, plan.value_norm, key_heads=plan.key_heads)
+            return GraphModule(graph, site.devices)
+        parts.append(Part(site.role("k"), plan.key_heads * plan.head_dim, plan.key_heads))
+        parts.append(Part(site.role("v"), plan.key_heads * (plan.value_dim or plan.head_dim), plan.key_heads))
+    return Linear(site.hidden, *parts, bias=plan.bias)
 
 
 def _head_norm(plan: QkNorm | None, role: str, heads: int, head_dim: int) -> NormModule:

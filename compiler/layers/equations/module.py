@@ -57,9 +57,7 @@ class GraphModule(nnx.Module):
         """Run the graph. What it hands on, and the value of each of its equations, go to `surroundings`."""
         graph, surroundings = self.origin.graph, surroundings or Surroundings()
         run = _GraphRun(self, step, inputs, surroundings)
-        # The language lets whole numbers and floats mix.
-        with jax.numpy_dtype_promotion("standard"):
-            pools = run.all(caches)
+        pools = run.all(caches)
         outputs = {key: run.whole(index) for key, index in graph.outputs}
         out = outputs.pop("out").astype(jnp.float32)
         surroundings.carry |= {key.removeprefix("next."): value for key, value in outputs.items()}
@@ -67,6 +65,12 @@ class GraphModule(nnx.Module):
             label: run.whole(index).astype(jnp.float32) for label, index in graph.equations if index in run.values
         }
         return GraphResult(out, pools)
+
+    def by_part(self, x: Float[Array, "tokens inputs"], step: StepContext) -> list[Float[Array, "tokens _part"]]:
+        """This device's share of each output, as a `Linear` gives its parts."""
+        run = _GraphRun(self, step, {"x": x}, Surroundings())
+        run.all(())
+        return [run.flat(index, run.values[index]) for _, index in self.origin.graph.outputs]
 
 
 def _key(site: OperationSite) -> str:
@@ -91,15 +95,17 @@ class _GraphRun:
                 count = len(site.operation.cache_needs(site))
                 run = self._run(site, tuple(caches[len(pools) : len(pools) + count]))
                 operands = [self.values.get(index, Deferred(index)) for index in instruction.operands]
-                self.values[site.index] = _evaluate(run, operands)
+                with jax.numpy_dtype_promotion("standard"):  # The language lets whole numbers and floats mix.
+                    self.values[site.index] = _evaluate(run, operands)
                 pools += run.pools
         return pools
 
     def whole(self, index: int) -> Array:
         """An instruction's value as `[tokens, width]`, the same on every device."""
-        site = self.sites[index]
-        value = site.sharding.recut(self.values[index], None).expanded({TOKEN: self.step.batch.slots.size})
-        return value.flattened([TOKEN], names_of(site.axes))
+        return self.flat(index, self.sites[index].sharding.recut(self.values[index], None))
+
+    def flat(self, index: int, value: NamedArray) -> Array:
+        return value.expanded({TOKEN: self.step.batch.slots.size}).flattened([TOKEN], names_of(self.sites[index].axes))
 
     def replay(
         self, wanted: Sequence[Deferred | NamedArray], supply: Supply, select_rows: SelectRows

@@ -1,7 +1,8 @@
 """Tables and keys that are shorthand for a shipped block, which reads the table's keys as its constants.
 
 A file in `model_specs/shorthand/` has `[axes]` and a `[block]`. It may also have `[inputs]`, which gives the axes of
-each input, and `[built_ins]`, which lists the built-in parts that the block calls and the axes of their results.
+each input; `outputs`, which lists equations in place of `out`; and `[built_ins]`, which lists the built-in parts that
+the block calls and the axes of their results.
 """
 
 import functools
@@ -47,6 +48,9 @@ def expand(
     sizes, equations, inputs = dict(file["axes"]), dict(file["block"]), file.get("inputs", {"x": ["hidden"]})
     split = tuple(sizes.pop("split", ()))
     equations |= {f"next.{key}": text for key, text in equations.pop("next", {}).items()}
+    if "outputs" in file:
+        first, *others = file["outputs"]
+        equations |= {"out": first} | {f"next.{key}": key for key in others}
     equations["inputs"] = list(inputs)
     definitions = Definitions(
         blocks={name: {key: Written(text, key) for key, text in equations.items()}},
