@@ -1,11 +1,12 @@
 """Lower a model that pools. Its one program takes whole texts, so whatever cache it needs lasts for a single call."""
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from tomlm.compiler.layers.cache_layout import CacheLayout
+from tomlm.compiler.layers.cache_layout import CacheLayout, CachePlace
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.layers.step import StepContext
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Function, Weights
@@ -42,7 +43,7 @@ def lower_pooling(
         "adapter_sites": {},
         "attention_kernels": {"pool": manifest.attention_kernels["prefill"]},
     }
-    layout = network.cache_layout("paged", max_context, max_context)
+    layout = _reusing_pages(network.cache_layout("paged", max_context, max_context))
     return manifest.model_copy(update=changes), {"pool": functools.partial(_pool, network, layout, program)}
 
 
@@ -52,6 +53,27 @@ def _buckets(manifest: Manifest, max_context: int) -> tuple[Bucket, ...]:
     while buckets[-1].tokens < max_context:
         buckets.append(Bucket(phase="pool", tokens=min(2 * buckets[-1].tokens, max_context), sequences=1))
     return tuple(buckets)
+
+
+def _reusing_pages(layout: CacheLayout) -> CacheLayout:
+    """Let like layers write over each other's pages, since no later step reads them.
+
+    XLA drops the arrays that are left unused. Recurrent state, and pages that a later layer reads, stay as they are.
+    """
+    everywhere = [place for layer in layout.places for own in layer.values() for place in own]
+    firsts: dict[object, CachePlace] = {}
+
+    def reused(branch: str, index: int, place: CachePlace) -> CachePlace:
+        group = layout.groups[place.group]
+        if group.layout == "state" or everywhere.count(place) > 1:
+            return place
+        return firsts.setdefault((branch, index, place.group, group.arrays[place.arrays]), place)
+
+    places = tuple(
+        {branch: tuple(reused(branch, *each) for each in enumerate(own)) for branch, own in layer.items()}
+        for layer in layout.places
+    )
+    return dataclasses.replace(layout, places=places)
 
 
 def _pool(

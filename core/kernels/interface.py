@@ -132,7 +132,9 @@ class Kernels(Machine):
     ) -> Float[Array, "tokens heads value_dim"]:
         """Attend within sequences that are whole in this step, as an encoder's are. Their pages last for this call."""
         pages, table = pages_for_step(batch, self.page_size)
-        pool = tuple(jnp.zeros((pages, *page.shape), page.dtype) for page in self.page_shapes(shape))
+        # Any finite filler serves. Given a constant, XLA makes every layer's pages at the start, and holds them all.
+        filler = jnp.isnan(keys[0, 0, 0])
+        pool = tuple(jnp.full((pages, *page.shape), filler, page.dtype) for page in self.page_shapes(shape))
         return self.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)[0]
 
     def linear_recurrence(

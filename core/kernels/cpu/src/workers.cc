@@ -117,21 +117,28 @@ class Workers {
     }
   }
 
-  // False if another caller has the workers.
-  bool TryRun(int64_t count, void (*run)(const void*, int64_t), const void* context) {
+  // While another caller has the workers, this one runs its own tasks. It shares what is left once they are free.
+  void Run(int64_t count, void (*run)(const void*, int64_t), const void* context) {
     std::unique_lock lock(caller_, std::try_to_lock);
-    if (!lock) return false;
+    int64_t first = 0;
+    if (!lock) {
+      ++lone_callers_;
+      while (first < count && !lock.try_lock()) run(context, first++);
+      --lone_callers_;
+      if (!lock) return;
+    }
     for (Seat& seat : seats_) seat.MakeWay();
     run_ = run;
     context_ = context;
-    unfinished_.store(count, std::memory_order_relaxed);
+    unfinished_.store(count - first, std::memory_order_relaxed);
     const int64_t threads = shares_.size();
-    for (int64_t i = 0; i < threads; ++i) shares_[i].Assign(CeilShare(count, i), CeilShare(count, i + 1));
+    for (int64_t i = 0; i < threads; ++i) {
+      shares_[i].Assign(first + CeilShare(count - first, i), first + CeilShare(count - first, i + 1));
+    }
     ++loops_;
     started_.Notify();
     Drain(0);
     finished_.Await([this] { return unfinished_ == 0; });
-    return true;
   }
 
  private:
@@ -149,12 +156,17 @@ class Workers {
     }
   }
 
+  // For each caller that works alone, one worker gives up its core.
+  bool IsNeeded(size_t self) const {
+    return self == 0 || self + lone_callers_.load(std::memory_order_relaxed) < shares_.size();
+  }
+
   // A loop can't end while a task is taken and not reported, so `run_` is safe to read exactly then.
   void Drain(int self) {
     int64_t done = 0;
     for (size_t step = 0; step < shares_.size(); ++step) {
       Share& share = shares_[(self + step) % shares_.size()];
-      for (int64_t task; (task = share.Take(step == 0)) >= 0; ++done) run_(context_, task);
+      for (int64_t task; IsNeeded(self) && (task = share.Take(step == 0)) >= 0; ++done) run_(context_, task);
     }
     if (done > 0 && (unfinished_ -= done) == 0) finished_.Notify();
   }
@@ -162,6 +174,7 @@ class Workers {
   std::vector<Share> shares_;
   std::vector<Seat> seats_;
   alignas(128) std::mutex caller_;
+  alignas(128) std::atomic<size_t> lone_callers_{0};
   alignas(128) std::atomic<uint64_t> loops_{0};
   void (*run_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
@@ -178,8 +191,8 @@ void SetThreads(int threads) { thread_count = std::max(threads, 1); }
 void RunTasks(int64_t count, void (*run)(const void*, int64_t), const void* context) {
   // Never destroyed, since its threads outlive main. They inherit XLA's rounding and denormal modes from this caller.
   static Workers* const workers = new Workers(thread_count);
-  if (count > 1 && workers->TryRun(count, run, context)) return;
-  for (int64_t task = 0; task < count; ++task) run(context, task);
+  if (count > 1) workers->Run(count, run, context);
+  if (count == 1) run(context, 0);
 }
 
 }  // namespace tomlm
