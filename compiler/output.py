@@ -48,6 +48,11 @@ def with_pooler(bound: Bound, source: Source, task: Task | None = None) -> Bound
     return dataclasses.replace(bound, plan=bound.plan.model_copy(update={"pooler": pooler}), scope=scope)
 
 
+def could_generate(bound: Bound, source: Source) -> bool:
+    """Whether the spec and the config are those of a causal language model, whatever else it was trained for."""
+    return not _never_generates(bound.plan, bound.output) and not why_no_text(source.config)
+
+
 def with_pooler_weights(store: Store, bound: Bound, source: Source) -> Store:
     """The checkpoint's tensors, and those that sentence-transformers keeps in a folder for each module."""
     steps = bound.plan.pooler.steps if bound.plan.pooler else ()
@@ -122,7 +127,7 @@ class _OutputChoice:
 
     @property
     def _never_generates(self) -> bool:
-        return self.settings is not None or "full" in self.plan.masks
+        return _never_generates(self.plan, self.settings)
 
     def _has_head(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in architectures(self.source.config))
@@ -177,6 +182,10 @@ class _OutputChoice:
             text=text,
         )
         return Pooler(poolings=poolings, skips_prompt=bool(modules and modules.skips_prompt), steps=steps, info=info)
+
+
+def _never_generates(plan: Plan, settings: OutputSettings | None) -> bool:
+    return settings is not None or "full" in plan.masks
 
 
 def _stored(role: str, name: str) -> tuple[StoredName, ...]:

@@ -17,7 +17,7 @@ from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
 from tomlm.compiler.lower.tower import lower_tower
-from tomlm.compiler.output import with_pooler, with_pooler_weights
+from tomlm.compiler.output import could_generate, with_pooler, with_pooler_weights
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
@@ -95,7 +95,10 @@ def check_config(source: Source, options: CompileOptions) -> None:
     """Refuse a checkpoint whose config alone shows that it cannot run, so that its weights need not be fetched."""
     Packing.of(source.config)
     spec = find_spec(source.config, options.spec, source.folder)
-    generates = with_pooler(bind(spec, source.config), source, options.task).plan.pooler is None
+    bound = bind(spec, source.config)
+    if options.task is None and could_generate(bound, source):
+        return
+    generates = with_pooler(bound, source, options.task).plan.pooler is None
     if generates and spec.path in shipped_specs().values() and (reason := why_no_text(source.config)):
         raise TomlmError(f"This checkpoint cannot generate text: {reason}. Choose a causal language model.")
 

@@ -19,11 +19,14 @@ from tomlm.core.contract.compiled import Arrays, CompiledSpec, Weights
 from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
-from tomlm.runtime.engine import Stats
+from tomlm.runtime.engine import Engine, Stats
 from tomlm.runtime.engine.checks import check_ids
 from tomlm.runtime.execute.placement import Placement, Progress
 
 Pooled = Float32[np.ndarray, "texts width"]
+
+STEPS_AT_ONCE = 2
+"""One step is packed while another runs. On a CPU both run, and each uses the cores that the other leaves idle."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +62,14 @@ _Step = list[tuple[_Submission, int]]
 
 
 class PoolingEngine:
-    """Any thread may submit. One thread of the engine's own runs the steps, and fills each from all who wait."""
+    """Any thread may submit. The engine's own threads run the steps, and fill each from all who wait.
 
-    def __init__(self, compiled: CompiledSpec, progress: Progress | None = None) -> None:
+    A `generator` is an engine that generates with the same checkpoint. Its weights are used, and not loaded again.
+    """
+
+    def __init__(
+        self, compiled: CompiledSpec, progress: Progress | None = None, generator: Engine | None = None
+    ) -> None:
         refuse_forked_child()
         manifest = self.manifest = compiled.manifest
         assert manifest.pooler is not None
@@ -70,12 +78,14 @@ class PoolingEngine:
         if self._placement.lockstep:
             raise TomlmError("A model that embeds or scores runs on one host. Start a copy on each instead.")
         self._progress = progress or (lambda stage, done, total: None)
-        self._weights = self._placement.weights(compiled.read_weight, self._progress)
+        self._generator, theirs = generator, generator.manifest.weights if generator else {}
+        self._borrowed = [name for name, info in manifest.weights.items() if theirs.get(name) == info]
+        self._own_weights = self._placement.weights(compiled.read_weight, self._progress, skipped=self._borrowed)
         self._programs: dict[Bucket, jax.stages.Compiled] = {}
         self._shared = shared_bucket(manifest)
-        self._lock = threading.Lock()
+        self._lock, self._launch_lock = threading.Lock(), threading.Lock()
         self._queue: deque[_Submission] = deque()
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="tomlm-engine")
+        self._workers = ThreadPoolExecutor(STEPS_AT_ONCE, thread_name_prefix="tomlm-engine")
         self._is_closed = False
         self._running = self._steps = self._tokens = 0
         self._host_seconds = 0.0
@@ -96,14 +106,17 @@ class PoolingEngine:
                 raise TomlmError("The model is closed. Load it again.")
             if inputs:
                 self._queue.append(submission)
-                self._worker.submit(self._run_all)
+                for _ in range(min(STEPS_AT_ONCE, len(inputs))):
+                    self._workers.submit(self._run_all)
             else:
                 submission.future.set_result(submission.results)
         return submission.future
 
     def warm_up(self) -> None:
         """Compile every program now."""
-        list(self._worker.map(self._program, self.manifest.buckets))
+        with self._launch_lock:
+            for bucket in self.manifest.buckets:
+                self._program(bucket)
 
     def stats(self) -> Stats:
         """The engine's counters. Those of the cache, of adapters and of generation are zero."""
@@ -121,29 +134,28 @@ class PoolingEngine:
         )
 
     def close(self) -> None:
-        """Cancel all work, and wait for the step that is running."""
+        """Cancel all work, and wait for the steps that are running."""
         with self._lock:
             self._is_closed, waiting = True, list(self._queue)
         for submission in waiting:
             submission.future.cancel()
-        self._worker.shutdown()
+        self._workers.shutdown()
 
     def _run_all(self) -> None:
-        """Run steps until none is left. Each is launched before the one ahead of it is collected."""
-        pending: tuple[_Step, jax.Array] | None = None
-        while (step := self._next_step()) or pending:
-            start, launched = time.thread_time(), None
-            self._running = len(step)
-            if step:
-                try:
-                    launched = step, self._launch([submission.inputs[index] for submission, index in step])
-                except Exception as error:
-                    _fail(step, error)
-            if pending:
-                _collect(*pending)
-            pending = launched
-            self._host_seconds += time.thread_time() - start
-        self._running = 0
+        """Run steps until none is left."""
+        while step := self._next_step():
+            start = time.thread_time()
+            try:
+                with self._launch_lock:
+                    pooled = self._launch([submission.inputs[index] for submission, index in step])
+                rows = np.asarray(pooled)
+            except Exception as error:
+                _fail(step, error)
+            else:
+                self._collect(step, rows)
+            with self._lock:
+                self._running -= len(step)
+                self._host_seconds += time.thread_time() - start
 
     def _next_step(self) -> _Step:
         """Start from the oldest submission's longest input, and add the longest that still fit."""
@@ -158,6 +170,7 @@ class PoolingEngine:
                         break
                     step.append((submission, index))
                     room -= submission.length(index)
+            self._running += len(step)
         return step
 
     def _launch(self, inputs: list[PoolInput]) -> jax.Array:
@@ -175,11 +188,29 @@ class PoolingEngine:
             for name, port in self.manifest.programs["pool"].abstract_inputs(bucket.counts).items()
         }
         program = self._program(bucket)
-        if bucket.tokens > self._shared.tokens:
+        is_long = bucket.tokens > self._shared.tokens
+        if is_long:
             self._check_memory(program, int(offsets[-1]))
         self._steps, self._tokens = self._steps + 1, self._tokens + int(offsets[-1])
-        pooled: jax.Array = program(self._weights, arrays)
-        return pooled
+        pooled: jax.Array = program(self._weights(), arrays)
+        return pooled.block_until_ready() if is_long else pooled  # There may be no memory for two long texts.
+
+    def _weights(self) -> Weights:
+        """The generator's are looked up for each step, since they can be updated."""
+        theirs = self._generator.weights if self._generator else {}
+        return self._own_weights | {name: theirs[name] for name in self._borrowed}
+
+    def _collect(self, step: _Step, rows: Pooled) -> None:
+        for (submission, index), row in zip(step, rows, strict=False):
+            if not np.isfinite(row).all():
+                _fail([(submission, index)], TomlmError("The model gave NaN or infinite values. Check its weights."))
+            submission.results[index] = row
+            with self._lock:
+                submission.unfinished -= 1
+                is_finished = not submission.unfinished
+            if is_finished:
+                with contextlib.suppress(InvalidStateError):  # It was cancelled, or has failed already.
+                    submission.future.set_result(submission.results)
 
     def _program(self, bucket: Bucket) -> jax.stages.Compiled:
         if bucket not in self._programs:
@@ -218,22 +249,6 @@ def lower_pool(compiled: CompiledSpec, bucket: Bucket, placement: Placement) -> 
 def _pooled(compiled: CompiledSpec, weights: Weights, inputs: Arrays) -> jax.Array:
     outputs, _ = compiled.functions["pool"](weights, {}, (), inputs)
     return outputs["pooled"]
-
-
-def _collect(step: _Step, pooled: jax.Array) -> None:
-    try:
-        rows = np.asarray(pooled)
-    except Exception as error:
-        _fail(step, error)
-        return
-    for (submission, index), row in zip(step, rows, strict=False):
-        if not np.isfinite(row).all():
-            _fail([(submission, index)], TomlmError("The model gave NaN or infinite values. Check its weights."))
-        submission.results[index] = row
-        submission.unfinished -= 1
-        if not submission.unfinished:
-            with contextlib.suppress(InvalidStateError):  # It was cancelled, or has failed already.
-                submission.future.set_result(submission.results)
 
 
 def _fail(step: _Step, error: Exception) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Literal
 
-from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.compiled import CompiledSpec, Weights
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.tower import TowerInfo
 from tomlm.core.contract.weight_update import WeightUpdate
@@ -217,6 +217,11 @@ class Engine:
                 self._pool, self.max_context = pool, pool.max_context
         assert tower.tower is not None
         return tower.tower
+
+    @property
+    def weights(self) -> Weights:
+        """The present weights, as they are on the devices."""
+        return self._loop.runner.weights
 
     @property
     def tower(self) -> TowerRunner | None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -100,17 +100,20 @@ class Placement:
     def abstract_weights(self) -> Weights:
         return {name: self._abstract_weight(info) for name, info in self.manifest.weights.items()}
 
-    def weights(self, read_weight: WeightReader, progress: Progress) -> Weights:
+    def weights(self, read_weight: WeightReader, progress: Progress, skipped: Collection[str] = ()) -> Weights:
         """Read one weight at a time, so that the host never holds more than one beside the devices' copies."""
-        self._check_room_on_host()
-        weights, done, total = {}, 0, self.manifest.weight_bytes
+        infos = {name: info for name, info in self.manifest.weights.items() if name not in skipped}
+        residences = {info.residence for info in infos.values()}
+        if "host" in residences:
+            self._check_room_on_host()
+        weights, done, total = {}, 0, sum(info.nbytes for info in infos.values())
         with contextlib.ExitStack() as open_files:
             place = dict.fromkeys(("device", "host"), self.place)
-            if self.manifest.bytes_residing("disk"):
+            if "disk" in residences:
                 file = open_files.enter_context(contextlib.closing(self._expert_file()))
                 place["disk"] = functools.partial(self._place_in_file, file)
             # The largest go first, while there is most room for their copies.
-            for name, info in sorted(self.manifest.weights.items(), key=lambda item: -item[1].nbytes):
+            for name, info in sorted(infos.items(), key=lambda item: -item[1].nbytes):
                 progress("Loading weights", done, total)
                 weights[name] = jax.block_until_ready(place[info.residence](read_weight, name, info))
                 done += info.nbytes

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from scipy.special import expit
 from typer.testing import CliRunner
 
@@ -138,6 +139,42 @@ def test_what_cannot_be_honoured_is_refused_at_load(files, options, message):
         tomlm.load(write_files(tiny_embedder_folder(), files), **options)
 
 
+def decoder_with_modules(folder, name="llama"):
+    files = {"modules.json": modules("Pooling"), "1_Pooling/config.json": {"pooling_mode": "lasttoken"}}
+    return write_files(shutil.copytree(tiny_checkpoint(name), folder / name), files)
+
+
+def test_a_language_model_with_a_modules_file_both_generates_and_embeds(tmp_path):
+    folder, ids = decoder_with_modules(tmp_path), [7, 8, 9]
+    with tomlm.load(folder, kv_memory="1MiB", kv_dtype="float32", dtype="float32") as model:
+        (completion,) = model.generate(ids, max_new_tokens=1, temperature=0)
+        head = load_file(folder / "model.safetensors")["lm_head.weight"].astype(np.float32)
+        state = model.embed(ids)
+        assert [int(np.argmax(head @ state))] == list(completion.token_ids)
+        model.update_weights({"model.norm.weight": np.zeros_like(state)})
+        assert not model.embed(ids).any()
+        with pytest.raises(TomlmError, match=r"cannot rerank documents\. It can generate text .* and embed texts"):
+            model.rerank("a", ["b"])
+    with pytest.raises(TomlmError, match="closed"):
+        model.embed(ids)
+
+
+@pytest.mark.full
+def test_a_decoder_does_what_its_files_allow_of_generating_and_embedding(tmp_path):
+    folder = decoder_with_modules(tmp_path)
+    with tomlm.load(write_files(folder, {"modules.json": modules("Pooling", "LSTM")})) as model:
+        assert len(model.generate([7, 8, 9], max_new_tokens=1)) == 1
+        with pytest.raises(TomlmError, match="lists Transformer, Pooling, LSTM"):
+            model.embed([7, 8, 9])
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with tomlm.load(write_files(folder, {"modules.json": modules("Pooling")})) as model:
+        assert model.embed([7, 8, 9]).any()
+        with pytest.raises(TomlmError, match=r"cannot generate text\. It can embed"):
+            model.generate([7, 8, 9])
+
+
 def test_a_head_for_single_tokens_is_refused_and_not_dropped():
     with pytest.raises(TomlmError, match=r"BertForTokenClassification, whose head .* --task embed"):
         tomlm.load(tiny_encoder("bert", architectures=["BertForTokenClassification"]))
@@ -170,8 +207,6 @@ def test_narrower_weights_give_nearly_the_same_vectors(embedder, options, least)
 
 @pytest.mark.full
 def test_tensors_that_are_named_as_in_the_first_bert_checkpoints_load():
-    from safetensors.numpy import load_file, save_file
-
     folder, golden = tiny_encoder("bert"), pooling_golden("bert")
     renamed = {
         "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor

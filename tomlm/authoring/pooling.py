@@ -90,9 +90,9 @@ def verify_pooling(
 
 
 def _engine_of(frontend: Frontend) -> PoolingEngine:
-    if not isinstance(frontend.any_engine, PoolingEngine):
+    if frontend.pooler is None:
         raise TomlmError('The spec generates text, and the reference does not. Set attention.mask = "full" in it.')
-    return frontend.any_engine
+    return frontend.pooler.engine
 
 
 def _gap(ours: Float[np.ndarray, "inputs _ours"], expected: Float[np.ndarray, "inputs _theirs"]) -> float:

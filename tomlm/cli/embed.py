@@ -34,8 +34,9 @@ def embed(
         embedder.embed([], options)  # Options that the model refuses show now, and not as an error on every line.
         identity = {
             "command": "embed",
-            **model_identity(frontend.manifest),
+            **model_identity(embedder.engine.manifest),
             "options": options.model_dump(mode="json"),
             **frontend_identity(frontend, load_options),
+            "plan": embedder.engine.plan,  # A model that also generates has another plan for that.
         }
         run_with_progress(job, identity, functools.partial(embed_lines, embedder=embedder, options=options))

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import queue
+import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -61,6 +62,7 @@ class Frontend:
         self._pooling = None
         if isinstance(loaded.engine, PoolingEngine):
             self._pooling = PoolingFrontend(loaded.name, loaded.engine, loaded.text)
+        self._open_pooling, self._pooling_lock, self._is_closed = loaded.open_pooling, threading.Lock(), False
         stop_ids = (*loaded.text.stop_ids, *self.manifest.stop_ids)
         self._stop_ids = frozenset(id for id in stop_ids if 0 <= id < self.manifest.vocab_size)
 
@@ -79,14 +81,26 @@ class Frontend:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """What the model can do."""
-        return self.manifest.pooler.tasks if self.manifest.pooler else ("generate",)
+        """What the model can do. One that generates and also pools shows the second once it has been asked to pool."""
+        generating = () if self.manifest.pooler else ("generate",)
+        return generating + (self._pooling.info.tasks if self._pooling else ())
+
+    @property
+    def pooler(self) -> PoolingFrontend | None:
+        """None for a model that only generates. For one that does both, the first call opens it."""
+        with self._pooling_lock:
+            if self._pooling is None and self._open_pooling is not None:
+                if self._is_closed:
+                    raise TomlmError("The model is closed. Load it again.")
+                self._pooling = PoolingFrontend(self.name, self._open_pooling(), self._text)
+            return self._pooling
 
     def pooling(self, task: str) -> PoolingFrontend:
         """The way in for requests to `embed`, `rerank` or `classify`. A model that can't do this task is refused."""
-        if self._pooling is None or task not in self.tasks:
+        pooler = self.pooler
+        if pooler is None or task not in self.tasks:
             raise WrongTaskError(self.name, task, self.tasks)
-        return self._pooling
+        return pooler
 
     def prepare(self, prompt: Prompt, options: RequestOptions, raw_new_tokens: int = RAW_NEW_TOKENS) -> PreparedRequest:
         """Do all of a request's slow work on the caller's thread. `raw_new_tokens` is a raw prompt's default limit."""
@@ -189,6 +203,10 @@ class Frontend:
 
     def close(self) -> None:
         self.any_engine.close()
+        with self._pooling_lock:
+            self._is_closed = True
+            if self._pooling is not None:
+                self._pooling.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -49,7 +49,7 @@ class PoolingFrontend:
     """Each method tokenises on the caller's thread, and promises the result. Cancelling the future frees the work."""
 
     def __init__(self, name: str, engine: PoolingEngine, text: TextAssets) -> None:
-        self._engine, self.info = engine, engine.info
+        self.engine, self.info = engine, engine.info
         self._reader = InputReader(name, text, engine.info.text, engine.max_context)
 
     def embed(self, inputs: Sequence[Input], options: EmbedOptions, is_background: bool = False) -> Future[PoolResult]:
@@ -86,7 +86,7 @@ class PoolingFrontend:
     ) -> Future[PoolResult]:
         read = self._reader.read(inputs, options)
         tokens = sum(len(each.ids) for each in read)
-        return chained(self._engine.submit(read, is_background), lambda values: PoolResult(finish(values), tokens))
+        return chained(self.engine.submit(read, is_background), lambda values: PoolResult(finish(values), tokens))
 
 
 def listed_inputs(given: Any) -> tuple[list[Any], bool]:

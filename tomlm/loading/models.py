@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +39,8 @@ class LoadedModel:
     """None for a model that embeds or scores."""
     opened: OpenedModel | None = None
     """Where the model came from, which says how new weights for it are named."""
+    open_pooling: Callable[[], PoolingEngine] | None = None
+    """For a model that generates and also embeds or scores: starts the engine for that, on the same weights."""
 
 
 def load_model(model: Any, options: LoadOptions, progress: Progress | None = None) -> LoadedModel:
@@ -69,7 +72,13 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
         drafter=drafter,
         progress=progress,
     )
-    return LoadedModel(name, engine, text, AdapterLoader(engine, opened), opened)
+
+    def open_pooling() -> PoolingEngine:
+        assert opened.compile_pooling is not None
+        return PoolingEngine(opened.compile_pooling(), progress, generator=engine)
+
+    adapters = AdapterLoader(engine, opened)
+    return LoadedModel(name, engine, text, adapters, opened, open_pooling if opened.compile_pooling else None)
 
 
 def save_artifact(model: Any, destination: Path, options: LoadOptions, progress: Progress) -> None:

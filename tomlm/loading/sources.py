@@ -4,12 +4,13 @@ The compiler is imported only where it is called, so that an artifact runs on an
 """
 
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.tower import IMAGE_PREFILL
@@ -23,6 +24,9 @@ from tomlm.options.load import Config
 from tomlm.runtime.artifact import Artifact, is_artifact
 from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 from tomlm.text.implied import IMPLIED_FILE
+
+if TYPE_CHECKING:
+    from tomlm.compiler.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +47,8 @@ class OpenedModel:
     """The size of cache that an artifact was compiled for."""
     config: Mapping[str, Any] | None = None
     """The checkpoint's config, which an artifact does not keep."""
+    compile_pooling: Callable[[], CompiledSpec] | None = None
+    """For a language model that sentence-transformers' files also describe: compiles it to embed or score."""
 
     @property
     def options(self) -> CompileOptions:
@@ -69,7 +75,6 @@ def open_model(
             raise TomlmError(f"{path} is an artifact, which has its own plan. Leave out the config.")
         return _open_artifact(path, options, relower)
     need_compiler(f"{path or 'A tree of weights'} is not an artifact")
-    from tomlm.compiler.pipeline import compile_model
     from tomlm.compiler.source import Source
 
     gguf_file = path if path and is_gguf(path) else None
@@ -88,10 +93,29 @@ def open_model(
         source = Source.of(path)
     else:
         raise TomlmError(f"A model is a hub id or a path, not a {type(model).__name__}. A pytree also needs config=.")
-    compiled = compile_model(dataclasses.replace(source, tokenizer=tokenizer), options)
+    compiled, compile_pooling = _compile(dataclasses.replace(source, tokenizer=tokenizer), options)
     model_type = source.config.get("model_type")
     model_type = model_type if isinstance(model_type, str) else None
-    return OpenedModel(compiled, options.given(), gguf_file or source.folder, model_type, config=source.config)
+    folder = gguf_file or source.folder
+    return OpenedModel(
+        compiled, options.given(), folder, model_type, config=source.config, compile_pooling=compile_pooling
+    )
+
+
+def _compile(source: "Source", options: CompileOptions) -> tuple[CompiledSpec, Callable[[], CompiledSpec] | None]:
+    """A checkpoint that can both generate and pool is compiled to generate, with a way to compile the other."""
+    from tomlm.compiler.pipeline import compile_model
+    from tomlm.compiler.sentence_files import MODULES
+
+    if options.task is None and source.folder and (source.folder / MODULES).exists():
+        try:
+            generating = compile_model(source, options.replace(task="generate"))
+        except TomlmError as error:  # It is an encoder, or it was saved without its LM head.
+            logger.debug("The model does not generate. %s", error)
+        else:
+            for_pooling = options.replace(max_adapters=None, kv_layout=None, kv_dtype=None)
+            return generating, functools.partial(compile_model, source, for_pooling)
+    return compile_model(source, options), None
 
 
 def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions | None = None) -> Path:
