@@ -264,6 +264,11 @@ def test_mlx_has_added_the_one_to_the_norms_of_qwen3_next():
     assert ["one_plus" in compile_model(folder).plan for folder in folders] == [True, False, False]
 
 
+def test_a_conversion_whose_norms_may_or_may_not_hold_the_one_is_refused():
+    with pytest.raises(tomlm.TomlmError, match="MLX converted it"):
+        compile_model(save(golden("qwen4_text").config, {}, "mlx"))
+
+
 def test_the_names_that_mlx_gives_to_step_3_are_found_and_its_norms_hold_the_one():
     renamed = {"moe.gate.": "mlp.gate.gate.", "moe.router_": "mlp.gate.router_", "moe.": "mlp.switch_mlp."}
     tensors = load_file(tiny_checkpoint("step3p7") / "model.safetensors")
