@@ -59,6 +59,7 @@ def _one_sequence(manifest: Manifest, ids: Sequence[int]) -> Arrays:
         "offsets": [0, len(ids)],
         "lengths": [len(ids)],
         "total_lengths": [len(ids)],
+        "last_visible": list(range(len(ids))),
         "adapter_slots": [-1],
         **{block_table(index): [list(range(group.table_width))] for index, group in enumerate(manifest.cache_groups)},
     }

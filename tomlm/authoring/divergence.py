@@ -113,7 +113,8 @@ def _errors_against_nearest(
 ) -> Float[np.ndarray, " tokens"]:
     """Each token's relative error, against the tensor that agrees for longest. A tie goes to the smaller error."""
     ours = _sketch(stream)
-    errors = np.linalg.norm(seen - ours, axis=-1) / np.maximum(np.linalg.norm(ours, axis=-1), 1e-30)
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors = np.linalg.norm(seen - ours, axis=-1) / np.maximum(np.linalg.norm(ours, axis=-1), 1e-30)
     errors = np.where(np.isnan(errors), np.inf, errors)
     nearest: np.ndarray = min(errors, key=lambda error: (-_tokens_right(error), error.mean()))
     return nearest
@@ -126,7 +127,8 @@ def _tokens_right(errors: Float[np.ndarray, " tokens"]) -> int:
 
 
 def _sketch(stream: Stream) -> Float[np.ndarray, "tokens sketch"]:
-    return np.asarray(stream @ _projection(stream.shape[-1]))
+    with np.errstate(over="ignore", invalid="ignore"):  # The reference's masks hold the lowest float, or infinity.
+        return np.asarray(stream @ _projection(stream.shape[-1]))
 
 
 @functools.cache
