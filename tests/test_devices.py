@@ -24,10 +24,13 @@ from tests.serve.http.process import PATIENCE_SECONDS, Server
 from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
 from tests.support_text import open_frontend, tiny_text_checkpoint
 from tomlm.authoring.compare import check_golden
+from tomlm.compiler.layers.branch import BranchSite
 from tomlm.compiler.layers.branches.moe import Experts, Moe
 from tomlm.compiler.layers.network import Blueprint
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.plan.layer import LayerPlan
+from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import Batch
@@ -127,14 +130,16 @@ def test_skewed_routing_drops_no_token(favourites):
     """Expert `e` multiplies by 2 ** e, so each sum shows exactly which experts a token reached."""
     tokens, width, random = 100, 4, np.random.default_rng(0)
     plan = Moe(kind="moe", experts=8, active=2, width=width, gated=False, activation="x")
-    blueprint = Blueprint(Experts(plan, "moe", width))
+    devices, model = Devices(Kernels("cpu", "float32"), ep=4), ModelSettings(vocab=1, hidden=width, layers=1, context=1)
+    layer = LayerPlan(layer={"blocks": ["moe"]}, branches={"moe": plan})
+    blueprint = Blueprint(Experts(plan, BranchSite("moe", layer, model, devices, "float32")))
     chosen = np.array([favourites or random.permutation(8)[:2] for _ in range(tokens)], np.int32)
     x, eye = random.integers(1, 9, (tokens, width)).astype(np.float32), np.eye(width, dtype=np.float32)
 
     def on_device(up, down):
         batch = Batch.of(jnp.array([0, tokens]), jnp.array([tokens]), tokens, decoding=False)
         experts = blueprint.fill({"up": Matrix.plain(up), "down": Matrix.plain(down)})
-        step = StepContext(Devices(Kernels("cpu", "float32"), ep=4), batch)
+        step = StepContext(devices, batch)
         return experts(jnp.asarray(x), jnp.asarray(chosen), jnp.ones((tokens, 2)), step)
 
     mesh, specs = Mesh(jax.devices(), ("ep",)), {"in_specs": PartitionSpec("ep"), "out_specs": PartitionSpec()}

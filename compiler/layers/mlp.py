@@ -1,5 +1,6 @@
 """The feed-forward network that dense branches, experts and shared experts all use."""
 
+import re
 from typing import Annotated
 
 from flax import nnx
@@ -7,10 +8,14 @@ from jaxtyping import Array, Float
 from pydantic import Field, model_validator
 
 from tomlm.compiler.expr.formulas import apply
+from tomlm.compiler.layers.branch import BranchSite
+from tomlm.compiler.layers.equations.module import GraphModule
+from tomlm.compiler.layers.equations.operation import OperationSite
+from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.layers.linear import Linear
 from tomlm.compiler.layers.norm import NormModule
 from tomlm.compiler.layers.step import StepContext
-from tomlm.compiler.layers.weight import Part, vector
+from tomlm.compiler.layers.weight import Part
 from tomlm.compiler.plan.base import Formula, Node, Norm, Size, formula_of
 
 MLP_ROLES = {"gate": "The gate map.", "up": "The up map.", "down": "The down map."}
@@ -37,29 +42,44 @@ class Mlp(Node):
         return self
 
 
+class LearnedActivation(GraphModule):
+    """The equations that `learned` stands for, on one device's share of the inner width."""
+
+    def __init__(self, plan: Mlp, name: str, site: BranchSite):
+        self.roles = tuple(f"{name}.{scalar}" for scalar in plan.learned)
+        formula = re.sub(rf"\b({'|'.join(plan.learned)})\b(?!\()", r"weight('\1')", plan.activation)
+        keys = {"formula": formula, "names": list(plan.learned), "channels": site.devices.units_here(plan.width)}
+        super().__init__(expand("learned", name, plan, site.model, None, None, **keys), site.devices)
+
+    def key_of(self, site: OperationSite) -> str:
+        """Artifacts know a scalar by its place in `learned`."""
+        return str(self.roles.index(site.operation.roles[0]))
+
+
 class Activation(nnx.Module):
     """The activation and gating between the maps up and the map down."""
 
-    def __init__(self, plan: Mlp, name: str):
+    def __init__(self, plan: Mlp, name: str, site: BranchSite):
         self.plan = plan
         roles = ("gate", "up") if plan.gated else ("up",)
         self.parts = tuple(Part(f"{name}.{role}", plan.width, plan.width) for role in roles)
-        self.learned = nnx.List([vector(f"{name}.{scalar}", 1) for scalar in plan.learned])
+        self.learned = LearnedActivation(plan, name, site) if plan.learned else None
 
-    def __call__(self, parts: list[Float[Array, "tokens width"]]) -> Float[Array, "tokens width"]:
-        scalars = {name: each.get_value()[0] for name, each in zip(self.plan.learned, self.learned, strict=True)}
-        act = apply(self.plan.activation, x=parts[0], **scalars)
-        return apply(self.plan.glu, gate=parts[0], up=parts[1], act=act) if self.plan.gated else act
+    def __call__(self, parts: list[Float[Array, "tokens width"]], step: StepContext) -> Float[Array, "tokens width"]:
+        x = parts[0]
+        act = apply(self.plan.activation, x=x) if self.learned is None else self.learned.by_part(x, step)[0]
+        return apply(self.plan.glu, gate=x, up=parts[1], act=act) if self.plan.gated else act
 
 
 class MlpModule(nnx.Module):
     """A dense network, whose roles in the weight map are under `name`."""
 
-    def __init__(self, plan: Mlp, name: str, hidden: int, inner_norm: Norm | None = None):
-        self.activation = Activation(plan, name)
+    def __init__(self, plan: Mlp, name: str, site: BranchSite, inner_norm: Norm | None = None):
+        hidden = site.hidden
+        self.activation = Activation(plan, name, site)
         self.up = Linear(hidden, *self.activation.parts, bias=plan.bias)
         self.inner_norm = NormModule(inner_norm, f"{name}.inner_norm", plan.width, units=plan.width)
         self.down = Linear(plan.width, Part(f"{name}.down", hidden), bias=plan.bias, input_units=plan.width)
 
     def __call__(self, x: Float[Array, "tokens hidden"], step: StepContext) -> Float[Array, "tokens hidden"]:
-        return self.down(self.inner_norm(self.activation(self.up.by_part(x, step)), step), step)
+        return self.down(self.inner_norm(self.activation(self.up.by_part(x, step), step), step), step)

@@ -20,7 +20,7 @@ class Ffn(Mlp, BranchPlan):
 class FfnModule(BranchModule):
     def __init__(self, plan: Ffn, site: BranchSite):
         super().__init__(plan, site)
-        self.mlp = MlpModule(plan, site.name, site.hidden, plan.inner_norm)
+        self.mlp = MlpModule(plan, site.name, site, plan.inner_norm)
 
     def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
         return self.mlp(inputs.normed, step), ()

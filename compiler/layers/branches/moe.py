@@ -140,9 +140,10 @@ class RouterModule(nnx.Module):
 class Experts(nnx.Module):
     """The routed experts. Rows are sorted by expert, so that each map is one grouped product."""
 
-    def __init__(self, plan: Moe, name: str, inputs: int):
+    def __init__(self, plan: Moe, site: BranchSite):
+        name, inputs = site.name, plan.latent or site.hidden
         self.plan = plan
-        self.activation = Activation(plan, name)
+        self.activation = Activation(plan, name, site)
         routing = {"experts": plan.experts, "active_experts": plan.active}
         up, down = self.activation.parts, (Part(f"{name}.down", inputs),)
         self.down_parts = down
@@ -172,7 +173,7 @@ class Experts(nnx.Module):
         if self.plan.weigh == "input":
             rows *= weights.ravel()[dispatch.order, None]
         wide = adapted(dispatch.product(rows, self.up, self.up_bias), rows, self.activation.parts)
-        inner = self.activation(split(wide, self.activation.parts, step))
+        inner = self.activation(split(wide, self.activation.parts, step), step)
         rows = dispatch.product(inner, self.down, self.down_bias, is_split=True)
         rows = dispatch.unsort(adapted(rows, inner, self.down_parts, self.plan.width))
         if self.plan.weigh == "output":
@@ -185,9 +186,9 @@ class MoeModule(BranchModule):
         super().__init__(plan, site)
         name, hidden = site.name, site.hidden
         self.router = RouterModule(plan.router, plan, name, hidden) if plan.router else None
-        self.experts = Experts(plan, name, plan.latent or hidden)
+        self.experts = Experts(plan, site)
         self.equations = _expand_routing(plan, site)
-        self.shared = MlpModule(plan.shared, f"{name}.shared", hidden) if plan.shared else None
+        self.shared = MlpModule(plan.shared, f"{name}.shared", site) if plan.shared else None
         self.gating = plan.shared.output_gate if plan.shared else None
         self.shared_gate = Linear(hidden, Part(f"{name}.shared.output_gate", 1), exact=True) if self.gating else None
 

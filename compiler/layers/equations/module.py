@@ -37,12 +37,16 @@ class GraphModule(nnx.Module):
                     f"(its axis '{site.cut.name}'). Choose a divisor."
                 )
         self.by_role = nnx.data(
-            {_key(site): site.operation.weights(site) for site in self.sites if site.operation.roles}
+            {self.key_of(site): site.operation.weights(site) for site in self.sites if site.operation.roles}
         )
 
     @property
     def sites(self) -> list[OperationSite]:
         return [dataclasses.replace(self.origin, index=index) for index in range(len(self.origin.graph.instructions))]
+
+    def key_of(self, site: OperationSite) -> str:
+        """What an operation's weights are called in this module, and so in an artifact."""
+        return site.operation.roles[0].removeprefix(f"{site.graph.name}.")
 
     def cache_needs(self) -> tuple[CacheNeed, ...]:
         return tuple(need for site in self.sites for need in site.operation.cache_needs(site))
@@ -71,11 +75,6 @@ class GraphModule(nnx.Module):
         run = _GraphRun(self, step, {"x": x}, Surroundings())
         run.all(())
         return [run.flat(index, run.values[index]) for _, index in self.origin.graph.outputs]
-
-
-def _key(site: OperationSite) -> str:
-    """What an operation's weights are called in their module, and so in an artifact."""
-    return site.operation.roles[0].removeprefix(f"{site.graph.name}.")
 
 
 class _GraphRun:
@@ -131,7 +130,7 @@ class _GraphRun:
         return [in_loop(each) for each in wanted]
 
     def _run(self, site: OperationSite, caches: tuple[BranchCache, ...]) -> Run:
-        weights = self.module.by_role[_key(site)] if site.operation.roles else None
+        weights = self.module.by_role[self.module.key_of(site)] if site.operation.roles else None
         return Run(site, self.step, weights, caches, self.inputs, self.surroundings, self.replay)
 
 
