@@ -14,9 +14,12 @@ from tests.images.support import checkpoint, complete, data_url, encoded, golden
 from tests.serve.http.loopback import serving
 from tomlm import Model, TomlmError
 from tomlm.authoring.pictures import chat_about, draw_picture
+from tomlm.chat.style import ChatStyle
 from tomlm.cli import app
 from tomlm.frontend import Frontend
+from tomlm.options import RequestOptions
 from tomlm.serve.protocol.service import Service
+from tomlm.text.template import ChatTemplate
 
 PICTURE, QUESTION = draw_picture(24, 24), "What is it?"
 
@@ -94,6 +97,25 @@ def test_preemption_and_drafting_change_no_token(frontend, options):
 def test_what_cannot_be_shown_to_the_model_is_refused(frontend, content, options, message):
     with pytest.raises(TomlmError, match=message):
         Model(frontend).chat([{"role": "user", "content": content}], **options)
+
+
+def test_an_image_that_a_tool_returns_reaches_a_template_with_no_role_for_tools(frontend):
+    source = (
+        "{% for m in messages if m.role != 'tool' %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ MARKER if part.type == 'image' else part.text }}{% endfor %}"
+        "{% endif %}{% endfor %}"
+    ).replace("MARKER", repr(frontend.require_image_tower().preprocessing.marker))
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    parts = [{"type": "text", "text": "Seen"}, {"type": "image", "image": PICTURE}]
+    messages = [
+        {"role": "user", "content": QUESTION},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": parts},
+    ]
+    style = ChatStyle(ChatTemplate(source, {}, "a test"))
+    request = frontend.prepare_chat(messages, RequestOptions(), style=style).request
+    (tile,) = request.images.tiles
+    assert "Seen" in frontend.tokenizer.decode(request.prompt_ids[: tile.span.start])
 
 
 @pytest.mark.full

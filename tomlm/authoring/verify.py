@@ -55,7 +55,8 @@ def verify_checkpoint(
             f"{folder} is a file, and a spec is verified on a checkpoint's folder. Name the original model."
         )
     source = Source.of(folder)
-    if with_pooler(bind(find_spec(source.config, options.spec, folder), source.config), source).plan.pooler:
+    bound = bind(find_spec(source.config, options.spec, folder), source.config)
+    if with_pooler(bound, source, options.task).plan.pooler:
         limit = pooling.TOLERANCE if tolerance is None else tolerance
         return pooling.verify_pooling(folder, options, say, prompt, limit)
     tolerance = TOLERANCE if tolerance is None else tolerance

@@ -16,6 +16,8 @@ from tomlm.core.errors import TomlmError
 Turn = dict[str, Any]
 _RECAST = "recast as user"
 """The role of a message whose own role the template lacks, until it joins the user messages next to it."""
+_IMAGE = {"type": "image"}
+"""An image among a message's parts. Its pixels have been taken out by now."""
 
 
 def has_calls(messages: Sequence[Turn]) -> bool:
@@ -50,11 +52,11 @@ def fit_calls(messages: Sequence[Turn], form: ChatFormat, way: CallForm | None, 
             ids |= {call.id: way.call_id(call) for call in calls} if way else {}
             fitted.append(_call_turn(turn, calls, form, way, probe))
         elif follows_result and turn["role"] not in ("assistant", "tool") and not probe.shows_user_after_result(way):
-            fitted[-1] = fitted[-1] | {"content": joined(_result_text(fitted[-1]), turn.get("content"))}
+            fitted[-1] = fitted[-1] | {"content": joined(_result_content(fitted[-1]), turn.get("content"))}
         elif turn["role"] != "tool":
             fitted.append(turn)
         elif not probe.shows_results(way):
-            fitted.append({"role": _RECAST, "content": Pattern.parse(form.history.result).write(_result_text(turn))})
+            fitted.append({"role": _RECAST, "content": _result_content(turn, Pattern.parse(form.history.result).write)})
         elif isinstance(id := turn.get("tool_call_id"), str) and id in ids:
             fitted.append(turn | {"tool_call_id": ids[id]})
         else:
@@ -168,9 +170,14 @@ def _call_turn(
     return turn | way.fields(calls, content)
 
 
-def _result_text(result: Turn) -> str:
+def _result_content(result: Turn, write: Callable[[str], str] = str) -> Any:
+    """A tool's result as text, in the form that `write` gives it, and then any images that the tool returned."""
     content = result.get("content", "")
-    return _text(content) if isinstance(content, str) or _is_parts(content) else _dumps(content)
+    images = [_IMAGE] * content.count(_IMAGE) if isinstance(content, list) else []
+    if images:
+        content = [part for part in content if part != _IMAGE]
+    text = _text(content) if isinstance(content, str) or _is_parts(content) else _dumps(content)
+    return joined(write(text), images, "\n")
 
 
 def _is_parts(content: Any) -> bool:
