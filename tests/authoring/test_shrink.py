@@ -55,6 +55,8 @@ def test_rope_factors_follow_the_head_size():
 def test_thresholds_shrink_under_any_of_their_names():
     tiny = shrunk({"keep_window_size": 2048}, indexer_budget=2048, local_attention_window_len=512)
     assert (tiny["keep_window_size"], tiny["indexer_budget"], tiny["local_attention_window_len"]) == (8, 12, 8)
+    tiny = shrunk(index_pool_size=16384, index_compression=16)
+    assert (tiny["index_pool_size"], tiny["index_compression"]) == (32, 4)
 
 
 def test_a_real_config_has_only_the_thresholds_lowered_that_are_out_of_reach():

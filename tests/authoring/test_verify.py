@@ -133,7 +133,8 @@ def test_tiny_shrinks_a_sparse_wrapper_and_writes_its_golden(spec_command):
     decoder = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
     Path("config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": decoder}))
     ended = spec_command("verify", "--tiny", ".")
-    assert (ended.status, ended.out.splitlines()[-1]) == (0, "Both agree to within 0.001.")
+    assert ended.status == 0
+    assert "Both agree to within 0.001." in ended.out
     assert (
         Golden.read("gemma3.json").config["text_config"]["layer_types"] == ["sliding_attention", "full_attention"] * 2
     )

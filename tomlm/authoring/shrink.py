@@ -48,10 +48,11 @@ _CEILINGS = {
 }
 # These keys are lengths past which a model acts otherwise. They size no tensor, so real weights run with them lowered.
 _THRESHOLDS = {
+    r"index_pool_size": 32,
     r"original_max_position_embeddings": 16,
     r"index_topk|indexer_budget": 12,
     r"(\w+_)?window(_size|_len)?|attention_chunk_size|local_attention|floor_scale|\w+_n_floor": 8,
-    r"(index|sparse)_block_size|index_num_local_tokens": 4,
+    r"(index|sparse)_block_size|index_num_local_tokens|index_compression": 4,
     r"(index|sparse)_topk_blocks": 2,
 }
 _FLOORS = {"logit_scale": 0.7, "residual_multiplier": 0.7, "attention_multiplier": 0.2}

@@ -13,6 +13,8 @@ from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
 
 MAX_REPEATS = 256
+STEPS_FOR_A_TURN = 30
+"""What a turn of `repeat` takes of the budget of steps, so that nested ones are refused quickly."""
 
 
 class Gather(Operation):
@@ -232,6 +234,7 @@ def _stack(call: Call, *parts_then_axis: Argument) -> Term:
 def _repeat(
     call: Call, times: Annotated[int, Field(ge=0, le=MAX_REPEATS)], name: Argument, start: Term, next: Argument
 ) -> Term:
+    call.definitions.evaluator.spend(times * STEPS_FOR_A_TURN)
     value = start
     for _ in range(times):
         value = next.given(name.name, value).term()
