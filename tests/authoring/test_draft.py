@@ -64,7 +64,7 @@ def test_a_draft_uses_a_part_that_explains_tensors(spec_command):
 
 def test_a_hybrid_extends_the_relative_that_refuses_its_new_layers_and_hears_of_inert_keys(spec_command):
     known = golden("mixtral")
-    layer_types = ["linear_attention"] + ["full_attention"] * (known.config["num_hidden_layers"] - 1)
+    layer_types = ["novel_attention"] + ["full_attention"] * (known.config["num_hidden_layers"] - 1)
     config = known.config | {"model_type": "novel", "layer_types": layer_types, "router_jitter_noise": 0.01}
     tensors = {name.replace("0.self_attn.", "0.lightning."): each for name, each in draw(known.tensors, 0).items()}
     draft = spec_command("new", save_checkpoint(Path("novel"), config, tensors)).out

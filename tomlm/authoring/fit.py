@@ -74,7 +74,8 @@ class _Fitter:
     def estimate(self, spec: Spec) -> tuple[float, ...]:
         """Guess a spec's rank from names alone."""
         scope = Scope(spec, self._outline.config)
-        return TENSOR_COST * self._count_unnamed(spec) + len(scope.unread_keys()), *_tie_breakers(spec.name, scope)
+        unread = [key for key in scope.unread_keys() if not key.startswith("rope_")]  # Only binding reads those.
+        return TENSOR_COST * self._count_unnamed(spec) + len(unread), *_tie_breakers(spec.name, scope)
 
     def fit(self, parent: Spec, parts: tuple[str, ...] = ()) -> Fit | None:
         """Match the checkpoint in full. Return None if the spec cannot read its config."""

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tomlm.core.formats import quantize as module
 from tomlm.core.formats.encodings import CODECS
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.quantize import quantize
@@ -40,7 +39,7 @@ def test_the_int4_search_beats_scaling_by_the_largest_weight():
 def test_the_bits_do_not_depend_on_how_the_work_is_cut(encoding, monkeypatch):
     weight = draw(300, 32).astype(jnp.bfloat16)
     whole = quantize(weight, encoding)
-    monkeypatch.setattr(module, "CHUNK", 1)
+    monkeypatch.setattr("tomlm.core.formats.bits.CHUNK", 1)
     by_row = quantize(weight, encoding)
     assert (whole.values.tobytes(), whole.scales.tobytes()) == (by_row.values.tobytes(), by_row.scales.tobytes())
 

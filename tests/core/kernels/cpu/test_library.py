@@ -7,5 +7,6 @@ def test_with_no_library_the_cpu_runs_on_xla_and_says_so(monkeypatch, tmp_path, 
     monkeypatch.setattr(cpu, "__path__", [str(tmp_path)])
     monkeypatch.setattr(backends, "_load_cpp", backends._load_cpp.__wrapped__)
     monkeypatch.setattr(library, "register", library.register.__wrapped__)
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
     assert choose_kernels("float32").name == "xla"
     assert "Install GCC or Clang" in caplog.text
