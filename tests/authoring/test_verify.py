@@ -121,6 +121,7 @@ def test_keys_whose_scores_tie_are_chosen_alike_on_both_sides(spec_command):
     assert "TOMLM_KERNELS" not in ended.err
 
 
+@pytest.mark.full
 def test_lengths_that_no_config_key_can_lower_are_found_in_the_plan():
     plan = bind(read_spec(shipped_specs()["deepseek_v4"]), {"index_topk": 12, "sliding_window": 8}).plan
     assert set(out_of_reach(plan, 92).values()) == {128}

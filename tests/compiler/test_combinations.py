@@ -74,7 +74,7 @@ def as_toml(value):
     return "{" + ", ".join(f"{key} = {as_toml(item)}" for key, item in value.items()) + "}"
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 24))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 24))])
 def test_cached_and_chunked_decoding_equal_one_pass(tmp_path, seed):
     draw, spec = random.Random(seed), tmp_path / "drawn.toml"
     spec.write_text("format = 1\n" + "\n".join(f"{name} = {as_toml(table)}" for name, table in draw_spec(draw).items()))

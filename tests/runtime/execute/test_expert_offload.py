@@ -131,7 +131,8 @@ def test_an_artifact_offloads_whether_or_not_it_was_compiled_to(tmp_path, monkey
     assert [name for name in read_whole if ".experts." in name] == []
 
 
-@pytest.mark.parametrize("options", [{}, full({"quantize": "int8"}), full({"tp": 2})])
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}, {"tp": 2}])
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_experts_on_the_host_give_the_same_tokens(tmp_path, options):
     """The prompt's step streams whole layers, and each decode step fetches the chosen experts."""

@@ -273,7 +273,9 @@ def test_a_disconnect_frees_its_request(server, phase, stream):
 
     before = server.wait_until_idle()
     if phase == "queued":
-        with endless("a", MAX_SEQUENCES, "tiny"):
+        with contextlib.ExitStack() as others:  # One request with as many samples would have to share its rows.
+            for _ in range(MAX_SEQUENCES):
+                others.enter_context(endless("a", 1, "tiny"))
             wait_for(lambda: grown("running") == MAX_SEQUENCES)
             with endless("b", 2, "tuned"):
                 wait_for(lambda: grown("waiting"))

@@ -18,7 +18,7 @@ FLAGS = {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512,
     ("sanitizer", "build", "rounds"),
     [
         ("address", "best", 150),
-        ("thread", "best", 30),
+        pytest.param("thread", "best", 30, marks=pytest.mark.full),
         *(pytest.param("address,undefined", build, 2000, marks=pytest.mark.full) for build in FLAGS),
         pytest.param("thread", "portable", 500, marks=pytest.mark.full),
     ],
