@@ -33,7 +33,7 @@ class Parrot:
     together = contextlib.nullcontext
 
     def __init__(self, tokenizer):
-        self.manifest = types.SimpleNamespace(stop_ids=(EOS,), vocab_size=tokenizer.size, programs={})
+        self.manifest = types.SimpleNamespace(stop_ids=(EOS,), vocab_size=tokenizer.size, programs={}, pooler=None)
         self.prompts, self._tokenizer, self._is_rambling = [], tokenizer, False
 
     def submit(self, request, listener):
