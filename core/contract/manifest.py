@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
+from tomlm.core.contract.drafter import DrafterInfo
 from tomlm.core.contract.pooling import PoolerInfo
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.record import Record
@@ -202,6 +203,8 @@ class Manifest(Record):
     """Set if the model embeds or scores. Its one program is then `pool`, and it has no cache."""
     tower: TowerInfo | None = None
     """Set if this is an image tower's manifest. A tower has no vocabulary, cache or `buckets`."""
+    drafter: DrafterInfo | None = None
+    """Set if a drafter was compiled into the model."""
 
     @property
     def profile(self) -> DeviceProfile:
