@@ -1,6 +1,9 @@
-# Builds the CPU kernels, once for each instruction set. With no C++ compiler it builds nothing, and tomlm runs on XLA.
+# Builds the CPU kernels: one library for each instruction set that is asked for.
+# With no C++ compiler it builds nothing, and tomlm runs on XLA.
 cmake_minimum_required(VERSION 3.18)
 project(tomlm LANGUAGES NONE)
+
+set(TOMLM_BUILDS all CACHE STRING "all, native (the fastest that this CPU runs), or names with commas between them")
 
 include(CheckCXXCompilerFlag)
 include(CheckLanguage)
@@ -25,30 +28,56 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_SHARED_MODULE_SUFFIX .so)
 set(CMAKE_CXX_FLAGS_RELEASE "-O3 -DNDEBUG")
 add_compile_options(-Wall -ffp-contract=fast -fno-math-errno -fno-strict-aliasing)
-set(src core/kernels/cpu/src)
+set(src ${PROJECT_SOURCE_DIR}/core/kernels/cpu/src)
+
+# The builds that this compiler can make, from the slowest to the fastest. probe.cc says which CPUs run each.
+set(known portable)
+macro(declare_build name)
+  set(${name}_flags ${ARGN})
+  list(GET ${name}_flags -1 newest_flag)
+  check_cxx_compiler_flag(${newest_flag} compiles_${name})
+  if(compiles_${name})
+    list(APPEND known ${name})
+  endif()
+endmacro()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  declare_build(avx2 -mavx2 -mfma -mf16c)
+  declare_build(avx512vnni ${avx2_flags} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  declare_build(avx512bf16 ${avx512vnni_flags} -mavx512bf16)
+endif()
+
+if(TOMLM_BUILDS STREQUAL "all")
+  set(builds ${known})
+elseif(TOMLM_BUILDS STREQUAL "native")
+  try_run(probe_status probe_compiled ${PROJECT_BINARY_DIR} ${src}/probe.cc RUN_OUTPUT_VARIABLE builds ARGS ${known})
+  if(NOT probe_status EQUAL 0)
+    message(FATAL_ERROR "Could not ask this CPU which kernels it runs. Set TOMLM_BUILDS=all.")
+  endif()
+else()
+  string(REPLACE "," ";" builds "${TOMLM_BUILDS}")
+endif()
+message(STATUS "CPU kernels: ${builds}")
+
+add_library(probe MODULE ${src}/probe.cc)
+install(TARGETS probe DESTINATION tomlm/core/kernels/cpu)
 
 add_library(common OBJECT ${src}/expert_cache.cc ${src}/handlers.cc ${src}/workers.cc)
 target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
 target_compile_options(common PRIVATE -O2)
 
+# Every other source file is compiled for each build.
+file(GLOB kernels CONFIGURE_DEPENDS ${src}/*.cc)
+list(FILTER kernels EXCLUDE REGEX "/(expert_cache|handlers|probe|workers)\\.cc$")
+
 # Separate libraries, so that the linker can never hand one build a function compiled for another.
-function(add_kernels name)
-  add_library(${name} MODULE ${src}/affine.cc ${src}/attention.cc ${src}/linear.cc ${src}/recurrence.cc
-              ${src}/rows.cc ${src}/sampler.cc ${src}/selection.cc ${src}/store.cc)
-  target_compile_options(${name} PRIVATE ${ARGN})
+foreach(name IN LISTS builds)
+  if(NOT name IN_LIST known)
+    list(JOIN known ", " choices)
+    message(FATAL_ERROR "TOMLM_BUILDS names '${name}', which can't be built here. Use all, native, or some of: ${choices}.")
+  endif()
+  add_library(${name} MODULE ${kernels})
+  target_compile_options(${name} PRIVATE ${${name}_flags})
   target_link_libraries(${name} PRIVATE common Threads::Threads)
   install(TARGETS ${name} DESTINATION tomlm/core/kernels/cpu)
-endfunction()
-
-add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  add_kernels(avx2 ${avx2})
-  add_kernels(avx512 ${avx512})
-  check_cxx_compiler_flag(-mavx512bf16 knows_bfloat16) # GCC 9 does not.
-  if(knows_bfloat16)
-    target_compile_definitions(common PRIVATE TOMLM_BUILDS_BFLOAT16)
-    add_kernels(avx512bf16 ${avx512} -mavx512bf16)
-  endif()
-endif()
+endforeach()

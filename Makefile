@@ -4,32 +4,41 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard core/kernels/cpu/src/*)
 
+# Most installed modules are never imported, so each is compiled to bytecode at its first import, and not by pip.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint test-reference test-full
 
 run: $(VENV)/.installed
 	$(BIN)/compile-and-run --prompt "$(PROMPT)"
 
-test: $(VENV)/.installed
+test: $(VENV)/.installed-test
 	$(BIN)/pytest -n auto
 
-lint: $(VENV)/.installed-lint $(VENV)/.installed-reference
+lint: $(VENV)/.installed-lint $(VENV)/.installed-test $(VENV)/.installed-reference
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # The test processes already fill the cores.
-test-reference: $(VENV)/.installed-reference
+test-reference: $(VENV)/.installed-test $(VENV)/.installed-reference
 	TOMLM_THREADS=1 $(BIN)/pytest -n auto -m "reference and not full"
 
-test-full: $(VENV)/.installed-reference
+test-full: $(VENV)/.installed-test $(VENV)/.installed-reference $(VENV)/.built-all
 	$(BIN)/pytest -n auto -m "full and not cuda"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# What the commands need, with the kernels for this CPU alone.
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable ".[test]"
+	$(BIN)/pip install --editable .
+	@touch $@
+
+$(VENV)/.built-all: $(VENV)/.installed
+	TOMLM_BUILDS=all $(BIN)/pip install --editable .
 	@touch $@
 
 # An extra's packages alone, so that the kernels are not built again.

@@ -24,14 +24,20 @@ HANDLERS = (
     "score",
     "selective_scan",
 )
-BUILDS = ("portable", "avx2", "avx512", "avx512bf16")
+BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "dotprod", "i8mm")
+"""The instruction sets that the kernels can be compiled for. Of those that one CPU runs, the last is the fastest."""
 BEST = "best"
 """The fastest build goes by one name on every CPU, so that exported functions move between machines."""
 
 
 def runnable_builds() -> tuple[str, ...]:
-    """The builds that this CPU can run, from the slowest to the fastest. Raises OSError if the libraries are absent."""
-    return BUILDS[: _load("portable").tomlm_runnable_builds()]
+    """The installed builds that this CPU can run, from the slowest to the fastest. Raises OSError if there is none."""
+    can_run = _load("probe").tomlm_can_run
+    can_run.restype = ctypes.c_bool
+    builds = tuple(build for build in BUILDS if _find(build) and can_run(build.encode()))
+    if not builds:
+        raise FileNotFoundError("they were built for another CPU")
+    return builds
 
 
 @functools.cache
@@ -61,9 +67,13 @@ def forget_experts(build: str, address: int) -> None:
 
 
 @functools.cache
-def _load(build: str) -> ctypes.CDLL:
+def _load(name: str) -> ctypes.CDLL:
+    if path := _find(name):
+        return ctypes.CDLL(str(path))
+    raise FileNotFoundError(f"lib{name}.so was not built")
+
+
+def _find(name: str) -> Path | None:
     # An editable install has two folders: the sources, and what was built.
-    for folder in importlib.import_module("tomlm.core.kernels.cpu").__path__:
-        if (path := Path(folder, f"lib{build}.so")).exists():
-            return ctypes.CDLL(str(path))
-    raise FileNotFoundError(f"lib{build}.so was not built")
+    paths = (Path(folder, f"lib{name}.so") for folder in importlib.import_module("tomlm.core.kernels.cpu").__path__)
+    return next(filter(Path.exists, paths), None)

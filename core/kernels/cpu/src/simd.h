@@ -13,6 +13,11 @@
 
 #include "kernels.h"
 
+// Whether this build has instructions for dot products of integers.
+#if defined(__AVX2__)
+#define TOMLM_INTEGER_DOTS
+#endif
+
 // Accumulators stay in registers only if the loops that index them vanish.
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))

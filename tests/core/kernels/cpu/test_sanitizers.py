@@ -9,8 +9,16 @@ import tomlm.core.kernels.cpu
 
 SOURCES = Path(tomlm.core.kernels.cpu.__file__).parent / "src"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-FLAGS = {"portable": [], "avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
+AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+FLAGS = {
+    "portable": [],
+    "avx2": AVX2,
+    "avx512": AVX512,
+    "avx512vnni": [*AVX512, "-mavx512vnni"],
+    "avx512bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
+    "dotprod": ["-march=armv8.2-a+dotprod"],
+    "i8mm": ["-march=armv8.2-a+dotprod+i8mm+bf16"],
+}
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -30,10 +38,7 @@ def test_odd_shapes_from_several_threads(builds, tmp_path, sanitizer, build, rou
     flags = ["-std=c++17", "-O0", "-g1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
     flags += FLAGS[runnable[0] if build == "best" else build]
     # As one unit, the standard headers are read once.
-    units = [
-        f"-include{SOURCES / name}.cc"
-        for name in ("affine", "attention", "linear", "recurrence", "rows", "sampler", "selection", "store", "workers")
-    ]
+    units = [f"-include{path}" for path in sorted(SOURCES.glob("*.cc")) if path.stem not in ("handlers", "probe")]
     program = tmp_path / "stress"
     subprocess.run(
         ["c++", *flags, f"-I{SOURCES}", *units, Path(__file__).with_name("stress.cc"), "-o", program], check=True
