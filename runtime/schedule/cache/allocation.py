@@ -51,6 +51,8 @@ class Allocation:
     """The block tables as they were after the last reservation."""
     reserved_until: int = 0
     """The sequence may go on decoding up to this position with no new reservation."""
+    first_tentative: int | None = None
+    """If the last reservation had tentative positions, the first of them. Recurrent state can go back as far."""
 
     # The rest is the prefix cache's.
     block_hashes: list[bytes] = dataclasses.field(default_factory=list)

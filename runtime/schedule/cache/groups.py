@@ -1,4 +1,4 @@
-"""Each KV layout is one way to hold the pages of a pool. All can fork a sequence, and all but state can truncate."""
+"""Each KV layout is one way to hold the pages of a pool. All can fork a sequence, and truncate one."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -20,6 +20,10 @@ class Extent:
     """The sequence will never be truncated below this."""
     max_length: int
     """The sequence will never grow past this."""
+    tentative: int = 0
+    """How many of the last positions before `stop` may be taken back after the step."""
+    lookahead: int = 0
+    """How many slots past `stop` a drafter writes too. It has no arrays in rings or in state."""
 
 
 class Paged:
@@ -59,8 +63,10 @@ class Paged:
 
     def reserve(self, table: BlockTable, extent: Extent) -> bool:
         """Make the extent writable, or return False."""
-        first, last = extent.start // self.layout.page_size, (extent.stop - 1) // self.layout.page_size
-        return self._make_writable(table, first - table.first, last + 1 - table.first)
+        stop = extent.stop + extent.lookahead
+        if stop > self.layout.table_width * self.layout.page_size:
+            return False
+        return self._make_slots_writable(table, extent.start, stop)
 
     def first_needed(self, blocks: int) -> int:
         """To go on from the end of this many blocks, a sequence needs the pages of this block and those after it."""
@@ -94,6 +100,10 @@ class Paged:
             self.moves.append(Fill(self.index, pages[block_hash], host))
             self.pool.set_hash(pages[block_hash], block_hash)
 
+    def _make_slots_writable(self, table: BlockTable, start: int, stop: int) -> bool:
+        first, last = start // self.layout.page_size, (stop - 1) // self.layout.page_size
+        return self._make_writable(table, first - table.first, last + 1 - table.first)
+
     def _make_writable(self, table: BlockTable, start: int, stop: int) -> bool:
         """Make these entries of the table pages that only this sequence holds, and that have no hash."""
         pages, pool = table.pages, self.pool
@@ -124,7 +134,7 @@ class Ring(Paged):
             self.pool.release(table.pages[:behind])
             del table.pages[:behind]
             table.first += behind
-        return super().reserve(table, extent)
+        return self._make_slots_writable(table, extent.start, extent.stop)
 
     def first_needed(self, blocks: int) -> int:
         return self._first_visible(blocks * self.layout.page_size)
@@ -169,8 +179,10 @@ class Contiguous(Paged):
 
     def reserve(self, table: BlockTable, extent: Extent) -> bool:
         size, pool, pages = self.layout.page_size, self.pool, table.pages
-        count = self.layout.pages_for(extent.max_length)
-        written = pages[extent.start // size : self.layout.pages_for(extent.stop)]
+        count, stop = self.layout.pages_for(extent.max_length), extent.stop + extent.lookahead
+        if stop > count * size:
+            return False
+        written = pages[extent.start // size : self.layout.pages_for(stop)]
         if len(pages) >= count and not any(map(pool.is_shared, written)):
             for page in written:
                 pool.clear_hash(page)
@@ -189,7 +201,7 @@ class State(Paged):
     """A sequence holds one page, which each token overwrites. A snapshot is that page under its last block's hash."""
 
     def truncate(self, table: BlockTable, length: int) -> None:
-        raise NotImplementedError("Recurrent state goes back only to a snapshot, through the prefix cache.")
+        """The page stays as it is. It keeps tentative tokens apart, so the next step may start at any of them."""
 
     def has_room(self, hashes: list[bytes], length: int, max_length: int, promised: int) -> bool:
         return self.pool.available > promised

@@ -12,11 +12,13 @@ from tomlm.runtime.schedule.work import WorkItem
 
 
 class KVCacheManager:
-    def __init__(self, layouts: tuple[CacheGroup, ...], pages: tuple[int, ...], store: PageStore | None) -> None:
+    def __init__(
+        self, layouts: tuple[CacheGroup, ...], pages: tuple[int, ...], store: PageStore | None, hash_ahead: int = 0
+    ) -> None:
         self._groups = [
             LAYOUTS[layout.layout](index, layout, pages[index], store) for index, layout in enumerate(layouts)
         ]
-        self.prefix = PrefixCache(self._groups, store)
+        self.prefix = PrefixCache(self._groups, store, hash_ahead)
 
     @property
     def pages_held(self) -> int:
@@ -44,9 +46,11 @@ class KVCacheManager:
         if not all(group.reserve(table, extent) for group, table in pairs):
             return False
         allocation.block_rows = tuple(table.as_row(group.layout.table_width) for group, table in pairs)
-        # After a longer chunk the sequence must come back, so that a ring gives up the pages behind its window.
+        allocation.first_tentative = extent.stop - extent.tentative if extent.tentative else None
+        # After a longer chunk the sequence must come back, so that a ring gives up the pages behind its window. After
+        # a tentative one it must too, since its state may become a snapshot anywhere in a block.
         block_size = self.prefix.block_size
-        if extent.stop - extent.settled <= block_size:
+        if extent.stop - extent.settled <= block_size and not (extent.tentative and self.prefix.has_state):
             allocation.reserved_until = -(-extent.stop // block_size) * block_size
         return True
 
@@ -54,13 +58,13 @@ class KVCacheManager:
         """Make a second allocation that shares the `length` tokens which this one has cached."""
         allocation.reserved_until = 0
         tables = [group.fork(table) for group, table in zip(self._groups, allocation.block_tables, strict=True)]
-        hashes = allocation.block_hashes[: length // self.prefix.block_size]
+        hashes = allocation.block_hashes[: self.prefix.blocks_within(length)]
         return Allocation(
             allocation.hash_seed,
             tables,
             allocation.images,
             block_hashes=hashes,
-            published=allocation.published,
+            published=min(allocation.published, len(hashes)),
             resume_points=allocation.resume_points,
         )
 
@@ -75,6 +79,7 @@ class KVCacheManager:
             group.pool.release(table.pages)
         allocation.block_tables = [BlockTable() for _ in self._groups]
         allocation.published = allocation.reserved_until = 0
+        allocation.first_tentative = None
 
     def take_moves(self) -> list[PageMove]:
         """Hand over what the device must do to pages, after the steps planned so far and before the next."""

@@ -26,14 +26,17 @@ LONGEST_STORED_SHARE = 0.8
 class PrefixCache:
     """Finds pages by the hashes of full blocks of tokens. A prefix is a hit if each group has what it needs to go on.
 
-    Recurrent state is found the same way, as a snapshot under the hash of the last block that it has seen.
+    Recurrent state is found the same way, as a snapshot under the hash of the last block that it has seen. A page that
+    has gone on past that block's end serves too, if all of its later tokens are tentative.
 
     A sequence leaves many windows and snapshots behind it. Those at its resume points and its latest one are what a
     chat's next turn needs. The others become spare, so that they are evicted first.
+
+    Some drafters cache in each slot what depends on the next token. A block's hash then covers `hash_ahead` more.
     """
 
-    def __init__(self, groups: list[Paged], store: PageStore | None) -> None:
-        self._groups, self._store = groups, store
+    def __init__(self, groups: list[Paged], store: PageStore | None, hash_ahead: int = 0) -> None:
+        self._groups, self._store, self._hash_ahead = groups, store, hash_ahead
         page_sizes = {group.layout.page_size for group in groups if not isinstance(group, State)}
         (self.block_size,) = page_sizes or {STATE_BLOCK_SIZE}
         self.has_partial_pages = all(group.layout.layout in ("paged", "ring") for group in groups)
@@ -44,9 +47,13 @@ class PrefixCache:
         self._next_blocks: OrderedDict[bytes, tuple[bytes, list[int]]] = OrderedDict()
         """By a block's hash, the hash and tokens of the block that last came after it."""
 
+    def blocks_within(self, tokens: int) -> int:
+        """How many blocks have hashes that depend on no more than this many tokens."""
+        return max(tokens - self._hash_ahead, 0) // self.block_size
+
     def find(self, allocation: Allocation, tokens: list[int], most: int) -> CacheHit:
         """Find the pages that were swapped out for the sequence, or else its longest prefix of up to `most` tokens."""
-        self._hash_blocks(allocation, tokens, len(tokens) // self.block_size)
+        self._hash_blocks(allocation, tokens, self.blocks_within(len(tokens)))
         if swapped := allocation.swapped:
             pairs = zip(self._groups, swapped.tables, strict=True)
             if all(each in group for group, (_, hashes) in pairs for each in hashes):
@@ -122,6 +129,7 @@ class PrefixCache:
         start = allocation.published * self.block_size
         wanted = tokens[start : min(start + self.block_size - 1, most)]
         same = next((index for index, token in enumerate(wanted) if token != block[index]), len(wanted))
+        same = max(same - self._hash_ahead, 0)
         if same:
             for group, table in zip(self._groups, allocation.block_tables, strict=True):
                 page = group.pool.by_hash[block_hash]
@@ -131,7 +139,8 @@ class PrefixCache:
 
     def shares_block(self, allocation: Allocation, other: Allocation, block: int) -> bool:
         """After `find`, whether this full block of the allocation's is also one of the other's."""
-        return block < len(other.block_hashes) and other.block_hashes[block] == allocation.block_hashes[block]
+        own, others = allocation.block_hashes, other.block_hashes
+        return block < min(len(own), len(others)) and own[block] == others[block]
 
     def next_snapshot(self, allocation: Allocation, start: int, stop: int, fills_step: bool) -> int:
         """Where a chunk from `start` should end, at `stop` or before it, so that recurrent state can be kept."""
@@ -144,15 +153,16 @@ class PrefixCache:
 
     def publish(self, allocation: Allocation, tokens: list[int], cached: int) -> None:
         """Offer for reuse the full blocks whose tokens are both known and cached."""
-        start, blocks = allocation.published, min(cached, len(tokens)) // self.block_size
+        start, blocks = allocation.published, min(cached // self.block_size, self.blocks_within(len(tokens)))
         if blocks <= start:
             return
         self._hash_blocks(allocation, tokens, blocks)
         hashes = allocation.block_hashes[:blocks]
+        earliest_state = cached if allocation.first_tentative is None else allocation.first_tentative
         for group, table in zip(self._groups, allocation.block_tables, strict=True):
             if not isinstance(group, State):
                 group.publish(table, hashes, start)
-            elif cached == blocks * self.block_size:
+            elif earliest_state <= blocks * self.block_size:
                 group.snapshot(table, hashes[-1])
         allocation.published = blocks
         if self._bounded:
@@ -178,8 +188,9 @@ class PrefixCache:
 
     def forget_from(self, allocation: Allocation, length: int) -> None:
         """Drop the hashes that depend on the tokens from `length` on, which are about to change."""
-        del allocation.block_hashes[length // self.block_size :]
-        allocation.published = min(allocation.published, length // self.block_size)
+        blocks = self.blocks_within(length)
+        del allocation.block_hashes[blocks:]
+        allocation.published = min(allocation.published, blocks)
 
     def _hit(self, allocation: Allocation, blocks: int) -> CacheHit:
         firsts = [group.first_needed(blocks) for group in self._groups]
@@ -240,9 +251,9 @@ class PrefixCache:
 
     def _hash_blocks(self, allocation: Allocation, tokens: list[int], blocks: int) -> None:
         for block in range(len(allocation.block_hashes), blocks):
-            content = array.array("i", self._block(tokens, block)).tobytes()
-            start, images = block * self.block_size, allocation.images
-            if images is not None and (digests := images.digests(start, start + self.block_size)):
+            start, stop = block * self.block_size, (block + 1) * self.block_size + self._hash_ahead
+            content, images = array.array("i", tokens[start:stop]).tobytes(), allocation.images
+            if images is not None and (digests := images.digests(start, stop)):
                 content += digests + (b"" if self._store is None else self._store.tower_identity)
             allocation.block_hashes.append(hashlib.sha256(_parent_hash(allocation, block) + content).digest())
 
