@@ -17,6 +17,7 @@ HANDLERS = (
     "attend_rows",
     "embed",
     "keep_best",
+    "keep_best_indexed",
     "key_products",
     "linear",
     "recur",

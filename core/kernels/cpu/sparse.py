@@ -12,7 +12,7 @@ from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.sparse.attention import Attended, PagedAttention
 from tomlm.core.kernels.sparse.kernel import SparseKernel
 from tomlm.core.kernels.sparse.pages import PagedRows
-from tomlm.core.kernels.sparse.selection import Shortlist
+from tomlm.core.kernels.sparse.selection import Indexer, KeyChoice, Shortlist, chosen_slots
 
 LEAST_TASKS = 8
 """A step with fewer queries than this cuts each one's keys into spans, to occupy the threads."""
@@ -42,6 +42,22 @@ class CpuSparse(SparseKernel):
         results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in best]
         call = jax.ffi.ffi_call(self._target("keep_best"), results, input_output_aliases={0: 0, 1: 1})
         return Shortlist(*call(*best, scores, first))
+
+    def select_indexed(
+        self, selection: KeyChoice, indexer: Indexer, batch: Batch
+    ) -> Int[Array, "tokens 1 count block"]:
+        results = [jax.ShapeDtypeStruct((batch.slots.size, 1, selection.count), each) for each in ("float32", "int32")]
+        best = jax.ffi.ffi_call(self._target("keep_best_indexed"), results)(
+            indexer.queries,
+            indexer.weights,
+            batch.offsets,
+            batch.lengths,
+            indexer.keys.table,
+            indexer.keys.pool[0],
+            every=np.int64(selection.every),
+            open_score=np.float32(selection.open_score),
+        )
+        return chosen_slots(selection, Shortlist(*best), batch.slots)
 
     def attend(
         self, attention: PagedAttention, queries: Float[Array, "tokens heads key_dim"], batch: Batch

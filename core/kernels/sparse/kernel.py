@@ -8,7 +8,7 @@ from tomlm.core.kernels.base import Kernel
 from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.sparse.attention import Attended, PagedAttention
 from tomlm.core.kernels.sparse.pages import PagedRows
-from tomlm.core.kernels.sparse.selection import Shortlist
+from tomlm.core.kernels.sparse.selection import Indexer, KeyChoice, Shortlist, select_keys
 from tomlm.core.kernels.sparse.tiles import PairTiling, tiling_for
 from tomlm.core.kernels.xla.linear import contract
 
@@ -44,6 +44,17 @@ class SparseKernel(Kernel):
         top, places = jax.lax.top_k(jnp.concatenate([best.scores, scores], axis=-1), count)
         held = jnp.take_along_axis(best.numbers, jnp.minimum(places, count - 1), axis=-1)
         return Shortlist(top, jnp.where(places < count, held, first + places - count))
+
+    def select_indexed(
+        self, selection: KeyChoice, indexer: Indexer, batch: Batch
+    ) -> Int[Array, "tokens 1 count block"]:
+        """What `select_keys` gives for an indexer's score. A block holds at most one key."""
+
+        def score(row: Array, sequence: Array, slot: Array) -> Array:
+            products = self.key_products(indexer.queries[row], indexer.keys, sequence, slot, batch.decoding)
+            return contract("h,h->", indexer.weights[row], jax.nn.relu(products))
+
+        return select_keys(selection, score, batch, self.tiling, self.keep_best)
 
     def attend(
         self, attention: PagedAttention, queries: Float[Array, "tokens heads key_dim"], batch: Batch

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from tomlm.core.kernels.operands import Batch
+from tomlm.core.kernels.sparse.pages import PagedRows
 from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
 
 
@@ -35,6 +36,15 @@ class KeyChoice:
     """Take runs of this many tokens, each scored by its best key. Above 1, it is a multiple of `every`."""
     open_score: float = -math.inf
     """The score of the first group that has not yet closed."""
+
+
+class Indexer(NamedTuple):
+    """The usual score of a key: the sum over some heads of `weight * relu(query @ key)`."""
+
+    queries: Float[Array, "tokens heads width"]
+    weights: Float[Array, "tokens heads"]
+    keys: PagedRows
+    """Rows of `[width]`."""
 
 
 def select_keys(
@@ -65,11 +75,18 @@ def select_keys(
         empty = Shortlist(jnp.full((rows, heads, count), -jnp.inf), jnp.zeros((rows, heads, count), jnp.int32))
         last_key = closed.max() - int(selection.open_score == -math.inf)
         best: Shortlist = jax.lax.fori_loop(0, last_key // tile_keys + 1, visit, empty)
-        numbers, is_taken = best.numbers[..., None], best.scores[..., None] > -jnp.inf
-        if block == 1:
-            return jnp.where(is_taken, numbers * every + every - 1, -1)
-        chosen = numbers * block + jnp.arange(block)[None, None, None]
-        return jnp.where(is_taken & (chosen <= slots[:, None, None, None]), chosen, -1)
+        return chosen_slots(selection, best, slots)
 
     nothing = jnp.full((batch.slots.size, heads, count, block), -1, jnp.int32)
     return map_query_blocks(choose, nothing, batch, tiling, share_keys=True)
+
+
+def chosen_slots(
+    selection: KeyChoice, best: Shortlist, query_slots: Int[Array, " rows"]
+) -> Int[Array, "rows heads count block"]:
+    """The slots that the candidates of finished shortlists stand for, and -1 for the empty places."""
+    numbers, is_taken = best.numbers[..., None], best.scores[..., None] > -jnp.inf
+    if selection.block == 1:
+        return jnp.where(is_taken, (numbers + 1) * selection.every - 1, -1)
+    chosen = numbers * selection.block + jnp.arange(selection.block)[None, None, None]
+    return jnp.where(is_taken & (chosen <= query_slots[:, None, None, None]), chosen, -1)

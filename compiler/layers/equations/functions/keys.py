@@ -11,7 +11,8 @@ from pydantic import Field
 
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, size_of
-from tomlm.compiler.layers.equations.functions.reductions import Contract
+from tomlm.compiler.layers.equations.functions.elementwise import Elementwise
+from tomlm.compiler.layers.equations.functions.reductions import Contract, Reduce
 from tomlm.compiler.layers.equations.functions.stored import (
     NewRows,
     StoredValue,
@@ -28,7 +29,7 @@ from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.sparse.pages import RowFormat
-from tomlm.core.kernels.sparse.selection import KeyChoice, select_keys
+from tomlm.core.kernels.sparse.selection import Indexer, KeyChoice, select_keys
 from tomlm.core.kernels.sparse.tiles import PairFunction
 
 MAX_PICKS = 2**18
@@ -174,13 +175,48 @@ class Select(Operation):
         return {f"selection in {self.label}": kernels.describe(kernels.sparse_verdict())}
 
     def evaluate(self, run: Run, *operands: Any) -> NamedArray:
-        kernel, cut = run.step.devices.kernels.sparse(), run.site.sharding.cut_of(self.heads)
+        cut = run.site.sharding.cut_of(self.heads)
         heads = run.site.sharding.sizes_here(self.heads, cut)
         block = self.block.size if self.block else 1
         selection = KeyChoice(self.best.size, math.prod(heads.values()), self.every, block, self.open_score)
-        score = pair_function(run, operands[0], heads, cut)
-        picks = select_keys(selection, score, run.step.batch, kernel.tiling, kernel.keep_best)
+        picks = self._pick(run, selection, *operands)
         return NamedArray.of(picks, {TOKEN: -1} | heads | dict(filter(None, [self.best, self.block])), cut)
+
+    def _pick(self, run: Run, selection: KeyChoice, *operands: Any) -> Array:
+        kernel, cut = run.step.devices.kernels.sparse(), run.site.sharding.cut_of(self.heads)
+        score = pair_function(run, operands[0], run.site.sharding.sizes_here(self.heads, cut), cut)
+        return select_keys(selection, score, run.step.batch, kernel.tiling, kernel.keep_best)
+
+
+class SelectIndexed(Select):
+    """A selection by `sum(w * relu(sum(q * kept(k), e)), i)`, which has a kernel. Its operands are `k`, `q` and `w`."""
+
+    def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
+        return {f"indexer and selection in {self.label}": kernels.describe(kernels.sparse_verdict())}
+
+    def _pick(self, run: Run, selection: KeyChoice, *operands: Any) -> Array:
+        keys, *by_query = operands
+        queries, weights = (run.for_each_token(run.site.sharding.recut(x, None)).as_float() for x in by_query)
+        heads = queries.sizes_without([TOKEN, *keys.sizes])
+        indexer = Indexer(
+            queries.flattened([TOKEN], heads, keys.sizes), weights.expanded(heads).flattened([TOKEN], heads), keys.rows
+        )
+        return run.step.devices.kernels.sparse().select_indexed(selection, indexer, run.step.batch)
+
+
+def _indexer_operands(call: Call, score: Term) -> tuple[Term, ...] | None:
+    """The operands of a `SelectIndexed`, if the score has that form. Weights that it lacks are 1."""
+    if isinstance(score.operation, Contract):
+        weights, rectified = sorted(score.operands, key=lambda factor: factor.loop is not None)
+    elif isinstance(score.operation, Reduce) and score.operation.reducer == "sum":
+        weights, rectified = call.as_term(1.0), score.operands[0]
+    else:
+        return None
+    is_shared_out = not set(rectified.names).isdisjoint(call.definitions.split)
+    if score.axes or weights.loop or is_shared_out or rectified.operation != Elementwise(function="relu"):
+        return None
+    (products,) = rectified.operands
+    return (*products.operands, weights) if isinstance(products.operation, KeyProducts) else None
 
 
 @builtin("select")
@@ -194,6 +230,8 @@ def _select(call: Call, score: Term, best: Axis, *, block: Axis | None = None, o
         raise ExpressionError("open=... scores a group that has not yet ended, so it needs kept(..., every=...).")
     if size_of(axes) > MAX_PICKS:
         raise ExpressionError(f"a token may select {MAX_PICKS:,} keys, and this takes {show(axes)}. Select fewer.")
-    operation = Select(label=call.label, heads=score.axes, best=best, block=block, every=every, open_score=open)
     score = rewritten(call, score, functools.partial(_as_key_products, call))
-    return call.emit(operation, score, axes=axes, per_token=True)
+    indexer = None if block and block.size > every else _indexer_operands(call, score)
+    kind, operands = (SelectIndexed, indexer) if indexer else (Select, (score,))
+    operation = kind(label=call.label, heads=score.axes, best=best, block=block, every=every, open_score=open)
+    return call.emit(operation, *operands, axes=axes, per_token=True)

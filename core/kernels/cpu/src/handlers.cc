@@ -194,6 +194,19 @@ ffi::Error KeyProductsCall(Floats queries, Ints sequences, Ints slots, Ints tabl
   return ffi::Error::Success();
 }
 
+ffi::Error KeepBestIndexedCall(Floats queries, Floats weights, Ints offsets, Ints lengths, Ints table,
+                               ffi::AnyBuffer entries, ffi::Result<Floats> best, ffi::Result<Ints> numbers,
+                               int64_t every, float open_score) {
+  const auto shape = entries.dimensions();
+  const RowPool keys = {entries.untyped_data(), nullptr, EncodingOf(entries), shape[0], shape[1], 1, shape[2], every};
+  const Batch batch = {offsets.typed_data(), lengths.typed_data(), table.typed_data(), queries.dimensions()[0],
+                       table.dimensions()[0], table.dimensions()[1]};
+  if (!IsValid(batch, keys.pages)) return WrongBatch();
+  KeepBestIndexed({best->typed_data(), numbers->typed_data(), batch.rows, best->dimensions().back()},
+                  {queries.dimensions()[1], queries.typed_data(), weights.typed_data(), keys}, batch, open_score);
+  return ffi::Error::Success();
+}
+
 // The last arguments are the arrays of the keys' pool, and then unless latent those of the values'.
 ffi::Error AttendRowsCall(Floats queries, Ints picks, Ints offsets, Ints lengths, Ints table, ffi::RemainingArgs arrays,
                           ffi::Result<Floats> out, ffi::Result<Floats> logsums, int64_t every, int64_t window,
@@ -287,6 +300,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best, tomlm::KeepBestCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
                                   .Ret<Ints>());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best_indexed, tomlm::KeepBestIndexedCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .Arg<ffi::AnyBuffer>().Ret<Floats>().Ret<Ints>().Attr<int64_t>("every")
+                                  .Attr<float>("open_score"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_key_products, tomlm::KeyProductsCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>()
                                   .Ret<Floats>().Attr<int64_t>("every"));
@@ -313,23 +331,5 @@ extern "C" void tomlm_watch_experts(const uint8_t* mapping, int64_t bytes, int64
 }
 
 extern "C" void tomlm_forget_experts(const uint8_t* mapping) { tomlm::ForgetExperts(mapping); }
-
-// This file is built for the baseline instruction set, so it is safe to ask on any CPU.
-// Each build needs all that those before it need: portable, avx2, avx512, avx512bf16.
-extern "C" int tomlm_runnable_builds() {
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-  const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-  if (!wide) return 2;
-#ifdef TOMLM_BUILDS_BFLOAT16
-  // The bfloat16 instruction costs precision, which it repays on AMD. Intel has not been measured.
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) return 4;
-#endif
-  return 3;
-#else
-  return 1;
-#endif
-}
 
 #pragma GCC visibility pop

@@ -1,7 +1,9 @@
 // Scattered keys can't share a vector, so each lane holds one of the query's heads, and a key's elements are broadcast.
+// An indexer reads every key, so it transposes them instead, and each lane holds one key.
 #include "rows.h"
 
 #include <cmath>
+#include <utility>
 
 #include "pages.h"
 #include "workers.h"
@@ -11,6 +13,7 @@ namespace {
 
 constexpr int kRowBlock = 16, kRowTile = 8;
 constexpr int64_t kKeysOfTask = 256;
+constexpr int kScoredVectors = 2, kScoredKeys = 2 * kRowBlock, kScoredHeads = kRoomy ? 8 : 4;
 constexpr float kNoKey = -1e30f;  // Finite, so that a query with no key makes no NaN.
 
 INLINE int64_t RowIndex(const RowPool& pool, const Batch& batch, int64_t sequence, uint32_t slot, int64_t head) {
@@ -61,6 +64,60 @@ INLINE void MultiplyBlock(const float* block, const Floats* queries, int64_t wid
     }
     UNROLL for (int row = 0; row < kRowTile; ++row) products[first + row] = sums[row];
   }
+}
+
+template <int kFrom, size_t... kLane>
+INLINE Floats Interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
+  return Floats{(kLane % 2 ? b : a)[kFrom + kLane / 2]...};
+}
+
+// Turns [kLanes][width] into a vector for each element of a row. Both sides need room for `width` in whole vectors.
+INLINE void Transpose(const float* rows, int64_t width, Floats* columns) {
+  constexpr auto kEachLane = std::make_index_sequence<kLanes>();
+  for (int64_t at = 0; at < width; at += kLanes) {
+    Floats square[kLanes], shuffled[kLanes];
+    UNROLL for (int row = 0; row < kLanes; ++row) square[row] = Load(rows + row * width + at);
+    UNROLL for (int round = 0; 1 << round < kLanes; ++round) {
+      UNROLL for (int row = 0; row < kLanes / 2; ++row) {
+        shuffled[2 * row] = Interleave<0>(square[row], square[row + kLanes / 2], kEachLane);
+        shuffled[2 * row + 1] = Interleave<kLanes / 2>(square[row], square[row + kLanes / 2], kEachLane);
+      }
+      UNROLL for (int row = 0; row < kLanes; ++row) square[row] = shuffled[row];
+    }
+    UNROLL for (int row = 0; row < kLanes; ++row) columns[at + row] = square[row];
+  }
+}
+
+// Adds kHeads terms to the scores of kScoredVectors vectors of keys, whose columns are `stride` apart.
+template <int kHeads>
+INLINE void AddHeads(const float* queries, const float* weights, int64_t width, const Floats* columns, int64_t stride,
+                     Floats (&scores)[kScoredVectors]) {
+  Floats products[kHeads][kScoredVectors] = {};
+  for (int64_t at = 0; at < width; ++at) {
+    UNROLL for (int head = 0; head < kHeads; ++head) {
+      UNROLL for (int part = 0; part < kScoredVectors; ++part) {
+        products[head][part] += queries[head * width + at] * columns[part * stride + at];
+      }
+    }
+  }
+  UNROLL for (int head = 0; head < kHeads; ++head) {
+    UNROLL for (int part = 0; part < kScoredVectors; ++part) {
+      scores[part] += weights[head] * Max(Floats{}, products[head][part]);
+    }
+  }
+}
+
+INLINE void ScoreColumns(const Indexer& indexer, int64_t token, const Floats* columns, int64_t stride, float* out) {
+  const int64_t width = indexer.keys.width, stop = (token + 1) * indexer.heads;
+  Floats scores[kScoredVectors] = {};
+  int64_t head = token * indexer.heads;
+  for (; head + kScoredHeads <= stop; head += kScoredHeads) {
+    AddHeads<kScoredHeads>(indexer.queries + head * width, indexer.weights + head, width, columns, stride, scores);
+  }
+  for (; head < stop; ++head) {
+    AddHeads<1>(indexer.queries + head * width, indexer.weights + head, width, columns, stride, scores);
+  }
+  UNROLL for (int part = 0; part < kScoredVectors; ++part) Write(out + part * kLanes, scores[part]);
 }
 
 // The online softmax of the heads that share one KV head, for one query.
@@ -176,6 +233,37 @@ void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch&
         MultiplyBlock(block, queries + vector / kLanes * width, width, sums);
         for (int at = 0; at < count; ++at) {
           WriteSome(out + (row * products.keys + start + key + at) * vectors + vector, sums[at], vectors - vector);
+        }
+      }
+    }
+  });
+}
+
+void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pairs, float* out, int64_t stride) {
+  const RowPool& pool = indexer.keys;
+  const int64_t width = pool.width, padded_width = RoundUp(width, kLanes);
+  ParallelFor(CeilDiv(pairs.keys, kKeysOfTask), [&](int64_t task) {
+    thread_local Scratch<float> blocks;
+    thread_local Scratch<Floats> vectors;
+    float* const block = blocks.Reserve(kScoredKeys * width + kLanes);
+    Floats* const columns = vectors.Reserve(kScoredVectors * padded_width);
+
+    const int64_t start = task * kKeysOfTask, keys = std::min(kKeysOfTask, pairs.keys - start);
+    int64_t indices[kKeysOfTask];
+    for (int64_t key = 0; key < keys; ++key) {
+      indices[key] = RowIndex(pool, batch, pairs.sequence, (pairs.first_key + start + key + 1) * pool.every - 1, 0);
+    }
+    for (int64_t key = 0; key < keys; key += kScoredKeys) {
+      for (int64_t at = key; at < std::min(key + kScoredKeys, keys); at += kRowBlock) {
+        ReadBlock(pool, indices + at, keys - at, block + (at - key) * width);
+      }
+      for (int first = 0; first < kScoredKeys; first += kScoredVectors * kLanes) {
+        for (int part = 0; part < kScoredVectors; ++part) {
+          Transpose(block + (first + part * kLanes) * width, width, columns + part * padded_width);
+        }
+        for (int64_t token = 0; token < pairs.tokens; ++token) {
+          float* const scores = out + token * stride + start + key + first;
+          ScoreColumns(indexer, pairs.first_token + token, columns, padded_width, scores);
         }
       }
     }

@@ -24,6 +24,22 @@ struct KeyProducts {
 // `out` is [count][keys][vectors]. The batch gives only its table.
 void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch& batch, float* out);
 
+// A key's score is the sum over the heads of `weight * relu(query . key)`.
+struct Indexer {
+  int64_t heads;
+  const float* queries;  // [token][head][width]
+  const float* weights;  // [token][head]
+  RowPool keys;
+};
+
+// Some neighbouring tokens of one sequence, and some of its keys, which are numbered by group.
+struct PairBlock {
+  int64_t sequence, first_token, tokens, first_key, keys;
+};
+
+// `out` is [token][stride]. Each row needs room for `keys` rounded up to two panels.
+void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pairs, float* out, int64_t stride);
+
 struct RowAttention {
   Attention shape;
   RowPool keys, values;  // If the shape is latent, the two are one.

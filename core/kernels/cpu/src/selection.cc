@@ -9,6 +9,10 @@
 namespace tomlm {
 namespace {
 
+// An indexer's scores are made for this many pairs at a time, which stay in the cache until they are offered.
+constexpr int64_t kTokensOfBlock = 32, kPairsOfBlock = 1 << 17;
+constexpr int kSkipped = 4 * kLanes;
+
 // Flipping the low bits of a negative float makes floats compare as integers do. Doing it twice undoes it.
 INLINE int32_t Ordered(int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
@@ -32,6 +36,12 @@ int32_t Cutoff(const int32_t* ranks, int64_t size, int64_t count) {
   return low;
 }
 
+INLINE bool AnyAbove(const float* scores, float floor) {
+  Floats top = Splat(floor);
+  UNROLL for (int at = 0; at < kSkipped; at += kLanes) top = Max(Load(scores + at), top);
+  return MaxOf(top) > floor;
+}
+
 void KeepBestOfRow(float* best, int32_t* numbers, int64_t count, const float* scores, int64_t offered, int32_t first) {
   thread_local Scratch<int32_t> scratch;
   const int64_t room = count + offered + kLanes;
@@ -48,7 +58,11 @@ void KeepBestOfRow(float* best, int32_t* numbers, int64_t count, const float* sc
     add(best[place], numbers[place], best[place] > -INFINITY);
     worst = std::min(worst, best[place]);
   }
-  for (int64_t at = 0; at < offered; ++at) add(scores[at], first + at, scores[at] > worst);
+  for (int64_t start = 0; start < offered; start += kSkipped) {
+    const int64_t stop = std::min(start + kSkipped, offered);
+    if (stop - start == kSkipped && !AnyAbove(scores + start, worst)) continue;
+    for (int64_t at = start; at < stop; ++at) add(scores[at], first + at, scores[at] > worst);
+  }
   std::fill_n(ranks + size, kLanes, INT32_MIN);
 
   const int32_t cutoff = size > count ? Cutoff(ranks, size, count) : INT32_MIN;
@@ -60,7 +74,43 @@ void KeepBestOfRow(float* best, int32_t* numbers, int64_t count, const float* sc
   }
 }
 
+// The first of the block's tokens is in `first_slot`.
+void KeepBestOfBlock(const Shortlists& lists, const Indexer& indexer, const Batch& batch, PairBlock pairs,
+                     int64_t first_slot, float open_score) {
+  const int64_t every = indexer.keys.every, keys = (first_slot + pairs.tokens) / every;
+  // Short runs of keys come first, to raise each list's worst score early.
+  const int64_t longest = RoundUp(kPairsOfBlock / pairs.tokens, 2 * kPanel), stride = longest + kPanel;
+  int64_t run = std::min(RoundUp(8 * lists.count, 16 * kPanel), longest);
+  thread_local Scratch<float> scratch;
+  float* const scores = scratch.Reserve(pairs.tokens * stride);
+
+  for (; pairs.first_key <= keys; pairs.first_key += run, run = std::min(4 * run, longest)) {
+    pairs.keys = std::min(run, keys - pairs.first_key);
+    ScoreKeys(indexer, batch, pairs, scores, stride);
+    ParallelFor(pairs.tokens, [&](int64_t token) {
+      const int64_t closed = (first_slot + token + 1) / every - pairs.first_key;
+      const int64_t at = (pairs.first_token + token) * lists.count;
+      if (closed < 0) return;
+      if (closed < run) scores[token * stride + closed] = open_score;
+      KeepBestOfRow(lists.scores + at, lists.numbers + at, lists.count, scores + token * stride,
+                    std::min(closed + 1, run), pairs.first_key);
+    });
+  }
+}
+
 }  // namespace
+
+void KeepBestIndexed(const Shortlists& lists, const Indexer& indexer, const Batch& batch, float open_score) {
+  std::fill_n(lists.scores, lists.rows * lists.count, -INFINITY);
+  std::fill_n(lists.numbers, lists.rows * lists.count, 0);
+  for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
+    const int64_t stop = batch.offsets[sequence + 1];
+    for (int64_t first = batch.offsets[sequence]; first < stop; first += kTokensOfBlock) {
+      const PairBlock pairs = {sequence, first, std::min(kTokensOfBlock, stop - first), 0, 0};
+      KeepBestOfBlock(lists, indexer, batch, pairs, batch.lengths[sequence] - (stop - first), open_score);
+    }
+  }
+}
 
 void KeepBest(const Shortlists& lists, const float* scores, int64_t offered, int32_t first) {
   const int64_t count = lists.count;

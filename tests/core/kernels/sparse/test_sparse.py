@@ -12,7 +12,7 @@ from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.sparse.attention import PagedAttention
 from tomlm.core.kernels.sparse.pages import PagedRows, RowFormat, closing_tokens
-from tomlm.core.kernels.sparse.selection import KeyChoice, Shortlist, select_keys
+from tomlm.core.kernels.sparse.selection import Indexer, KeyChoice, Shortlist, select_keys
 from tomlm.core.kernels.sparse.tiles import PairTiling
 
 PAGE, KV_HEADS, GROUP, DIM = 16, 2, 18, 21
@@ -95,6 +95,34 @@ def test_selection(selection, phase, kernels):
             taken = [each for each in np.argsort(-by_block, kind="stable")[: selection.count] if by_block[each] > -99]
             expected = [at for each in taken for at in range(each * block, (each + 1) * block) if at <= slot]
             assert sorted(at for at in picks[row, head].ravel() if at >= 0) == sorted(expected)
+
+
+INDEXERS = [
+    pytest.param(KeyChoice(9, every=2), 11, "float32", id="groups"),
+    pytest.param(KeyChoice(70), 1, "bfloat16", id="keys", marks=full),
+    pytest.param(KeyChoice(3, every=3, block=3, open_score=5), 8, "float32", id="blocks_and_the_open_one", marks=full),
+]
+
+
+@pytest.mark.parametrize(("selection", "heads", "dtype"), INDEXERS)
+def test_the_indexer_kernel_chooses_as_its_twin_does(selection, heads, dtype):
+    """The sequences cross several runs of keys and blocks of tokens, and one has no key yet."""
+    random, form = np.random.default_rng(0), RowFormat((DIM,), dtype, selection.every)
+    batch = Batch.of(jnp.array([0, 37, 38, 39, 39]), jnp.array([3100, 1, 512, 0]), 41, False)
+
+    def whole_numbers(*shape):
+        return jnp.array(random.integers(-2, 3, shape).astype(np.float32))
+
+    (page,) = form.page_shapes(PAGE, "cpu")
+    pool = whole_numbers(800, *page.shape).at[::7, 0, 0].set(np.nan).astype(dtype).view(page.dtype)
+    keys = PagedRows(form, PAGE, (pool,), jnp.array(random.permutation(800).reshape(4, 200)))
+    indexer = Indexer(whole_numbers(41, heads, DIM), whole_numbers(41, heads), keys)
+    twin, fastest = (
+        np.sort(jax.jit(lambda each=each: each.sparse().select_indexed(selection, indexer, batch))().reshape(41, -1))
+        for each in KERNELS.values()
+    )
+    assert (twin[:37, -1] >= 0).all()
+    np.testing.assert_array_equal(fastest, twin)
 
 
 @dataclasses.dataclass(frozen=True)
