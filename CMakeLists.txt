@@ -43,7 +43,8 @@ endmacro()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   declare_build(avx2 -mavx2 -mfma -mf16c)
-  declare_build(avx512vnni ${avx2_flags} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  declare_build(avx512 ${avx2_flags} -mavx512bw -mavx512dq -mavx512vl)
+  declare_build(avx512vnni ${avx512_flags} -mavx512vnni)
   declare_build(avx512bf16 ${avx512vnni_flags} -mavx512bf16)
 endif()
 

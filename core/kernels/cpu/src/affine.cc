@@ -7,8 +7,6 @@
 namespace tomlm {
 namespace {
 
-#define INLINE_LAMBDA __attribute__((always_inline))
-
 // A tile of this many rows and panels fills the registers.
 constexpr int kRowsAtOnce = kRoomy ? 6 : 4, kPanelsAtOnce = kRoomy ? 2 : 1, kVectors = kPanelsAtOnce * kParts;
 
@@ -185,7 +183,7 @@ void Linear(const AffineMatrix& matrix, const float* x, int64_t rows, const int3
   const AffineLayout layout(matrix);
   WithForm(matrix, [&](auto format, auto halves) {
     using Format = decltype(format);
-#ifdef __AVX2__
+#ifdef TOMLM_INTEGER_DOTS
     using Integers = AffineIntegers<StepsFor<Format>, halves>;
     if (!exact) return Run(layout, kReader<Integers, Format, halves>, x, rows, sizes, out);
 #endif

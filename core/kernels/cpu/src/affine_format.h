@@ -36,8 +36,8 @@ struct Codes {
       codes |= (shift < 0 ? words << -shift : words >> shift) & 0x01010101u * (((1 << width) - 1) << lower);
     }
     if constexpr (kHasTable) {
-#ifdef __AVX2__
-      return Words(LookUp(Read<__m128i>(table), Shorts(codes)));
+#ifdef TOMLM_INTEGER_DOTS
+      return Words(LookUp(table, Shorts(codes)));
 #else
       using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
       Bytes bytes = Bytes(codes);

@@ -46,28 +46,29 @@ struct AffineFloats {
   }
 };
 
-#ifdef __AVX2__
+#ifdef TOMLM_INTEGER_DOTS
 
-// Inputs of 8 bits. Without AVX-512, only `kRun` steps can be summed before 16 bits would overflow.
+// Inputs of 8 bits. `kRun` steps are summed at a time: unless `kWideByteSums`, more would overflow.
 template <int kRun>
-struct ByteSteps : ByteDots {
+struct ByteSteps : ByteDots<8> {
   static constexpr int kWordsPerStep = 1, kStepsPerRun = kRun;
-  static INLINE Shorts Share(Words values, int) { return Shorts(values); }
-  static constexpr int InputWord(int step, int) { return step; }
+  static INLINE Shorts WeightsFor(const Words* steps, int word) { return Shorts(steps[word]); }
 };
 
-// Inputs of 16 bits. A step's even and odd bytes are multiplied in turn.
-struct ShortSteps : ShortDots<8> {
+// Inputs of 16 bits. Four words of them meet the even bytes of two steps, and then their odd bytes.
+template <class Dots>
+struct ShortSteps : Dots {
   static constexpr int kWordsPerStep = 2, kStepsPerRun = kUnitSteps;
-  static INLINE Shorts Share(Words values, int word) { return Shorts(values >> 8 * word & 0x00ff00ff); }
-  static constexpr int InputWord(int step, int word) { return step / 2 * 4 + step % 2 + 2 * word; }
+  static INLINE Shorts WeightsFor(const Words* steps, int word) {
+    return Shorts(steps[word / 4 * 2 + word % 2] >> 8 * (word / 2 % 2) & 0x00ff00ff);
+  }
 };
 
-// Codes of 7 and 8 bits deserve finer inputs. AVX2's product of bytes would also saturate on a table's values.
+// Codes of 7 and 8 bits deserve finer inputs. Sums of 16 bits would also saturate on a table's values.
 template <class Format>
 using StepsFor = std::conditional_t<
-    (kRoomy ? Format::kBits : Format::kValueBits) >= 7, ShortSteps,
-    ByteSteps<kRoomy ? kUnitSteps : Format::kValueBits == 6 ? 2 : 4>>;
+    kHasShortDots && (kWideByteSums ? Format::kBits : Format::kValueBits) >= 7, ShortSteps<ShortDots<8>>,
+    ByteSteps<kWideByteSums ? kUnitSteps : Format::kValueBits == 6 ? 2 : 4>>;
 
 // Rounds each unit's inputs under one scale. Zeros and offsets then meet the sum of a group's inputs.
 template <class Steps, int kHalves>
@@ -75,6 +76,7 @@ struct AffineIntegers {
   struct Input {
     int32_t words[kUnitSteps * Steps::kWordsPerStep];
     float scale, totals[kHalves];
+    static constexpr int32_t offset = 0;
   };
   struct Weights {
     Words values[kUnitSteps];
@@ -82,21 +84,25 @@ struct AffineIntegers {
   };
 
   static INLINE void Stage(const float* x, Input& staged) {
-    __m256i codes[4];
+    Rounded codes;
     staged.scale = RoundToIntegers(x, Steps::kLargest, codes);
     Steps::Pack(codes, staged.words);
     UNROLL for (int half = 0; half < kHalves; ++half) {
-      staged.totals[half] = staged.scale * SumOf(codes + 2 * half, 4 / kHalves);
+      staged.totals[half] = staged.scale * SumOf(codes, half * kUnit / 2, kUnit / kHalves);
     }
   }
 
   template <class Format>
   static INLINE void Unpack(const uint8_t* unit, const uint8_t* table, const Group (&groups)[kHalves], Weights& to) {
-    UNROLL for (int step = 0; step < kUnitSteps; ++step) to.values[step] = Format::Step(unit, step, table);
+    // Where weights are signed bytes, values of 8 bits are lowered by 128, and so is their zero.
+    constexpr uint32_t kLowered = ByteDots<8>::kSignedWeights && Format::kValueBits == 8 ? 128 : 0;
+    UNROLL for (int step = 0; step < kUnitSteps; ++step) {
+      to.values[step] = Format::Step(unit, step, table) ^ 0x01010101u * kLowered;
+    }
     UNROLL for (int half = 0; half < kHalves; ++half) {
       to.scales[half] = groups[half].scale;
       to.offsets[half] = groups[half].offset;
-      MultiplyAdd(to.offsets[half], -groups[half].zero, groups[half].scale);
+      MultiplyAdd(to.offsets[half], -(groups[half].zero - float{kLowered}), groups[half].scale);
     }
   }
 
@@ -120,23 +126,15 @@ struct AffineIntegers {
   template <int kRun, int kRows, int kVectors>
   static INLINE void AddRun(Ints (&dots)[kRows][kVectors], const Input* const (&x)[kRows], const Weights* weights,
                             int first) {
-    Ints run[kRows][kVectors] = {};
-    UNROLL for (int step = first; step < first + kRun; ++step) {
-      UNROLL for (int word = 0; word < Steps::kWordsPerStep; ++word) {
-        Shorts values[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) values[v] = Steps::Share(weights[v].values[step], word);
-        UNROLL for (int row = 0; row < kRows; ++row) {
-          const Ints inputs = Ints{} + x[row]->words[Steps::InputWord(step, word)];
-          UNROLL for (int v = 0; v < kVectors; ++v) Steps::Add(run[row][v], values[v], inputs);
-        }
-      }
-    }
+    Ints run[kRows][kVectors];
+    const auto weights_at = [&](int word, int v) INLINE_LAMBDA { return Steps::WeightsFor(weights[v].values, word); };
+    SumSteps<Steps, kRun * Steps::kWordsPerStep>(run, x, first * Steps::kWordsPerStep, weights_at);
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] += Steps::Total(run[row][v], 0);
+      UNROLL for (int v = 0; v < kVectors; ++v) dots[row][v] += run[row][v];
     }
   }
 };
 
-#endif  // __AVX2__
+#endif  // TOMLM_INTEGER_DOTS
 
 }  // namespace tomlm

@@ -1,120 +1,61 @@
-// How x86 multiplies integers: a lane takes the dot product of its own 32 bits of weights with 32 bits of inputs.
+// Dot products of integers: all that the integer products know about an instruction set. In one step, each lane takes
+// the dot product of its own 32 bits of weights with 32 bits of inputs that all lanes share.
 //
-// A `Dots` type rounds inputs to at most `kLargest`, and `Pack` puts the inputs of each of a word's `kSteps` steps side
-// by side. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way. `Add` takes its
-// inputs from memory, or from a register that several products share.
+// x86_dots.h and neon_dots.h each define:
+//
+//   Rounded, RoundToIntegers, SumOf   32 inputs as integers under one scale.
+//   ByteDots<kFields>                 Products of bytes, for weights that are stored `kFields` to a word.
+//   ShortDots<kFields>                The same for 16 bits, if `kHasShortDots`.
+//   kWideByteSums                     Whether products of bytes are summed in 32 bits. Sums of 16 can overflow.
+//   LookUp                            The entry of a table of 16 bytes that each byte of a vector names.
+//
+// A `Dots` type rounds inputs to at most `kLargest`, and `Pack` puts them in the order of the steps, of which a word of
+// weights takes `kSteps`. A sum goes from `Start` through `Add` to `Total`, and gains `offset` on the way.
 #pragma once
 
 #include "simd.h"
 
+#ifdef TOMLM_INTEGER_DOTS
+
 #ifdef __AVX2__
+#include "x86_dots.h"
+#else
+#include "neon_dots.h"
+#endif
 
 namespace tomlm {
 
-template <class Combine>
-INLINE int32_t Across(__m256i lanes, const Combine& combine) {
-  lanes = combine(lanes, _mm256_permute2x128_si256(lanes, lanes, 1));
-  lanes = combine(lanes, _mm256_shuffle_epi32(lanes, 0b01001110));
-  return _mm256_cvtsi256_si32(combine(lanes, _mm256_shuffle_epi32(lanes, 0b10110001)));
-}
-
-// Rounds 32 inputs to integers of at most `largest`, and returns their scale.
-INLINE float RoundToIntegers(const float* x, int largest, __m256i (&codes)[4]) {
-  const auto larger = [](__m256i a, __m256i b) { return _mm256_max_epi32(a, b); };
-  __m256i tops = {};
-  // Compared as integers, a NaN is the largest, and so reaches the scale.
-  UNROLL for (int i = 0; i < 4; ++i) tops = larger(tops, Read<__m256i>(x + 8 * i) & _mm256_set1_epi32(0x7fffffff));
-  const int32_t top = Across(tops, larger);
-  const float peak = std::max(Read<float>(&top), 1e-30f), inverse = largest / peak;
-  UNROLL for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(Read<__m256>(x + 8 * i) * inverse);
-  return peak * (1.0f / largest);
-}
-
-INLINE int32_t SumOf(const __m256i* codes, int count) {
-  const auto add = [](__m256i a, __m256i b) { return _mm256_add_epi32(a, b); };
-  __m256i sums = {};
-  UNROLL for (int i = 0; i < count; ++i) sums = add(sums, codes[i]);
-  return Across(sums, add);
-}
-
-// Inputs of 16 bits are finer than bfloat16. Step `j` takes fields `j` and `j + kSteps`.
-template <int kFields>
-struct ShortDots {
-  static constexpr int kSteps = kFields / 2, kLargest = 32767;
-
-  static INLINE void Pack(const __m256i (&codes)[4], int32_t* to) {
-    const __m128i order = kSteps == 2 ? _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15)
-                                      : _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const __m256i packed = _mm256_packs_epi32(codes[2 * half], codes[2 * half + 1]);
-      const __m256i in_order = _mm256_permute4x64_epi64(packed, 0b11011000);
-      Write(to + 8 * half, _mm256_shuffle_epi8(in_order, _mm256_set_m128i(order, order)));
+// For each row and each vector of outputs: the row's `offset`, plus the products of `kSteps` steps from `first` on.
+// A row's inputs for a step are `words[step]`, and `weights_at(step, vector)` gives the weights.
+template <class Dots, int kSteps, int kRows, int kVectors, class Input, class WeightsAt>
+INLINE void SumSteps(Ints (&dots)[kRows][kVectors], const Input* const (&x)[kRows], int first,
+                     const WeightsAt& weights_at) {
+#ifdef __ARM_NEON
+  SumStepsByLane<kSteps>(dots, x, first, weights_at);
+#else
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (Ints& dot : dots[row]) dot = Dots::Start(x[row]->offset);
+  }
+  UNROLL for (int done = 0; done < kSteps; ++done) {
+    const int step = first + done;
+    Shorts weights[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = weights_at(step, v);
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      // An instruction can read its inputs from memory, but inputs that several share are read once, to a register.
+      const int32_t& inputs = x[row]->words[step];
+      if constexpr (kVectors == 1) {
+        Dots::Add(dots[row][0], weights[0], inputs);
+      } else {
+        UNROLL for (int v = 0; v < kVectors; ++v) Dots::Add(dots[row][v], weights[v], Ints{} + inputs);
+      }
     }
   }
-
-  static INLINE Ints Start(int32_t offset) { return Ints{} + offset; }
-  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
-#ifdef __AVX512F__
-    asm("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(weights), "m"(inputs));
-#else
-    Add(dots, weights, Ints{} + inputs);
-#endif
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (Ints& dot : dots[row]) dot = Dots::Total(dot, x[row]->offset);
   }
-  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
-#ifdef __AVX512F__
-    asm("vpdpwssd %2, %1, %0" : "+v"(dots) : "v"(weights), "v"(inputs));
-#else
-    dots += Ints(_mm256_madd_epi16(__m256i(weights), __m256i(inputs)));
-    asm("" : "+x"(dots));  // Or GCC regroups the additions, and spills every product.
-#endif
-  }
-  static INLINE Ints Total(Ints dots, int32_t) { return dots; }
-};
-
-// Beside the error of 4-bit weights, that of 8-bit inputs is small. The steps take the even and the odd fields.
-struct ByteDots {
-  static constexpr int kSteps = 2, kLargest = 127;
-
-  static INLINE void Pack(const __m256i (&codes)[4], int32_t* to) {
-    const __m256i low = _mm256_packs_epi32(codes[0], codes[1]), high = _mm256_packs_epi32(codes[2], codes[3]);
-    const __m256i quarters = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    const __m256i in_order = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), quarters);
-    const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
-    Write(to, _mm256_shuffle_epi8(in_order, _mm256_set_m128i(order, order)));
-  }
-
-#ifdef __AVX512F__
-  static INLINE Ints Start(int32_t offset) { return Ints{} + offset; }
-  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) {
-    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(weights), "m"(inputs));
-  }
-  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(dots) : "v"(weights), "v"(inputs));
-  }
-  static INLINE Ints Total(Ints dots, int32_t) { return dots; }
-#else
-  // Until the total, each lane is two sums of 16 bits. A group's products fit: 16 * 15 * 127 < 32768.
-  static INLINE Ints Start(int32_t) { return Ints{}; }
-  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) { Add(dots, weights, Ints{} + inputs); }
-  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
-    dots = Ints(Shorts(dots) + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
-    asm("" : "+x"(dots));
-  }
-  static INLINE Ints Total(Ints dots, int32_t offset) {
-    return Ints(_mm256_madd_epi16(__m256i(dots), _mm256_set1_epi16(1))) + offset;
-  }
-#endif
-};
-
-// The entry of a table of 16 bytes that each byte of `codes` names.
-INLINE Shorts LookUp(__m128i table, Shorts codes) {
-#ifdef __AVX512F__
-  return Shorts(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, table), __m512i(codes)));
-#else
-  return Shorts(_mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes)));
 #endif
 }
 
 }  // namespace tomlm
 
-#endif  // __AVX2__
+#endif  // TOMLM_INTEGER_DOTS

@@ -1,49 +1,60 @@
-// A product in integers, for x86. Each group of inputs is rounded under one scale, and then an instruction multiplies
-// two or four times as many weights as in float32.
+// A product in integers. Each group of inputs is rounded under one scale, and then an instruction multiplies two or
+// four times as many weights as in float32.
 #pragma once
 
 #include "float_product.h"
 #include "integer_dots.h"
 
-#ifdef __AVX2__
+#ifdef TOMLM_INTEGER_DOTS
 
 namespace tomlm {
 
 constexpr int kIntegerGroup = 32;
 
-// How a format meets its inputs. `Weights` gives those of one step, each raised by `kBias`.
-template <class Format>
+// How a format meets inputs of 16 bits, or of 8. `Weights` gives those of one step, each raised by `kBias`.
+template <class Format, bool kShortInputs>
 struct Arithmetic;
 
-template <>
-struct Arithmetic<Int8Format> : ShortDots<4> {
-  static constexpr int kBias = 0;
-  static INLINE Shorts Weights(Words words, int step) { return Shorts(step == 0 ? words << 8 : words) >> 8; }
-};
+template <class Format>
+using ArithmeticFor = Arithmetic<Format, kHasShortDots && !std::is_same_v<Format, Int4Format>>;
 
-template <>
-struct Arithmetic<Fp4Format> : ShortDots<8> {
-  static constexpr int kBias = 12;
+template <bool kShortInputs, int kFields>
+using DotsFor = std::conditional_t<kShortInputs, ShortDots<kFields>, ByteDots<kFields>>;
+
+template <bool kShortInputs>
+struct Arithmetic<Int8Format, kShortInputs> : DotsFor<kShortInputs, 4> {
+  static constexpr int kBias = kShortInputs || ByteDots<4>::kSignedWeights ? 0 : 128;
   static INLINE Shorts Weights(Words words, int step) {
-    const __m128i values = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
-    return LookUp(values, Shorts(words >> 4 * step) & 15) & 255;
+    if constexpr (kShortInputs) return Shorts(step == 0 ? words << 8 : words) >> 8;
+    return Shorts(words ^ 0x01010101u * kBias);
   }
 };
 
+template <bool kShortInputs>
+struct Arithmetic<Fp4Format, kShortInputs> : DotsFor<kShortInputs, 8> {
+  static constexpr int kBias = 12;
+  static constexpr uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+  static INLINE Shorts Weights(Words words, int step) {
+    if constexpr (kShortInputs) return LookUp(kValues, Shorts(words >> 4 * step) & 15) & 255;
+    return LookUp(kValues, Shorts(words >> 4 * step & 0x0f0f0f0f));
+  }
+};
+
+// Beside the error of 4-bit weights, that of 8-bit inputs is small.
 template <>
-struct Arithmetic<Int4Format> : ByteDots {
+struct Arithmetic<Int4Format, false> : ByteDots<8> {
   static constexpr int kBias = 8;
   static INLINE Shorts Weights(Words words, int step) { return Shorts(words >> 4 * step & 0x0f0f0f0f); }
 };
 
 template <class Format>
 struct IntegerProduct {
-  using Math = Arithmetic<Format>;
+  using Math = ArithmeticFor<Format>;
   static constexpr int kMostRows = kRoomy ? 8 : 4, kTilePanels = kRoomy ? 2 : 1;
   static constexpr int kLines = kIntegerGroup / Format::kFields;
 
   struct Input {
-    int32_t steps[kLines][Math::kSteps];
+    int32_t words[kLines * Math::kSteps];
     int32_t offset;  // Cancels the bias.
     float scale;
   };
@@ -60,10 +71,10 @@ struct IntegerProduct {
   }
 
   static INLINE void StageGroup(const float* x, Input& staged) {
-    __m256i codes[4];
+    Rounded codes;
     staged.scale = RoundToIntegers(x, Math::kLargest, codes);
-    Math::Pack(codes, staged.steps[0]);
-    staged.offset = 0u - Math::kBias * static_cast<uint32_t>(SumOf(codes, 4));
+    Math::Pack(codes, staged.words);
+    staged.offset = 0u - Math::kBias * static_cast<uint32_t>(SumOf(codes, 0, kIntegerGroup));
   }
 
   template <int kRows, int kPanels>
@@ -90,27 +101,16 @@ struct IntegerProduct {
                               const uint8_t* ahead, int64_t pace) {
     const uint8_t* words = block + kPanel * Format::kScaleBytes;
     Ints dots[kRows][kParts];
-    UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (Ints& part : dots[row]) part = Math::Start(Math::kBias ? x[row]->offset : 0);
-    }
     __builtin_prefetch(ahead + kLines * pace);
-    UNROLL for (int line = 0; line < kLines; ++line, words += kLine) {
-      __builtin_prefetch(ahead + line * pace);
-      UNROLL for (int step = 0; step < Math::kSteps; ++step) {
-        Shorts weights[kParts];
-        UNROLL for (int part = 0; part < kParts; ++part) {
-          weights[part] = Math::Weights(Read<Words>(words + part * sizeof(Words)), step);
-        }
-        UNROLL for (int row = 0; row < kRows; ++row) {
-          const int32_t& inputs = x[row]->steps[line][step];
-          UNROLL for (int part = 0; part < kParts; ++part) Math::Add(dots[row][part], weights[part], inputs);
-        }
-      }
-    }
+    SumSteps<Math, kLines * Math::kSteps>(dots, x, 0, [&](int step, int part) INLINE_LAMBDA {
+      const int line = step / Math::kSteps;
+      if (step % Math::kSteps == 0 && part == 0) __builtin_prefetch(ahead + line * pace);
+      return Math::Weights(Read<Words>(words + line * kLine + part * sizeof(Words)), step % Math::kSteps);
+    });
     UNROLL for (int part = 0; part < kParts; ++part) {
       const Floats scales = ScalesOf<Format>(block, part);
       UNROLL for (int row = 0; row < kRows; ++row) {
-        sums[row][part] += ToFloats(Math::Total(dots[row][part], x[row]->offset)) * (scales * x[row]->scale);
+        sums[row][part] += ToFloats(dots[row][part]) * (scales * x[row]->scale);
       }
     }
   }
@@ -118,4 +118,4 @@ struct IntegerProduct {
 
 }  // namespace tomlm
 
-#endif  // __AVX2__
+#endif  // TOMLM_INTEGER_DOTS

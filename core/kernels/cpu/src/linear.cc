@@ -127,14 +127,14 @@ void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* s
             float* out) {
   WithFormat(matrix.encoding, [&](auto format) {
     using Format = decltype(format);
-#ifdef __AVX2__
+#ifdef TOMLM_INTEGER_DOTS
     if constexpr (Format::kScaleBytes > 0 && !std::is_same_v<Format, Fp8Format>) {
       if (!exact && matrix.group == kIntegerGroup) {
         return Run<IntegerProduct<Format>, Format>(matrix, x, rows, sizes, out);
       }
     }
 #endif
-#ifdef __AVX512BF16__
+#ifdef TOMLM_BFLOAT16_DOTS
     if constexpr (std::is_same_v<Format, Bfloat16Format>) {
       if (!exact) return Run<Bfloat16Product, Format>(matrix, x, rows, sizes, out);
     }

@@ -17,10 +17,15 @@
 #if defined(__AVX2__)
 #define TOMLM_INTEGER_DOTS
 #endif
+// Likewise for bfloat16.
+#if defined(__AVX512BF16__)
+#define TOMLM_BFLOAT16_DOTS
+#endif
 
 // Accumulators stay in registers only if the loops that index them vanish.
 #define UNROLL _Pragma("GCC unroll 16")
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 
 namespace tomlm {
