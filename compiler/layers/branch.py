@@ -61,6 +61,8 @@ class CacheNeed:
     """What another layer calls this cache, to read it."""
     lender: int | None = None
     """The earlier layer whose cache of the same label meets this need."""
+    with_rollback: Callable[[int], tuple[jax.ShapeDtypeStruct, ...]] | None = None
+    """For state, gives the `pages` with which it can take back so many tokens. See `StepContext.settled_lengths`."""
 
 
 @jax.tree_util.register_dataclass

@@ -83,6 +83,8 @@ class StepContext:
     """The layer's number."""
     tokens: Int[Array, " tokens"] | None = None
     """The tokens' ids."""
+    settled_lengths: Int[Array, " sequences"] | None = None
+    """If state was laid out with rollback: a later step may start anywhere from here up to the sequence's length."""
 
     def as_operand(self, x: Array) -> Array:
         """Cast to the dtype that kernels take their activations in."""

@@ -107,12 +107,17 @@ class _GraphRun:
         return value.expanded({TOKEN: self.step.batch.slots.size}).flattened([TOKEN], names_of(self.sites[index].axes))
 
     def replay(
-        self, wanted: Sequence[Deferred | NamedArray], supply: Supply, select_rows: SelectRows
+        self,
+        wanted: Sequence[Deferred | NamedArray],
+        supply: Supply,
+        select_rows: SelectRows,
+        given: Mapping[int, NamedArray] | None = None,
     ) -> list[NamedArray]:
+        outside = {**self.values, **(given or {})}
         needed = {each.index for each in wanted if isinstance(each, Deferred)}
         for index in reversed(range(len(self.instructions))):
             if index in needed:
-                needed |= {operand for operand in self.instructions[index].operands if operand not in self.values}
+                needed |= {operand for operand in self.instructions[index].operands if operand not in outside}
         inside: dict[int, NamedArray] = {}
 
         def in_loop(value: Any) -> Any:
@@ -122,7 +127,7 @@ class _GraphRun:
 
         for index in sorted(needed):
             site = self.sites[index]
-            operands = [self.values.get(each, Deferred(each)) for each in self.instructions[index].operands]
+            operands = [outside.get(each, Deferred(each)) for each in self.instructions[index].operands]
             if site.operation.opens:
                 inside[index] = site.sharding.recut(supply(site, *operands), site.cut)
             else:
@@ -131,7 +136,7 @@ class _GraphRun:
 
     def _run(self, site: OperationSite, caches: tuple[BranchCache, ...]) -> Run:
         weights = self.module.by_role[self.module.key_of(site)] if site.operation.roles else None
-        return Run(site, self.step, weights, caches, self.inputs, self.surroundings, self.replay)
+        return Run(site, self.step, weights, caches, self.inputs, self.surroundings, self.values, self.replay)
 
 
 def _evaluate(run: Run, operands: list[Any]) -> Any:

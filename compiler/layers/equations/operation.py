@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 from pydantic import Field, PlainSerializer
 
@@ -73,7 +71,7 @@ class Deferred:
 Supply = Callable[..., NamedArray]
 """A function that gives the value of an operation that opens a loop, from its `OperationSite` and its operands."""
 SelectRows = Callable[[NamedArray], NamedArray]
-Replay = Callable[[Sequence[Deferred | NamedArray], Supply, SelectRows], list[NamedArray]]
+Replay = Callable[..., list[NamedArray]]
 
 
 @dataclasses.dataclass
@@ -88,9 +86,11 @@ class Run:
     """One for each of `Operation.cache_needs`."""
     inputs: Mapping[str, Array]
     surroundings: Surroundings
+    values: Mapping[int, Any]
+    """The results of the earlier instructions that are not deferred."""
     replay: Replay
-    """`replay(operands, supply, select_rows)` works out deferred operands for one turn of a loop. Every value from
-    outside the loop that has the token axis passes through `select_rows`."""
+    """`replay(operands, supply, select_rows, given={})` works out deferred operands for one turn of a loop. Every value
+    from outside the loop that has the token axis passes through `select_rows`. `given` replaces some of `values`."""
     pools: tuple[Pool, ...] = ()
     """The operation sets this to the pool of each of its caches after the step."""
 
@@ -178,8 +178,3 @@ class Pick(Operation):
 
     def evaluate(self, run: Run, *operands: Any) -> Any:
         return operands[0][self.result]
-
-
-def state_need(*shapes: tuple[int, ...]) -> CacheNeed:
-    """The need of an operation that keeps these float32 arrays for each sequence."""
-    return CacheNeed("state", tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Annotated, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 from pydantic import Field
@@ -11,38 +12,48 @@ from pydantic import Field
 from tomlm.compiler.layers.branch import BranchCache, CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
 from tomlm.compiler.layers.equations.functions.linear import MapWeights, Output, fused_parts
-from tomlm.compiler.layers.equations.operation import ExtendedFloat, Fusable, Operation, OperationSite, Run, state_need
+from tomlm.compiler.layers.equations.operation import ExtendedFloat, Fusable, Operation, OperationSite, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin
 from tomlm.compiler.layers.linear import split
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.operands import Batch
-from tomlm.core.kernels.xla.blocks import set_rows
 
 MAX_REACH = 1024
 Gap = Annotated[int, Field(gt=0, le=MAX_REACH)]
 
 
+def history_need(lags: Sequence[int], channels: int) -> CacheNeed:
+    """A ring of each sequence's latest values, with slot `p` in row `p % rows`. To roll back, it only grows longer."""
+
+    def ring(rollback: int) -> tuple[jax.ShapeDtypeStruct]:
+        return (jax.ShapeDtypeStruct((max(*lags, 1) + rollback, channels), jnp.float32),)
+
+    return CacheNeed("state", ring(0), with_rollback=ring)
+
+
 def look_back(
     x: Float[Array, "tokens channels"], lags: Sequence[int], fill: float, cache: BranchCache, batch: Batch
-) -> tuple[Float[Array, "tokens lags channels"], Float[Array, "pages kept channels"]]:
+) -> tuple[Float[Array, "tokens lags channels"], Float[Array, "pages rows channels"]]:
     """Each token's `x` from so many tokens ago, and the pool of each sequence's latest values after the step."""
     (tails,), pages = cache.pool, cache.block_table[:, 0]
-    tokens, kept = x.shape[0], tails.shape[1]
-    starts, counts = batch.offsets[:-1], jnp.diff(batch.offsets)
-    before = jnp.where((batch.lengths > counts)[:, None, None], tails[pages], fill)
+    tokens, reach, ring_rows = x.shape[0], max(*lags, 1), tails.shape[1]
+    slots = (batch.lengths - jnp.diff(batch.offsets))[:, None] + jnp.arange(-reach, 0)[None]
+    before = jnp.where((slots >= 0)[:, :, None], tails[pages[:, None], slots % ring_rows], fill)
     known = jnp.concatenate([x, before.reshape(-1, x.shape[1])])
 
-    def rows_of(sequences: Array, places: Array) -> Array:
-        """Place 0 is a sequence's first row in this step, and negative ones reach into its tail."""
-        rows = jnp.where(places >= 0, starts[sequences] + places, tokens + (sequences + 1) * kept + places)
-        return known.at[rows].get(mode="clip")
+    # Place 0 is a sequence's first row in this step, and negative places reach into its tail.
+    rows = jnp.arange(tokens)[:, None] - jnp.array([lags])
+    places = rows - batch.offsets[batch.owners][:, None]
+    rows = jnp.where(places >= 0, rows, tokens + (batch.owners[:, None] + 1) * reach + places)
+    earlier = known.at[rows].get(mode="clip")
 
-    places = jnp.arange(tokens) - starts[batch.owners]
-    earlier = rows_of(batch.owners[:, None], places[:, None] - jnp.array([lags]))
-    latest = rows_of(jnp.arange(pages.size)[:, None], counts[:, None] + jnp.arange(-kept, 0)[None])
-    return earlier, set_rows(tails, pages, counts > 0, latest)
+    is_kept = batch.is_live & (batch.slots >= batch.lengths[batch.owners] - ring_rows)
+    written = jnp.where(is_kept, pages[batch.owners], tails.shape[0]), batch.slots % ring_rows
+    # These are rows of `x`. Taken from `known`, they show XLA that the pool is read first, so it is written in place.
+    latest = known[jnp.where(is_kept, jnp.arange(tokens), 0)]
+    return earlier, tails.at[written].set(latest, mode="drop")
 
 
 class Past(Operation):
@@ -57,7 +68,7 @@ class Past(Operation):
 
     def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
         sizes = site.sharding.sizes_here(self.channels, site.operands[0].cut)
-        return (state_need((max(*self.lags, 1), math.prod(sizes.values()))),)
+        return (history_need(self.lags, math.prod(sizes.values())),)
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         x, names = run.for_each_token(operands[0]), names_of(self.channels)
@@ -110,7 +121,7 @@ class Convolution(Fusable):
 
     def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
         channels = sum(site.devices.size_here(part) for part in self._parts(site))
-        return (state_need((max(*self.lags, 1), channels)),)
+        return (history_need(self.lags, channels),)
 
     def evaluate(self, run: Run, *operands: NamedArray) -> tuple[NamedArray, ...]:
         sharding = run.site.sharding

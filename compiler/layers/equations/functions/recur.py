@@ -8,11 +8,13 @@ from jaxtyping import Array
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.functions.elementwise import Elementwise
-from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run, state_need
+from tomlm.compiler.layers.equations.operation import Operation, OperationSite, Run
+from tomlm.compiler.layers.equations.rollback import Rows, recurrent_need, run_recurrence
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.operands import Batch, Pool
 
 
 class Recur(Operation):
@@ -31,7 +33,10 @@ class Recur(Operation):
 
     def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
         heads = math.prod(site.sharding.sizes_here(self.heads, self._cut(site)).values())
-        return (state_need((heads, self.key.size, size_of(self.value))),)
+        _, _, _, log_decay, *strength = site.operands
+        decays = self.key.size if self.key in log_decay.axes else 1
+        key, value = self.key.size, size_of(self.value)
+        return (recurrent_need([(heads, key, value)], heads * (key + value + decays + len(strength))),)
 
     def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
         prefill, decode = (
@@ -40,22 +45,26 @@ class Recur(Operation):
         return {"recurrence in prefill": kernels.describe(prefill), "recurrence in decode": kernels.describe(decode)}
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
-        sharding, cut, cache = run.site.sharding, self._cut(run.site), run.caches[0]
+        sharding, cut, kernels = run.site.sharding, self._cut(run.site), run.step.devices.kernels
         heads = sharding.sizes_here(self.heads, cut)
         q, k, v, *by_head = (run.for_each_token(sharding.recut(x, cut)).as_float().expanded(heads) for x in operands)
         log_decay, *strength = by_head
         channels = [[self.key.name]] if self.key.name in log_decay.axes else []
-        mixed, states = run.step.devices.kernels.linear_recurrence(
-            q.flattened([TOKEN], heads, [self.key.name]),
+        inputs = [
             k.flattened([TOKEN], heads, [self.key.name]),
             v.flattened([TOKEN], heads, names_of(self.value)),
             log_decay.flattened([TOKEN], heads, *channels),
-            strength[0].flattened([TOKEN], heads) if strength else None,
-            cache.pool[0],
-            cache.block_table[:, 0],
-            run.step.batch,
-        )
-        run.pools = ((states,),)
+            *(each.flattened([TOKEN], heads) for each in strength),
+        ]
+
+        def advance(rows: Rows, pool: Pool, pages: Array, batch: Batch) -> tuple[Rows, Pool]:
+            q, k, v, log_decay = rows[:4]
+            mixed, states = kernels.linear_recurrence(
+                q, k, v, log_decay, rows[4] if strength else None, pool[0], pages, batch
+            )
+            return [mixed], (states,)
+
+        (mixed,) = run_recurrence(run, advance, inputs, [q.flattened([TOKEN], heads, [self.key.name])])
         return NamedArray.of(mixed, {TOKEN: -1} | heads | dict(self.value), cut)
 
 
@@ -75,13 +84,14 @@ class SelectiveScan(Operation):
         return tuple(site.sharding.sizes_here(axes, site.cut) for axes in (self.heads, (self.key,), self.value))
 
     def cache_needs(self, site: OperationSite) -> tuple[CacheNeed, ...]:
-        return (state_need(tuple(math.prod(sizes.values()) for sizes in self._sizes(site))),)
+        heads, key, value = (math.prod(sizes.values()) for sizes in self._sizes(site))
+        return (recurrent_need([(heads, key, value)], heads * (key + 2 * value)),)
 
     def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
         return {"selective scan": kernels.describe(kernels.selective_scan_verdict())}
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
-        site, (cache,) = run.site, run.caches
+        site = run.site
         (heads, key, value), tokens = self._sizes(site), {TOKEN: run.step.batch.slots.size}
 
         def arranged(x: NamedArray, outer: dict[str, int], middle: dict[str, int], inner: dict[str, int]) -> Array:
@@ -89,17 +99,15 @@ class SelectiveScan(Operation):
             return whole.flattened(outer, middle, inner)
 
         q, k, v, steps, rates = operands
-        mixed, states = site.devices.kernels.selective_scan(
-            arranged(q, tokens, heads, key),
-            arranged(k, tokens, heads, key),
-            arranged(v, tokens, heads, value),
-            arranged(steps, tokens, heads, value),
-            arranged(rates, heads, key, value),
-            cache.pool[0],
-            cache.block_table[:, 0],
-            run.step.batch,
-        )
-        run.pools = ((states,),)
+        inputs = [arranged(k, tokens, heads, key), *(arranged(x, tokens, heads, value) for x in (v, steps))]
+        flat_rates = arranged(rates, heads, key, value)
+
+        def advance(rows: Rows, pool: Pool, pages: Array, batch: Batch) -> tuple[Rows, Pool]:
+            q, k, v, steps = rows
+            mixed, states = site.devices.kernels.selective_scan(q, k, v, steps, flat_rates, pool[0], pages, batch)
+            return [mixed], (states,)
+
+        (mixed,) = run_recurrence(run, advance, inputs, [arranged(q, tokens, heads, key)])
         return NamedArray.of(mixed, tokens | heads | value, site.cut)
 
 
