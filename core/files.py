@@ -12,6 +12,8 @@ from tomlm.core.errors import TomlmError
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_CONFIG_BYTES = 2**24
+LOCAL_SPEC = "tomlm.toml"
+"""The name of a spec that lies beside its weights."""
 LFS_POINTER = b"version https://git-lfs"
 FOREIGN_TOKENIZERS = ("tekken.json", "tokenizer.model", "spiece.model", "tiktoken.model", "*.tiktoken")
 """The tokenizer files of other libraries, in order of preference."""

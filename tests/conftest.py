@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import tempfile
@@ -10,11 +11,13 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # The older emitters take a third of the time.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(tempfile.gettempdir(), "tomlm-test-programs"))  # noqa: PTH118
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ["TOMLM_WARM_START"] = "0"  # Tests patch the code, and leave nothing in the user's cache.
 os.environ["USE_HUB_KERNELS"] = "0"
 
 import jax
 from jaxtyping import install_import_hook
 
+gc.set_threshold(100_000)  # With Python's 700, tracing spends a seventh of its time in the collector.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -10,11 +10,10 @@ from typing import Any
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.reader import SHIPPED, read_spec, shipped_parts, shipped_specs, with_part
 from tomlm.core.errors import TomlmError, did_you_mean
-from tomlm.core.files import member
+from tomlm.core.files import LOCAL_SPEC, member
 
 logger = logging.getLogger(__name__)
 
-LOCAL_SPEC = "tomlm.toml"
 OTHER_TYPES = SHIPPED / "published" / "model_types.toml"
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.formats.selection import WHOLE, Selection
+from tomlm.core.warm import WarmCache
 
 Weights = dict[str, Any]
 """An array or a tiled `Matrix` on the device for each of `Manifest.weights`."""
@@ -44,3 +45,5 @@ class CompiledSpec:
     """Some exported functions serve only a cache with exactly these pages in each group."""
     open_tower: "Callable[[], CompiledSpec] | None" = None
     """Gives the model's image tower, which is a compiled result of its own. Until this is called, it costs nothing."""
+    warm: WarmCache | None = None
+    """Where the runtime may keep this model's placed weights for its next start. It is on one CPU."""

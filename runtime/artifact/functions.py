@@ -14,6 +14,7 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.tower import IMAGE_PREFILL, TOWER
 from tomlm.core.errors import TomlmError
+from tomlm.core.kernels.choice import KernelChoice
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
 from tomlm.runtime.execute.placement import Placement
@@ -36,7 +37,6 @@ def write_functions(
     any_size: Any = export.symbolic_shape(",".join(f"pages{group}" for group in range(len(manifest.cache_groups))))
     weights = placement.abstract_weights()
     state = placement.abstract_adapters(), placement.abstract_cache(any_size if pages is None else pages)
-    allowed = [export.DisabledSafetyCheck.custom_call(name) for name in placement.kernels.custom_calls]
     files = _function_files(manifest)
 
     (artifact / FUNCTIONS).mkdir()
@@ -44,13 +44,35 @@ def write_functions(
         for done, (file, (name, counts)) in enumerate(files.items()):
             advance(done, len(files))
             program = manifest.programs[name]
-            inputs = [placement.abstract(port.shape, port.dtype) for port in program.abstract_inputs(counts).values()]
+            inputs = {
+                port: placement.abstract(each.shape, each.dtype)
+                for port, each in program.abstract_inputs(counts).items()
+            }
             adapters, cache = state if program.stateful else ({}, ())
-            leaves, tree = jax.tree.flatten((weights, adapters, cache, inputs))
-            flat = jax.jit(functools.partial(_call_with_leaves, compiled.functions[name], program, tree))
-            exported = export.export(flat, platforms=[manifest.kernels.platform], disabled_checks=allowed)(*leaves)
+            function = compiled.functions[name]
+            exported = export_function(function, program, manifest.kernels, weights, adapters, cache, inputs)
             (artifact / file).write_bytes(exported.serialize())
     advance(len(files), len(files))
+
+
+def export_function(
+    function: Function, program: Program, choice: KernelChoice, weights: Any, adapters: Any, cache: Any, inputs: Any
+) -> export.Exported:
+    """Export a program's function for arguments of these shapes."""
+    kernels = choice.restore()
+    assert kernels is not None
+    allowed = [export.DisabledSafetyCheck.custom_call(name) for name in kernels.custom_calls]
+    leaves, tree = jax.tree.flatten((weights, adapters, cache, [inputs[port] for port in program.inputs]))
+    flat = jax.jit(functools.partial(_call_with_leaves, function, program, tree))
+    return export.export(flat, platforms=[choice.platform], disabled_checks=allowed)(*leaves)
+
+
+def call_exported(
+    exported: export.Exported, program: Program, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays
+) -> tuple[Arrays, Cache]:
+    results = exported.call(*jax.tree.leaves((weights, adapters, cache, [inputs[port] for port in program.inputs])))
+    outputs = dict(zip(program.outputs, results, strict=False))
+    return outputs, jax.tree.unflatten(jax.tree.structure(cache), results[len(outputs) :])
 
 
 class StoredFunctions:
@@ -89,13 +111,10 @@ class StoredFunctions:
             for file, (owner, counts) in self._files.items()
             if owner == name and shapes == {port: each.shape for port, each in program.abstract_inputs(counts).items()}
         )
-        leaves = jax.tree.leaves((weights, adapters, cache, [inputs[port] for port in program.inputs]))
         try:
-            results = self._read(file).call(*leaves)
+            return call_exported(self._read(file), program, weights, adapters, cache, inputs)
         except ValueError:
             raise TomlmError(f"{self._artifact / file} does not fit the manifest. {_REPAIR}") from None
-        outputs = dict(zip(program.outputs, results, strict=False))
-        return outputs, jax.tree.unflatten(jax.tree.structure(cache), results[len(outputs) :])
 
     def _read(self, file: str) -> export.Exported:
         try:

@@ -25,6 +25,7 @@ from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.results import Reading, Sampled, unpack_tokens, unpack_top
 from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
 from tomlm.runtime.execute.tower import TowerRunner
+from tomlm.runtime.execute.warm_weights import load_weights
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.cache.moves import Fill, PageCopy, PageMove, Spill
 from tomlm.runtime.schedule.step import CountUpdates, ScheduledStep
@@ -60,7 +61,7 @@ class ModelRunner:
         self.tower: TowerRunner | None = None
         self._is_cache_empty = True
         self._retired_programs = 0
-        self.weights = Placement(compiled.manifest).weights(compiled.read_weight, progress)
+        self.weights = load_weights(compiled, progress)
         self._use_functions(compiled)
         self._transfers = PageTransfers(self._placement, pages)
         self._allocate()

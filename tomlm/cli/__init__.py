@@ -1,5 +1,6 @@
 """The `tomlm` and `compile-and-run` commands. Each command imports JAX only once it runs."""
 
+import atexit
 import contextlib
 import gc
 import importlib.metadata
@@ -85,7 +86,8 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     # Imports and tracing make many objects that last; Python's 700 would keep rescanning them.
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # The last collection would free, one by one, what the system takes back at once.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     logging.getLogger("tomlm").propagate = False  # Libraries add root handlers, which would repeat each notice.

@@ -14,7 +14,8 @@ from tomlm.core.kernels.cuda import driver, targets
 from tomlm.core.options import CompileOptions
 from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
-from tomlm.loading.sources import OpenedModel, locate_tokenizer, open_model
+from tomlm.loading.sources import OpenedModel, locate, locate_tokenizer, open_model
+from tomlm.loading.warm_start import open_warm
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Build, write_artifact
 from tomlm.runtime.engine import Engine
@@ -51,7 +52,7 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
         options = options.replace(target=None)
     kv_offload = _kv_offload(options)
     keep_compiled_programs()
-    opened, text = _open_with_text(model, options)
+    opened, text = _open_with_text(model, options, may_be_warm=options.draft in (None, "ngram"))
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
     if opened.compiled.manifest.pooler is not None:
         _refuse_generation_options(name, options)
@@ -97,14 +98,19 @@ def save_artifact(model: Any, destination: Path, options: LoadOptions, progress:
     logger.info("Wrote %s, with %s MB of weights", destination, f"{manifest.weight_bytes / 1e6:,.1f}")
 
 
-def _open_with_text(model: Any, options: LoadOptions) -> tuple[OpenedModel, TextAssets]:
+def _open_with_text(model: Any, options: LoadOptions, may_be_warm: bool = False) -> tuple[OpenedModel, TextAssets]:
     template = options.chat_template
     if template and not os.path.isfile(template):  # noqa: PTH113 - Path.is_file raises for an overlong name.
         raise TomlmError(
             f"There is no file {str(template)!r:.200}. chat_template names a file that holds a Jinja template."
         )
     tokenizer = None if options.tokenizer is None else locate_tokenizer(options.tokenizer)
-    opened = open_model(model, options.for_compiler(), options.config, tokenizer, options.relower)
+    for_compiler = options.for_compiler()
+    if may_be_warm and isinstance(model, str | os.PathLike) and options.config is None:
+        path = locate(model, not options.random_weights, for_compiler)
+        opened = open_warm(path, for_compiler, tokenizer, options.relower)
+    else:
+        opened = open_model(model, for_compiler, options.config, tokenizer, options.relower)
     folder = tokenizer or opened.folder
     text = TextAssets.read(folder, opened.folder, template) if folder else TextAssets()
     if tokenizer and text.tokenizer is None:

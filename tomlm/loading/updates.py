@@ -7,6 +7,7 @@ from typing import Any
 
 from tomlm.core.contract.weight_update import WeightUpdate
 from tomlm.core.errors import TomlmError
+from tomlm.core.files import LOCAL_SPEC
 from tomlm.loading.sources import OpenedModel, locate, need_compiler
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,6 @@ def read_updates(opened: OpenedModel, weights: Any) -> dict[str, WeightUpdate]:
     """`weights` is a tree of arrays or a folder. Nothing is read yet, but every name and shape is checked."""
     need_compiler("Updating weights needs the model's plan")
     from tomlm.compiler.source import Source
-    from tomlm.compiler.spec.lookup import LOCAL_SPEC
     from tomlm.compiler.updating import match_updates
 
     if isinstance(weights, str | os.PathLike):
