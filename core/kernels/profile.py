@@ -16,6 +16,8 @@ class DeviceProfile:
     """The numbers of sequences that decode is compiled for."""
     bytes_per_multiply: float
     """How many bytes the device reads in the time that it multiplies one weight by one more row."""
+    wait_bytes: int
+    """How many bytes it could read while it stands idle, because the host needs one step's results to plan the next."""
     narrow_activations: bool
     """Whether layers pass bfloat16 to each other when the weights are bfloat16."""
     is_host: bool
@@ -48,6 +50,7 @@ CPU = DeviceProfile(
     prefill_buckets=(8, 32, 128, 512),
     decode_buckets=(1, 4, 16, 32),
     bytes_per_multiply=0.5,  # Measured on two AVX2 cores. A lower figure gave no clear gain on wider ones.
+    wait_bytes=2**23,
     narrow_activations=False,
     is_host=True,
     offloads_to="disk",
@@ -60,6 +63,7 @@ GPU = DeviceProfile(
     prefill_buckets=(32, 64, 128, 256, 512, 1024, 2048, 4096, 8192),
     decode_buckets=(8, 16, 32, 64, 128, 256),
     bytes_per_multiply=0.012,  # From an H100's data sheet.
+    wait_bytes=2**30,  # An H100 reads this in a third of a millisecond.
     narrow_activations=True,
     is_host=False,
     offloads_to="host",

@@ -32,6 +32,8 @@ from tomlm.runtime.execute.weight_updates import place_updates
 from tomlm.runtime.request import Listener, Probe, ProbeResult, Request
 from tomlm.runtime.schedule.cache import sizing
 from tomlm.runtime.speculation.drafters import Drafter, ModelDrafter, NgramDrafter, check_drafting
+from tomlm.runtime.speculation.host_speculator import HostSpeculator
+from tomlm.runtime.speculation.round_speculator import RoundSpeculator
 from tomlm.runtime.speculation.speculator import Speculator
 
 logger = logging.getLogger(__name__)
@@ -72,7 +74,8 @@ class Engine:
     """Runs requests and probes on one compiled model.
 
     `pools` is what `size_pools` gave for the model and its draft model. Without it they are sized here, within
-    `kv_memory` bytes on each device. Only the first `sampled_vocab` tokens can be generated.
+    `kv_memory` bytes on each device. Only the first `sampled_vocab` tokens can be generated. With no `drafter`, a
+    model drafts with the one that was compiled into it, if any.
     """
 
     def __init__(
@@ -112,7 +115,12 @@ class Engine:
         elif isinstance(drafter, str):
             drafter = NgramDrafter()
         store = None if kv_offload is None else kv_offload.open(runner)
-        self._loop = Loop(runner, None if drafter is None else Speculator(drafter, manifest), store)
+        speculator: Speculator | None = None
+        if drafter is not None:
+            speculator = HostSpeculator(drafter, manifest)
+        elif manifest.drafter is not None:
+            speculator = RoundSpeculator(manifest)
+        self._loop = Loop(runner, speculator, store)
 
         if has_other_hosts := Placement(manifest).lockstep:
             hosts.check_hosts_agree(compiled, self._pool.pages, vocab)
@@ -167,7 +175,7 @@ class Engine:
         def compile_all() -> None:
             self._loop.runner.warm_up()
             if self._loop.speculator is not None:
-                self._loop.speculator.drafter.warm_up()
+                self._loop.speculator.warm_up()
 
         self._call(compile_all)
 

@@ -13,7 +13,7 @@ from tomlm.runtime.execute.runner import ModelRunner, PendingStep
 from tomlm.runtime.schedule.cache.offload import PageStore
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.scheduler import Scheduler
-from tomlm.runtime.schedule.step import ScheduledStep
+from tomlm.runtime.schedule.step import PLAIN, ScheduledStep, Speculation
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.speculator import Speculator
 
@@ -87,7 +87,7 @@ class Loop:
         if self.store is not None:
             self.store.invalidate()
         if self.speculator is not None:
-            self.speculator.drafter.reset(recompile=False)
+            self.speculator.reset(recompile=False)
 
     def finish_offload(self) -> None:
         """Once there is no step to come, make the spills that would have gone with it."""
@@ -97,11 +97,7 @@ class Loop:
     def turn(self) -> None:
         """Launch the next step, and collect the one before it. An awaited step is collected too."""
         start = time.thread_time()
-        scheduler, speculator, drafts = self.scheduler, self.speculator, None
-        if speculator is not None and speculator.is_worthwhile(scheduler.decoding(), scheduler.running):
-            self._collect()
-            drafts = speculator.propose(scheduler.decoding(), scheduler.running)
-        step = scheduler.plan(drafts, may_burst=speculator is None)
+        step = self.scheduler.plan(PLAIN if self.speculator is None else self._speculate(self.speculator))
         launched = None
         if step is not None:
             masks = self._grammar_masks(step)
@@ -132,7 +128,7 @@ class Loop:
         can_retry = self.runner.can_retry(error) and self._unrecovered is None
         self.runner.reset(recompile=can_retry)
         if self.speculator is not None:
-            self.speculator.drafter.reset(recompile=can_retry)
+            self.speculator.reset(recompile=can_retry)
         if can_retry:
             self.scheduler.restart()
         else:
@@ -140,7 +136,7 @@ class Loop:
             # The fault may be the scheduler's own, so it is replaced before anything more is asked of it.
             failed = self.scheduler
             self.scheduler = Scheduler(self.runner.compiled.manifest, self.runner.pages, self.store)
-            self.scheduler.preemptions, self.scheduler.prefix_hit_tokens = failed.preemptions, failed.prefix_hit_tokens
+            self.scheduler.count_on_from(failed)
             self.abort_all(error)
 
     def _abandon_all(self, error: Exception) -> None:
@@ -151,6 +147,13 @@ class Loop:
             task.live.clear()
             for update in updates:
                 task.deliver(update)
+
+    def _speculate(self, speculator: Speculator) -> Speculation:
+        scheduler = self.scheduler
+        if not speculator.is_worthwhile(scheduler.decoding(), scheduler.running):
+            return speculator.idle
+        self._collect()
+        return speculator.propose(scheduler.decoding(), scheduler.running)
 
     def _grammar_masks(self, step: ScheduledStep) -> GrammarMasks:
         if not step.is_masked:
@@ -183,6 +186,10 @@ class Loop:
                 task.deliver(update)
             elif not task.deliver(update):
                 self._end(task, item)
+        if speculator is not None and pending.step.draft_depth:  # The drafter ran while the tokens were delivered.
+            speculator.receive(
+                {item: each for item, each in self.runner.collect_drafts(pending).items() if item in tasks}
+            )
 
     def _readings(self, pending: PendingStep) -> dict[WorkItem, list[Reading]]:
         """Answer the step's reads, and abort each task that gets a NaN."""

@@ -9,7 +9,7 @@ import jax
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.tower import IMAGE_PREFILL
-from tomlm.runtime.execute import count_table, in_place, page_transfers, step
+from tomlm.runtime.execute import count_table, drafting, in_place, page_transfers, step
 from tomlm.runtime.execute.cache_misses import calling_on_miss
 from tomlm.runtime.execute.placement import Placement, Progress
 
@@ -27,6 +27,7 @@ class Executables:
     |----------------------|-----------------------------------------|
     | A `Bucket`           | A step                                  |
     | `("images", bucket)` | A prefill that holds placeholders       |
+    | `("draft", rows)`    | The drafting that follows a step        |
     | `"read"`             | Log-probs from hidden states            |
     | `("copy", group)`    | Copies a page of a cache group          |
     | `("spill", group)`   | Reads pages that are offloaded          |
@@ -75,6 +76,9 @@ class Executables:
                     placement,
                     vocab,
                 )
+            if bucket.phase == "decode" and manifest.drafter is not None:
+                key = "draft", bucket.sequences
+                add(key, "drafting", drafting.lower_draft, compiled, bucket, pages, placement, vocab)
             add(("count", bucket.sequences), "penalties", count_table.lower_update, placement, bucket.sequences, vocab)
         add("read", "log-probs", step.lower_read, compiled, placement, vocab)
         for group in range(len(manifest.cache_groups)):

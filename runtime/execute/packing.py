@@ -2,10 +2,10 @@
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int32
 
@@ -60,6 +60,8 @@ INPUT_SOURCES = {
     "offsets": InputSource(lambda chunks: [0, *itertools.accumulate([len(chunk.tokens) for chunk in chunks])], None),
     "lengths": InputSource(lambda chunks: [chunk.stop for chunk in chunks], counts_tokens=True),
     "total_lengths": InputSource(lambda chunks: [chunk.total_length for chunk in chunks], counts_tokens=True),
+    "settled_lengths": InputSource(lambda chunks: [chunk.settled for chunk in chunks], counts_tokens=True),
+    "next_tokens": InputSource(_for_each_token(lambda chunk: (*chunk.tokens[1:], chunk.next_token))),
     "positions": InputSource(_for_each_token(_positions), counts_tokens=True),
     "grid_positions": InputSource(_for_each_token(_grid_positions)),
     "last_visible": InputSource(_for_each_token(_last_visible), counts_tokens=True),
@@ -93,17 +95,20 @@ class BufferLayout:
                     "tomlm can't supply. Compile the model again with this version."
                 )
         rows = bucket.sequences
-        shapes = {name: array.shape for name, array in inputs.items()}
-        shapes |= {"live_rows": (1,), "row_tokens": (rows,), "settings": (rows, len(SETTINGS))}
-        bursts = longest_burst(manifest, bucket) > 1
-        if bursts:
+        shapes = {"live_rows": (1,), "row_tokens": (rows,), "settings": (rows, len(SETTINGS))}
+        if manifest.drafter is not None:
+            shapes["next_tokens"] = (bucket.tokens,)
+        if longest_burst(manifest, bucket) > 1:
             shapes |= {"burst": (1,), "stop_ids": (rows, MAX_BURST_STOPS)}
+        return cls.end_to_end(inputs | {name: jax.ShapeDtypeStruct(shape, np.int32) for name, shape in shapes.items()})
+
+    @classmethod
+    def end_to_end(cls, arrays: Mapping[str, jax.ShapeDtypeStruct]) -> "BufferLayout":
         fields, size = [], 0
-        for name, shape in shapes.items():
-            dtype = np.dtype(inputs[name].dtype if name in inputs else np.int32)
-            fields.append((name, slice(size, size + math.prod(shape)), shape, dtype))
-            size += math.prod(shape)
-        return cls(tuple(fields), size, bursts)
+        for name, array in arrays.items():
+            fields.append((name, slice(size, size + array.size), array.shape, np.dtype(array.dtype)))
+            size += array.size
+        return cls(tuple(fields), size, bursts="burst" in arrays)
 
     def views(self, buffer: Any) -> dict[str, Any]:
         """Cut a NumPy or JAX buffer into its fields."""

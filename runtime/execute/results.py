@@ -1,12 +1,15 @@
 """Turns the sampler's int32 results into tokens and log-probs."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int32
 
+from tomlm.core.kernels.sampling import FAILED
 from tomlm.runtime.request import MAX_TOP_LOGPROBS, Token
 from tomlm.runtime.schedule.step import Chunk, ScheduledStep
+from tomlm.runtime.schedule.work import WorkItem
 
 Sampled = list[tuple[Chunk, tuple[Token, ...]]]
 """Each chunk of a step, with the tokens that it gave. The chunk of a burst is listed once for each token."""
@@ -18,6 +21,26 @@ class Reading:
 
     logprobs: list[float]
     top: tuple[tuple[int, float], ...]
+
+
+class Draft(NamedTuple):
+    """What the model's own drafter guessed for one sequence."""
+
+    tokens: list[int]
+    confidences: list[float]
+    """For each token, the chance that it is accepted if all before it are."""
+
+
+def unpack_drafts(step: ScheduledStep, results: Int32[np.ndarray, "_rows 2 _longest"]) -> dict[WorkItem, Draft]:
+    """A draft ends where the drafter gave a NaN."""
+    items = [chunk.item for chunk in step.chunks if chunk.drafts_next]
+    results = results[: len(items), :, : step.draft_depth]
+    ids, confidences = results[:, 0].tolist(), np.nan_to_num(results.view(np.float32)[:, 1]).tolist()
+    drafts = {}
+    for item, tokens, chances in zip(items, ids, confidences, strict=True):
+        length = tokens.index(FAILED) if FAILED in tokens else len(tokens)
+        drafts[item] = Draft(tokens[:length], chances[:length])
+    return drafts
 
 
 def unpack_tokens(step: ScheduledStep, results: Int32[np.ndarray, "_burst _rows _results"]) -> Sampled:

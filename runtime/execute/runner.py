@@ -17,12 +17,14 @@ from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.kernels import graphs
 from tomlm.core.kernels.sampling import LogitEdits
 from tomlm.runtime.execute import count_table
+from tomlm.runtime.execute.drafter_cache import FEATURES
+from tomlm.runtime.execute.drafting import DraftBuffer
 from tomlm.runtime.execute.executables import Executables
 from tomlm.runtime.execute.logit_edits import GrammarMasks, abstract_edits, neutral_edits, with_host_edits
 from tomlm.runtime.execute.packing import StepBuffer
 from tomlm.runtime.execute.page_transfers import PageTransfers
 from tomlm.runtime.execute.placement import Placement, Progress
-from tomlm.runtime.execute.results import Reading, Sampled, unpack_tokens, unpack_top
+from tomlm.runtime.execute.results import Draft, Reading, Sampled, unpack_drafts, unpack_tokens, unpack_top
 from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
 from tomlm.runtime.execute.tower import TowerRunner
 from tomlm.runtime.execute.warm_weights import load_weights
@@ -42,6 +44,8 @@ class PendingStep:
     results: Any
     outputs: Arrays
     """The program's outputs, which stay on the device. A decode step leaves out the final hidden states."""
+    drafts: Any = None
+    """What the model's drafter guessed after the step, if it was asked to."""
 
 
 class ModelRunner:
@@ -57,6 +61,7 @@ class ModelRunner:
         self._edits: dict[int, LogitEdits] = {}
         """By number of rows: masks and biases that change nothing, and the array that takes each step's counts."""
         self._buffers: dict[Hashable, deque[StepBuffer]] = {}
+        self._draft_buffers: dict[int, DraftBuffer] = {}
         self.open_tower = functools.cache(compiled.open_tower) if compiled.open_tower else None
         self.tower: TowerRunner | None = None
         self._is_cache_empty = True
@@ -146,11 +151,15 @@ class ModelRunner:
         if counts is not None:
             self._edits[step.bucket.sequences] = self._edits[step.bucket.sequences]._replace(counts=counts)
         results.copy_to_host_async()
-        return PendingStep(step, results, outputs)
+        return PendingStep(step, results, outputs, self._draft(step, outputs[FEATURES]) if step.draft_depth else None)
 
     def collect(self, pending: PendingStep) -> Sampled:
         """Wait for a step, and return what it sampled."""
         return unpack_tokens(pending.step, np.asarray(pending.results))
+
+    def collect_drafts(self, pending: PendingStep) -> dict[WorkItem, Draft]:
+        """Wait for the drafting that followed a step."""
+        return unpack_drafts(pending.step, np.asarray(pending.drafts))
 
     def finish_moves(self, moves: list[PageMove]) -> None:
         """Make moves that have no step to go with, and wait until every spill has arrived."""
@@ -200,6 +209,20 @@ class ModelRunner:
             self._use_adapters(self._placement.adapters())
         self._last_tokens = self._zeros(abstract_last_tokens(self._placement))
         self._cache = self._placement.cache(self.pages)
+
+    def _draft(self, step: ScheduledStep, features: jax.Array) -> jax.Array:
+        """Queue the drafting behind the step that was just launched."""
+        manifest, count = self.compiled.manifest, sum(chunk.drafts_next for chunk in step.chunks)
+        rows = next(each.sequences for each in manifest.buckets if each.phase == "decode" and each.sequences >= count)
+        if rows not in self._draft_buffers:
+            self._draft_buffers[rows] = DraftBuffer(manifest, rows)
+        buffer = self._draft_buffers[rows].pack(step)
+        drafts: jax.Array
+        self._cache, drafts = self._programs["draft", rows](
+            self._leaves, self._cache, self._last_tokens, features, buffer, self._edits_for(rows)
+        )
+        drafts.copy_to_host_async()
+        return drafts
 
     def _move_pages(self, moves: list[PageMove]) -> None:
         for (kind, group), alike in itertools.groupby(moves, lambda move: (type(move), move.group)):

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt16, UInt32
 
-from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec, Weights
+from tomlm.core.contract.compiled import Arrays, Cache, CompiledSpec
+from tomlm.core.contract.drafter import TAPS
 from tomlm.core.contract.manifest import Bucket
 from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.kernels.sampling import SETTINGS, LogitEdits, Sampler
+from tomlm.runtime.execute import drafter_cache
 from tomlm.runtime.execute.logit_edits import abstract_edits
 from tomlm.runtime.execute.packing import IMAGE_ROWS, INPUT_SOURCES, BufferLayout
 from tomlm.runtime.execute.placement import Placement
@@ -26,15 +28,21 @@ MAX_COUNT = np.iinfo(np.uint16).max
 
 
 @dataclasses.dataclass(frozen=True)
-class _Closure:
+class Closure:
     """What a program closes over. It takes weights and adapters as a flat list, which is quickest to dispatch."""
 
     compiled: CompiledSpec
     tree: Any
     sampler: Sampler
 
-    def logits(self, weights: Weights, hidden: Array, live: Array) -> Array:
-        outputs, _ = self.compiled.functions["head"](weights, {}, (), {"hidden": hidden, "live": live})
+    def call(self, leaves: list[Array], name: str, cache: Cache, arrays: Arrays) -> tuple[Arrays, Cache]:
+        """Run one of the model's programs on those of the arrays that are its inputs."""
+        program, (weights, adapters) = self.compiled.manifest.programs[name], jax.tree.unflatten(self.tree, leaves)
+        inputs = {port: arrays[port] for port in program.inputs}
+        return self.compiled.functions[name](weights, adapters if program.stateful else {}, cache, inputs)
+
+    def logits(self, leaves: list[Array], hidden: Array, live: Array) -> Array:
+        outputs, _ = self.call(leaves, "head", (), {"hidden": hidden, "live": live})
         return outputs["logits"]
 
 
@@ -45,6 +53,8 @@ class _Burst(NamedTuple):
     results: Int[Array, "burst rows results"]
     cache: Cache
     counts: UInt16[Array, "rows vocab"]
+    for_drafter: Arrays
+    """What the model's drafter, if it has one, will cache of each step so far."""
 
 
 def abstract_last_tokens(placement: Placement) -> jax.ShapeDtypeStruct:
@@ -67,7 +77,7 @@ def lower_step(
 ) -> jax.stages.Lowered:
     """Lower the forward pass, the head and the sampler for one bucket. Compile the result with `placement.compile`."""
     vocab = vocab or compiled.manifest.vocab_size
-    closure, leaves = _close_over(compiled, placement, vocab)
+    closure, leaves = close_over(compiled, placement, vocab)
     program = IMAGE_PREFILL if with_images else bucket.phase
     layout = BufferLayout.of(compiled.manifest, bucket, program)
     cache, buffer = placement.abstract_cache(pages), placement.abstract((layout.size,), np.int32)
@@ -84,20 +94,20 @@ def lower_step(
 
 def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.stages.Lowered:
     """Lower the head and the log-probs for a block of hidden rows. A whole prompt's logits could take gigabytes."""
-    closure, leaves = _close_over(compiled, placement, vocab)
+    closure, leaves = close_over(compiled, placement, vocab)
     hidden = placement.abstract((READ_ROWS, compiled.manifest.hidden_size), np.float32)
     candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
     wants_top, live = placement.abstract((), np.bool_), placement.abstract((), np.int32)
     return placement.lower(jax.jit(functools.partial(_read, closure)), leaves, hidden, candidates, wants_top, live)
 
 
-def _close_over(compiled: CompiledSpec, placement: Placement, vocab: int) -> tuple[_Closure, list[Any]]:
+def close_over(compiled: CompiledSpec, placement: Placement, vocab: int) -> tuple[Closure, list[Any]]:
     leaves, tree = jax.tree.flatten((placement.abstract_weights(), placement.abstract_adapters()))
-    return _Closure(compiled, tree, placement.kernels.sampler(vocab, MAX_TOP_LOGPROBS)), leaves
+    return Closure(compiled, tree, placement.kernels.sampler(vocab, MAX_TOP_LOGPROBS)), leaves
 
 
 def _step(
-    closure: _Closure,
+    closure: Closure,
     program: str,
     layout: BufferLayout,
     leaves: list[Array],
@@ -110,8 +120,7 @@ def _step(
     image_rows: Float[Array, "tokens features hidden"] | None = None,
 ) -> tuple[Cache, Int[Array, " most"], UInt16[Array, "rows vocab"] | None, Int[Array, "burst rows results"], Arrays]:
     """Return the new cache and last tokens, the counts if a burst took them, the results, and the program's outputs."""
-    weights, adapters = jax.tree.unflatten(closure.tree, leaves)
-    fields = layout.views(buffer)
+    manifest, fields, call = closure.compiled.manifest, layout.views(buffer), functools.partial(closure.call, leaves)
     if image_rows is not None:
         fields[IMAGE_ROWS] = image_rows
     live = fields["live_rows"][0]
@@ -119,32 +128,49 @@ def _step(
 
     def run(tokens: Array, cache: Cache, counts: Array, ahead: Array | None = None) -> tuple[Array, Arrays, Cache]:
         """Run the step, or a decode step as it would be after `ahead` more tokens in each row."""
-        inputs = {name: fields[name] for name in closure.compiled.manifest.programs[program].inputs}
-        inputs["tokens"] = jnp.maximum(tokens, 0)  # A row that failed runs on until the host hears of it.
+        inputs = fields | {"tokens": jnp.maximum(tokens, 0)}  # A row that failed runs on until the host hears of it.
         settings = fields["settings"]
         if ahead is not None:
             inputs |= {name: fields[name] + ahead for name in counters}
             settings += ahead[:, None] * np.array([[name == "position" for name in SETTINGS]], np.int32)
-        outputs, cache = closure.compiled.functions[program](weights, adapters, cache, inputs)
-        logits = closure.logits(weights, outputs["hidden"][fields["row_tokens"]], live)
+        outputs, cache = call(program, cache, inputs)
+        logits = closure.logits(leaves, outputs["hidden"][fields["row_tokens"]], live)
         return closure.sampler.sample(logits, settings, LogitEdits(allowed, counts, biases), live), outputs, cache
 
     tokens = resolve_in_flight(fields["tokens"], last_tokens)
     outputs: Arrays = {}
     if layout.bursts:
-        results, sampled, cache, new_counts = _burst(run, tokens, cache, counts, fields)
+        end = _burst(run, tokens, cache, counts, fields, drafter_cache.empty_burst(manifest, len(tokens)))
+        results, sampled, cache, new_counts = end.results, end.tokens, end.cache, end.counts
     else:
         result, outputs, cache = run(tokens, cache, counts)
         results, sampled, new_counts = result[None], result[:, 0], None
-    if program == "decode":  # Only reads need the final hidden states, and a step with reads is a prefill.
-        outputs = {name: array for name, array in outputs.items() if name != "hidden"}
-    return cache, jnp.pad(sampled, (0, len(last_tokens) - len(sampled))), new_counts, results, outputs
+
+    padding = (0, len(last_tokens) - len(sampled))
+    if manifest.drafter is not None:
+        if layout.bursts:
+            features, cache = drafter_cache.extend_after_burst(
+                call, manifest, cache, fields, end.for_drafter, end.steps
+            )
+        else:
+            inputs = drafter_cache.drafter_inputs(fields, outputs, sampled)
+            features, cache = drafter_cache.extend(call, cache, fields, inputs)
+        outputs = outputs | {drafter_cache.FEATURES: jnp.pad(features, (padding, (0, 0)))}
+    # Only reads need the final hidden states, and a step with reads is a prefill.
+    left_out = (TAPS, "hidden") if program == "decode" else (TAPS,)
+    outputs = {name: array for name, array in outputs.items() if name not in left_out}
+    return cache, jnp.pad(sampled, padding), new_counts, results, outputs
 
 
 def _burst(
-    run: Any, tokens: Int[Array, " rows"], cache: Cache, counts: UInt16[Array, "rows vocab"], fields: Arrays
-) -> tuple[Int[Array, "burst rows results"], Int[Array, " rows"], Cache, UInt16[Array, "rows vocab"]]:
-    """Decode until the burst is over, or every row is done. Return the results, last tokens, cache and counts.
+    run: Any,
+    tokens: Int[Array, " rows"],
+    cache: Cache,
+    counts: UInt16[Array, "rows vocab"],
+    fields: Arrays,
+    for_drafter: Arrays,
+) -> _Burst:
+    """Decode until the burst is over, or every row is done.
 
     A row is done once it has sampled a stop id. It keeps that token and runs on, in its own pages, to no effect.
     """
@@ -158,27 +184,28 @@ def _burst(
         return (state.steps < fields["burst"][0]) & ~state.is_done.all()
 
     def decode(state: _Burst) -> _Burst:
-        result, _, cache = run(state.tokens, state.cache, state.counts, jnp.where(is_padding, 0, state.steps))
+        result, outputs, cache = run(state.tokens, state.cache, state.counts, jnp.where(is_padding, 0, state.steps))
         tokens = jnp.where(state.is_done, state.tokens, result[:, 0])
         places = rows, jnp.maximum(tokens, 0)
         counts = state.counts.at[places].set(jnp.clip(state.counts[places], 1, MAX_COUNT - 1) + 1)
         results = state.results.at[state.steps].set(result)
-        return _Burst(state.steps + 1, state.is_done | is_stop(tokens), tokens, results, cache, counts)
+        latest = drafter_cache.drafter_inputs(fields, outputs, tokens) if for_drafter else {}
+        kept = {name: state.for_drafter[name].at[state.steps].set(array) for name, array in latest.items()}
+        return _Burst(state.steps + 1, state.is_done | is_stop(tokens), tokens, results, cache, counts, kept)
 
     is_done = is_padding | ((fields["tokens"] < 0) & is_stop(tokens))  # A stop id in the prompt stops nothing.
     results = jnp.zeros((MAX_BURST, len(tokens), 2 + 2 * MAX_TOP_LOGPROBS), jnp.int32)
-    end = jax.lax.while_loop(goes_on, decode, _Burst(jnp.int32(0), is_done, tokens, results, cache, counts))
-    return end.results, end.tokens, end.cache, end.counts
+    start = _Burst(jnp.int32(0), is_done, tokens, results, cache, counts, for_drafter)
+    return jax.lax.while_loop(goes_on, decode, start)
 
 
 def _read(
-    closure: _Closure,
+    closure: Closure,
     leaves: list[Array],
     hidden: Float[Array, "rows hidden"],
     candidates: Int[Array, "rows candidates"],
     wants_top: Bool[Array, ""],
     live: Int[Array, ""],
 ) -> Int[Array, "rows results"]:
-    weights, _ = jax.tree.unflatten(closure.tree, leaves)
     dtype = closure.compiled.manifest.programs["head"].inputs["hidden"].dtype
-    return closure.sampler.score(closure.logits(weights, hidden.astype(dtype), live), candidates, wants_top, live)
+    return closure.sampler.score(closure.logits(leaves, hidden.astype(dtype), live), candidates, wants_top, live)

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Container
 
+from tomlm.core.contract.drafter import TAPS
 from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.runtime.schedule.lineup import Lineup
 from tomlm.runtime.schedule.sequence import Sequence, Ticket
@@ -34,13 +35,15 @@ def longest_burst(manifest: Manifest, bucket: Bucket) -> int:
     can_burst = (
         manifest.profile.is_host
         and bucket.phase == "decode"
-        and manifest.programs["decode"].outputs.keys() == {"hidden"}  # A burst keeps nothing but its tokens.
+        and manifest.programs["decode"].outputs.keys() <= {"hidden", TAPS}  # A burst returns only its tokens.
     )
     if not can_burst:
         return 1
-    # A ring has room for one step's tokens, and two bursts may be under way.
-    in_ring = max(each.tokens for each in manifest.buckets if each.phase == "prefill") // 2
-    return max(min(BURST_BYTES // manifest.weight_bytes, LONG_STEP_TOKENS // bucket.sequences, in_ring, MAX_BURST), 1)
+    step_tokens = max(each.tokens for each in manifest.buckets if each.phase == "prefill")
+    in_ring = step_tokens // 2  # A ring has room for one step's tokens, and two bursts may be under way.
+    # A drafter caches all of a burst's tokens in one prefill.
+    in_all = LONG_STEP_TOKENS if manifest.drafter is None else min(LONG_STEP_TOKENS, step_tokens)
+    return max(min(BURST_BYTES // manifest.weight_bytes, in_all // bucket.sequences, in_ring, MAX_BURST), 1)
 
 
 class Policy:
@@ -55,6 +58,9 @@ class Policy:
         self._attention_cost = _attention_cost(manifest) if self._is_host else 0  # A GPU pays for the whole bucket.
         self.max_tokens = self._prefill_buckets[-1].tokens
         self.max_rows = self._prefill_buckets[-1].sequences
+        self._drafter, self._prefill_again_past = manifest.drafter, manifest.prefill_again_past
+        self.hashes_next_token = manifest.drafter is not None and manifest.drafter.reads_next_token
+        """Whether a block's pages depend on the token after the block too, so that its hash must cover that."""
 
     def divide_rows(
         self, decoding: list[Sequence], prompts: list[Sequence], next_to_start: Sequence | None
@@ -118,6 +124,18 @@ class Policy:
             if sequence.length < sampler.min_length:
                 burst = min(burst, sampler.min_length - sequence.length)
         return max(burst, 1)
+
+    def room(self, sequence: Sequence) -> int:
+        """How many tokens after its present ones a sequence may run in the same step."""
+        room, threshold = sequence.item.max_length - sequence.length - 1, self._prefill_again_past
+        if threshold is not None and sequence.length <= threshold:
+            return min(room, threshold - sequence.length)  # Past it, the cached tokens mean something else.
+        return room
+
+    def lookahead(self, depth: int) -> int:
+        """How many slots past a chunk's end the model's drafter writes, to guess this many tokens."""
+        assert self._drafter is not None
+        return self._drafter.slots_ahead(depth)
 
     def is_long(self, tokens: int) -> bool:
         """Whether a step of this many tokens should end before the next is planned, so that new requests join that."""

@@ -38,6 +38,8 @@ class Sequence:
     """Where the last token in flight is in its step's results."""
     tentative: int = 0
     """How many of the last tokens may yet be taken back."""
+    rewritten_from: int | None = None
+    """If its tokens may be rewritten, the first position that a later step could run again."""
     adapter_slot: int = NO_SLOT
     reads_planned: int = 0
     reads_answered: int = 0
@@ -61,6 +63,19 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether its next step samples from one new token."""
         return self.cached + 1 == self.length < self.item.max_length and not self.forks
+
+    @property
+    def settled(self) -> int:
+        """Once a step has sampled from it, no later step starts before this position."""
+        return self.length if self.rewritten_from is None else self.rewritten_from
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many of its first tokens may come from the prefix cache."""
+        # A ring adopts only what it needs to go on, so it could not go back over adopted tokens to take them back.
+        most = self.fork_at if self.forks else self.length - self.tentative - 1
+        unread = self.item.reads[self.reads_planned :]
+        return min(most, unread[0].position) if unread else most
 
     @property
     def least_chunk(self) -> int:

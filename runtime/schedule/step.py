@@ -1,6 +1,8 @@
 """What the scheduler decides for one step. A step holds copies of all it needs, so the scheduler may move on."""
 
 import dataclasses
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 from tomlm.core.contract.manifest import Bucket
 from tomlm.runtime.request import Adapter
@@ -10,6 +12,23 @@ from tomlm.runtime.schedule.work import Read, WorkItem
 
 NO_TOKEN = 2**31 - 1
 """This id is past any vocabulary."""
+MAX_DRAFT = 15
+"""A ring has one spare page, of at least 16 tokens, for what may be taken back."""
+
+
+class Speculation(NamedTuple):
+    """What a step is asked to do beyond one token for each sequence. It leaves out what it has no room for."""
+
+    drafts: Mapping[WorkItem, Sequence[int]]
+    """Guesses at some sequences' next tokens, to verify."""
+    drafting: Container[WorkItem] = ()
+    """The sequences for which the model's own drafter should then make the next guesses."""
+    depth: int = 0
+    """How many tokens it should guess for each."""
+    may_burst: bool = False
+
+
+PLAIN, ONE_TOKEN = Speculation({}, may_burst=True), Speculation({})
 
 
 @dataclasses.dataclass(slots=True)  # It is never changed, but a frozen class is slower to make.
@@ -23,6 +42,8 @@ class Chunk:
     """A negative token, `~row`, is in flight: it stands for what that row of the step before samples."""
     total_length: int
     """How many tokens the sequence has so far, cached or not. A draft does not count."""
+    settled: int
+    """No later step will start before this position, which may lie past `stop`."""
     rows: int
     """A token is sampled after each of the last `rows` tokens. There is more than one only with a draft."""
     block_rows: BlockRows
@@ -32,6 +53,10 @@ class Chunk:
     reads: tuple[Read, ...] = ()
     history: tuple[int, ...] = ()
     """All the tokens before the draft, if the sampler bans repeated n-grams."""
+    next_token: int = 0
+    """The token at `stop`, if the chunk ends inside a prompt. A drafter may cache it with the chunk's last token."""
+    drafts_next: bool = False
+    """Whether the model's own drafter goes on from what this chunk samples."""
 
     @property
     def draft(self) -> tuple[int, ...]:
@@ -86,5 +111,7 @@ class ScheduledStep:
     has_drafts: bool
     burst: int = 1
     """Above 1, the device goes on decoding until each chunk has this many tokens, or all have had a stop id."""
+    draft_depth: int = 0
+    """How many tokens are drafted after the step, for each chunk that `drafts_next`."""
     is_awaited: bool = False
     """Whether the next step is planned only once this one's tokens are on the host."""

@@ -16,9 +16,6 @@ from tomlm.runtime.schedule.scheduler import Scheduler
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.costs import StepCost
 
-MAX_DRAFT = 15
-"""A ring has one spare page, of at least 16 tokens, for what may be taken back."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Guess:

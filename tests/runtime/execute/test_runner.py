@@ -15,6 +15,7 @@ from tomlm.runtime.execute import packing
 from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.schedule.sampler_state import SamplerState
 from tomlm.runtime.schedule.scheduler import Scheduler
+from tomlm.runtime.schedule.step import PLAIN
 from tomlm.runtime.schedule.work import WorkItem
 
 PAGES = (16,)
@@ -26,7 +27,7 @@ def steps_of(compiled, *requests):
     for request in requests:
         length = len(request.prompt_ids) + request.max_new_tokens
         scheduler.add([WorkItem(request.prompt_ids, length, SamplerState.of(request, seed=0, sample=0))])
-    while step := scheduler.plan(may_burst=True):
+    while step := scheduler.plan(PLAIN):
         pending = runner.launch(step, {})
         for chunk, tokens in runner.collect(pending):
             scheduler.accept(chunk, tokens)

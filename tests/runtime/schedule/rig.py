@@ -6,7 +6,7 @@ from tests.runtime.schedule.fake_runner import FakeRunner, RetryableError, next_
 from tests.runtime.toy import CONTEXT, Sample, toy_manifest
 from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask
-from tomlm.runtime.speculation.speculator import Speculator
+from tomlm.runtime.speculation.host_speculator import HostSpeculator
 
 LAYOUTS = [("paged",), ("contiguous",), ("ring",), ("state",), ("paged", "ring"), ("contiguous", "ring", "state")]
 
@@ -17,7 +17,7 @@ class Rig:
         if buckets:
             manifest = manifest.model_copy(update={"buckets": buckets})
         self.runner = FakeRunner(manifest, pages)
-        self.loop = Loop(self.runner, drafter and Speculator(drafter, manifest), store)
+        self.loop = Loop(self.runner, drafter and HostSpeculator(drafter, manifest), store)
         self.tasks, self.samples, self.probes = [], [], []
 
     def request(self, request):

@@ -1,0 +1,61 @@
+"""The part of a step that fills a hidden-state drafter's cache. The taps never leave the step's program."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from tomlm.core.contract.compiled import Arrays, Cache
+from tomlm.core.contract.drafter import DRAFT_EXTEND, TAPS
+from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.programs import block_table
+from tomlm.runtime.schedule.policy import longest_burst
+
+Call = Callable[[str, Cache, Arrays], tuple[Arrays, Cache]]
+"""Runs the model's program of this name, with its weights."""
+FEATURES = "features"
+
+
+def drafter_inputs(fields: Arrays, outputs: Arrays, sampled: Int[Array, " rows"]) -> Arrays:
+    """Each token's taps and the token after it. The host gave those of prompts, and the others were just sampled."""
+    following = fields["next_tokens"]
+    is_live = jnp.arange(len(sampled)) < fields["live_rows"][0]
+    places = jnp.where(is_live, fields["row_tokens"], len(following))
+    return {TAPS: outputs[TAPS], "next_tokens": following.at[places].set(jnp.maximum(sampled, 0), mode="drop")}
+
+
+def empty_burst(manifest: Manifest, rows: int) -> Arrays:
+    """Room for the `drafter_inputs` of each step of a burst. A model with no drafter needs none."""
+    if manifest.drafter is None:
+        return {}
+    bucket = next(each for each in manifest.buckets if each.phase == "decode" and each.sequences == rows)
+    steps, ports = longest_burst(manifest, bucket), manifest.programs[DRAFT_EXTEND].inputs
+    return {name: jnp.zeros((steps, rows, *ports[name].shape), ports[name].dtype) for name in (TAPS, "next_tokens")}
+
+
+def extend(call: Call, cache: Cache, fields: Arrays, inputs: Arrays) -> tuple[Float[Array, "rows features"], Cache]:
+    """Cache a step's tokens. Return the features of each row that sampled, from which a draft can start."""
+    outputs, cache = call(DRAFT_EXTEND, cache, fields | inputs)
+    return outputs[FEATURES][fields["row_tokens"]], cache
+
+
+def extend_after_burst(
+    call: Call, manifest: Manifest, cache: Cache, fields: Arrays, by_step: Arrays, steps: Int[Array, ""]
+) -> tuple[Float[Array, "rows features"], Cache]:
+    """Cache all of a burst's tokens as one prefill, which reads the drafter's weights once and not for each token."""
+    longest, rows = by_step["next_tokens"].shape
+    bucket = next(each for each in manifest.buckets if each.phase == "prefill" and each.tokens >= longest * rows)
+    live = jnp.where(steps > 0, fields["offsets"][-1], 0)
+    is_live, steps = jnp.arange(rows) < live, jnp.maximum(steps, 1)
+
+    def padded(array: Array) -> Array:
+        return jnp.pad(array, [(0, bucket.sequences - rows), *[(0, 0)] * (array.ndim - 1)])
+
+    row, step = jnp.divmod(jnp.arange(bucket.tokens), steps)
+    packed = {
+        "offsets": jnp.minimum(jnp.arange(bucket.sequences + 1), live) * steps,
+        "row_tokens": (fields["row_tokens"] + 1) * steps - 1,
+        **{name: padded(jnp.where(is_live, fields[name] + steps - 1, 0)) for name in ("lengths", "total_lengths")},
+        **{name: padded(fields[name]) for name in map(block_table, range(len(manifest.cache_groups)))},
+    }
+    return extend(call, cache, packed, {name: each[step, jnp.minimum(row, rows - 1)] for name, each in by_step.items()})
