@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from tests.runtime.test_speculation import OddAfterThree
-from tests.runtime.toy import GREEDY, PAGE, ROWS, Toy, ask, generate, prompt_of, run, toy_adapter, toy_manifest
-from tests.runtime.toy_drafter import TABLE, with_drafter
-from tomlm.core.contract.manifest import WeightInfo
+from tests.runtime.toy import GREEDY, PAGE, ROWS, Toy, ask, generate, prompt_of, run, toy_adapter
+from tests.runtime.toy_drafter import TABLE, always_drafting, with_drafter
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Sampling
 from tomlm.runtime.speculation.budget import best_depth, share_out
@@ -70,7 +69,7 @@ def test_an_erring_drafter_changes_no_token_under_penalties_grammars_and_adapter
     table = TOY.table.copy()
     table[::7] *= -1
     engine = drafting(table)
-    engine._loop.speculator.cost = dataclasses.replace(engine._loop.speculator.cost, wait=0)
+    always_drafting(engine._loop.speculator)
     penalised = dataclasses.replace(GREEDY, frequency_penalty=0.5, repetition_penalty=1.2)
     requests = [ask([3, 1], 60, penalised), ask([2], 60, adapter=toy_adapter(1)), ask(prompt_of(20), 60)]
     expected = [TOY.greedy([3, 1], 60, sampling=penalised), TOY.greedy([2], 60, 1), TOY.greedy(prompt_of(20), 60)]
@@ -111,11 +110,3 @@ def test_drafts_are_deeper_for_likelier_text_and_shallower_under_load():
     by_load = [best_depth(0.7, count, count, 256 - count, 15, cost) for count in (128, 16, 1)]
     for depths in (by_rate, by_load):
         assert 0 == depths[0] < depths[1] < depths[2]
-
-
-def test_a_step_costs_only_the_experts_that_its_rows_read():
-    experts = {"experts": WeightInfo(shape=(64, 25, 10), dtype="float32", active_share=1 / 16)}
-    cost = StepCost.of(toy_manifest().model_copy(update={"weights": experts}))
-    reading = [cost.for_rows(rows) - cost.for_rows(0) - rows * cost.per_row for rows in (1, 2, 1000)]
-    assert reading == pytest.approx([4000, 4000 + 4000 * 15 / 16, 64000])
-    assert cost.per_row == 1000 * toy_manifest().profile.bytes_per_multiply

@@ -14,12 +14,19 @@ from tomlm.core.contract import drafter as contract
 from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.contract.programs import Port, block_table
 from tomlm.core.kernels.operands import Batch
+from tomlm.runtime.speculation.costs import RoundCost, StepCost
 
 TABLE = f"{contract.DRAFTER_PREFIX}table"
 ROUND = (contract.DRAFT_EXTEND, contract.DRAFT_BEGIN, contract.DRAFT_STEP)
 
 
-def manifest_with_drafter(manifest, block_slots=0, bytes_read=0):
+def always_drafting(speculator):
+    """Make drafting all but free, since with a tiny model it would seldom pay."""
+    speculator.cost = RoundCost(StepCost(1, 0), StepCost(0, 0), StepCost(0, 0), wait=0)
+    return speculator
+
+
+def manifest_with_drafter(manifest, block_slots=0):
     """The drafter's array is the last of the first cache group."""
     taps, (first, *others) = Port(per="token", shape=(1,), dtype="float32"), manifest.cache_groups
     step = manifest.programs["prefill"]
@@ -33,7 +40,7 @@ def manifest_with_drafter(manifest, block_slots=0, bytes_read=0):
         max_tokens=4,
         block_slots=block_slots,
         reads_next_token=True,
-        costs=dict.fromkeys(ROUND, contract.DraftCost(weight_bytes=bytes_read, multiply_adds=0)),
+        costs=dict.fromkeys(ROUND, contract.DraftCost(weight_bytes=0, multiply_adds=0)),
     )
     programs = {"prefill": step, "decode": step, **contract.drafter_programs(widths, taps, 1, 1, VOCAB, False)}
     changes = {
