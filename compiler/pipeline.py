@@ -12,7 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from tomlm.compiler.layers.network import Network
+from tomlm.compiler.drafter import DrafterSource, DraftTarget, match_drafter
+from tomlm.compiler.drafter import is_drafter as is_drafter
+from tomlm.compiler.layers.drafter import DrafterNetwork
+from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
@@ -22,17 +25,19 @@ from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
 from tomlm.compiler.spec.lookup import find_spec, why_no_text
+from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import SpecError
 from tomlm.compiler.spec.reader import shipped_specs
 from tomlm.compiler.spec.tower import tower_named
-from tomlm.compiler.stored_plan import read_plan, read_tower_plan
+from tomlm.compiler.stored_plan import read_drafter_plan, read_plan, read_tower_plan
 from tomlm.compiler.tower import compile_tower
 from tomlm.compiler.weights.adapter_sites import adapter_sites
-from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, Matching
+from tomlm.compiler.weights.match import Matcher, Matching
 from tomlm.compiler.weights.sources import already_converted, at_random, from_store, unpacked
 from tomlm.core.contract.compiled import CompiledSpec, WeightReader
 from tomlm.core.contract.manifest import Identity, Manifest
 from tomlm.core.errors import TomlmError
+from tomlm.core.formats.encodings import NamedEncoding
 from tomlm.core.formats.published import Packing
 from tomlm.core.formats.stores import Header, Store
 from tomlm.core.kernels.choice import choose_kernels
@@ -44,7 +49,11 @@ log = logging.getLogger(__name__)
 
 
 def compile_model(
-    source: Path | Source, options: CompileOptions | None = None, extra_ports: ExtraPorts | None = None
+    source: Path | Source,
+    options: CompileOptions | None = None,
+    extra_ports: ExtraPorts | None = None,
+    drafter: DrafterSource | None = None,
+    draft_quantize: NamedEncoding | None = None,
 ) -> CompiledSpec:
     """Compile a `Source`, a checkpoint's folder, or a spec file with literal sizes. Weights are read only later."""
     options = options or CompileOptions()
@@ -86,7 +95,12 @@ def compile_model(
     provenance = Provenance(identity, stop_ids, adapter_sites(bound, network))
     has_tower = bound.plan.pooler is None and tower_named(bound.scope.spec, source.config) is not None
     ports = dataclasses.replace(extra_ports or ExtraPorts(), images=has_tower)
-    compiled = lower(network, sources, provenance, options, ports)
+    drafter_plan = None
+    if drafter is not None:
+        target = DraftTarget(network, sources, identity.tokenizer, source, bound.scope.spec)
+        drafter_plan, drafter_sources = match_drafter(drafter, target, options.random_weights)
+        sources |= drafter_sources
+    compiled = lower(network, sources, provenance, options, ports, drafter_plan, draft_quantize)
     open_tower = functools.partial(compile_tower, source, bound, network.devices, options.random_weights)
     return dataclasses.replace(compiled, open_tower=open_tower) if has_tower else compiled
 
@@ -94,7 +108,7 @@ def compile_model(
 def check_config(source: Source, options: CompileOptions) -> None:
     """Refuse a checkpoint whose config alone shows that it cannot run, so that its weights need not be fetched."""
     Packing.of(source.config)
-    spec = find_spec(source.config, options.spec, source.folder)
+    spec = _find_model_spec(source, options)
     bound = bind(spec, source.config)
     if options.task is None and could_generate(bound, source):
         return
@@ -103,23 +117,53 @@ def check_config(source: Source, options: CompileOptions) -> None:
         raise TomlmError(f"This checkpoint cannot generate text: {reason}. Choose a causal language model.")
 
 
-def relower(plan: str, manifest: Manifest, read_weight: WeightReader, options: CompileOptions) -> CompiledSpec:
-    """Lower a compiled model again, for this machine and these options, from its plan and its canonical weights."""
+def relower(
+    plan: str,
+    manifest: Manifest,
+    read_weight: WeightReader,
+    options: CompileOptions,
+    drafter: DrafterSource | None = None,
+    draft_quantize: NamedEncoding | None = None,
+) -> CompiledSpec:
+    """Lower a compiled model again, for this machine and these options, from its plan and its canonical weights.
+
+    It keeps the drafter that it has, unless it is given another.
+    """
     if manifest.tower is not None:
         devices = Devices(
             choose_kernels(options.dtype or manifest.kernels.dtype, options.target), options.tp, options.ep
         )
         return lower_tower(read_tower_plan(plan), already_converted(manifest, read_weight), manifest.identity, devices)
     network = build_network(read_plan(plan), options, manifest.kernels.dtype)
-    requested = {request.name: request.slot.shape for request in network.weight_requests()}
-    if requested != {name: info.shape for name, info in manifest.weights.items()}:
+    requests, drafter_plan = network.weight_requests(), read_drafter_plan(plan) if manifest.drafter else None
+    own = {request.name for request in requests}
+    if drafter_plan is not None:
+        requests += DrafterNetwork.of(drafter_plan, network).weight_requests(len(network.layers))
+    if {each.name: each.slot.shape for each in requests} != {
+        name: info.shape for name, info in manifest.weights.items()
+    }:
         raise TomlmError("The stored plan and the stored weights do not belong together. Compile the model again.")
     sources = already_converted(manifest, read_weight)
-    return lower(network, sources, Provenance.of(manifest), options, ExtraPorts.of(manifest))
+    if drafter is not None:
+        sources = {name: source for name, source in sources.items() if name in own}
+        target = DraftTarget(network, sources, manifest.identity.tokenizer)
+        drafter_plan, drafter_sources = match_drafter(drafter, target, options.random_weights)
+        sources |= drafter_sources
+    ports = ExtraPorts.of(manifest)
+    return lower(network, sources, Provenance.of(manifest), options, ports, drafter_plan, draft_quantize)
+
+
+def _find_model_spec(source: Source, options: CompileOptions) -> Spec:
+    if options.spec is None and is_drafter(source):
+        raise TomlmError("This checkpoint is a drafter, which cannot run alone. Load its target, with it as --draft.")
+    spec = find_spec(source.config, options.spec, source.folder)
+    if spec.drafter:
+        raise TomlmError(f"The spec '{spec.name}' is a drafter's, which cannot run alone. Give it as --draft.")
+    return spec
 
 
 def _bind_source(source: Source, options: CompileOptions) -> Bound:
-    spec = find_spec(source.config, options.spec, source.folder)
+    spec = _find_model_spec(source, options)
     log.info("Using the spec %s.", spec.path)
     bound = with_pooler(bind(spec, source.config), source, options.task)
     if bound.unread_keys:

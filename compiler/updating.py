@@ -18,7 +18,8 @@ def match_updates(compiled: CompiledSpec, source: Source, options: CompileOption
     """`options` are those that the model was compiled with."""
     plan, store = read_plan(compiled.plan), source.open()
     network = build_network(plan, options, compiled.manifest.kernels.dtype)
-    updater = WeightUpdater(network, compiled.manifest.weights, options.quantize)
+    own = {request.name: compiled.manifest.weights[request.name] for request in network.weight_requests()}
+    updater = WeightUpdater(network, own, options.quantize)
     if updater.has_own_names(store):
         return updater.from_params(store)
     if not source.config and options.spec is None:

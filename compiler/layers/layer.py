@@ -72,6 +72,14 @@ class Layer(nnx.Module):
             streams.append(x)
         return LayerResult(streams, pools, surroundings.carry, surroundings.equations)
 
+    def fill_caches(
+        self, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
+    ) -> dict[str, tuple[Pool, ...]]:
+        """Give `x` as its normed input to each branch that has a cache, and return the pools after that."""
+        return {
+            name: self.branches[name](BranchInputs(x, x, own), step)[1] if own else () for name, own in caches.items()
+        }
+
     def _add_norm(
         self, block: Block, step: StepContext, x: Float[Array, "tokens stream"]
     ) -> Float[Array, "tokens stream"]:

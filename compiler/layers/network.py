@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from tomlm.compiler.layers.branch import BranchCache, CacheDtype, Carry, Surroundings
-from tomlm.compiler.layers.cache_layout import CacheLayout, lay_out
+from tomlm.compiler.layers.cache_layout import CacheLayout, CachePlace, lay_out
 from tomlm.compiler.layers.embedding import Embedding, ImageRows, LMHead
 from tomlm.compiler.layers.ends import OuterBlocks
 from tomlm.compiler.layers.equations.shorthand import stored_weight_name
@@ -27,9 +27,12 @@ from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Weights
 from tomlm.core.contract.programs import block_table
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.machine import Dtype
-from tomlm.core.kernels.operands import AttentionShape, Batch
+from tomlm.core.kernels.operands import AttentionShape, Batch, Pool
 
 M = TypeVar("M", bound=nnx.Module)
+HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
+LayerPlaces = dict[str, tuple[CachePlace, ...]]
+"""Where the caches of each of a layer's branches are."""
 
 
 class Blueprint(Generic[M]):
@@ -89,13 +92,15 @@ class WeightRequest:
 class Network:
     """A plan's modules, built for some devices. It holds no weights: each call is given them."""
 
-    def __init__(self, plan: Plan, devices: Devices, cache_dtype: CacheDtype) -> None:
+    def __init__(self, plan: Plan, devices: Devices, cache_dtype: CacheDtype, head_rows: int | None = None) -> None:
+        """`head_rows` is for a head that scores only a part of the vocabulary."""
         self.plan, self.devices, self.cache_dtype = plan, devices, cache_dtype
         self.embedding = Blueprint(Embedding(plan, devices))
         self.outer_blocks = Blueprint(OuterBlocks(plan, devices))
         distinct = {each: Blueprint(Layer(each, plan.model, devices, cache_dtype)) for each in set(plan.layers)}
         self.layers = [distinct[each] for each in plan.layers]
-        self.lm_head = Blueprint(LMHead(plan.model, devices, plan.pooler is None or plan.pooler.reads_logits))
+        scored = plan.model.model_copy(update={"vocab": head_rows or plan.model.vocab})
+        self.lm_head = Blueprint(LMHead(scored, devices, plan.pooler is None or plan.pooler.reads_logits))
         width = plan.model.embedding_width or plan.model.hidden
         self.pooler = Blueprint(PoolerModule(plan.pooler, width)) if plan.pooler else None
 
@@ -133,11 +138,20 @@ class Network:
         return requests
 
     def forward(
-        self, layout: CacheLayout, decoding: bool, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays
+        self,
+        layout: CacheLayout,
+        decoding: bool,
+        weights: Weights,
+        adapters: Adapters,
+        cache: Cache,
+        inputs: Arrays,
+        carry: Carry | None = None,
+        cache_only: bool = False,
     ) -> tuple[Arrays, Cache]:
         """Run one step, and return the hidden states and the new cache.
 
         The states are those of `hidden_state_names`, each equation's value, and `hidden`, which is what the head reads.
+        `carry` is handed to the first block. With `cache_only`, the last layer's states need not mean anything.
         """
         batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
         if "positions" in inputs:
@@ -149,46 +163,27 @@ class Network:
         if images is not None and self.plan.model.placeholder_id is not None:
             tokens = jnp.where(images.is_placeholder, self.plan.model.placeholder_id, tokens)
         step = StepContext(self.devices, batch, adapters=adapters, adapter_slots=adapter_slots, tokens=tokens)
-        positions = inputs.get("grid_positions", batch.positions)
-        rotations = {
-            (rope, width): shared_rotation(rope, width, positions, inputs["total_lengths"][batch.owners], step)
-            for rope, width in self.plan.rotations
-        }
+        layer_steps = self._layer_steps(step, inputs)
+        if cache_only and self._ends_with_one_attention(layout):
+            layer_steps[-1] = dataclasses.replace(layer_steps[-1], batch=dataclasses.replace(batch, cache_only=True))
         groups = [list(group) for group in cache]
 
         weights = self.with_shared(weights)
         embedding, outer_blocks = self.embedding.fill(weights), self.outer_blocks.fill(weights)
         x = outer_blocks.after_lookup(embedding.lookup(tokens, step), step)
         x = embedding.finish(x, step, images, inputs.get("token_types"))
-        outside = Surroundings()
+        outside = Surroundings(dict(carry or {}))
         x = outer_blocks.after_embedding(x, step, outside)
         states = {"embedding": x}
         picked = [layer.pick(weights, layer_prefix(index)) for index, layer in enumerate(self.layers)]
         expert_stream = ExpertStream(picked, [layer.slots for layer in self.layers], inputs["tokens"].size)
         for index, (layer, places) in enumerate(zip(self.layers, layout.places, strict=True)):
-            prefix = layer_prefix(index)
-            caches = {
-                name: tuple(
-                    BranchCache(tuple(groups[at.group][at.arrays]), inputs[block_table(at.group)]) for at in own
-                )
-                for name, own in places.items()
-            }
-            layer_step = dataclasses.replace(
-                step,
-                adapters={
-                    site.removeprefix(prefix): each for site, each in adapters.items() if site.startswith(prefix)
-                },
-                rotations={width: rotations[rope, width] for rope, width in layer.module.plan.rotations},
-                layer=jnp.int32(index),
-            )
             layer_weights, x = expert_stream.weights_for(index, x)
             streams, pools, outside.carry, equations = run_layer(
-                layer, layer_weights, x, caches, layer_step, outside.carry
+                layer, layer_weights, x, _caches_at(places, groups, inputs), layer_steps[index], outside.carry
             )
-            states |= {prefix + label: value for label, value in equations.items()}
-            for name, own in places.items():
-                for at, pool in zip(own, pools[name], strict=True):
-                    groups[at.group][at.arrays] = pool
+            states |= {layer_prefix(index) + label: value for label, value in equations.items()}
+            _put_back(places, groups, pools)
             if images is not None and index < self.plan.model.image_layers:
                 streams[-1] += images.feature(index + 1)
             states |= zip(block_names(self.plan, index), streams, strict=True)
@@ -199,12 +194,70 @@ class Network:
         states["hidden"] = step.as_operand(outer_blocks.before_head(x, step))
         return states, tuple(map(tuple, groups))
 
+    def fill_caches(
+        self, layout: CacheLayout, weights: Weights, cache: Cache, inputs: Arrays, x: Float[Array, "tokens hidden"]
+    ) -> Cache:
+        """Make every layer's keys and values for a step's rows from `x`, and not from the residual stream."""
+        batch = Batch.of(inputs["offsets"], inputs["lengths"], len(x), decoding=False)
+        step = StepContext(self.devices, dataclasses.replace(batch, cache_only=True), tokens=inputs["tokens"])
+        groups, layer_steps = [list(group) for group in cache], self._layer_steps(step, inputs)
+        for index, (layer, places) in enumerate(zip(self.layers, layout.places, strict=True)):
+            own_weights, caches = layer.pick(weights, layer_prefix(index)), _caches_at(places, groups, inputs)
+            _put_back(places, groups, _fill_layer_caches(layer, own_weights, x, caches, layer_steps[index]))
+        return tuple(map(tuple, groups))
+
     def logits(
         self, weights: Weights, rows: Float[Array, "rows width"], live: Int[Array, ""]
     ) -> Float[Array, "rows vocab"]:
         weights = self.with_shared(weights)
         logits = self.lm_head.fill(weights).logits(rows, live, self.devices)
         return self.outer_blocks.fill(weights).after_head(logits, live, self.devices)
+
+    def _layer_steps(self, step: StepContext, inputs: Arrays) -> list[StepContext]:
+        """The step as each layer sees it, with its own adapters, rotations and number."""
+        positions = inputs.get("grid_positions", step.batch.positions)
+        rotations = {
+            (rope, width): shared_rotation(rope, width, positions, inputs["total_lengths"][step.batch.owners], step)
+            for rope, width in self.plan.rotations
+        }
+
+        def adapters_under(prefix: str) -> Adapters:
+            return {site.removeprefix(prefix): each for site, each in step.adapters.items() if site.startswith(prefix)}
+
+        return [
+            dataclasses.replace(
+                step,
+                adapters=adapters_under(layer_prefix(index)),
+                rotations={width: rotations[rope, width] for rope, width in layer.module.plan.rotations},
+                layer=jnp.int32(index),
+            )
+            for index, layer in enumerate(self.layers)
+        ]
+
+    @staticmethod
+    def _ends_with_one_attention(layout: CacheLayout) -> bool:
+        """Whether the last layer has one cache, so that no cache is filled from what its attention gives."""
+        return sum(len(own) for own in layout.places[-1].values()) == 1
+
+
+def _caches_at(places: LayerPlaces, groups: list[list[Array]], inputs: Arrays) -> LayerCaches:
+    return {
+        name: tuple(BranchCache(tuple(groups[at.group][at.arrays]), inputs[block_table(at.group)]) for at in own)
+        for name, own in places.items()
+    }
+
+
+def _put_back(places: LayerPlaces, groups: list[list[Array]], pools: dict[str, tuple[Pool, ...]]) -> None:
+    for name, own in places.items():
+        for at, pool in zip(own, pools[name], strict=True):
+            groups[at.group][at.arrays] = pool
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fill_layer_caches(
+    layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
+) -> dict[str, tuple[Pool, ...]]:
+    return layer.fill(weights).fill_caches(x, caches, step)
 
 
 @functools.partial(jax.jit, static_argnums=0)

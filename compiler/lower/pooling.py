@@ -43,7 +43,7 @@ def lower_pooling(
         "adapter_sites": {},
         "attention_kernels": {"pool": manifest.attention_kernels["prefill"]},
     }
-    layout = _reusing_pages(network.cache_layout("paged", max_context, max_context))
+    layout = reusing_pages(network.cache_layout("paged", max_context, max_context))
     return manifest.model_copy(update=changes), {"pool": functools.partial(_pool, network, layout, program)}
 
 
@@ -55,7 +55,7 @@ def _buckets(manifest: Manifest, max_context: int) -> tuple[Bucket, ...]:
     return tuple(buckets)
 
 
-def _reusing_pages(layout: CacheLayout) -> CacheLayout:
+def reusing_pages(layout: CacheLayout) -> CacheLayout:
     """Let like layers write over each other's pages, since no later step reads them.
 
     XLA drops the arrays that are left unused. Recurrent state, and pages that a later layer reads, stay as they are.

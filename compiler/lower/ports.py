@@ -5,6 +5,7 @@ import dataclasses
 from tomlm.compiler.layers.network import hidden_state_names
 from tomlm.compiler.layers.stages import equation_widths
 from tomlm.compiler.plan.model import Plan
+from tomlm.core.contract.drafter import TAPS
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Port, Program
 from tomlm.core.contract.tower import IMAGE_PREFILL
@@ -27,7 +28,7 @@ class ExtraPorts:
         if manifest.pooler is not None:
             return cls()
         prefill = manifest.programs["prefill"]
-        hidden_states = tuple(name for name in prefill.outputs if name != "hidden")
+        hidden_states = tuple(name for name in prefill.outputs if name not in ("hidden", TAPS))
         return cls(hidden_states, "positions" in prefill.inputs, IMAGE_PREFILL in manifest.programs)
 
     def added_to(self, program: Program, plan: Plan) -> Program:

@@ -6,25 +6,33 @@ import logging
 from collections.abc import Iterable, Mapping
 
 import chex
+import jax.numpy as jnp
 
 from tomlm.compiler.layers.cache_layout import CacheLayout
-from tomlm.compiler.layers.network import Network
+from tomlm.compiler.layers.drafter import DrafterNetwork
+from tomlm.compiler.layers.network import EMBEDDING, Network, WeightRequest
+from tomlm.compiler.lower.drafter import join_caches, lower_drafter
 from tomlm.compiler.lower.offload import offload_experts
 from tomlm.compiler.lower.pooling import lower_pooling
 from tomlm.compiler.lower.ports import ExtraPorts, image_prefill
 from tomlm.compiler.lower.shard import shard
+from tomlm.compiler.plan.drafter import DrafterPlan
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.position import DynamicScaling, Learned
+from tomlm.compiler.stored_plan import write_plan
 from tomlm.compiler.weights.canonical import convert, describe
 from tomlm.compiler.weights.sources import Tensor, WeightSource
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Function, Weights
+from tomlm.core.contract.drafter import TAPS
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase, WeightInfo
 from tomlm.core.contract.programs import Program, text_programs
 from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError
+from tomlm.core.formats.encodings import NamedEncoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.selection import WHOLE, Selection, select
 from tomlm.core.kernels.choice import KernelChoice, check_kernels
+from tomlm.core.kernels.operands import AttentionShape
 from tomlm.core.kernels.profile import DeviceProfile
 from tomlm.core.options import CompileOptions
 
@@ -50,16 +58,25 @@ def lower(
     provenance: Provenance,
     options: CompileOptions,
     extra_ports: ExtraPorts,
+    drafter_plan: DrafterPlan | None = None,
+    draft_quantize: NamedEncoding | None = None,
 ) -> CompiledSpec:
+    """`sources` has those of a drafter's weights too. They are quantised as the model's are, unless told otherwise."""
     plan = network.plan
     requests = network.weight_requests()
     if options.ep > 1 and not any(request.slot.experts for request in requests):
         raise TomlmError("--ep spreads experts over devices, and this model has none. Use --tp.")
-    weights = {
-        each.name: describe(each.slot, sources[each.name], network.devices, options.quantize) for each in requests
-    }
-    network = _with_checked_kernels(network, weights.values())
-    kernels, profile, shapes = network.devices.kernels, network.devices.profile, network.attention_shapes()
+    weights = _describe(requests, sources, network, options.quantize)
+    shapes = network.attention_shapes()
+    drafter = DrafterNetwork.of(drafter_plan, network) if drafter_plan else None
+    if drafter is not None:
+        own = drafter.weight_requests(len(plan.layers))
+        weights |= _describe(own, sources, network, draft_quantize or options.quantize)
+        requests, shapes = requests + own, list(dict.fromkeys([*shapes, *drafter.body.attention_shapes()]))
+    network = _with_checked_kernels(network, shapes, weights.values())
+    if drafter is not None and drafter.devices != network.devices:
+        drafter = DrafterNetwork.of(drafter.plan, network)
+    kernels, profile = network.devices.kernels, network.devices.profile
 
     max_context = _max_context(plan, options.max_context)
     offload = offload_experts(weights, requests, network.devices, options.expert_memory)
@@ -68,11 +85,17 @@ def lower(
     layout = network.cache_layout(options.kv_layout, max_context, longest_step)
     if options.kv_layout == "ring" and not any(group.layout == "ring" for group in layout.groups):
         log.warning("No layer of this model has a window, so the ring layout has no effect: its cache stays paged.")
+    drafting = None
+    if drafter is not None:
+        layout, own_layout = join_caches(layout, drafter, options.kv_layout, max_context, longest_step)
+        drafting = lower_drafter(drafter, own_layout, plan, weights)
     phases: tuple[Phase, ...] = ("prefill", "decode")
     hidden_size = plan.model.embedding_width or plan.model.hidden
     table_widths = [group.table_width for group in layout.groups]
     usual = text_programs(table_widths, hidden_size, plan.model.vocab, profile.activation_dtype(kernels.dtype))
     programs = usual | {phase: extra_ports.added_to(usual[phase], plan) for phase in phases}
+    if drafting is not None:
+        programs |= {phase: drafting.with_taps(programs[phase]) for phase in phases}
     if extra_ports.images:
         programs[IMAGE_PREFILL] = image_prefill(programs["prefill"], plan)
     manifest = Manifest(
@@ -82,7 +105,7 @@ def lower(
         max_context=max_context,
         stop_ids=provenance.stop_ids,
         prefill_again_past=min(plan.rope_thresholds, default=None),
-        programs=programs,
+        programs=programs | (drafting.programs if drafting else {}),
         buckets=buckets,
         cache_groups=layout.groups,
         weights=offload.weights,
@@ -98,37 +121,66 @@ def lower(
         },
         tp=options.tp,
         ep=options.ep,
+        drafter=drafting.info if drafting else None,
     )
+    taps = drafting.info.taps if drafting else ()
     functions: dict[str, Function] = {
-        name: functools.partial(_step, network, layout, program, name == "decode")
+        name: functools.partial(_step, network, layout, program, taps, name == "decode")
         for name, program in programs.items()
         if program.stateful
     } | {"head": functools.partial(_head, network)}
+    functions |= drafting.functions if drafting else {}
     if plan.pooler is not None:
         manifest, functions = lower_pooling(network, manifest, options, extra_ports.hidden_states)
     return CompiledSpec(
         manifest=manifest,
-        plan=plan.model_dump_json(),
+        plan=write_plan(plan, drafter_plan),
         functions={name: shard(function, manifest) for name, function in functions.items()},
         read_weight=lambda name, selection=WHOLE: read_weight(name, sources[name], weights[name], selection),
+        unrounded={name: source.read_part for name, source in sources.items() if _is_rounded(source, weights[name])},
     )
 
 
 def read_weight(name: str, source: WeightSource, info: WeightInfo, selection: Selection) -> Tensor:
     # A row that is quantised here is read whole, so that its rounding does not depend on how it is sharded.
-    is_rounded, column_axis = info.encoding not in (None, "plain", source.encoding), len(info.shape) - 1
+    is_rounded, column_axis = _is_rounded(source, info), len(info.shape) - 1
     after = {axis: kept for axis, kept in selection.items() if is_rounded and axis == column_axis}
     before = {axis: kept for axis, kept in selection.items() if axis not in after}
     weight: Tensor = select(convert(name, source.read_part(before), info), after)
     return weight
 
 
-def _with_checked_kernels(network: Network, weights: Iterable[WeightInfo]) -> Network:
+def _is_rounded(source: WeightSource, info: WeightInfo) -> bool:
+    return info.encoding not in (None, "plain", source.encoding)
+
+
+def _describe(
+    requests: Iterable[WeightRequest],
+    sources: Mapping[str, WeightSource],
+    network: Network,
+    quantize: NamedEncoding | None,
+) -> dict[str, WeightInfo]:
+    def active_share(request: WeightRequest) -> float:
+        slot = request.slot
+        if slot.experts:
+            return slot.active_experts / slot.experts
+        is_head = slot.parts[0].role == "head" or (request.name == EMBEDDING and network.plan.model.tied_head)
+        return float(slot.kind != "table" or is_head)
+
+    return {
+        each.name: describe(each.slot, sources[each.name], network.devices, quantize).model_copy(
+            update={"active_share": active_share(each)}
+        )
+        for each in requests
+    }
+
+
+def _with_checked_kernels(network: Network, shapes: list[AttentionShape], weights: Iterable[WeightInfo]) -> Network:
     """The network without any kernel that fails its check at the shapes that one device will give it."""
     devices = network.devices
     shares = (info.share(devices.tp, devices.ep) for info in weights)
     matrices = [share for share in shares if isinstance(share, Matrix)]
-    kernels = check_kernels(devices.kernels, network.attention_shapes(), matrices)
+    kernels = check_kernels(devices.kernels, shapes, matrices)
     if kernels == devices.kernels:
         return network
     return Network(network.plan, dataclasses.replace(devices, kernels=kernels), network.cache_dtype)
@@ -138,6 +190,7 @@ def _step(
     network: Network,
     layout: CacheLayout,
     program: Program,
+    taps: tuple[str, ...],
     decoding: bool,
     weights: Weights,
     adapters: Adapters,
@@ -148,6 +201,8 @@ def _step(
     states, updated = network.forward(layout, decoding, weights, adapters, cache, declared)
     # A cache that changed its form could not be donated, and would be copied at every step.
     chex.assert_trees_all_equal_shapes_and_dtypes(cache, updated)
+    if taps:
+        states[TAPS] = jnp.concatenate([states[name].astype(program.outputs[TAPS].dtype) for name in taps], axis=1)
     return {name: states[name] for name in program.outputs}, updated
 
 

@@ -35,7 +35,7 @@ def trace(
         CompileOptions(kv_layout="paged", max_context=len(ids), max_step_tokens=len(ids), max_sequences=1),
         ExtraPorts(hidden_states=names),
     )
-    weights = jax.device_put({name: traced.read_weight(name) for name in manifest.weights})
+    weights = jax.device_put({name: traced.read_weight(name) for name in traced.manifest.weights})
     cache, inputs = _empty_cache(traced.manifest), _one_sequence(traced.manifest, ids)
     states, _ = jax.jit(traced.functions["prefill"])(weights, {}, cache, inputs)
     head, _ = jax.jit(traced.functions["head"])(

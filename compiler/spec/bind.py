@@ -42,14 +42,19 @@ class Bound:
 
 def bind(spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = None) -> Bound:
     """Work out the plan for a config, or raise `SpecError` with every problem found. `given` is as for `Scope`."""
-    scope = Scope(spec, config, given)
+    return bind_in(Scope(spec, config, given))
+
+
+def bind_in(scope: Scope, carries: Mapping[str, Axes] | None = None, first_layer: int = 0) -> Bound:
+    """As `bind`. `carries` has the axes of what the first block is handed, and `layer` counts from `first_layer`."""
+    spec = scope.spec
     if refused := list(_refusals(scope)):
         raise SpecError(refused)
-    binder = _Binder(scope)
+    binder = _Binder(scope, carries or {})
     model = binder.model_settings()
     enter = binder.outer_block("enter")
     layer_count = model.layers if model else 1  # If [model] is faulty, one layer still shows the other faults.
-    layers = [binder.layer(index) for index in range(layer_count)]
+    layers = [binder.layer(first_layer + index) for index in range(layer_count)]
     ends = {"enter": enter, "leave": binder.outer_block("leave"), "logits": binder.outer_block("logits")}
     has_output = any(key[0] == "output" for key in spec.settings)
     output = binder.node(OutputSettings, spec.settings, None, ("output",)) if has_output else None
@@ -75,7 +80,7 @@ def _refusals(scope: Scope) -> Iterator[Problem]:
 class _Binder:
     """Builds the nodes of a plan. Where it cannot, it returns None and adds to `problems`."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, carries: Mapping[str, Axes]) -> None:
         self.scope = scope
         self.kinds = branch_kinds(scope.spec)
         self.blocks = block_names(scope.spec)
@@ -83,7 +88,7 @@ class _Binder:
         self.model: ModelSettings | None = None
         self.stream: Axes | None = None
         """The axes of the residual stream, or None once a fault has made them unknown."""
-        self.carries: dict[str, Axes] = {}
+        self.carries = dict(carries)
 
     def model_settings(self) -> ModelSettings | None:
         self.model = self.node(ModelSettings, self.scope.spec.settings, None, ("model",))

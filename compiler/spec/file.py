@@ -36,6 +36,7 @@ class SpecFile:
         settings = _without(self.data, *vocabulary.HEADINGS)
         lets = self._typed(self.data, ("let",), dict) or {}
         image = self._typed(self.data, ("image",), dict) or {}
+        drafter = self._typed(self.data, ("drafter",), dict) or {}
         return Spec(
             path=self.document.path,
             base=base,
@@ -52,6 +53,7 @@ class SpecFile:
             towers=self._towers() if "tower" in self.data else inherited.towers,
             processor=inherited.processor | (self._typed(self.data, ("processor",), dict) or {}),
             image=override(inherited.image, self.document.entries(image, ("image",))),
+            drafter=override(inherited.drafter, self.document.entries(drafter, ("drafter",))),
         )
 
     def report(self, key: Key, message: str) -> None:

@@ -92,6 +92,8 @@ class Spec:
     """In a tower's spec, the keys that it reads from the processor's files, with their defaults."""
     image: Settings = dataclasses.field(default_factory=dict)
     """In a tower's spec, its `[image]` table."""
+    drafter: Settings = dataclasses.field(default_factory=dict)
+    """In a drafter's spec, its `[drafter]` table."""
 
     @property
     def name(self) -> str:

@@ -16,6 +16,7 @@ FORMAT = 1
 MAX_EXTENDS = 16
 MAX_PARTS = 32
 SHIPPED = Path(__file__).parents[2] / "model_specs"
+TARGET = "target"
 _NOT_IN_A_PART = ("extends", "use", "model_types", "wraps")
 
 
@@ -29,6 +30,10 @@ def shipped_parts() -> dict[str, Path]:
 
 def shipped_towers() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("towers/*.toml"))}
+
+
+def shipped_drafters() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("drafters/*.toml"))}
 
 
 def read_spec(path: Path, *, parent: Path | None = None, within: Path | None = None, is_tower: bool = False) -> Spec:
@@ -52,6 +57,15 @@ def read_with_problems(
     return spec, [*reader.problems, *vocabulary.check(spec)]
 
 
+def read_drafter(path: Path, *, within: Path | None = None, target: Spec | None = None) -> Spec:
+    """Read a drafter's spec. It may extend a model's, another drafter's, or with `extends = "target"` this `target`."""
+    reader = _ChainReader(within, is_drafter=True, target=target)
+    spec = reader.read(path, None, MAX_EXTENDS)
+    if problems := [*reader.problems, *vocabulary.check(spec)]:
+        raise SpecError(problems)
+    return spec
+
+
 def with_part(spec: Spec, name: str) -> Spec:
     """Return the spec with a shipped part merged over it."""
     return _ChainReader(within=None).merge_part(spec, shipped_parts()[name])
@@ -63,6 +77,8 @@ class _ChainReader:
 
     within: Path | None
     is_tower: bool = False
+    is_drafter: bool = False
+    target: Spec | None = None
     problems: list[Problem] = dataclasses.field(default_factory=list)
 
     def read(self, path: Path, parent: Path | None, extends_left: int) -> Spec:
@@ -96,7 +112,14 @@ class _ChainReader:
         return file
 
     def _read_parent(self, file: SpecFile, name: str, stand_in: Path | None, extends_left: int) -> Spec:
-        path = self._locate(name, file, shipped_towers() if self.is_tower else shipped_specs())
+        if self.is_drafter and name == TARGET:
+            if self.target is None:
+                raise file.fatal(
+                    ("extends",), "only layers in a model's own checkpoint can extend their target's spec."
+                )
+            return self.target
+        shipped = shipped_towers() if self.is_tower else shipped_specs()
+        path = self._locate(name, file, shipped | shipped_drafters() if self.is_drafter else shipped)
         if extends_left == 0:
             raise file.fatal(("extends",), f"specs extend each other more than {MAX_EXTENDS} deep, or in a circle.")
         if path is None and self.is_tower:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tomlm.compiler.layers.drafter import DRAFTER_ROLES
 from tomlm.compiler.spec import block_checks
 from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Spec
@@ -18,7 +19,7 @@ from tomlm.core.expressions import FUNCTIONS, ExpressionError, called_names, fre
 
 HEADINGS = (
     *("format", "extends", "use", "model_types", "wraps", "inert", "config", "let", "refuse", "layers", "weights"),
-    *("tower", "processor", "image"),
+    *("tower", "processor", "image", "drafter"),
 )
 """The top-level keys of a spec that are not tables of settings."""
 BUILT_IN_NAMES = ("layer", "rope")
@@ -57,6 +58,7 @@ def entries(spec: Spec) -> Iterator[Entry]:
     yield from (refusal.when for refusal in spec.refusals)
     yield from spec.settings.values()
     yield from spec.image.values()
+    yield from spec.drafter.values()
     for rule in spec.rules:
         yield from (rule.when, *rule.settings.values())
     if spec.weights.layers:
@@ -86,6 +88,8 @@ def _check_settings(spec: Spec) -> Iterator[Problem]:
 
 def _check_roles(spec: Spec) -> Iterator[Problem]:
     roles = weight_roles(branch_kinds(spec))
+    if spec.drafter:
+        roles[""] = roles[""] | DRAFTER_ROLES
     roles |= {
         name: dict.fromkeys(block_checks.possible_roles(spec, name), "") for name in block_checks.block_names(spec)
     }
@@ -106,6 +110,7 @@ def _check_names(spec: Spec) -> Iterator[Problem]:
         if name in spec.config or name in BUILT_IN_NAMES:
             yield Problem(entry.origin, "this name is already a config key or built in. Choose another.")
     known = [*spec.config, *spec.lets, *BUILT_IN_NAMES, "outer", "from_mlx", *(TOWER_NAMES if spec.image else ())]
+    known += ["target"] if spec.drafter else []
     for entry in entries(spec):
         for value in filter(is_expression, as_list(entry.value)):
             yield from (Problem(entry.origin, fault) for fault in _faults(value[1:], known))

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-from tomlm.compiler.layers.network import WeightRequest
+from tomlm.compiler.layers.network import EMBEDDING, HEAD, WeightRequest
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import StoredName
@@ -26,7 +26,6 @@ IGNORED_EVERYWHERE = ("*.inv_freq",)
 WRAPPER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
 """A decoder that transformers took out of a multimodal model is saved under the names that it had there."""
 UNUSED_ADVICE = "the spec does not use this tensor. Map it in [weights], or list it in weights.ignore."
-HEAD, EMBEDDING = "head.matrix", "embedding.matrix"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from tomlm.compiler.layers.network import Network, WeightRequest
+from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network, WeightRequest
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.weights.canonical import convert, describe
-from tomlm.compiler.weights.match import EMBEDDING, HEAD, Matcher, StoredPart
+from tomlm.compiler.weights.match import Matcher, StoredPart
 from tomlm.compiler.weights.sources import Tensor, WeightSource, from_store, unpacked
 from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.contract.weight_update import WeightUpdate

@@ -47,3 +47,5 @@ class CompiledSpec:
     """Gives the model's image tower, which is a compiled result of its own. Until this is called, it costs nothing."""
     warm: WarmCache | None = None
     """Where the runtime may keep this model's placed weights for its next start. It is on one CPU."""
+    unrounded: Mapping[str, Callable[[Selection], Any]] = dataclasses.field(default_factory=dict)
+    """For each weight that `--quantize` rounds as it is read, a way to read it as it is stored."""

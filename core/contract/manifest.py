@@ -98,6 +98,8 @@ class WeightInfo(Record):
     splits: tuple[Split, ...] = ()
     residence: Residence = "device"
     """Where it is kept between uses. Only a stack of experts is ever off the device."""
+    active_share: float = 1
+    """How much of it one token reads: a part of a stack of experts, and next to none of a table that is looked up."""
 
     def abstract(self) -> Matrix | jax.ShapeDtypeStruct:
         if self.encoding is None:
@@ -158,6 +160,8 @@ class Identity(Record):
     spec: str
     weights: str
     tokenizer: str | None
+    calibration: str | None = Field(None, exclude_if=lambda digest: digest is None)
+    """A hash of the weights that `--calibrate` rounded, if it was used."""
 
 
 class Bucket(Record):

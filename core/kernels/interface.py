@@ -117,6 +117,8 @@ class Kernels(Machine):
         page numbers. Padding rows write nothing and get finite results. A sink is one more logit in its head's softmax.
         """
         kernel, _ = self._attention(shape, batch.decoding)
+        if batch.cache_only:  # XLA drops a read that nothing uses, but not from a kernel that writes too.
+            shape = dataclasses.replace(shape, window=1, aligned_window=False, mask="causal")
         batch = dataclasses.replace(batch, last_visible=shape.last_visible(batch))
         return kernel.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)
 

@@ -82,6 +82,8 @@ class Batch:
     positions: Int[Array, " tokens"]
     """What the position scheme is told. No kernel reads it."""
     decoding: bool = dataclasses.field(metadata={"static": True})
+    cache_only: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Attention runs only to store its keys and values, so its results need not mean anything."""
 
     @classmethod
     def of(
