@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tomlm.core.errors import did_you_mean
+from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.expressions import Evaluator, ExpressionError, free_names, parse
 
 _gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
@@ -106,6 +106,15 @@ def _check_traces(formula: str, variables: tuple[str, ...]) -> None:
     """Trace the formula once, so that a fault in it shows while its place in the spec is still known."""
     values = dict.fromkeys(variables, jax.ShapeDtypeStruct((1,), jnp.float32))
     jax.eval_shape(lambda traced: apply(formula, **traced), values)
+
+
+def check_can_be_shared(formula: str, tp: int) -> None:
+    """Refuse a formula that reads a whole row, where each of `tp` devices would hold only a part of the row."""
+    if tp > 1 and "softmax(" in formula:
+        raise TomlmError(
+            f"--tp {tp} would share out the channels that `{formula}` reads together. "
+            "Leave out --tp, or write this layer as a block of equations."
+        )
 
 
 def apply(formula: str, **variables: Array) -> Array:

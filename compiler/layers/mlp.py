@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field, model_validator
 
-from tomlm.compiler.expr.formulas import apply
+from tomlm.compiler.expr.formulas import apply, check_can_be_shared
 from tomlm.compiler.layers.branch import BranchSite
 from tomlm.compiler.layers.equations.module import GraphModule
 from tomlm.compiler.layers.equations.operation import OperationSite
@@ -61,6 +61,8 @@ class Activation(nnx.Module):
 
     def __init__(self, plan: Mlp, name: str, site: BranchSite):
         self.plan = plan
+        for formula in (plan.activation, plan.glu):
+            check_can_be_shared(formula, site.devices.tp)
         roles = ("gate", "up") if plan.gated else ("up",)
         self.parts = tuple(Part(f"{name}.{role}", plan.width, plan.width) for role in roles)
         self.learned = LearnedActivation(plan, name, site) if plan.learned else None

@@ -72,11 +72,11 @@ def _with_kept_rows(weight: Any, update: WeightUpdate, byte: int) -> Any:
 
 def _merge(present: jax.Array, zeros: jax.Array, ones: jax.Array) -> jax.Array:
     """`present` in the bits where the other two differ, and theirs elsewhere. It is done on the host, uncompiled."""
-    old, new, other = map(_bytes_of, (present, zeros, ones))
+    old, new, other = map(_as_bytes, (present, zeros, ones))
     kept = new ^ other
     merged: jax.Array = jax.device_put(((old & kept) | (new & ~kept)).view(present.dtype), present.sharding)
     return merged
 
 
-def _bytes_of(array: jax.Array) -> np.ndarray:
+def _as_bytes(array: jax.Array) -> np.ndarray:
     return np.ascontiguousarray(array).view(np.uint8)

@@ -73,6 +73,7 @@ def test_angles_are_formed_in_float32():
         ("gpt2", {}, {"max_context": 257}, "learned only 256 positions"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {"max_context": 257}, "dynamic RoPE"),
         ("llama", {}, {"tp": 3}, "--tp 3 does not divide the 4 heads"),
+        ("llama", {"hidden_act": "softmax"}, {"tp": 2}, "`softmax.x.` reads together"),
         ("llama", {}, {"ep": 2}, "this model has none"),
         ("gpt_oss", {}, {"ep": 3}, "does not divide the 8 experts"),
         ("gpt_oss", {}, {"tp": 2, "quantize": "int4"}, "cut through the groups of 32.*--ep"),
