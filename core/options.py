@@ -27,6 +27,8 @@ from tomlm.core.errors import TomlmError, did_you_mean
 
 _SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d+)?) *(?:(?P<prefix>[kmgt])(?P<unit>b|ib?)?|b)?")
 _POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+MAX_ROLLBACK = 15
+"""No draft is longer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,6 +208,11 @@ class CompileOptions(Options):
     )
     max_sequences: FromOne | None = option("The most sequences in one step.", manual="The default is the platform's.")
     max_step_tokens: FromOne | None = option("The most tokens in one step.", manual="The default is the platform's.")
+    max_rollback: Annotated[FromZero, Field(le=MAX_ROLLBACK)] = option(
+        "How many drafted tokens recurrent state can take back.",
+        0,
+        manual="By default, as many as `--draft` needs. See [Rollback](rollback.md).",
+    )
     tp: FromOne = option("Devices that share each layer.", 1, manual="By default, 1. See [Devices](devices.md).")
     ep: FromOne = option("Devices that share the experts.", 1, manual="By default, 1.")
     expert_memory: Size = option(

@@ -41,9 +41,14 @@ _Made = dict[tuple[int, str], list[tuple[CacheNeed, CachePlace]]]
 
 
 def lay_out(
-    layers: Sequence[Layer], devices: Devices, forced: KvLayout | None, max_context: int, max_step_tokens: int
+    layers: Sequence[Layer],
+    devices: Devices,
+    forced: KvLayout | None,
+    max_context: int,
+    max_step_tokens: int,
+    rollback: int = 0,
 ) -> CacheLayout:
-    """`forced` takes the place of the layouts that the spec asks for."""
+    """`forced` takes the place of the layouts that the spec asks for. State can take back `rollback` tokens."""
     members: dict[_GroupKey, list[PageArray]] = {}
 
     def place(need: CacheNeed) -> CachePlace:
@@ -61,7 +66,7 @@ def lay_out(
             if (lender := layer.plan.branches[name].cache_from) is not None:
                 here[name] = places[lender][name]
                 continue
-            needs = branch.cache_needs(devices)
+            needs = [_with_rollback(need, rollback, name) for need in branch.cache_needs(devices)]
             borrowed = _borrow(needs, made, index)
             here[name] = tuple(borrowed[at] if at in borrowed else place(need) for at, need in enumerate(needs))
             for need, where in zip(needs, here[name], strict=True):
@@ -75,10 +80,24 @@ def lay_out(
         width = math.ceil(max_context / page_size)
         if window is not None:  # One page more, since neither end of a window need fall on a page's edge.
             width = min(width, math.ceil((window + max_step_tokens) / page_size) + 1)
-        groups.append(
-            CacheGroup(layout=layout, page_size=page_size, table_width=width, window=window, arrays=tuple(arrays))
+        group = CacheGroup(
+            layout=layout,
+            page_size=page_size,
+            table_width=width,
+            window=window,
+            arrays=tuple(arrays),
+            rollback=rollback if layout == "state" else 0,
         )
+        groups.append(group)
     return CacheLayout(tuple(groups), tuple(places))
+
+
+def _with_rollback(need: CacheNeed, tokens: int, branch: str) -> CacheNeed:
+    if need.layout != "state" or not tokens:
+        return need
+    if need.with_rollback is None:
+        raise TomlmError(f"The branch '{branch}' can't roll back its state, as drafting needs. Leave out --draft.")
+    return dataclasses.replace(need, pages=need.with_rollback(tokens))
 
 
 def _borrow(needs: Sequence[CacheNeed], made: _Made, layer: int) -> dict[int, CachePlace]:

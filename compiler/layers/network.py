@@ -113,8 +113,11 @@ class Network:
         branches = (branch for layer in self.layers for branch in layer.module.branches.values())
         return list(dict.fromkeys(shape for branch in branches for shape in branch.attention_shapes()))
 
-    def cache_layout(self, forced: KvLayout | None, max_context: int, max_step_tokens: int) -> CacheLayout:
-        return lay_out([layer.module for layer in self.layers], self.devices, forced, max_context, max_step_tokens)
+    def cache_layout(
+        self, forced: KvLayout | None, max_context: int, max_step_tokens: int, rollback: int = 0
+    ) -> CacheLayout:
+        layers = [layer.module for layer in self.layers]
+        return lay_out(layers, self.devices, forced, max_context, max_step_tokens, rollback)
 
     def weight_requests(self) -> list[WeightRequest]:
         """The weights to load. One that several places share is asked for once."""
@@ -163,6 +166,7 @@ class Network:
         if images is not None and self.plan.model.placeholder_id is not None:
             tokens = jnp.where(images.is_placeholder, self.plan.model.placeholder_id, tokens)
         step = StepContext(self.devices, batch, adapters=adapters, adapter_slots=adapter_slots, tokens=tokens)
+        step = dataclasses.replace(step, settled_lengths=inputs.get("settled_lengths"))
         layer_steps = self._layer_steps(step, inputs)
         if cache_only and self._ends_with_one_attention(layout):
             layer_steps[-1] = dataclasses.replace(layer_steps[-1], batch=dataclasses.replace(batch, cache_only=True))

@@ -25,7 +25,7 @@ from tomlm.compiler.weights.sources import Tensor, WeightSource
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Function, Weights
 from tomlm.core.contract.drafter import TAPS
 from tomlm.core.contract.manifest import AdapterSite, Bucket, Identity, Manifest, Phase, WeightInfo
-from tomlm.core.contract.programs import Program, text_programs
+from tomlm.core.contract.programs import Program, text_programs, with_settled_lengths
 from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.encodings import NamedEncoding
@@ -34,9 +34,12 @@ from tomlm.core.formats.selection import WHOLE, Selection, select
 from tomlm.core.kernels.choice import KernelChoice, check_kernels
 from tomlm.core.kernels.operands import AttentionShape
 from tomlm.core.kernels.profile import DeviceProfile
-from tomlm.core.options import CompileOptions
+from tomlm.core.options import MAX_ROLLBACK, CompileOptions
 
 log = logging.getLogger(__name__)
+
+STEPPING_DRAFTER_ROLLBACK = 7
+"""A drafter that guesses a token at a time is seldom right for longer, and each token's room takes memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +85,7 @@ def lower(
     offload = offload_experts(weights, requests, network.devices, options.expert_memory)
     buckets = _buckets(profile, options, is_offloading=offload.buffer_bytes > 0)
     longest_step = max(bucket.tokens for bucket in buckets if bucket.phase == "prefill")
-    layout = network.cache_layout(options.kv_layout, max_context, longest_step)
+    layout = network.cache_layout(options.kv_layout, max_context, longest_step, _rollback(options, drafter_plan))
     if options.kv_layout == "ring" and not any(group.layout == "ring" for group in layout.groups):
         log.warning("No layer of this model has a window, so the ring layout has no effect: its cache stays paged.")
     drafting = None
@@ -93,6 +96,8 @@ def lower(
     hidden_size = plan.model.embedding_width or plan.model.hidden
     table_widths = [group.table_width for group in layout.groups]
     usual = text_programs(table_widths, hidden_size, plan.model.vocab, profile.activation_dtype(kernels.dtype))
+    if any(group.rollback for group in layout.groups):
+        usual |= {phase: with_settled_lengths(usual[phase]) for phase in phases}
     programs = usual | {phase: extra_ports.added_to(usual[phase], plan) for phase in phases}
     if drafting is not None:
         programs |= {phase: drafting.with_taps(programs[phase]) for phase in phases}
@@ -208,6 +213,14 @@ def _step(
 
 def _head(network: Network, weights: Weights, adapters: Adapters, cache: Cache, inputs: Arrays) -> tuple[Arrays, Cache]:
     return {"logits": network.logits(weights, inputs["hidden"], inputs["live"])}, cache
+
+
+def _rollback(options: CompileOptions, drafter: DrafterPlan | None) -> int:
+    """How many tokens recurrent state must be able to take back."""
+    if options.max_rollback or drafter is None:
+        return options.max_rollback
+    block = drafter.settings.block
+    return min(block.drafts, MAX_ROLLBACK) if block else STEPPING_DRAFTER_ROLLBACK
 
 
 def _max_context(plan: Plan, asked: int | None) -> int:

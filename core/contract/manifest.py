@@ -44,6 +44,8 @@ class CacheGroup(Record):
     window: int | None
     """For a ring, how many tokens a query sees, its own included."""
     arrays: tuple[PageArray, ...]
+    rollback: int = 0
+    """For state, how many tokens past its `settled_lengths` a sequence may run, and then take back."""
 
     @property
     def page_bytes(self) -> int:
@@ -250,3 +252,8 @@ class Manifest(Record):
     def state_bytes_per_sequence(self) -> int:
         """The part of a sequence's cache that is bounded: rings and recurrent state."""
         return sum(group.page_bytes * group.table_width for group in self.cache_groups if group.is_bounded)
+
+    @property
+    def max_rollback(self) -> int | None:
+        """How many tokens the recurrent state can take back, or None if there is no such state."""
+        return min((group.rollback for group in self.cache_groups if group.layout == "state"), default=None)

@@ -92,3 +92,12 @@ def text_programs(table_widths: Sequence[int], hidden_size: int, vocab_size: int
         stateful=False,
     )
     return {"prefill": step, "decode": step, "head": head}
+
+
+def with_settled_lengths(step: Program) -> Program:
+    """The step of a model whose recurrent state can roll back.
+
+    A sequence's later steps may start anywhere from its `settled_lengths` up to its `lengths`, which is at most
+    `CacheGroup.rollback` further. If `settled_lengths` is the greater, no token is taken back.
+    """
+    return step.model_copy(update={"inputs": step.inputs | {"settled_lengths": Port(per="sequence")}})

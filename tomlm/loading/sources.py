@@ -188,6 +188,9 @@ def _read_config(config: Config) -> dict[str, Any]:
 def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> OpenedModel:
     artifact = Artifact(folder, functions=not relower)
     artifact.refuse_added((*TEXT_FILES, *VOCABULARY_FILES, IMPLIED_FILE))
+    rollback = artifact.manifest.max_rollback
+    if rollback is None or rollback >= options.max_rollback:  # Its state, if it has any, can go back far enough.
+        options = options.replace(max_rollback=None)
     changed = _changed_options(artifact, options)
     recorded = {name: value for name, value in artifact.build.options.items() if name != "target"} | options.given()
     if relower:
