@@ -33,6 +33,8 @@ class LoadKeywords(TypedDict, total=False):
     """The most sequences in one step."""
     max_step_tokens: int | None
     """The most tokens in one step."""
+    max_rollback: int | None
+    """How many drafted tokens recurrent state can take back."""
     tp: int | None
     """Devices that share each layer."""
     ep: int | None
