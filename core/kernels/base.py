@@ -72,6 +72,30 @@ class MatmulKernel(Kernel):
     ) -> Float[Array, "rows outputs"]: ...
 
 
+class BlockLinearKernel(Kernel):
+    @abc.abstractmethod
+    def block_linear(
+        self,
+        x: Float[Array, "rows blocks inputs"],
+        matrices: Float[Array, "blocks _first _second"],
+        live: Int[Array, ""],
+        transposed: bool,
+    ) -> Float[Array, "blocks rows outputs"]: ...
+
+
+class ConvolutionKernel(Kernel):
+    @abc.abstractmethod
+    def convolve(
+        self,
+        x: Float[Array, "tokens channels"],
+        weights: Float[Array, "channels taps"],
+        gap: int,
+        tails: Float[Array, "pages rows channels"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages rows channels"]]: ...
+
+
 class RecurrenceKernel(Kernel):
     def obstacle(self, key_dim: int, value_dim: int, decoding: bool) -> str | None:
         """Why this kernel can't serve a state of this size on its machine, or None if it can."""

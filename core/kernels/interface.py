@@ -94,6 +94,20 @@ class Kernels(Machine):
             products.append(self._matmul(band)[0].grouped_linear(inputs, band.without_order(), sizes))
         return jnp.concatenate(products, axis=-1)
 
+    def block_linear(
+        self,
+        x: Float[Array, "rows blocks inputs"],
+        matrices: Float[Array, "blocks _first _second"],
+        live: Int[Array, ""],
+        transposed: bool = False,
+    ) -> Float[Array, "blocks rows outputs"]:
+        """`x[:, b] @ matrices[b].T` for each block, such as a head, in float32. If `transposed`, there is no `.T`.
+
+        The matrices are a bare array. Rows from `live` on are padding: their results are finite and mean nothing.
+        """
+        kernel, _ = self._select("block matmul", registry.BLOCK_LINEAR, lambda _: None)
+        return kernel.block_linear(x, matrices, live, transposed)
+
     def page_shapes(self, shape: AttentionShape) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The shape of one page of each array in a layer's pool."""
         return self._attention(shape, decoding=True)[0].page_shapes(shape, self.page_size)
@@ -138,6 +152,22 @@ class Kernels(Machine):
         filler = jnp.isnan(keys[0, 0, 0])
         pool = tuple(jnp.full((pages, *page.shape), filler, page.dtype) for page in self.page_shapes(shape))
         return self.attend(shape, queries, keys, values, pool, table, batch, sinks, position_bias)[0]
+
+    def convolve(
+        self,
+        x: Float[Array, "tokens channels"],
+        weights: Float[Array, "channels taps"],
+        gap: int,
+        tails: Float[Array, "pages rows channels"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages rows channels"]]:
+        """A causal depthwise convolution, whose last tap is the token's own and whose taps are `gap` tokens apart.
+
+        Each sequence's page of `tails` is a ring of its latest inputs, with slot `p` in row `p % rows`.
+        """
+        kernel, _ = self._select("convolution", registry.CONVOLUTION, lambda _: None)
+        return kernel.convolve(x, weights, gap, tails, pages, batch)
 
     def linear_recurrence(
         self,
@@ -191,6 +221,9 @@ class Kernels(Machine):
 
     def recurrence_verdict(self, key_dim: int, value_dim: int, decoding: bool) -> Verdict:
         return self._recurrence(key_dim, value_dim, decoding)[1]
+
+    def convolution_verdict(self) -> Verdict:
+        return self._select("convolution", registry.CONVOLUTION, lambda _: None)[1]
 
     def selective_scan_verdict(self) -> Verdict:
         return self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)[1]

@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 from tomlm.core.kernels.backends import CPP, MOSAIC, TRITON, XLA, Backend
 from tomlm.core.kernels.base import (
     AttentionKernel,
+    BlockLinearKernel,
+    ConvolutionKernel,
     Kernel,
     MatmulKernel,
     RecurrenceKernel,
@@ -55,6 +57,14 @@ GROUPED_LINEAR: list[Implementation[MatmulKernel]] = [
     Implementation(MOSAIC, "cuda.mosaic.kernels:MosaicMatmul"),
     Implementation(TRITON, "cuda.triton.kernels:TritonMatmul"),
     Implementation(XLA, "xla.kernels:XlaMatmul"),
+]
+BLOCK_LINEAR: list[Implementation[BlockLinearKernel]] = [
+    Implementation(CPP, "cpu.block_linear:CpuBlockLinear"),
+    Implementation(XLA, "xla.kernels:XlaBlockLinear"),
+]
+CONVOLUTION: list[Implementation[ConvolutionKernel]] = [
+    Implementation(CPP, "cpu.recurrence:CpuConvolution"),
+    Implementation(XLA, "xla.kernels:XlaConvolution"),
 ]
 RECURRENCE: list[Implementation[RecurrenceKernel]] = [
     Implementation(CPP, "cpu.recurrence:CpuRecurrence"),

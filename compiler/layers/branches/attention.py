@@ -42,7 +42,6 @@ from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Mask, PositionBias
-from tomlm.core.kernels.xla.linear import contract
 
 Heads = Float[Array, "tokens _heads _width"]
 
@@ -395,7 +394,7 @@ class LatentAttentionModule(AttentionModule):
         queries = self.q(self.q_norm(query_latent[0], step) if query_latent else x, step)
         plain, rotary = jnp.split(queries.reshape(x.shape[0], self.shape.heads, -1), [plan.plain_dim], axis=-1)
         k_up = self.k_up.get_value().reshape(-1, plan.plain_dim, plan.kv_rank)
-        in_latent = _by_head("thd,hdr->htr", step.as_operand(plain), k_up)
+        in_latent = _by_head(step.as_operand(plain), k_up, step, transposed=True)
         if self.k_part.role in step.adapters:
             in_latent += latent_update(plain, self.k_part, step, transposed=True)
         queries = jnp.concatenate([in_latent, self.rotate(rotary, step)], axis=-1)
@@ -404,15 +403,15 @@ class LatentAttentionModule(AttentionModule):
 
     def expand(self, mixed: Heads, step: StepContext) -> Heads:
         v_up = self.v_up.get_value().reshape(-1, self.plan.value_dim, self.plan.kv_rank)
-        expanded = _by_head("thr,hdr->htd", mixed, v_up)
+        expanded = _by_head(mixed, v_up, step, transposed=False)
         if self.v_part.role in step.adapters:
             expanded += latent_update(mixed, self.v_part, step, transposed=False)
         return expanded
 
 
-def _by_head(subscripts: str, x: Heads, maps: Float[Array, "heads width rank"]) -> Heads:
+def _by_head(x: Heads, maps: Float[Array, "heads width rank"], step: StepContext, transposed: bool) -> Heads:
     """A batched product puts heads first. A GPU moves them back for free only if the last axis stays last."""
-    return contract(subscripts, x, maps).swapaxes(0, 1)
+    return step.devices.kernels.block_linear(x, maps, step.batch.live, transposed).swapaxes(0, 1)
 
 
 KIND = BranchKind(

@@ -15,6 +15,8 @@ HANDLERS = (
     "attend",
     "attend_masked",
     "attend_rows",
+    "block_linear",
+    "convolve",
     "embed",
     "keep_best",
     "keep_best_indexed",

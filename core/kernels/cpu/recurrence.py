@@ -1,10 +1,11 @@
-"""The recurrences in C++, which update each state in place."""
+"""The recurrences and the convolution in C++, which update each state in place."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tomlm.core.kernels.base import RecurrenceKernel, SelectiveScanKernel
+from tomlm.core.kernels.base import ConvolutionKernel, RecurrenceKernel, SelectiveScanKernel
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.operands import Batch
 
@@ -39,7 +40,26 @@ class CpuSelectiveScan(SelectiveScanKernel):
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
         target = library.target("selective_scan", self.machine.cpu_build)
-        return _advance(target, (queries, keys, values, steps, rates), states, pages, batch)
+        # This gives the rates the order in which Mamba stores them, so XLA has nothing to transpose.
+        return _advance(target, (queries, keys, values, steps, rates.swapaxes(1, 2)), states, pages, batch)
+
+
+class CpuConvolution(ConvolutionKernel):
+    def convolve(
+        self,
+        x: Float[Array, "tokens channels"],
+        weights: Float[Array, "channels taps"],
+        gap: int,
+        tails: Float[Array, "pages rows channels"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages rows channels"]]:
+        operands = (x, weights, batch.offsets, batch.lengths, pages, tails)
+        results = [jax.ShapeDtypeStruct(array.shape, jnp.float32) for array in (x, tails)]
+        target = library.target("convolve", self.machine.cpu_build)
+        call = jax.ffi.ffi_call(target, results, input_output_aliases={len(operands) - 1: 1})
+        out, tails = call(*operands, gap=np.int64(gap))
+        return out, tails
 
 
 def _advance(target: str, inputs: tuple[Array, ...], states: Array, pages: Array, batch: Batch) -> tuple[Array, Array]:

@@ -1,7 +1,5 @@
 """Sparse attention in C++, which reads rows where they lie, and chooses keys without sorting them."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +14,7 @@ from tomlm.core.kernels.sparse.selection import Indexer, KeyChoice, Shortlist, c
 
 LEAST_TASKS = 8
 """A step with fewer queries than this cuts each one's keys into spans, to occupy the threads."""
+SHORTEST_SPAN = 64
 
 
 class CpuSparse(SparseKernel):
@@ -63,19 +62,22 @@ class CpuSparse(SparseKernel):
         self, attention: PagedAttention, queries: Float[Array, "tokens heads key_dim"], batch: Batch
     ) -> Attended:
         shape, keys, (tokens, heads, _) = attention.shape, attention.keys, queries.shape
-        spans = max(LEAST_TASKS // (tokens * shape.kv_heads), 1) if batch.decoding else 1
-        results = [(spans, tokens, heads, shape.value_dim), (spans, tokens, heads)]
-        call = jax.ffi.ffi_call(
-            self._target("attend_rows"), [jax.ShapeDtypeStruct(each, "float32") for each in results]
-        )
-        values, logsums = call(
+        most_keys = (shape.window or keys.capacity) // keys.format.every
+        most_keys = most_keys if attention.picks is None else attention.picks.shape[-1]
+        spans = min(LEAST_TASKS // (tokens * shape.kv_heads), most_keys // SHORTEST_SPAN) if batch.decoding else 1
+        results = [
+            jax.ShapeDtypeStruct(each, "float32") for each in ((tokens, heads, shape.value_dim), (tokens, heads))
+        ]
+        values, logsum = jax.ffi.ffi_call(self._target("attend_rows"), results)(
             queries,
+            jnp.zeros(0, jnp.float32) if attention.sinks is None else attention.sinks,
             jnp.zeros((0, 0, 0), jnp.int32) if attention.picks is None else attention.picks,
             batch.offsets,
             batch.lengths,
             keys.table,
             *keys.pool,
             *(attention.values.pool if attention.values else ()),
+            spans=np.int64(max(spans, 1)),
             every=np.int64(keys.format.every),
             window=np.int64(shape.window or 0),
             aligned_window=shape.aligned_window,
@@ -83,12 +85,7 @@ class CpuSparse(SparseKernel):
             scale=np.float32(shape.scale),
             cap=np.float32(shape.cap or 0),
         )
-        logsum = jax.nn.logsumexp(logsums, axis=0)
-        if attention.sinks is not None:
-            logsum = jnp.logaddexp(logsum, attention.sinks)
-        # XLA:CPU takes a millisecond or two over `parts.sum(0)`, and fuses these additions.
-        parts = values * jnp.exp(logsums - logsum[None])[..., None]
-        return Attended(functools.reduce(jnp.add, parts), logsum)
+        return Attended(values, logsum)
 
     def _target(self, handler: str) -> str:
         return library.target(handler, self.machine.cpu_build)

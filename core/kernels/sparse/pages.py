@@ -47,7 +47,7 @@ class PagedRows:
     def write(self, values: Array, batch: Batch) -> "PagedRows":
         """Store a row for each live token of `batch`. For groups, that is the batch that `closing_tokens` gives."""
         page, row = self._locate(batch.owners, batch.slots)
-        page = jnp.where(batch.is_live, page, len(self.pool[0]))
+        page = jnp.where(batch.is_live, page, self.pool[0].shape[0])
         if self.format.dtype == "int8":
             values = values.astype(jnp.float32)
             scales = jnp.maximum(jnp.abs(values).max(-1, keepdims=True), 1e-30) / 127

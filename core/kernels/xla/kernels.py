@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.base import (
     AttentionKernel,
+    BlockLinearKernel,
+    ConvolutionKernel,
     MatmulKernel,
     RecurrenceKernel,
     SamplingKernel,
@@ -16,6 +18,7 @@ from tomlm.core.kernels.base import (
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 from tomlm.core.kernels.xla import attention, linear, recurrence
+from tomlm.core.kernels.xla.history import look_back
 from tomlm.core.kernels.xla.sampler import XlaSampler
 
 
@@ -67,6 +70,32 @@ class XlaMatmul(MatmulKernel):
 
     def _operand_dtype(self, matrix: Matrix) -> DTypeLike:
         return jnp.dtype(matrix.values.dtype if matrix.encoding == "plain" else self.machine.dtype)
+
+
+class XlaBlockLinear(BlockLinearKernel):
+    def block_linear(
+        self,
+        x: Float[Array, "rows blocks inputs"],
+        matrices: Float[Array, "blocks _first _second"],
+        live: Int[Array, ""],
+        transposed: bool,
+    ) -> Float[Array, "blocks rows outputs"]:
+        return linear.contract("rbi,bio->bro" if transposed else "rbi,boi->bro", x, matrices)
+
+
+class XlaConvolution(ConvolutionKernel):
+    def convolve(
+        self,
+        x: Float[Array, "tokens channels"],
+        weights: Float[Array, "channels taps"],
+        gap: int,
+        tails: Float[Array, "pages rows channels"],
+        pages: Int[Array, " sequences"],
+        batch: Batch,
+    ) -> tuple[Float[Array, "tokens channels"], Float[Array, "pages rows channels"]]:
+        lags = [gap * tap for tap in reversed(range(weights.shape[1]))]
+        windows, tails = look_back(x, lags, 0.0, tails, pages, batch)
+        return (windows * weights.T[None]).sum(1), tails
 
 
 class XlaRecurrence(RecurrenceKernel):

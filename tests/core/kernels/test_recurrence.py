@@ -129,3 +129,23 @@ def test_a_nan_spoils_its_own_sequence_and_no_other(kernels):
 def test_prefill_has_no_triangular_solve_which_would_leave_a_cuda_graph():
     step = jax.tree.map(jnp.asarray, draw([200], delta=True))
     assert "triangular" not in str(run.trace(Kernels("cuda", "float32"), False, **step).jaxpr)
+
+
+@pytest.mark.parametrize(("taps", "gap", "ring_rows"), [(3, 2, 6), pytest.param(4, 1, 3, marks=pytest.mark.full)])
+def test_a_convolution_in_steps_equals_one_over_whole_sequences(kernels, taps, gap, ring_rows):
+    random, channels = np.random.default_rng(0), 531
+    x, weights = (random.normal(size=size).astype(np.float32) for size in [(3, 14, channels), (channels, taps)])
+    padded = np.pad(x, ((0, 0), ((taps - 1) * gap, 0), (0, 0)))
+    expected = sum(padded[:, tap * gap :][:, :14] * weights[:, tap] for tap in range(taps))
+
+    @jax.jit
+    def convolve(rows, weights, tails, offsets, lengths):
+        return kernels.convolve(rows, weights, gap, tails, jnp.array([3, 0, 2]), Batch.of(offsets, lengths, 16, False))
+
+    tails, lengths = np.full((4, ring_rows, channels), np.nan, np.float32), np.zeros(3, np.int32)
+    for counts in np.array([[1, 0, 9], [2, 11, 1], [8, 0, 1], [1, 3, 3]], np.int32):
+        is_new = (np.arange(14) >= lengths[:, None]) & (np.arange(14) < (lengths + counts)[:, None])
+        lengths = lengths + counts
+        rows = np.pad(x[is_new], ((0, 16 - counts.sum()), (0, 0)))
+        out, tails = convolve(rows, weights, tails, np.cumsum([0, *counts], dtype=np.int32), lengths)
+        np.testing.assert_allclose(np.asarray(out)[: counts.sum()], expected[is_new], atol=1e-5)

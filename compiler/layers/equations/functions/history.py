@@ -6,10 +6,9 @@ from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 from pydantic import Field
 
-from tomlm.compiler.layers.branch import BranchCache, CacheNeed
+from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
 from tomlm.compiler.layers.equations.functions.linear import MapWeights, Output, fused_parts
 from tomlm.compiler.layers.equations.operation import ExtendedFloat, Fusable, Operation, OperationSite, Run
@@ -18,7 +17,8 @@ from tomlm.compiler.layers.linear import split
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
-from tomlm.core.kernels.operands import Batch
+from tomlm.core.kernels.interface import Kernels
+from tomlm.core.kernels.xla.history import look_back
 
 MAX_REACH = 1024
 Gap = Annotated[int, Field(gt=0, le=MAX_REACH)]
@@ -31,29 +31,6 @@ def history_need(lags: Sequence[int], channels: int) -> CacheNeed:
         return (jax.ShapeDtypeStruct((max(*lags, 1) + rollback, channels), jnp.float32),)
 
     return CacheNeed("state", ring(0), with_rollback=ring)
-
-
-def look_back(
-    x: Float[Array, "tokens channels"], lags: Sequence[int], fill: float, cache: BranchCache, batch: Batch
-) -> tuple[Float[Array, "tokens lags channels"], Float[Array, "pages rows channels"]]:
-    """Each token's `x` from so many tokens ago, and the pool of each sequence's latest values after the step."""
-    (tails,), pages = cache.pool, cache.block_table[:, 0]
-    tokens, reach, ring_rows = x.shape[0], max(*lags, 1), tails.shape[1]
-    slots = (batch.lengths - jnp.diff(batch.offsets))[:, None] + jnp.arange(-reach, 0)[None]
-    before = jnp.where((slots >= 0)[:, :, None], tails[pages[:, None], slots % ring_rows], fill)
-    known = jnp.concatenate([x, before.reshape(-1, x.shape[1])])
-
-    # Place 0 is a sequence's first row in this step, and negative places reach into its tail.
-    rows = jnp.arange(tokens)[:, None] - jnp.array([lags])
-    places = rows - batch.offsets[batch.owners][:, None]
-    rows = jnp.where(places >= 0, rows, tokens + (batch.owners[:, None] + 1) * reach + places)
-    earlier = known.at[rows].get(mode="clip")
-
-    is_kept = batch.is_live & (batch.slots >= batch.lengths[batch.owners] - ring_rows)
-    written = jnp.where(is_kept, pages[batch.owners], tails.shape[0]), batch.slots % ring_rows
-    # These are rows of `x`. Taken from `known`, they show XLA that the pool is read first, so it is written in place.
-    latest = known[jnp.where(is_kept, jnp.arange(tokens), 0)]
-    return earlier, tails.at[written].set(latest, mode="drop")
 
 
 class Past(Operation):
@@ -72,8 +49,8 @@ class Past(Operation):
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         x, names = run.for_each_token(operands[0]), names_of(self.channels)
-        flat = x.as_float().flattened([TOKEN], names)
-        earlier, tails = look_back(flat, self.lags, self.fill, run.caches[0], run.step.batch)
+        flat, (cache,) = x.as_float().flattened([TOKEN], names), run.caches
+        earlier, tails = look_back(flat, self.lags, self.fill, cache.pool[0], cache.block_table[:, 0], run.step.batch)
         run.pools = ((tails,),)
         is_whole = x.array.dtype == jnp.int32 and self.fill.is_integer()
         sizes = {TOKEN: -1} | dict([self.new] if self.new else []) | {name: x.sizes[name] for name in names}
@@ -123,6 +100,9 @@ class Convolution(Fusable):
         channels = sum(site.devices.size_here(part) for part in self._parts(site))
         return (history_need(self.lags, channels),)
 
+    def explain_kernels(self, site: OperationSite, kernels: Kernels) -> dict[str, str]:
+        return {"convolution": kernels.describe(kernels.convolution_verdict())}
+
     def evaluate(self, run: Run, *operands: NamedArray) -> tuple[NamedArray, ...]:
         sharding = run.site.sharding
         cuts = [sharding.row_cut(output.axes) for output in self.outputs]
@@ -130,9 +110,16 @@ class Convolution(Fusable):
             run.for_each_token(sharding.recut(operand, cut)).as_float().flattened([TOKEN], names_of(output.axes))
             for operand, output, cut in zip(operands, self.outputs, cuts, strict=True)
         ]
-        windows, tails = look_back(jnp.concatenate(columns, axis=-1), self.lags, 0.0, run.caches[0], run.step.batch)
+        gap, (cache,) = self.lags[-2] if len(self.lags) > 1 else 1, run.caches
+        y, tails = run.step.devices.kernels.convolve(
+            jnp.concatenate(columns, axis=-1),
+            run.weights.matrix.get_value(),
+            gap,
+            cache.pool[0],
+            cache.block_table[:, 0],
+            run.step.batch,
+        )
         run.pools = ((tails,),)
-        y = (windows * run.weights.matrix.get_value().T[None]).sum(1)
         if self.bias:
             y += run.weights.bias.get_value()[None]
         return tuple(

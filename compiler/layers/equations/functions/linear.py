@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from tomlm.compiler.layers.dispatch import Dispatch
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
@@ -19,7 +20,6 @@ from tomlm.compiler.layers.step import StepContext
 from tomlm.compiler.layers.weight import Part, Slot, Weight
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
-from tomlm.core.kernels.xla.linear import contract
 
 
 class Output(NamedTuple):
@@ -95,6 +95,20 @@ class MapWeights(nnx.Module):
         self.bias = Weight(dataclasses.replace(slot, kind="bias", inputs=0)) if bias else None
 
 
+def by_block(
+    run: Run,
+    x: Float[Array, "rows blocks inputs"],
+    row_axes: dict[str, int],
+    matrices: Float[Array, "blocks _first _second"],
+    transposed: bool = False,
+) -> Float[Array, "blocks rows outputs"]:
+    """`Kernels.block_linear`, for rows that have these axes. Any token's axis comes first among them."""
+    rows = len(x)
+    live = run.step.batch.live * (rows // row_axes[TOKEN]) if TOKEN in row_axes else jnp.asarray(rows)
+    operand = x.astype(jnp.float32) if matrices.dtype == jnp.float32 else run.step.as_operand(x)
+    return run.step.devices.kernels.block_linear(operand, matrices, live, transposed)
+
+
 class BlockDiagonal(Operation):
     """A map with a matrix for each index of `per`."""
 
@@ -123,7 +137,7 @@ class BlockDiagonal(Operation):
         x = sharding.recut(operands[0], cut).expanded(per)
         others = x.sizes_without([*per, *names_of(self.over)])
         matrices = run.weights.matrix.get_value().reshape(math.prod(per.values()), -1, size_of(self.over))
-        y = contract("rpi,poi->pro", x.flattened(others, per, names_of(self.over)).astype(matrices.dtype), matrices)
+        y = by_block(run, x.flattened(others, per, names_of(self.over)), others, matrices)
         if self.bias:
             y += run.weights.bias.get_value().reshape(len(matrices), 1, -1)
         return NamedArray.of(y, per | others | dict(self.output.axes), cut)

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes, names_of, size_of
+from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, joint_axes, names_of, size_of
 from tomlm.compiler.layers.equations.functions.elementwise import Elementwise, apply
+from tomlm.compiler.layers.equations.functions.linear import by_block
 from tomlm.compiler.layers.equations.operation import Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.plan.graph import Axes, Axis
@@ -58,6 +59,10 @@ class Contract(Operation):
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         cut = _working_cut(run, self.over, operands)
         left, right = (run.site.sharding.recut(operand, cut) for operand in operands)
+        x, weight = sorted((left, right), key=lambda factor: TOKEN not in factor.axes)
+        is_in_loop = run.site.graph.instructions[run.site.index].deferred
+        if TOKEN in x.axes and TOKEN not in weight.axes and not is_in_loop:
+            return _finish(run, "sum", self._by_block(run, x, weight), cut)
         letters = dict(zip(joint_axes(operands), string.ascii_letters, strict=False))
         shared_first = sorted(letters, key=lambda name: not (name in left.axes and name in right.axes))
         kept = tuple(name for name in shared_first if name not in self.over)
@@ -66,6 +71,17 @@ class Contract(Operation):
         dtype = min(jnp.dtype(jnp.float32), left.array.dtype, right.array.dtype, key=lambda each: each.itemsize)
         product = contract("{},{}->{}".format(*spelled), left.array.astype(dtype), right.array.astype(dtype))
         return _finish(run, "sum", NamedArray(product, kept), cut)
+
+    def _by_block(self, run: Run, x: NamedArray, weight: NamedArray) -> NamedArray:
+        """The product as a linear map with a matrix for each index of the axes that both keep."""
+        rows, outputs = x.sizes_without(weight.axes), weight.sizes_without(x.axes)
+        blocks = weight.sizes_without([*self.over, *outputs])
+        inputs = [name for name in weight.axes if name in self.over]
+        transposed = weight.axes[-1] in outputs  # So that the weight is read as it lies.
+        matrices = weight.flattened(blocks, *((inputs, outputs) if transposed else (outputs, inputs)))
+        matrices = matrices.astype(jnp.float32) if matrices.dtype == jnp.int32 else matrices
+        product = by_block(run, x.flattened(rows, blocks, inputs), rows, matrices, transposed)
+        return NamedArray.of(product, blocks | rows | outputs)
 
 
 def _reduced_axes(x: Term, groups: tuple[Axes, ...]) -> Axes:

@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "affine.h"
+#include "block_linear.h"
+#include "convolution.h"
 #include "expert_cache.h"
 #include "kernels.h"
 #include "recurrence.h"
@@ -162,6 +164,18 @@ ffi::Error SelectiveScanCall(Floats queries, Floats keys, Floats values, Floats 
   return ffi::Error::Success();
 }
 
+// The tails are updated in place.
+ffi::Error ConvolveCall(Floats x, Floats weights, Ints offsets, Ints lengths, Ints pages, Floats,
+                        ffi::Result<Floats> out, ffi::Result<Floats> tails, int64_t gap) {
+  const auto shape = tails->dimensions();
+  const Batch batch = {offsets.typed_data(), lengths.typed_data(), pages.typed_data(), x.dimensions()[0],
+                       pages.dimensions()[0], 1};
+  if (!IsValid(batch, shape[0])) return WrongBatch();
+  Convolve({shape[2], weights.dimensions()[1], gap, shape[1], weights.typed_data()}, batch, x.typed_data(),
+           tails->typed_data(), out->typed_data());
+  return ffi::Error::Success();
+}
+
 // The shortlists are updated in place.
 ffi::Error KeepBestCall(Floats, Ints, Floats scores, Ints first, ffi::Result<Floats> best, ffi::Result<Ints> numbers) {
   const int64_t count = best->dimensions().back(), rows = best->element_count() / count;
@@ -171,8 +185,15 @@ ffi::Error KeepBestCall(Floats, Ints, Floats scores, Ints first, ffi::Result<Flo
 }
 
 Encoding EncodingOf(const ffi::AnyBuffer& entries) {
-  if (entries.element_type() == ffi::U16) return Encoding::kBfloat16;
+  if (entries.element_type() == ffi::U16 || entries.element_type() == ffi::BF16) return Encoding::kBfloat16;
   return entries.element_type() == ffi::S8 ? Encoding::kInt8 : Encoding::kFloat32;
+}
+
+ffi::Error BlockLinearCall(Floats x, ffi::AnyBuffer matrices, Ints live, ffi::Result<Floats> out, bool transposed) {
+  const auto shape = x.dimensions();
+  BlockLinear({matrices.untyped_data(), EncodingOf(matrices), shape[1], out->dimensions()[2], shape[2], transposed},
+              x.typed_data(), shape[0], std::clamp<int64_t>(live.typed_data()[0], 0, shape[0]), out->typed_data());
+  return ffi::Error::Success();
 }
 
 // Two levels of `vmap` put their axes, of queries and of keys, before each operand's own. One that an operand lacks has
@@ -208,9 +229,10 @@ ffi::Error KeepBestIndexedCall(Floats queries, Floats weights, Ints offsets, Int
 }
 
 // The last arguments are the arrays of the keys' pool, and then unless latent those of the values'.
-ffi::Error AttendRowsCall(Floats queries, Ints picks, Ints offsets, Ints lengths, Ints table, ffi::RemainingArgs arrays,
-                          ffi::Result<Floats> out, ffi::Result<Floats> logsums, int64_t every, int64_t window,
-                          bool aligned_window, bool latent, float scale, float cap) {
+ffi::Error AttendRowsCall(Floats queries, Floats sinks, Ints picks, Ints offsets, Ints lengths, Ints table,
+                          ffi::RemainingArgs arrays, ffi::Result<Floats> out, ffi::Result<Floats> logsums,
+                          int64_t spans, int64_t every, int64_t window, bool aligned_window, bool latent, float scale,
+                          float cap) {
   const auto pool_at = [&](size_t index) {
     const ffi::AnyBuffer entries = *arrays.get<ffi::AnyBuffer>(index);
     const Encoding encoding = EncodingOf(entries);
@@ -219,10 +241,10 @@ ffi::Error AttendRowsCall(Floats queries, Ints picks, Ints offsets, Ints lengths
     return RowPool{entries.untyped_data(), scales, encoding, shape[0], shape[1], shape[2], shape[3], every};
   };
   const RowPool keys = pool_at(0), values = latent ? keys : pool_at(arrays.size() / 2);
-  const Attention shape = {queries.dimensions()[1], keys.heads, keys.width, out->dimensions()[3], window,
-                           aligned_window, latent, scale, cap};
+  const Attention shape = {queries.dimensions()[1], keys.heads, keys.width, out->dimensions()[2], window,
+                           aligned_window, latent, scale, cap, OrNull(sinks)};
   const RowAttention attention = {shape, keys, values, picks.element_count() ? picks.typed_data() : nullptr,
-                                  picks.dimensions()[1], picks.dimensions()[2], out->dimensions()[0]};
+                                  picks.dimensions()[1], picks.dimensions()[2], spans};
   const Batch batch = {offsets.typed_data(), lengths.typed_data(), table.typed_data(), queries.dimensions()[0],
                        table.dimensions()[0], table.dimensions()[1]};
   if (!IsValid(batch, keys.pages)) return WrongBatch();
@@ -296,6 +318,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_selective_scan, tomlm::SelectiveScanCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_convolve, tomlm::ConvolveCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .Arg<Floats>().Ret<Floats>().Ret<Floats>().Attr<int64_t>("gap"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_block_linear, tomlm::BlockLinearCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<bool>("transposed"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best, tomlm::KeepBestCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
                                   .Ret<Ints>());
@@ -310,10 +340,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_key_products, tomlm::KeyProductsCall,
                                   .Ret<Floats>().Attr<int64_t>("every"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend_rows, tomlm::AttendRowsCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                                  .RemainingArgs().Ret<Floats>().Ret<Floats>().Attr<int64_t>("every")
-                                  .Attr<int64_t>("window").Attr<bool>("aligned_window").Attr<bool>("latent")
-                                  .Attr<float>("scale").Attr<float>("cap"));
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                                  .Arg<Ints>().RemainingArgs().Ret<Floats>().Ret<Floats>().Attr<int64_t>("spans")
+                                  .Attr<int64_t>("every").Attr<int64_t>("window").Attr<bool>("aligned_window")
+                                  .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()

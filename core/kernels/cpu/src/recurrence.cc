@@ -10,7 +10,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int kStripVectors = 4;
+constexpr int kStripVectors = 4, kStripsAhead = 2;
 
 // One head of one sequence, from `column` on.
 struct Strip {
@@ -121,7 +121,14 @@ void ScanStrip(const SelectiveScan& scan, const Strip& strip, float* out) {
   for (int64_t dim = 0; dim < key_dim; ++dim) {
     const int64_t at = dim * value_dim + strip.column;
     state[dim] = strip.starts_empty ? Floats{} : LoadSome(strip.state + at, columns);
-    rates[dim] = LoadSome(scan.rates + strip.head * key_dim * value_dim + at, columns);
+    rates[dim] = Floats{};
+    __builtin_prefetch(strip.state + at + kStripsAhead * kLanes, 1);
+  }
+  const float* stored_rates = scan.rates + (strip.head * value_dim + strip.column) * key_dim;
+  for (int64_t lane = 0; lane < std::min<int64_t>(columns, kLanes); ++lane) {
+    for (int64_t dim = 0; dim < key_dim; ++dim) {
+      reinterpret_cast<float*>(rates + dim)[lane] = stored_rates[lane * key_dim + dim];
+    }
   }
   for (int64_t row = strip.first_row; row < strip.stop_row; ++row) {
     const int64_t index = row * scan.heads + strip.head, at = index * value_dim + strip.column;

@@ -13,7 +13,7 @@ struct Recurrence {
   bool decays_by_channel = false;  // Whether `log_decay` has the keys' last axis too.
 };
 
-// `rates` is [head][key_dim][value_dim]. The others are [token][head][dim], and `steps` is as wide as `values`.
+// `rates` is [head][value_dim][key_dim]. The others are [token][head][dim], and `steps` is as wide as `values`.
 struct SelectiveScan {
   int64_t heads, key_dim, value_dim;
   const float *queries, *keys, *values, *steps, *rates;

@@ -120,22 +120,43 @@ INLINE void ScoreColumns(const Indexer& indexer, int64_t token, const Floats* co
   UNROLL for (int part = 0; part < kScoredVectors; ++part) Write(out + part * kLanes, scores[part]);
 }
 
-// The online softmax of the heads that share one KV head, for one query.
+// The online softmax of the heads that share one KV head, for one query. Its sums lie in `state`.
 class RowSoftmax {
  public:
-  RowSoftmax(const RowAttention& attention, const float* queries)
+  static int64_t StateSize(const Attention& shape) {
+    return CeilDiv(shape.heads / shape.kv_heads, kLanes) * (shape.value_dim + 2);
+  }
+
+  RowSoftmax(const RowAttention& attention, Floats* state)
       : attention_(attention), shape_(attention.shape), heads_(shape_.heads / shape_.kv_heads),
-        groups_(CeilDiv(heads_, kLanes)) {
+        groups_(CeilDiv(heads_, kLanes)), tops_(state), totals_(tops_ + groups_), mixed_(totals_ + groups_) {}
+
+  // A head with no sink gets one at kNoKey, which its first real score erases.
+  void Start(const float* queries, const float* sinks) {
     thread_local Scratch<Floats> vectors;
     thread_local Scratch<float> blocks;
-    queries_ = vectors.Reserve(groups_ * (shape_.key_dim + shape_.value_dim + 2));
-    tops_ = queries_ + groups_ * shape_.key_dim, totals_ = tops_ + groups_, mixed_ = totals_ + groups_;
+    queries_ = vectors.Reserve(groups_ * shape_.key_dim);
     keys_ = blocks.Reserve(kRowBlock * (shape_.key_dim + shape_.value_dim));
     values_ = shape_.latent ? keys_ : keys_ + kRowBlock * shape_.key_dim;
     SpreadOverLanes(queries, heads_, shape_.key_dim, shape_.scale, queries_);
-    std::fill_n(tops_, groups_, Splat(kNoKey));
+    for (int64_t group = 0; group < groups_; ++group) {
+      tops_[group] = Splat(kNoKey);
+      if (sinks) tops_[group] = Max(tops_[group], LoadSome(sinks + group * kLanes, heads_ - group * kLanes));
+    }
     std::fill_n(totals_, groups_, Splat(1));
     std::fill_n(mixed_, groups_ * shape_.value_dim, Floats{});
+  }
+
+  // Takes in the same query's softmax over other keys.
+  void Join(const RowSoftmax& other) {
+    for (int64_t group = 0; group < groups_; ++group) {
+      const Floats top = Max(tops_[group], other.tops_[group]);
+      const Floats ours = Exp(tops_[group] - top), theirs = Exp(other.tops_[group] - top);
+      tops_[group] = top, totals_[group] = totals_[group] * ours + other.totals_[group] * theirs;
+      for (int64_t at = group * shape_.value_dim; at < (group + 1) * shape_.value_dim; ++at) {
+        mixed_[at] = mixed_[at] * ours + other.mixed_[at] * theirs;
+      }
+    }
   }
 
   // Takes in the first block of the `listed` rows.
@@ -179,8 +200,8 @@ class RowSoftmax {
   const RowAttention& attention_;
   const Attention& shape_;
   const int64_t heads_, groups_;
-  Floats *queries_, *tops_, *totals_, *mixed_;
-  float *keys_, *values_;
+  Floats *const tops_, *const totals_, *const mixed_, *queries_ = nullptr;
+  float *keys_ = nullptr, *values_ = nullptr;
 };
 
 void AttendSpan(const RowAttention& attention, const Batch& batch, int64_t token, int64_t head, int64_t span,
@@ -273,18 +294,34 @@ void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pair
 void AttendRows(const RowAttention& attention, const Batch& batch, const float* queries, float* out, float* logsums) {
   const Attention& shape = attention.shape;
   const int64_t live = batch.offsets[batch.sequences], group = shape.heads / shape.kv_heads;
-  for (int64_t span = 0; span < attention.spans; ++span) {
-    const int64_t from = (span * batch.rows + live) * shape.heads, to = (span + 1) * batch.rows * shape.heads;
-    std::fill(out + from * shape.value_dim, out + to * shape.value_dim, 0.0f);
-    std::fill(logsums + from, logsums + to, 0.0f);
+  std::fill(out + live * shape.heads * shape.value_dim, out + batch.rows * shape.heads * shape.value_dim, 0.0f);
+  std::fill(logsums + live * shape.heads, logsums + batch.rows * shape.heads, 0.0f);
+
+  // A query is one token's heads of one KV head.
+  const int64_t count = shape.kv_heads * live, spans = attention.spans, size = RowSoftmax::StateSize(shape);
+  const auto first_head = [&](int64_t query) { return query % live * shape.heads + query / live * group; };
+  const auto attend = [&](int64_t query, int64_t span, Floats* state) {
+    const int64_t at = first_head(query);
+    RowSoftmax softmax(attention, state);
+    softmax.Start(queries + at * shape.key_dim, shape.sinks && span == 0 ? shape.sinks + at : nullptr);
+    AttendSpan(attention, batch, query % live, query / live, span, softmax);
+  };
+  const auto finish = [&](int64_t query, Floats* states) {
+    RowSoftmax softmax(attention, states);
+    for (int64_t span = 1; span < spans; ++span) softmax.Join(RowSoftmax(attention, states + span * size));
+    softmax.Finish(out + first_head(query) * shape.value_dim, logsums + first_head(query));
+  };
+
+  thread_local Scratch<Floats> scratch;
+  if (spans == 1) {
+    return ParallelFor(count, [&](int64_t query) {
+      attend(query, 0, scratch.Reserve(size));
+      finish(query, scratch.Reserve(size));
+    });
   }
-  ParallelFor(shape.kv_heads * attention.spans * live, [&](int64_t task) {
-    const int64_t token = task % live, span = task / live % attention.spans, head = task / live / attention.spans;
-    const int64_t first_head = token * shape.heads + head * group, place = span * batch.rows * shape.heads + first_head;
-    RowSoftmax softmax(attention, queries + first_head * shape.key_dim);
-    AttendSpan(attention, batch, token, head, span, softmax);
-    softmax.Finish(out + place * shape.value_dim, logsums + place);
-  });
+  Floats* const states = scratch.Reserve(count * spans * size);
+  ParallelFor(count * spans, [&](int64_t task) { attend(task / spans, task % spans, states + task * size); });
+  ParallelFor(count, [&](int64_t query) { finish(query, states + query * spans * size); });
 }
 
 }  // namespace tomlm

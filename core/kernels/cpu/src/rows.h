@@ -41,14 +41,14 @@ struct PairBlock {
 void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pairs, float* out, int64_t stride);
 
 struct RowAttention {
-  Attention shape;
+  Attention shape;       // Its sinks are [token][head].
   RowPool keys, values;  // If the shape is latent, the two are one.
   const int32_t* picks;  // [token][pick_heads][pick_count], or null for every visible key.
   int64_t pick_heads, pick_count;
-  int64_t spans;  // Each query's keys are cut into this many parts, with a softmax for each.
+  int64_t spans;  // Each query's keys are cut into this many parts, which threads can take apart.
 };
 
-// `out` is [span][token][head][value_dim], and `logsums` is [span][token][head]. Sinks are left to the caller.
+// `out` is [token][head][value_dim], and `logsums` is [token][head].
 void AttendRows(const RowAttention& attention, const Batch& batch, const float* queries, float* out, float* logsums);
 
 }  // namespace tomlm

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "affine.h"
+#include "block_linear.h"
+#include "convolution.h"
 #include "kernels.h"
 #include "recurrence.h"
 #include "rows.h"
@@ -124,6 +126,18 @@ struct Stress {
     const auto rates = Floats(heads * key_dim * value_dim);
     Scan({heads, key_dim, value_dim, queries.data(), keys.data(), values.data(), values.data(), rates.data()}, batch,
          states.data(), out.data());
+    const int channels = heads * value_dim, taps = Between(1, 4), gap = Between(1, 2), ring_rows = taps * gap;
+    std::vector<float> tails = Floats(sequences * ring_rows * channels);
+    Convolve({channels, taps, gap, ring_rows, Floats(channels * taps).data()}, batch, values.data(), tails.data(),
+             out.data());
+  }
+
+  void Blocks() {
+    const int blocks = Between(1, 3), outputs = Between(1, 90), inputs = Between(1, 40), rows = Between(1, 6);
+    const auto entries = Floats(blocks * outputs * inputs), x = Floats(rows * blocks * inputs);
+    const BlockMatrices matrices = {entries.data(), Encoding::kFloat32, blocks, outputs, inputs, Between(0, 1) == 1};
+    const int live = Between(0, rows);
+    Twice(rows * blocks * outputs, [&](float* out) { BlockLinear(matrices, x.data(), rows, live, out); });
   }
 
   void Selections() {
@@ -146,11 +160,15 @@ struct Stress {
     for (int32_t& slot : slots) slot = Between(0, 100) - 10;
 
     const Attention shape = {heads, 1, width, width, Between(0, 9), false, Between(0, 1) == 1, 1.0f, 0.0f};
-    std::vector<float> out(spans * queries.size()), logsums(spans * tokens * heads), products(slots.size() * heads);
+    std::vector<float> out(queries.size()), logsums(tokens * heads), products(slots.size() * heads);
     AttendRows({shape, pool, pool, picks ? slots.data() : nullptr, 1, picks, spans}, batch, queries.data(), out.data(),
                logsums.data());
     MultiplyKeys({tokens, picks, heads, queries.data(), offsets.data(), slots.data(), heads * width, 0, picks}, pool,
                  batch, products.data());
+    std::vector<float> best(tokens * (picks + 1));
+    std::vector<int32_t> numbers(best.size());
+    KeepBestIndexed({best.data(), numbers.data(), tokens, picks + 1}, {heads, queries.data(), logsums.data(), pool},
+                    batch, 0);
   }
 
   void Samples() {
@@ -183,6 +201,7 @@ int main(int, char** arguments) {
       stress.Matrices();
       stress.Attentions();
       stress.Recurrences();
+      stress.Blocks();
       stress.Selections();
       stress.SparseReads();
       stress.Samples();

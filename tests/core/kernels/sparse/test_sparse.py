@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tomlm.core.kernels.cpu import sparse as cpu_sparse
 from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.sparse.attention import PagedAttention
@@ -148,7 +149,9 @@ READS = [
 
 @pytest.mark.parametrize("case", READS)
 @pytest.mark.parametrize("kernels", [pytest.param("xla", marks=full), "fastest"])
-def test_attention_with_sinks_and_in_xla_a_bias(case, kernels):
+def test_attention_with_sinks_and_in_xla_a_bias(case, kernels, monkeypatch):
+    monkeypatch.setattr(cpu_sparse, "LEAST_TASKS", 50)
+    monkeypatch.setattr(cpu_sparse, "SHORTEST_SPAN", 1)
     random, batch = np.random.default_rng(0), batch_of(NEW_TOKENS[case.phase], case.phase == "decode")
     rows, heads, value_dim = batch.slots.size, KV_HEADS * GROUP, 3
     keys, values, gains, queries, sinks = (
