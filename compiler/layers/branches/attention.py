@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field, model_validator
 
-from tomlm.compiler.expr.formulas import apply
+from tomlm.compiler.expr.formulas import apply, check_can_be_shared
 from tomlm.compiler.layers.branch import (
     BranchInputs,
     BranchKind,
@@ -254,6 +254,8 @@ class AttentionModule(BranchModule):
                 raise TomlmError("A layer has both ALiBi and a distance_bias. Remove one of them from the spec.")
             buckets = Part(site.role("distance_bias"), plan.distance_bias.buckets)
             self.distance_bias = nnx.data(Weight(Slot("array", (buckets,), heads)))
+        if plan.gate != "none":
+            check_can_be_shared(plan.gate_activation, site.devices.tp)
         self.gate = None if plan.gate == "none" else Linear(hidden, gate, bias=plan.gate_bias)
         self.inner_norm = NormModule(plan.inner_norm, site.role("inner_norm"), width, units=heads)
         self.out = Linear(width, Part(site.role("out"), hidden), bias=out_bias, input_units=heads)
