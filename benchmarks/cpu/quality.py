@@ -1,9 +1,12 @@
 """KL divergence from transformers in float32, over the whole vocabulary, on prose and code that ship with Python."""
 
 import argparse
+import fractions
+import heapq
 import inspect
 import json.decoder
 import shlex
+import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,28 +18,34 @@ from tokenizers import Tokenizer
 
 from benchmarks.cpu.engines import LlamaCpp, Transformers
 from benchmarks.cpu.gguf_files import gguf_file
-from tomlm.compiler.pipeline import compile_model
 from tomlm.core.contract.programs import block_table
-from tomlm.core.options import CompileOptions
+from tomlm.loading.calibration import with_calibration
+from tomlm.loading.sources import open_model
+from tomlm.options import LoadOptions
 from tomlm.runtime.execute.placement import Placement
+from tomlm.text.assets import TextAssets
 
 WINDOW = 512
 PROSE = [topics[name] for name in ("objects", "execmodel", "import")]
 CODE = [inspect.getsource(item) for item in (argparse.HelpFormatter, json.decoder, shlex)]
+CALIBRATION = [topics[name] for name in ("formatstrings", "debugger", "string-methods")]
+CALIBRATION += [inspect.getsource(module) for module in (fractions, heapq, textwrap)]
+"""Other prose and code than the quality is measured on."""
 VARIANTS = {
-    "bf16": CompileOptions(),
-    "int8": CompileOptions(quantize="int8"),
-    "int4": CompileOptions(quantize="int4"),
-    "fp8": CompileOptions(quantize="fp8"),
-    "bf16, int8 cache": CompileOptions(kv_dtype="int8"),
+    "bf16": LoadOptions(),
+    "int8": LoadOptions(quantize="int8"),
+    "int4": LoadOptions(quantize="int4"),
+    "fp8": LoadOptions(quantize="fp8"),
+    "bf16, int8 cache": LoadOptions(kv_dtype="int8"),
 }
 
 
 class TomlmLogits:
     """The compiled functions themselves, since the public API gives only the likeliest tokens."""
 
-    def __init__(self, checkpoint: Path, options: CompileOptions) -> None:
-        compiled = compile_model(checkpoint, options)
+    def __init__(self, checkpoint: Path, options: LoadOptions) -> None:
+        opened = open_model(checkpoint, options.for_compiler())
+        compiled = with_calibration(opened, TextAssets.read(checkpoint), options, None).compiled
         placement, groups = Placement(compiled.manifest), compiled.manifest.cache_groups
         self.weight_bytes = compiled.manifest.weight_bytes
         self._weights = placement.weights(compiled.read_weight, lambda *progress: None)
@@ -89,6 +98,13 @@ def divergences(checkpoint: Path, formats: list[str], work: Path) -> dict[str, A
             results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options)), "llama.cpp": theirs}
         elif "bf16" in formats and name not in ("int8", "int4"):  # These have no peer.
             results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options))}
+    if "int4" in formats:
+        results["Q4_K_M"] = {"llama.cpp": measure(LlamaCpp(gguf_file(checkpoint, "Q4_K_M", work)))}
+        file = work / "calibration.txt"
+        file.write_text("\n\n".join(CALIBRATION), "utf-8")
+        for name, calibrate in {"a file": file, "its own text": True}.items():
+            calibrated = TomlmLogits(checkpoint, LoadOptions(quantize="int4", calibrate=calibrate))
+            results[f"int4, calibrated on {name}"] = {"tomlm": measure(calibrated)}
     return results
 
 

@@ -6,8 +6,8 @@ This is NumPy, and every sum runs in a fixed order, so a checkpoint gives the sa
 import numpy as np
 from jaxtyping import Float16, Float32, Int8
 
-Groups = Float32[np.ndarray, "size groups"]
-PerGroup = Float32[np.ndarray, " groups"]
+Groups = Float32[np.ndarray, "size *#groups"]
+PerGroup = Float32[np.ndarray, "*groups"]
 
 INT4_REACHES = (7.0, 7.4, 7.8, 8.2, 8.6)
 """The levels that a group's largest weight is tried at. Past 8 it is clipped, which gives the rest finer steps."""
@@ -20,10 +20,7 @@ def to_integers(
     count, inputs = rows.shape
     # One group a column, so that a sum over a group is a few whole-vector additions.
     groups = np.pad(rows, ((0, 0), (0, -inputs % group))).reshape(-1, group).T.copy()
-    low, high = groups.min(0), groups.max(0)
-    # The negative side has one more level, so the scale takes the sign that puts the largest weight there.
-    peaks = np.where(high > -low, -high, -low)
-    scales = (_best_scales(groups, peaks, levels) if search else peaks / levels).astype(np.float16)
+    scales = (best_scales(groups, levels) if search else _peaks(groups) / levels).astype(np.float16)
     codes = _round(groups, scales.astype(np.float32), levels).astype(np.int8)
     return codes.T.reshape(count, -1)[:, :inputs], scales.reshape(count, -1)
 
@@ -34,17 +31,28 @@ def inverse(scales: Float32[np.ndarray, "*shape"]) -> Float32[np.ndarray, "*shap
     return inverses
 
 
-def _best_scales(groups: Groups, peaks: PerGroup, levels: int) -> PerGroup:
-    """The scale of each group with the least squared error, among a few roundings refitted by least squares."""
+def best_scales(groups: Groups, levels: int, importance: Groups | None = None) -> PerGroup:
+    """The scale of each group with the least squared error, among a few roundings refitted by least squares.
+
+    `importance` is what each weight's squared error counts for.
+    """
+    peaks = _peaks(groups)
     best: np.ndarray = peaks / np.float32(levels)
     best_gain = np.zeros_like(peaks)
     for reach in INT4_REACHES:
         codes = _round(groups, peaks / np.float32(reach), levels)
-        overlap = (codes * groups).sum(0)
-        fitted = overlap / np.maximum((codes * codes).sum(0), 1)
+        weighted = codes if importance is None else codes * importance
+        overlap = (weighted * groups).sum(0)
+        fitted = overlap / np.maximum((weighted * codes).sum(0), np.finfo(np.float32).tiny)
         gain = overlap * fitted
         best, best_gain = np.where(gain > best_gain, fitted, best), np.maximum(gain, best_gain)
     return best
+
+
+def _peaks(groups: Groups) -> PerGroup:
+    """The negative side has one more level, so the scale takes the sign that puts the largest weight there."""
+    low, high = groups.min(0), groups.max(0)
+    return np.where(high > -low, -high, -low)
 
 
 def _round(groups: Groups, scales: PerGroup, levels: int) -> Groups:

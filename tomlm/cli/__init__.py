@@ -17,6 +17,7 @@ from typer.core import TyperGroup
 
 from tomlm.cli import batch, bench, chat, compile, decide, embed, run, serve, spec
 from tomlm.cli.console import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, show_error, show_notices
+from tomlm.cli.flags import CommandWithOptionalValues
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda import driver
 
@@ -57,7 +58,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (run.run, chat.chat, compile.compile, serve.serve, batch.batch, decide.decide, embed.embed, bench.bench):
-    app.command()(command)
+    app.command(cls=CommandWithOptionalValues)(command)
 app.add_typer(spec.app, name="spec")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import json
 import types
 import typing
@@ -11,12 +12,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 from tomlm.core.options import Options
 
 Command = Callable[..., None]
+
+_MAY_STAND_ALONE = ("--calibrate",)
+_NO_VALUE = "\0"
+"""No argument of a process can hold this."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +112,20 @@ def with_flags(options: type[Options], parameter: str, panel: str) -> Callable[[
     return decorate
 
 
+class CommandWithOptionalValues(TyperCommand):
+    """Typer has no flags whose value may be left out, so those that go without one are given a stand-in."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = (each for each in self.params if isinstance(each, TyperOption))
+        take_values = {name for option in options if not option.is_flag for name in option.opts}
+        filled, is_value = [], False
+        for argument, following in itertools.pairwise([*args, "--"]):
+            is_alone = not is_value and argument in _MAY_STAND_ALONE and following.startswith("-")
+            filled += [argument, _NO_VALUE] if is_alone else [argument]
+            is_value = not (is_value or is_alone) and argument in take_values
+        return super().parse_args(ctx, filled)
+
+
 def parse_pairs(flag: str, pairs: list[str]) -> dict[str, Any]:
     """Read a flag's KEY=VALUE pairs. Values are JSON where they can be, and else text."""
     parsed = {}
@@ -141,6 +161,7 @@ def _read_schema(text: str) -> dict[str, Any]:
 
 
 _SPELT_OTHERWISE: dict[str, tuple[Any, ...]] = {
+    "calibrate": (str, lambda file: file == _NO_VALUE or file),
     "config": (Path,),
     "json_schema": (str, _read_schema),
 }

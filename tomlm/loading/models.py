@@ -14,6 +14,7 @@ from tomlm.core.kernels.cuda import driver, targets
 from tomlm.core.options import CompileOptions
 from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
+from tomlm.loading.calibration import with_calibration
 from tomlm.loading.sources import OpenedModel, locate, locate_tokenizer, open_model
 from tomlm.loading.warm_start import open_warm
 from tomlm.options import LoadOptions
@@ -53,6 +54,7 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
     kv_offload = _kv_offload(options)
     keep_compiled_programs()
     opened, text = _open_with_text(model, options, may_be_warm=options.draft in (None, "ngram"))
+    opened = with_calibration(opened, text, options, progress)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
     if opened.compiled.manifest.pooler is not None:
         _refuse_generation_options(name, options)
@@ -89,6 +91,7 @@ def save_artifact(model: Any, destination: Path, options: LoadOptions, progress:
     if options.kv_offload or options.kv_offload_dir:
         raise TomlmError("An artifact holds no KV pages. Give --kv-offload when you run it.")
     opened, text = _open_with_text(model, options)
+    opened = with_calibration(opened, text, options, progress)
     manifest = opened.compiled.manifest
     kv_memory = options.kv_memory or opened.kv_memory
     recorded = {name: value for name, value in opened.recorded_options.items() if name != "spec"}

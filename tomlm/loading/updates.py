@@ -15,6 +15,11 @@ logger = logging.getLogger(__name__)
 
 def read_updates(opened: OpenedModel, weights: Any) -> dict[str, WeightUpdate]:
     """`weights` is a tree of arrays or a folder. Nothing is read yet, but every name and shape is checked."""
+    if opened.compiled.manifest.identity.calibration:
+        raise TomlmError(
+            "This model is calibrated, and an update would be rounded without that. "
+            "Load the new weights with calibrate, or update a model that was loaded without it."
+        )
     need_compiler("Updating weights needs the model's plan")
     from tomlm.compiler.source import Source
     from tomlm.compiler.updating import match_updates

@@ -48,6 +48,7 @@ class _Remembered(Record):
     config_json: str
     has_tower: bool
     also_pools: bool
+    unrounded: tuple[str, ...]
     notices: tuple[Notice, ...]
 
 
@@ -85,6 +86,7 @@ def _remember(opened: OpenedModel, notices: list[Notice]) -> _Remembered:
         config_json=json.dumps(opened.config),
         has_tower=opened.compiled.open_tower is not None,
         also_pools=opened.compile_pooling is not None,
+        unrounded=tuple(opened.compiled.unrounded),
         notices=tuple(notices),
     )
 
@@ -108,6 +110,9 @@ def _revive(
     def read_weight(*arguments: Any) -> Any:
         return afresh().compiled.read_weight(*arguments)
 
+    def read_unrounded(name: str, *arguments: Any) -> Any:
+        return afresh().compiled.unrounded[name](*arguments)
+
     @functools.cache
     def functions() -> Mapping[str, Function]:
         """From the plan alone, since the checkpoint may be gone by the time that a new bucket is needed."""
@@ -121,6 +126,7 @@ def _revive(
         kept_functions(manifest, warm, functions),
         read_weight,
         open_tower=(lambda: afresh().compiled.open_tower()) if remembered.has_tower else None,
+        unrounded={name: functools.partial(read_unrounded, name) for name in remembered.unrounded},
         warm=warm,
     )
     return OpenedModel(

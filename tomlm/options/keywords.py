@@ -67,6 +67,8 @@ class LoadKeywords(TypedDict, total=False):
     """A folder or hub id to take the tokenizer from."""
     chat_template: str | PathLike[str] | None
     """A Jinja file to use in place of the model's chat template."""
+    calibrate: str | PathLike[str] | bool | None
+    """Round int4 weights for the text in FILE, or with none for text that the model writes."""
     relower: bool | None
     """Open an artifact without reading its programs."""
 

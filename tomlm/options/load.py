@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import PlainValidator
+from pydantic import PlainValidator, model_validator
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import CompileOptions, Name, Quantization, Size, option
@@ -21,6 +21,14 @@ def _config(config: object) -> Config | None:
     if not isinstance(config, str | Mapping | None):
         raise TomlmError(f"config is a dict, a file, a folder or a hub id, not {config!r:.80}.")
     return config
+
+
+def _calibration(calibrate: object) -> Path | bool:
+    if isinstance(calibrate, str | os.PathLike) and os.fspath(calibrate):
+        return Path(calibrate)
+    if not isinstance(calibrate, bool):
+        raise TomlmError(f"calibrate is a file of text, or True for the model's own text, not {calibrate!r:.80}.")
+    return calibrate
 
 
 class LoadOptions(CompileOptions):
@@ -59,9 +67,22 @@ class LoadOptions(CompileOptions):
         manual="`tomlm compile` stores it in the artifact.",
         metavar="FILE",
     )
+    calibrate: Annotated[Path | bool, PlainValidator(_calibration)] = option(
+        "Round int4 weights for the text in FILE, or with none for text that the model writes.",
+        False,
+        manual="It needs `--quantize int4`. See [Calibration](quantization.md#calibration).",
+        metavar="[FILE]",
+    )
     relower: bool = option(
         "Open an artifact without reading its programs.", False, manual="See [Trust](artifacts.md#trust)."
     )
+
+    @model_validator(mode="after")
+    def _calibrates_only_int4(self) -> Self:
+        if self.calibrate and self.quantize != "int4":
+            given = f"is {self.quantize}" if self.quantize else "is not given"
+            raise TomlmError(f"calibrate serves only int4, and quantize {given}. Use --quantize int4, or leave it out.")
+        return self
 
     def for_compiler(self) -> CompileOptions:
         return CompileOptions(
