@@ -23,8 +23,12 @@ from benchmarks.cpu.machine import measure_limits  # noqa: E402
 from tomlm.compiler.pipeline import compile_model  # noqa: E402
 from tomlm.compiler.source import Source  # noqa: E402
 from tomlm.core.contract.programs import block_table  # noqa: E402
+from tomlm.core.kernels.cpu.tiling import aligned_bytes  # noqa: E402
 from tomlm.core.options import CompileOptions  # noqa: E402
 from tomlm.runtime.execute.placement import Placement  # noqa: E402
+
+# Handing a step to another thread and back would add to these few layers what a real model spreads over dozens.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 LAYERS = 4
 TOKENS = {"decode": 1, "prefill": 128}
@@ -65,7 +69,13 @@ HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8}
 LATENT = FFN | {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": LAYERS}
 LINEAR = {"layer_types": ["linear_attention"] * LAYERS}
 INDEXER = {"index_n_heads": 16, "index_head_dim": 128}
-STREAMS = {"model_type": "deepseek_v4", "num_attention_heads": 16, "q_lora_rank": 256, "o_groups": 2, "num_hash_layers": 0}
+STREAMS = {
+    "model_type": "deepseek_v4",
+    "num_attention_heads": 16,
+    "q_lora_rank": 256,
+    "o_groups": 2,
+    "num_hash_layers": 0,
+}
 STREAMS |= {"o_lora_rank": 1024, "n_routed_experts": 16, "moe_intermediate_size": 512}
 WINDOW = attention(128, 16, 512, 1024)
 
@@ -73,7 +83,8 @@ KINDS = {
     "dense": Kind({"model_type": "qwen3", "head_dim": 128} | HEADS | FFN, attention(1024, 16, 2048, 256)),
     "latent": Kind({"model_type": "deepseek_v3", "q_lora_rank": 384} | LATENT, attention(1024, 16, 576, 1088)),
     "routed": Kind(
-        {"model_type": "granitemoe", "num_local_experts": 32, "num_experts_per_tok": 8, "intermediate_size": 512} | HEADS,
+        {"model_type": "granitemoe", "num_local_experts": 32, "num_experts_per_tok": 8, "intermediate_size": 512}
+        | HEADS,
         attention(1024, 16, 1024, 128),
     ),
     "convolution": Kind(
@@ -120,7 +131,7 @@ class Layers:
         copies = range(math.ceil(COLD_BYTES / self.work("decode").bytes))
         self.weights = [jax.tree.map(_copy, weights) for _ in copies]
         cache = self._random_cache()
-        self.caches = [jax.tree.map(_copy, cache) for _ in copies]
+        self.caches = [jax.tree.map(jax.numpy.array, cache) for _ in copies]
         self.program = functools.cache(self._compile)
 
     def work(self, phase: str) -> Work:
@@ -136,7 +147,8 @@ class Layers:
         """The time of one step, as the median over the copies."""
         program, times = self.program(phase), []
         for place, weights in enumerate(self.weights):
-            inputs, start = self._inputs(phase), time.perf_counter()
+            inputs = jax.device_put(self._inputs(phase))
+            start = time.perf_counter()
             _, self.caches[place] = jax.block_until_ready(program(weights, {}, self.caches[place], inputs))
             times.append(time.perf_counter() - start)
         return statistics.median(times)
@@ -163,7 +175,10 @@ class Layers:
 
 
 def _copy(array: Any) -> jax.Array:
-    return jax.device_put(np.asarray(array), may_alias=False)
+    """The copy is allocated as a loaded weight is, which decides whether it gets huge pages."""
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return jax.device_put(copy)
 
 
 def cells(layers: Layers, phase: str, limits: dict[str, float], rounds: int) -> str:
@@ -183,7 +198,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15, help="Of decode. Prefill gets a fifth as many.")
     args = parser.parse_args()
     rounds = {"decode": args.rounds, "prefill": math.ceil(args.rounds / 5)}
-    columns = ["Kind", "GB/s", "GFLOP/s", *(each for phase in args.phases for each in (f"{phase}, µs", "Floor", "Ratio"))]
+    columns = [
+        "Kind",
+        "GB/s",
+        "GFLOP/s",
+        *(each for phase in args.phases for each in (f"{phase}, µs", "Floor", "Ratio")),
+    ]
     print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.kinds:
