@@ -1,18 +1,17 @@
-"""Deciding eight fields, against generating the same JSON from the same prompt under a grammar.
+"""Deciding, against the majority class and against generating the same JSON under a grammar.
 
-The support tickets in decide_tickets.jsonl are model-written and model-labelled. Prompts may be tuned on the `tune`
-split only; figures come from the `report` split.
+Each set in decide_sets/ is a schema and a CSV file of texts with their right answers, all model-written and
+model-labelled. Methods are chosen on the development sets, by decide_methods.py. Figures come from the held-out ones.
 """
 
 import argparse
-import functools
+import csv
 import json
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Any
 
 import tomlm
 from tomlm.decide.fields import read_fields
@@ -20,75 +19,107 @@ from tomlm.decide.prompt import Prompt
 from tomlm.frontend import Frontend
 from tomlm.options import DecideOptions, LoadOptions
 
-Labels = dict[str, Any]
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LOAD_OPTIONS = {"max_sequences": 16, "max_step_tokens": 128, "max_context": 1024, "kv_memory": "400MiB"}
+SETS = Path(__file__).with_name("decide_sets")
+TIMED_ALONE = 10
+"""This many texts of a set go one at a time, and the rest go together."""
+
+Schema = dict[str, Any]
+Values = dict[str, Any]
 
 
-class Ticket(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    team: Literal["billing", "shipping", "technical", "account"] = Field(description="Who should handle the ticket.")
-    product: Literal["laptop", "phone", "camera", "headphones"] = Field(description="What the ticket is about.")
-    sentiment: Literal["negative", "neutral", "positive"] = Field(description="The customer's mood.")
-    urgent: bool = Field(description="Whether help is needed within a day.")
-    refund: bool = Field(description="Whether the customer asks for money back.")
-    order_number: bool = Field(description="Whether an order number is given.")
-    business: bool = Field(description="Whether the customer writes for an organisation.")
-    reply_by: Literal["email", "call"] = Field(description="How the customer wants to be answered.")
+def read_set(path: Path) -> tuple[Schema, list[str], list[Values]]:
+    """A set's schema, its texts and their right answers."""
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    texts = [row.pop("text") for row in rows]
+    answers = [{name: {"true": True, "false": False}.get(cell, cell) for name, cell in row.items()} for row in rows]
+    return json.loads(path.with_suffix(".json").read_text()), texts, answers
 
 
-def decide(model: tomlm.Model, text: str, **options: Any) -> tuple[Labels, int]:
-    decision = model.decide(Ticket, text, **options)
-    return decision.value.model_dump(), decision.telemetry.scored_tokens
+def debias(model: tomlm.Model, schema: Schema, texts: list[str]) -> list[tomlm.Decision]:
+    return list(model.decide_many(schema, texts, debias=True))
 
 
-def generate(model: tomlm.Model, text: str) -> tuple[Labels, int]:
-    prompt = Prompt(read_fields(Ticket.model_json_schema()), "", DecideOptions())
-    completion = model.chat(prompt.messages(text), json_schema=Ticket, temperature=0, max_new_tokens=256)
-    return json.loads(completion.text), len(completion.token_ids)
+def generate(model: tomlm.Model, schema: Schema, texts: list[str]) -> list[Values]:
+    prompt = Prompt(read_fields(schema), "", DecideOptions())
+    chats = [prompt.messages(text) for text in texts]
+    return [json.loads(each.text) for each in model.generate(chats, json_schema=schema, temperature=0)]
 
 
-METHODS = {"decide": decide, "subtract_prior": functools.partial(decide, subtract_prior=True), "generate": generate}
+def timed(
+    method: Callable[..., list[Any]], model: tomlm.Model, schema: Schema, texts: list[str]
+) -> tuple[list[Any], float, float]:
+    """The results, the median seconds for a text alone, and the seconds for each text of many."""
+    method(model, schema, ["Hello."])  # This leaves the schema's part of the prompt in the cache.
+    results, seconds = [], []
+    for group in [*([text] for text in texts[:TIMED_ALONE]), texts[TIMED_ALONE:]]:
+        start = time.perf_counter()
+        results += method(model, schema, group)
+        seconds.append((time.perf_counter() - start) / len(group))
+    return results, statistics.median(seconds[:-1]), seconds[-1]
 
 
-def accuracy(answers: list[Labels], truths: list[Labels]) -> dict[str, float]:
-    pairs = list(zip(answers, truths, strict=True))
-    return {name: statistics.mean(ours[name] == right[name] for ours, right in pairs) for name in Ticket.model_fields}
+def accuracy(values: list[Values], answers: list[Values]) -> float:
+    return statistics.mean(
+        ours[name] == right[name] for ours, right in zip(values, answers, strict=True) for name in right
+    )
+
+
+def calibration_error(schema: Schema, decisions: list[tomlm.Decision], answers: list[Values]) -> float:
+    summary = tomlm.DecisionSummary(schema)
+    for decision, right in zip(decisions, answers, strict=True):
+        summary.add(decision, right)
+    return statistics.mean(field.calibration_error for field in summary.fields.values())
+
+
+def measure(model: tomlm.Model, schema: Schema, texts: list[str], answers: list[Values]) -> dict[str, float]:
+    debiased, decide_alone, decide_together = timed(debias, model, schema, texts)
+    generated, generate_alone, generate_together = timed(generate, model, schema, texts)
+    decided = {
+        "decide": list(model.decide_many(schema, texts)),
+        "subtract_prior": list(model.decide_many(schema, texts, subtract_prior=True)),
+        "debias": debiased,
+    }
+    majority = {name: statistics.mode(right[name] for right in answers) for name in answers[0]}
+    values = {"majority class": [majority] * len(texts), "generate": generated}
+    values |= {method: [decision.value for decision in decisions] for method, decisions in decided.items()}
+    sure = [
+        field.value == right[name]
+        for decision, right in zip(debiased, answers, strict=True)
+        for name, field in decision.fields.items()
+        if field.margin >= 0.3
+    ]
+    return {
+        **{f"{method}, accuracy": accuracy(each, answers) for method, each in values.items()},
+        **{
+            f"{method}, calibration error": calibration_error(schema, each, answers) for method, each in decided.items()
+        },
+        "debias with min_margin=0.3, share answered": len(sure) / (len(texts) * len(majority)),
+        "debias with min_margin=0.3, accuracy": statistics.mean(sure),
+        "debias, seconds a text alone": decide_alone,
+        "generate, seconds a text alone": generate_alone,
+        "debias, seconds a text together": decide_together,
+        "generate, seconds a text together": generate_together,
+    }
+
+
+def print_table(columns: dict[str, dict[str, float]]) -> None:
+    print(" " * 48 + "".join(f"{name:>15}" for name in (*columns, "mean")))
+    for row in next(iter(columns.values())):
+        figures = [column[row] for column in columns.values()]
+        print(f"{row:48}" + "".join(f"{figure:15.3f}" for figure in (*figures, statistics.mean(figures))))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--split", choices=("tune", "report"), default="report")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("sets", nargs="*", type=Path, default=sorted(SETS.glob("held_out/*.csv")), help="CSV files.")
     arguments = parser.parse_args()
-
-    tickets = [json.loads(line) for line in Path(__file__).with_name("decide_tickets.jsonl").read_text().splitlines()]
-    tickets = [ticket for ticket in tickets if ticket["split"] == arguments.split]
-    truths = [ticket["labels"] for ticket in tickets]
-
-    majority = {name: statistics.mode(truth[name] for truth in truths) for name in Ticket.model_fields}
-    report("majority class", accuracy([majority] * len(truths), truths), f"on {len(tickets)} tickets")
-    # A model for each method keeps one from finding another's contexts in the prefix cache.
-    frontends = {name: Frontend.open(arguments.model, LoadOptions()) for name in arguments.methods}
-    models = {name: tomlm.Model(frontend) for name, frontend in frontends.items()}
-    for name, model in models.items():
-        for words in (50, 100):  # Compiles, and leaves the menu in the cache.
-            METHODS[name](model, f"{words} " + "Hello. " * words)
-    runs: dict[str, list[tuple[Labels, int, float]]] = {name: [] for name in models}
-    for ticket in tickets:  # The methods take turns, so that a change in the machine's speed touches all alike.
-        for name, model in models.items():
-            start = time.perf_counter()
-            runs[name].append((*METHODS[name](model, ticket["text"]), time.perf_counter() - start))
-    for name, frontend in frontends.items():
-        answers, tokens, seconds = zip(*runs[name], strict=True)
-        read = statistics.mean(len(frontend.tokenizer.encode(ticket["text"])) for ticket in tickets)
-        cost = f"median {statistics.median(seconds):.2f} s for {read:.0f} + {statistics.mean(tokens):.0f} tokens"
-        report(name, accuracy(list(answers), truths), cost)
-
-
-def report(method: str, by_field: dict[str, float], cost: str) -> None:
-    fields = ", ".join(f"{name} {share:.0%}" for name, share in by_field.items())
-    print(f"{method}: {statistics.mean(by_field.values()):.1%} right ({fields}) {cost}", flush=True)
+    with Frontend.open(arguments.model, LoadOptions.parse(**LOAD_OPTIONS)) as frontend:
+        frontend.engine.warm_up()
+        print_table({path.stem: measure(tomlm.Model(frontend), *read_set(path)) for path in arguments.sets})
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ from .completion import Completion as Completion
 from .completion import Timings as Timings
 from .core.errors import TomlmError as TomlmError
 from .decide import Decision as Decision
+from .decide import DecisionSummary as DecisionSummary
 from .decide import FieldDecision as FieldDecision
 from .loading.function import as_function as as_function
 from .model import Model as Model

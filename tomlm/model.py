@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from tomlm.completion import ChatReply, Completion
 from tomlm.core.errors import TomlmError
-from tomlm.decide import Decider, Decision, Schema
+from tomlm.decide import Decider, Decision, Schema, forget_priors
 from tomlm.frontend import Frontend, Tools, streams
 from tomlm.frontend.pooling import listed_inputs, wait_for
 from tomlm.frontend.pooling_inputs import Input
@@ -110,6 +110,7 @@ class Model:
         This returns once the running requests have ended on the old weights. If it raises, nothing has changed.
         """
         self._frontend.update_weights(weights)
+        forget_priors(self._frontend.engine)
 
     def decide(self, schema: Schema, context: str, **options: Unpack[DecideKeywords]) -> Decision[Any]:
         """Choose values, with probabilities, for the fields of a Pydantic class or a JSON Schema. No text is made."""

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 import pydantic
 import pytest
+from safetensors.numpy import load_file
 
 import tomlm
 from tests.support_text import CHATML, tiny_text_checkpoint
@@ -125,6 +126,63 @@ def test_the_prior_is_subtracted():
     assert model._frontend.engine.stats().prompt_tokens - before == again.prompt_tokens + again.scored_tokens
 
 
+def test_debias_divides_by_what_texts_with_no_content_get():
+    model = roomy()
+    given, *priors = (
+        brute_force(uncached(model), model, text, '{"city": ', CITIES, debias=True)[0]
+        for text in (TEXT, "", "N/A", "[MASK]")
+    )
+    expected = given / np.prod(priors, axis=0) ** (1 / 3)
+    probabilities = model.decide(Parcel, TEXT, debias=True).fields["city"].probabilities
+    assert [*probabilities.values()] == pytest.approx(expected / expected.sum(), abs=1e-4)
+
+
+def test_with_debias_the_prompt_does_not_depend_on_the_order_of_the_choices():
+    def prompt(choices):
+        noted = {"oneOf": [{"const": choice, "description": f"about {choice}"} for choice in choices]}
+        properties = {"plain": {"enum": choices}, "noted": noted, "many": {"type": "array", "items": {"enum": choices}}}
+        return Prompt(read_fields({"properties": properties}), "", DecideOptions(debias=True)).messages(TEXT)
+
+    assert prompt(["b", "a", "c"]) == prompt(["c", "b", "a"])
+    assert '- "plain"\n- "noted": One of "a" (about a), "b"' in prompt(["b", "a"])[0]["content"]
+
+
+def test_a_prior_does_not_outlive_its_weights():
+    def chance(model):
+        return model.decide(FLAG, TEXT, debias=True).fields["ok"].probabilities[True]
+
+    model, name = roomy(), "model.norm.weight"
+    before, norm = chance(model), load_file(checkpoint() / "model.safetensors")[name]
+    model.update_weights({name: np.zeros_like(norm)})  # Now every text gets the same probabilities.
+    try:
+        assert chance(model) == pytest.approx(0.5, abs=1e-6)
+    finally:
+        model.update_weights({name: norm})
+    assert chance(model) == pytest.approx(before, abs=1e-5)
+
+
+def test_a_field_abstains_below_the_margin():
+    class Aliased(pydantic.BaseModel, frozen=True):
+        is_ok: bool = pydantic.Field(alias="ok")
+        kind: Literal["k"]
+
+    sure = roomy().decide(Aliased, TEXT)
+    margin = sure.fields["ok"].margin
+    assert roomy().decide(Aliased, TEXT, min_margin=margin * 0.9).abstained == ()
+    unsure = roomy().decide(Aliased, TEXT, min_margin=(margin + 1) / 2)
+    assert (unsure.abstained, unsure.value.model_dump()) == (("ok",), {"is_ok": None, "kind": "k"})
+    assert unsure.fields["ok"].probabilities == pytest.approx(sure.fields["ok"].probabilities, abs=1e-5)
+    assert unsure.to_dict()["value"] == {"ok": None, "kind": "k"}
+
+
+def test_many_warns_when_one_label_swallows_the_texts_and_reads_on_after_an_error(caplog):
+    decisions = roomy().decide_many(FLAG, [7, *"a" * 10])
+    with pytest.raises(tomlm.TomlmError, match="must be a string"):
+        next(decisions)
+    assert len(list(decisions)) == 10
+    assert "for 10 of 10 texts" in caplog.text
+
+
 def test_many_equal_separate_calls_and_share_the_menu():
     model, texts = roomy(), [f"Parcel {'x' * n}" for n in range(6)]
     options = {"instructions": "Think of parcels.", "depends_on": {"size": "tags", "city": "size"}}
@@ -219,6 +277,7 @@ def test_reasoning_is_closed(monkeypatch, caplog):
         ({"examples": [("a", {"city": "paris"})]}, "'paris' is not a choice"),
         ({"examples": [("a", {"tags": "a"})]}, "give it a list"),
         ({"instructions": "a" * 3000}, "alone take 3,"),
+        ({"min_margin": 30}, "min_margin: 30"),
         ({"instruction": "a"}, "Did you mean 'instructions'"),
         ({"chat_template_kwargs": {"messages": []}}, "not a template argument"),
     ],

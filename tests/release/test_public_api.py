@@ -35,7 +35,17 @@ def flags(names):
 
 def test_names():
     constraints = ["AtLeast", "AtMost", "Excludes", "Implies"]
-    others = ["Completion", "Decision", "FieldDecision", "Model", "Timings", "TomlmError", "as_function", "load"]
+    others = [
+        "Completion",
+        "Decision",
+        "DecisionSummary",
+        "FieldDecision",
+        "Model",
+        "Timings",
+        "TomlmError",
+        "as_function",
+        "load",
+    ]
     assert tomlm.__all__ == sorted(constraints + others)
     assert all(getattr(tomlm, name).__name__ == name for name in tomlm.__all__)
     assert authoring.__all__ == ["Golden", "GoldenMismatch", "check_golden", "record_golden"]
@@ -84,7 +94,7 @@ def test_decisions():
     def names(result):
         return [field.name for field in dataclasses.fields(result)]
 
-    assert names(tomlm.Decision) == ["value", "fields", "telemetry"]
+    assert names(tomlm.Decision) == ["value", "fields", "telemetry", "abstained"]
     assert names(tomlm.FieldDecision) == ["value", "probabilities", "margin", "allowed_mass"]
     assert names(Telemetry) == [
         *("rows_seconds", "prefill_seconds", "score_seconds", "assemble_seconds", "contexts_per_pass"),
@@ -93,7 +103,8 @@ def test_decisions():
     assert tomlm.Implies.model_fields.keys() == tomlm.Excludes.model_fields.keys() == {"type", "when", "then"}
     assert tomlm.AtMost.model_fields.keys() == tomlm.AtLeast.model_fields.keys() == {"type", "count", "of"}
     assert DecideOptions.model_fields.keys() == {
-        *("instructions", "examples", "constraints", "depends_on", "subtract_prior", "adapter", "chat_template_kwargs")
+        *("instructions", "examples", "constraints", "depends_on", "subtract_prior", "adapter", "chat_template_kwargs"),
+        *("debias", "min_margin"),
     }
 
 

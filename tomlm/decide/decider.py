@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import graphlib
+import itertools
 import json
 import logging
 import time
@@ -14,12 +15,13 @@ import pydantic
 
 from tomlm.core.errors import TomlmError
 from tomlm.decide.constraints import Solver
-from tomlm.decide.decision import Decision, Telemetry, field_decision
-from tomlm.decide.fields import Answers, Field, Question, field_named, read_fields
+from tomlm.decide.decision import Decision, FieldDecision, Telemetry, field_decision
+from tomlm.decide.fields import Answers, Field, Question, Schema, field_named, json_schema_of, read_fields
 from tomlm.decide.layout import Layout
-from tomlm.decide.priors import score_once
+from tomlm.decide.priors import CONTENT_FREE_TEXTS, score_once
 from tomlm.decide.prompt import Prompt
 from tomlm.decide.rows import AnswerRows, Ids, Scores
+from tomlm.decide.summary import DecisionSummary
 from tomlm.frontend import Frontend
 from tomlm.options import DecideOptions
 from tomlm.runtime.request import Probe, ProbeResult
@@ -33,7 +35,6 @@ _LOW_MASS = (
     "Describe the field, or give examples."
 )
 
-Schema = type[pydantic.BaseModel] | Mapping[str, Any]
 Score = Callable[[Probe], Future[ProbeResult]]
 
 
@@ -62,7 +63,7 @@ class Decider:
         self._frontend, self._options = frontend, options
         self._score = score or frontend.engine.score
         self._class = schema if isinstance(schema, type) else None
-        json_schema = _json_schema(schema)
+        self._json_schema = json_schema = json_schema_of(schema)
         self._fields = read_fields(json_schema)
         self._waves = _waves(self._fields, self._options.depends_on)
         self._solver = Solver(self._fields, self._options.constraints)
@@ -74,24 +75,42 @@ class Decider:
             functools.partial(frontend.chat_template.render, add_generation_prompt=False, **template_args),
             functools.partial(frontend.encode, add_special_tokens=False),
         )
-        self._empty_context = self._layout.context_ids("")
-        if len(self._empty_context) >= frontend.engine.max_context:
+        empty_context = self._layout.context_ids("")
+        if len(empty_context) >= frontend.engine.max_context:
             raise TomlmError(
-                f"The fields, instructions and examples alone take {len(self._empty_context):,} tokens, and the "
+                f"The fields, instructions and examples alone take {len(empty_context):,} tokens, and the "
                 f"context holds {frontend.engine.max_context:,}. Shorten them, or raise --max-context."
             )
+        self._prior_contexts = [empty_context] if options.subtract_prior else []
+        if options.debias:
+            self._prior_contexts = [self._layout.context_ids(text) for text in CONTENT_FREE_TEXTS]
         self._rows_seconds = time.perf_counter() - start
         self._adapter = frontend.adapter(self._options.adapter) if self._options.adapter else None
         self._warned: set[str] = set()
 
     def decide(self, context: str) -> Decision[Any]:
-        (decision,) = self.decide_many([context])
-        return decision
+        (outcome,) = self.outcomes([context])
+        return _or_raise(outcome)
 
     def decide_many(self, contexts: Iterable[str]) -> Iterator[Decision[Any]]:
         if isinstance(contexts, str):
             raise TomlmError("decide_many takes many texts. Put this one in a list, or call decide.")
-        return map(_or_raise, self.outcomes(contexts))
+        return self._watched(map(_or_raise, self.outcomes(contexts)))
+
+    def _watched(self, decisions: Iterator[Decision[Any]]) -> Iterator[Decision[Any]]:
+        """The same decisions. After the last, this warns of any value that nearly all of them have."""
+        summary = DecisionSummary(self._json_schema)
+
+        def counted(decision: Decision[Any]) -> Decision[Any]:
+            summary.add(decision)
+            return decision
+
+        def warning() -> Iterator[Decision[Any]]:
+            summary.warn(self._options.debias)
+            yield from ()
+
+        # A generator would end at the first error, and a caller may catch that and read on.
+        return itertools.chain(map(counted, decisions), warning())
 
     def outcomes(self, contexts: Iterable[str | TomlmError]) -> Iterator[Decision[Any] | TomlmError]:
         """Yield each context's decision or error, in input order. An error among the contexts is passed on."""
@@ -168,11 +187,8 @@ class Decider:
         try:
             case.results.append(case.pending.result())
             scores = _scores(case.rows, case.results[-1])
-            if self._options.subtract_prior:
-                priors = _scores(
-                    case.rows, score_once(self._frontend.engine, self._probe(self._empty_context, case.rows))
-                )
-                scores = {question: scores[question].without(priors[question]) for question in scores}
+            if priors := [self._prior(context_ids, case.rows) for context_ids in self._prior_contexts]:
+                scores = {asked: each.without([prior[asked] for prior in priors]) for asked, each in scores.items()}
             start = time.perf_counter()
             case.scores |= scores
             logprobs = {question: each.logprobs for question, each in case.scores.items()}
@@ -181,12 +197,13 @@ class Decider:
         except TomlmError as error:
             case.error = error
 
+    def _prior(self, context_ids: Ids, rows: Mapping[Question, AnswerRows]) -> dict[Question, Scores]:
+        return _scores(rows, score_once(self._frontend.engine, self._probe(context_ids, rows)))
+
     def _assemble(self, case: _Case, contexts_per_pass: int) -> Decision[Any] | TomlmError:
         fields = {name: field_decision(field, case.scores, case.answers) for name, field in self._fields.items()}
-        for name, field in fields.items():
-            if field.allowed_mass < LOW_ALLOWED_MASS and name not in self._warned:
-                self._warned.add(name)
-                logger.warning(_LOW_MASS, name, 100 * field.allowed_mass)
+        if not self._options.debias:  # A model that is not shown the choices gives them little of its probability.
+            self._warn_of_low_mass(fields)
         telemetry = Telemetry(
             rows_seconds=self._rows_seconds,
             prefill_seconds=sum(result.prefill_seconds for result in case.results),
@@ -202,15 +219,32 @@ class Decider:
             typed = self._class.model_validate_json(json.dumps(value)) if self._class else value
         except pydantic.ValidationError as error:
             return TomlmError(f"The schema's class refuses {value}: {error.errors()[0]['msg']}. Add a constraint.")
-        return Decision(typed, fields, telemetry)
+        return self._abstaining(Decision(typed, fields, telemetry))
 
+    def _warn_of_low_mass(self, fields: Mapping[str, FieldDecision]) -> None:
+        for name, field in fields.items():
+            if field.allowed_mass < LOW_ALLOWED_MASS and name not in self._warned:
+                self._warned.add(name)
+                logger.warning(_LOW_MASS, name, 100 * field.allowed_mass)
 
-def _json_schema(schema: object) -> Mapping[str, Any]:
-    if isinstance(schema, Mapping):
-        return schema
-    if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
-        return schema.model_json_schema()
-    raise TomlmError(f"A schema must be a Pydantic class or a JSON Schema as a dict, not {schema!r:.80}.")
+    def _abstaining(self, decision: Decision[Any]) -> Decision[Any]:
+        """The decision, with None for each value whose margin is too small."""
+        least = self._options.min_margin
+        unsure = tuple(name for name, field in decision.fields.items() if least is not None and field.margin < least)
+        if not unsure:
+            return decision
+        fields = decision.fields | {name: dataclasses.replace(decision.fields[name], value=None) for name in unsure}
+        if self._class:
+            value = decision.value.model_copy(update={self._attributes[name]: None for name in unsure})
+        else:
+            value = decision.value | dict.fromkeys(unsure)
+        return Decision(value, fields, decision.telemetry, unsure)
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, str]:
+        """Each field's name in the Pydantic class, by its name in JSON, which may be an alias."""
+        assert self._class is not None
+        return dict(zip(self._fields, read_fields(self._class.model_json_schema(by_alias=False)), strict=True))
 
 
 def _waves(fields: Mapping[str, Field], depends_on: Mapping[str, str]) -> list[list[Field]]:

@@ -51,6 +51,8 @@ class Decision(Generic[Value]):
     """An instance of the Pydantic class, or a dict if the schema was JSON."""
     fields: dict[str, FieldDecision]
     telemetry: Telemetry
+    abstained: tuple[str, ...] = ()
+    """The fields whose margin was below `min_margin`. Their values are None."""
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tomlm decide` and `/v1/decide` write."""
@@ -59,7 +61,8 @@ class Decision(Generic[Value]):
             by_label = {label(choice): chance for choice, chance in field.probabilities.items()}
             fields[name] = dataclasses.asdict(field) | {"probabilities": by_label}
         value = {name: field.value for name, field in self.fields.items()}
-        return {"value": value, "fields": fields, "telemetry": dataclasses.asdict(self.telemetry)}
+        abstained = {"abstained": list(self.abstained)} if self.abstained else {}
+        return {"value": value, **abstained, "fields": fields, "telemetry": dataclasses.asdict(self.telemetry)}
 
 
 def field_decision(field: Field, scores: Mapping[Question, Scores], answers: Answers) -> FieldDecision:

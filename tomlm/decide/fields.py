@@ -6,9 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic
+
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.options.decide import Choice
 from tomlm.text.json_schema import is_annotation
+
+Schema = type[pydantic.BaseModel] | Mapping[str, Any]
 
 SELECTED = 0
 """The index of the answer True, by which a multi-select field holds a choice."""
@@ -61,6 +65,14 @@ class Field:
         repair = did_you_mean(str(value), map(label, self.choices)) or f" Use one of {list(self.choices)!r:.200}."
         raise TomlmError(f"{value!r:.80} is not a choice of the field '{self.name}'.{repair}")
 
+    def indices(self, value: object) -> list[int]:
+        """The index of a value's choice, or of each choice that a multi-select field's value holds, in order."""
+        if self.count is None:
+            return [self.index(value)]
+        if not isinstance(value, list | tuple | set):
+            raise TomlmError(f"The field '{self.name}' is multi-select, so give it a list and not {value!r:.80}.")
+        return sorted(set(map(self.index, value)))
+
     def value(self, answers: Answers) -> Choice | list[Choice]:
         if self.count is None:
             return self.choices[answers[self.questions[0]]]
@@ -78,6 +90,14 @@ def field_named(fields: Mapping[str, Field], name: str) -> Field:
         repair = did_you_mean(name, fields) or f" It has {', '.join(fields)}."
         raise TomlmError(f"The schema has no field '{name}'.{repair}")
     return fields[name]
+
+
+def json_schema_of(schema: object) -> Mapping[str, Any]:
+    if isinstance(schema, Mapping):
+        return schema
+    if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
+        return schema.model_json_schema()
+    raise TomlmError(f"A schema must be a Pydantic class or a JSON Schema as a dict, not {schema!r:.80}.")
 
 
 def read_fields(schema: Mapping[str, Any]) -> dict[str, Field]:

@@ -1,4 +1,4 @@
-"""What an empty context scores. It is kept with its engine, so that only a schema's first decision pays for it."""
+"""What texts with no content score. That is kept with its engine, so only a schema's first decision pays for it."""
 
 import threading
 import weakref
@@ -8,7 +8,10 @@ import cachetools
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Probe, ProbeResult
 
-_MAX_KEPT = 256
+CONTENT_FREE_TEXTS = ("", "N/A", "[MASK]")
+"""Whatever the model prefers for these texts, it prefers for no reason."""
+
+_MAX_KEPT = 1024
 _kept = weakref.WeakKeyDictionary[Engine, cachetools.LRUCache[object, ProbeResult]]()
 _lock = threading.Lock()
 
@@ -23,3 +26,9 @@ def score_once(engine: Engine, probe: Probe) -> ProbeResult:
         with _lock:
             results[key] = result
     return result
+
+
+def forget_priors(engine: Engine) -> None:
+    """Drop what was scored on weights that have since been replaced."""
+    with _lock:
+        _kept.pop(engine, None)

@@ -1,10 +1,10 @@
 """The words of a decision: a menu of the fields, any examples, the context, and the start of an answer in JSON."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from tomlm.core.errors import TomlmError
 from tomlm.decide.fields import Field, Question, field_named, label
 from tomlm.options.decide import Choice, DecideOptions
 
@@ -16,7 +16,7 @@ class Prompt:
 
     def __init__(self, fields: Mapping[str, Field], description: str, options: DecideOptions) -> None:
         self._fields = fields
-        menu = "\n".join(map(_menu_line, fields.values()))
+        menu = "\n".join(map(_neutral_menu_line if options.debias else _menu_line, fields.values()))
         task = "Read the text, and answer with a JSON object that has these fields:"
         self._preamble = "\n\n".join(filter(None, (description, options.instructions, f"{task}\n{menu}")))
         self._examples = [(text, f"{{{self._members(value)}}}") for text, value in options.examples]
@@ -53,9 +53,7 @@ def _spelt(field: Field, value: object) -> Choice | dict[str, bool]:
     """A field's value as the model is asked to write it."""
     if field.count is None:
         return field.choices[field.index(value)]
-    if not isinstance(value, list | tuple | set):
-        raise TomlmError(f"The field '{field.name}' is multi-select, so give it a list and not {value!r:.80}.")
-    selected = set(map(field.index, value))
+    selected = field.indices(value)
     return {label(choice): index in selected for index, choice in enumerate(field.choices)}
 
 
@@ -64,6 +62,16 @@ def _menu_line(field: Field) -> str:
     choices = ", ".join(f"{text} ({note})" if note else text for text, note in zip(spelt, field.notes, strict=True))
     kind = "One of" if field.count is None else "An object with true or false for each of"
     return " ".join(filter(None, (f"- {_json(field.name)}:", field.description, f"{kind} {choices}.")))
+
+
+def _neutral_menu_line(field: Field) -> str:
+    """A line that does not depend on the order of the choices. It lists them only where the model needs the list."""
+    if field.count is None and not any(field.notes):
+        return f"- {_json(field.name)}: {field.description}" if field.description else f"- {_json(field.name)}"
+    choices, notes = zip(
+        *sorted(zip(field.choices, field.notes, strict=True), key=lambda pair: label(pair[0])), strict=True
+    )
+    return _menu_line(dataclasses.replace(field, choices=choices, notes=notes))
 
 
 def _json(value: object) -> str:

@@ -19,8 +19,10 @@ class Scores:
     logprobs: Float[np.ndarray, " answers"]
     allowed_mass: Float[np.ndarray, " answers"]
 
-    def without(self, prior: "Scores") -> "Scores":
-        return Scores(_normalised(self.logprobs - prior.logprobs), self.allowed_mass)
+    def without(self, priors: Sequence["Scores"]) -> "Scores":
+        """These scores, divided by the geometric mean of the priors' probabilities."""
+        bias = np.mean([prior.logprobs for prior in priors], axis=0)
+        return Scores(_normalised(self.logprobs - bias), self.allowed_mass)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from tomlm.core.options import Options, option
-from tomlm.options.request import Count, TemplateArguments
+from tomlm.options.request import Count, Share, TemplateArguments
 
 MAX_CONSTRAINTS = 1024
 
@@ -66,22 +66,36 @@ class DecideOptions(Options):
 
     instructions: str = option("Text that goes before the list of fields.", "", over_http=True)
     examples: tuple[tuple[str, ExampleValue], ...] = option(
-        "Pairs of a text and its right value.", (), manual="They are prefilled once.", over_http=True
+        "Pairs of a text and its right value.", (), manual="They are prefilled once.", python_only=True, over_http=True
     )
     constraints: Annotated[tuple[Constraint, ...], Field(max_length=MAX_CONSTRAINTS)] = option(
-        "Rules between fields.", (), manual="See [Constraints](#constraints).", over_http=True
+        "Rules between fields.", (), manual="See [Constraints](#constraints).", python_only=True, over_http=True
     )
     depends_on: dict[str, str] = option(
         "Score each of these fields again, with the final value of the field that it names in front of it.",
         {},
         manual='Write `{"child": "parent"}`. It costs another pass. Other fields do not see each other\'s values.',
+        metavar="CHILD=PARENT",
         over_http=True,
     )
     subtract_prior: bool = option(
         "Divide by the probabilities that an empty text gets, to cancel the model's liking for some labels.",
         False,
-        manual="The empty text is scored once.",
+        manual="The empty text is scored once. `debias` includes this.",
         over_http=True,
     )
     adapter: Path | None = option("A PEFT LoRA folder.", manual="See [LoRA](lora.md).")
-    chat_template_kwargs: TemplateArguments = option("Arguments for the chat template.", {}, over_http=True)
+    chat_template_kwargs: TemplateArguments = option(
+        "Arguments for the chat template.", {}, flag="--template-arg", metavar="KEY=VALUE", over_http=True
+    )
+    debias: bool = option(
+        "Remove the model's bias towards the first choice and towards some labels. Recommended.",
+        False,
+        manual="See [Removing bias](#removing-bias).",
+        over_http=True,
+    )
+    min_margin: Share | None = option(
+        "Abstain on a field whose margin is below this, from 0 to 1.",
+        manual="See [Abstaining](#abstaining).",
+        over_http=True,
+    )

@@ -167,6 +167,10 @@ class DecideKeywords(TypedDict, total=False):
     """A PEFT LoRA folder."""
     chat_template_kwargs: Mapping[str, Any] | None
     """Arguments for the chat template."""
+    debias: bool | None
+    """Remove the model's bias towards the first choice and towards some labels. Recommended."""
+    min_margin: float | None
+    """Abstain on a field whose margin is below this, from 0 to 1."""
 
 
 class EmbedKeywords(TypedDict, total=False):

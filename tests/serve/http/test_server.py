@@ -213,6 +213,10 @@ def test_decide(server, model):
     expected = model.decide(body["schema"], "To Rome.", instructions="Plan.").to_dict()
     assert reply["value"] == expected["value"]
     assert reply["fields"]["city"]["probabilities"] == pytest.approx(expected["fields"]["city"]["probabilities"], 1e-4)
+    unsure = server.client.post("/decide", body=body | {"debias": True, "min_margin": 1}, cast_to=object)
+    debiased = model.decide(body["schema"], "To Rome.", instructions="Plan.", debias=True).fields["city"]
+    assert (unsure["value"]["city"], "city" in unsure["abstained"]) == (None, True)
+    assert unsure["fields"]["city"]["probabilities"] == pytest.approx(debiased.probabilities, 1e-3)
     assert "'adapter' is not supported" in refusal(server.http.post("/v1/decide", json=body | {"adapter": "."}), 400)
     assert refusal(server.http.post("/v1/decide", json=body | {"schema": {"type": "string"}}), 400)
     too_long = server.http.post("/v1/decide", json=body | {"context": "a" * CONTEXT}).json()["error"]

@@ -32,6 +32,10 @@ def read(tmp_path, data, **options):
         CLEAN.replace("id,text", "ID, Text "),
         CLEAN.replace("\n2,", "\n\n,\n2,") + ",\n\n",
         "Tickets, by date;\n;\n" + SEMICOLONS,
+        "Text;\n" + SEMICOLONS,
+        "TEXT\n\n" + CLEAN,
+        "Tickets, text, March\n" + SEMICOLONS,
+        CLEAN.replace("\n2,", "\nid,text\n2,"),
         "sep=;\n" + SEMICOLONS,
         SEMICOLONS.replace("d;", "d\t").replace(';"', '\t"'),
     ],
@@ -44,6 +48,8 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, saved, encodi
 def test_a_lone_column_a_code_page_and_bad_rows(tmp_path):
     assert [line.get("text") for line in read(tmp_path, b'text\na, b\n"c; d"\n')] == ["a, b", "c; d"]
     assert [line.get("text") for line in read(tmp_path, CLEAN.encode("cp1252"), encoding="cp1252")] == TEXTS
+    assert [line.get("text") for line in read(tmp_path, CLEAN.encode("utf-8-sig"), encoding="cp1252")] == TEXTS
+    assert [line.get("text") for line in read(tmp_path, b"text,,\na,b,c\nd,text,f\ng,h,i\n")] == ["a", "d", "g"]
     ragged, empty, good = read(tmp_path, b"id,text\n1,a,b\n2\n3,c,\n")
     assert ("more cells" in str(ragged.value), "nothing under" in str(empty.value), good.number) == (True, True, 4)
 
@@ -67,6 +73,7 @@ def test_a_file_that_cannot_be_read_is_refused_by_cause(tmp_path, data, cause):
 def test_text_stays_text():
     assert [carried(cell) for cell in ("=1+1", " @a", "-a", "-1,5", "007")] == ["'=1+1", "' @a", "'-a", "-1,5", "007"]
     assert [written(cell) for cell in ("1-2", "007", "+1", "12", -1, True)] == ["'1-2", "'007", "'+1", "12", -1, "true"]
+    assert [written(cell)[0] for cell in ("SEPT2", "1 May", "123456789012", "market2", "May")] == [*"'''mM"]
 
 
 def invoke(tmp_path, command, source, *arguments):
@@ -92,6 +99,30 @@ def test_decide_writes_a_sheet_with_the_other_columns_carried_through(tmp_path, 
     assert "may hold your edits" in invoke(*arguments)[1]
     assert "different command, --text-column" in invoke(*arguments[:-1], "--text-column=tone")[1]
     assert "overwrite the input" in invoke(tmp_path, "decide", source, "-o", source, "--text-column=body")[1]
+
+
+def test_a_resumed_sheet_is_debiased_abstains_and_is_summed_up_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(decide, "open_frontend", lambda name, _: contextlib.nullcontext(tiny_frontend(name)))
+    source, output, records = tmp_path / "in.jsonl", tmp_path / "out.csv", tmp_path / "out.csv.jsonl"
+    texts = ["Bad.", "Fine, thanks.", "No"]
+    source.write_text("".join(json.dumps({"id": "007", "text": text, "OK": "yes"}) + "\n" for text in texts))
+    decided = [each.fields["ok"] for each in tiny_model().decide_many(SCHEMA, texts, debias=True)]
+    unsure, *sure = sorted(decided, key=lambda field: field.margin)
+    least = (unsure.margin + sure[0].margin) / 2
+    arguments = (tmp_path, "decide", source, "-o", output, "--min-margin", least, "--debias")
+    assert invoke(*arguments)[0] == 0
+    output.unlink()
+    records.write_text(records.read_text().splitlines(keepends=True)[0])
+
+    _, message = invoke(*arguments, "--answer-column", "ok")
+    right = sum(field.value for field in sure)
+    assert f"ok: true {right}, false {2 - right}; abstained on 1 accuracy {right / 2:.1%} on 2 texts" in message
+    rows = csv.DictReader(output.read_text("utf-8-sig").splitlines())
+    expected = [
+        ("'007", "", True) if field is unsure else ("'007", json.dumps(field.value), False) for field in decided
+    ]
+    assert [(row["id"], row["ok"], "ok" in row["abstained"]) for row in rows] == expected
+    assert "different set of options" in invoke(*arguments[:-1])[1]
 
 
 @pytest.mark.parametrize("command", ["batch", "decide"])

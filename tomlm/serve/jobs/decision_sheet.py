@@ -24,16 +24,18 @@ def records_path(sheet: Path, input_path: Path) -> Path:
     return records
 
 
-def write_sheet(path: Path, job: Job, fields: Sequence[str], key: str) -> None:
+def write_sheet(path: Path, job: Job, fields: Sequence[str], key: str, may_abstain: bool) -> None:
     source = job.input
     header = columns = ["id", key]
     delimiter = ","
     if isinstance(source, CsvInput):
         header, columns, delimiter = source.header, source.columns, ";" if source.delimiter == ";" else ","
     added = [name for field in fields for name in (field, f"{field}_margin")]
+    if may_abstain:
+        added.append("abstained")
     header = [*header, *distinct([*columns, *added, "error"])[len(columns) :]]
     first_row: list[Cell] = [carried(name) for name in header]
-    rows = itertools.chain([first_row], _rows(job, columns, fields))
+    rows = itertools.chain([first_row], _rows(job, columns, fields, may_abstain))
     chunks = csv_bytes(rows, "\t" if path.suffix.lower() == ".tsv" else delimiter)
     if not path.exists():
         with replacing(path) as file:
@@ -47,17 +49,21 @@ def write_sheet(path: Path, job: Job, fields: Sequence[str], key: str) -> None:
             raise TomlmError(f"{path} differs from the results, and may hold your edits. Move it away, and run again.")
 
 
-def _rows(job: Job, columns: Sequence[str], fields: Sequence[str]) -> Iterator[list[Cell]]:
+def _rows(job: Job, columns: Sequence[str], fields: Sequence[str], may_abstain: bool) -> Iterator[list[Cell]]:
     for line, record in job.in_order():
-        row: list[Cell] = [carried(_input_cell(line, name)) for name in columns]
+        row = [_input_cell(line, name) for name in columns]
         for field in fields:
             row += [None, None] if record["error"] else _decided_cells(record, field)
+        if may_abstain:
+            row.append(written(", ".join(record.get("abstained", ()))))
         yield [*row, record["error"] and written(record["error"]["message"])]
 
 
-def _input_cell(line: Line, column: str) -> str:
-    value = line.get(column) if line.cells is None else line.cells[column]
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _input_cell(line: Line, column: str) -> Cell:
+    if line.cells is not None:
+        return carried(line.cells[column])
+    value = line.get(column)
+    return written(json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value)
 
 
 def _decided_cells(record: Record, field: str) -> list[Cell]:

@@ -54,7 +54,8 @@ class JobInput(abc.ABC):
             with path.open("rb") as file:
                 start = file.read(64)
         refuse_placeholder(path, start)
-        self._encoding = encoding or json.detect_encoding(start)
+        is_marked = start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        self._encoding = encoding if encoding and not is_marked else json.detect_encoding(start)
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Line]: ...

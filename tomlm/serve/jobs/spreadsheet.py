@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,7 +19,11 @@ Cell = str | int | float | bool | None
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?%?")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER_OR_DATE = re.compile(r"0\d+|\d+([-/.,:eE]\d+)+%?")
+_NUMBER_OR_DATE = re.compile(r"0\d+|\d{12,}|\d+([-/.,:eE]\d+)+%?")
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?)"
+)
+_NAMED_DATE = re.compile(rf"{_MONTH}[-/ ]?\d{{1,4}}|\d{{1,2}}[-/ ]?{_MONTH}([-/ ]\d{{2,4}})?", re.IGNORECASE)
 
 
 def is_spreadsheet(path: Path) -> bool:
@@ -28,7 +33,8 @@ def is_spreadsheet(path: Path) -> bool:
 class CsvInput(JobInput):
     """Each row under the header is a line, numbered as a spreadsheet numbers it. Its value has the text under `key`.
 
-    The header is the first row that names the column `key`, in any letter case. That also tells the delimiter.
+    The header is the first row that names the column `key`, in any letter case, and is not a title. That also tells the
+    delimiter.
     """
 
     def __init__(self, path: Path, key: str, encoding: str | None = None) -> None:
@@ -47,7 +53,8 @@ class CsvInput(JobInput):
         width = len(self.columns)
         id_column = next((name for name in self.columns if name.casefold() == "id"), "id")
         for number, row in self._rows(self.delimiter, strict=True):
-            if number <= self._header_row or not _has_text(row):
+            repeats_header = width > 1 and row == self.header  # Files that were joined keep their headers.
+            if number <= self._header_row or repeats_header or not _has_text(row):
                 continue
             cells = dict(zip(self.columns, row + [""] * width, strict=False))
             value: dict[str, str | None] | TomlmError
@@ -69,7 +76,10 @@ class CsvInput(JobInput):
             names = max(([cell.strip() for cell in row if cell.strip()] for row in rows), key=len, default=[])
             seen = did_you_mean(self._key, names) or f" Its first rows have {names!r:.200}."
             raise TomlmError(f"{self.path} has no column '{self._key}'.{seen} Name the text's with --text-column.")
-        number, header, delimiter = min(found, key=lambda each: (each[0], -len(each[1])))
+        # A title may hold the column's name too, but the rows under it do not have its shape.
+        cells = {each: [row for _, row in top] for each, top in tops.items()}
+        headers = [(number, row, each) for number, row, each in found if _heads_a_table(cells[each], number - 1)]
+        number, header, delimiter = min(headers or found, key=lambda each: (each[0], -len(each[1])))
         if len(header) == 1:  # A lone column shows no delimiter, so take one that would not cut its text.
             fits = (each for each in DELIMITERS if all(len(row) <= 1 for _, row in self._rows(each)))
             delimiter = next(fits, delimiter)
@@ -108,11 +118,11 @@ class CsvInput(JobInput):
 def distinct(names: Iterable[str]) -> list[str]:
     """The names, with a number after each that repeats an earlier one."""
     taken: dict[str, str] = {}
-    repeats = itertools.count(2)
+    repeats = defaultdict[str, Iterator[int]](lambda: itertools.count(2))
     for name in names:
         unique = name
         while unique.casefold() in taken:
-            unique = f"{name}_{next(repeats)}"
+            unique = f"{name}_{next(repeats[name.casefold()])}"
         taken[unique.casefold()] = unique
     return list(taken.values())
 
@@ -126,7 +136,9 @@ def written(value: Cell) -> Cell:
     """A value of ours. Text that a spreadsheet would take for a formula, a date or another number is marked as text."""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, str) and (_FORMULA.match(value) or _NUMBER_OR_DATE.fullmatch(value)):
+    if isinstance(value, str) and (
+        _FORMULA.match(value) or _NUMBER_OR_DATE.fullmatch(value) or _NAMED_DATE.fullmatch(value)
+    ):
         return f"'{value}"
     return value
 
@@ -137,6 +149,16 @@ def csv_bytes(rows: Iterable[Iterable[Cell]], delimiter: str) -> Iterator[bytes]
         text = io.StringIO()
         csv.writer(text, delimiter=delimiter).writerow(row)
         yield text.getvalue().encode(errors="backslashreplace")
+
+
+def _heads_a_table(rows: list[list[str]], at: int) -> bool:
+    """Whether the row at this index fills more cells than any above it, and names the columns of most below it."""
+    filled = [[index for index, cell in enumerate(row) if cell.strip()] for row in rows[: at + 1]]
+    if len(filled[at]) <= max([1, *map(len, filled[:at])]):
+        return False
+    below = [row for row in rows[at + 1 :] if _has_text(row)]
+    fitting = [row for row in below if len(row) > 1 and not _has_text(row[filled[at][-1] + 1 :])]
+    return 2 * len(fitting) > len(below)
 
 
 def _has_text(cells: list[str]) -> bool:
