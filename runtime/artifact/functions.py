@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 from jax import export
 
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, CompiledSpec, Function, Weights
+from tomlm.core.contract.drafter import DRAFT_BEGIN, DRAFT_EXTEND, DRAFT_STEP
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.contract.tower import IMAGE_PREFILL, TOWER
@@ -128,6 +130,10 @@ def _function_files(manifest: Manifest) -> dict[str, tuple[str, Counts]]:
     sizes: list[tuple[str, Counts]] = [(bucket.phase, bucket.counts) for bucket in manifest.buckets]
     if IMAGE_PREFILL in manifest.programs:
         sizes += [(IMAGE_PREFILL, counts) for name, counts in sizes if name == "prefill"]
+    if manifest.drafter is not None:
+        sizes += [(DRAFT_EXTEND, bucket.counts) for bucket in manifest.buckets]
+        decoding = [bucket.counts for bucket in manifest.buckets if bucket.phase == "decode"]
+        sizes += itertools.product((DRAFT_BEGIN, DRAFT_STEP), decoding)
     if manifest.tower is not None:
         sizes += [(TOWER, counts) for counts in manifest.tower.buckets]
     files = {f"{FUNCTIONS}/{name}-{each.tokens}x{each.sequences}.stablehlo": (name, each) for name, each in sizes}

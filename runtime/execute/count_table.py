@@ -59,11 +59,11 @@ def _update(
 ) -> tuple[UInt16[Array, "slots vocab"], UInt16[Array, "rows vocab"]]:
     # A row with no slot adds no token, and has no penalty, so it may read any slot.
     slots = jnp.clip(packed[:, SLOT], 0, len(table) - 1)
-    table = _add(table, slots, resolve_in_flight(packed[:, IN_FLIGHT : SETTLED.stop], last_tokens))
-    return table, _add(table[slots], jnp.arange(len(counts)), packed[:, TENTATIVE])
+    table = add_tokens(table, slots, resolve_in_flight(packed[:, IN_FLIGHT : SETTLED.stop], last_tokens))
+    return table, add_tokens(table[slots], jnp.arange(len(counts)), packed[:, TENTATIVE])
 
 
-def _add(
+def add_tokens(
     counts: UInt16[Array, "lines vocab"], lines: Int[Array, " rows"], tokens: Int[Array, "rows new"]
 ) -> UInt16[Array, "lines vocab"]:
     """Count each row's generated tokens in its line. No two rows that have tokens may share a line."""

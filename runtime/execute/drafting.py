@@ -1,7 +1,8 @@
 """The program that drafts with a hidden-state drafter. A step and this program after it make one round.
 
 It is dispatched behind the step, before the host has seen a result. So it works out for itself how much of each
-sequence's last draft was accepted, and goes on from there.
+sequence's last draft was accepted, and goes on from there. It samples as the target will, with the request's settings,
+biases, penalties and noise. Only masks, which the host must work out token by token, are left out.
 """
 
 import functools
@@ -10,13 +11,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Int32
+from jaxtyping import Array, Float, Int, Int32, UInt16
 
 from tomlm.core.contract.compiled import Cache, CompiledSpec
 from tomlm.core.contract.drafter import DRAFT_BEGIN, DRAFT_EXTEND, DRAFT_STEP
 from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.core.contract.programs import block_table
 from tomlm.core.kernels.sampling import SETTINGS, LogitEdits
+from tomlm.runtime.execute.count_table import abstract_table, add_tokens
 from tomlm.runtime.execute.drafter_cache import FEATURES
 from tomlm.runtime.execute.logit_edits import abstract_edits
 from tomlm.runtime.execute.packing import BufferLayout
@@ -24,19 +26,12 @@ from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import Closure, abstract_last_tokens, close_over
 from tomlm.runtime.schedule.step import MAX_DRAFT, NO_TOKEN, ScheduledStep
 
-_LEFT_OUT = {
-    "repetition_penalty": np.float32(1).view(np.int32),
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "top_logprobs": 0,
-}
-"""A draft is sampled with its request's settings and noise, but for these, which get a value that does nothing."""
-
 
 class _Drafting(NamedTuple):
     tokens: Int[Array, " rows"]
     state: Float[Array, "rows state"]
     cache: Cache
+    counts: UInt16[Array, "rows vocab"]
     drafts: Int[Array, "rows 2 longest"]
     """Each row's tokens, and the bits of their confidences."""
 
@@ -56,7 +51,7 @@ def lower_draft(
         last_tokens,
         placement.abstract((*last_tokens.shape, *port.shape), port.dtype),
         placement.abstract((layout.size,), np.int32),
-        abstract_edits(placement, bucket.sequences, vocab),
+        abstract_edits(placement, bucket.sequences, vocab)._replace(counts=abstract_table(placement, vocab)),
     )
     return placement.lower(jax.jit(functools.partial(_draft, closure, layout), donate_argnames="cache"), *arguments)
 
@@ -78,6 +73,7 @@ class DraftBuffer:
                 fields["first_rows"][live], fields["lengths"][live] = first_row, chunk.total_length
                 fields["verified"][live, : chunk.rows - 1] = chunk.draft
                 fields["settings"][live] = np.frombuffer(sampler.settings, np.int32)
+                fields["count_slots"][live] = max(step.count_updates.slots[first_row], 0) if step.count_updates else 0
                 for table, pages in zip(self._tables, chunk.block_rows, strict=True):
                     table[live, : len(pages)] = pages
                 live += 1
@@ -95,6 +91,7 @@ def _layout(manifest: Manifest, rows: int) -> BufferLayout:
         "first_rows": (rows,),
         "verified": (rows, MAX_DRAFT),
         "lengths": (rows,),
+        "count_slots": (rows,),
         "settings": (rows, len(SETTINGS) - 1),
         **{block_table(index): (rows, group.table_width) for index, group in enumerate(manifest.cache_groups)},
     }
@@ -111,28 +108,29 @@ def _draft(
     buffer: Int[Array, " size"],
     edits: LogitEdits,
 ) -> tuple[Cache, Int[Array, "rows 2 longest"]]:
+    """The `edits` hold the whole table of penalty counts, in which a sequence has its slot."""
     fields, call = layout.views(buffer), functools.partial(closure.call, leaves)
     first_rows, live = fields["first_rows"], fields["live"][0]
     sampled = last_tokens.at[first_rows[:, None] + jnp.arange(MAX_DRAFT)[None]].get(mode="clip")
-    accepted = jnp.cumprod((sampled == fields["verified"]).astype(jnp.int32), axis=1).sum(1)
+    is_accepted = jnp.cumprod((sampled == fields["verified"]).astype(jnp.int32), axis=1)
+    accepted, lines = is_accepted.sum(1), jnp.arange(len(first_rows))
     rows, lengths = first_rows + accepted, fields["lengths"] + accepted
     inputs = fields | {"lengths": lengths, "live": live}
-    settings = fields["settings"]
-    for name, value in _LEFT_OUT.items():
-        settings = settings.at[:, SETTINGS.index(name)].set(value)
+    settings = fields["settings"].at[:, SETTINGS.index("top_logprobs")].set(0)
+    counts = add_tokens(edits.counts[fields["count_slots"]], lines, jnp.where(is_accepted == 1, sampled, NO_TOKEN))
 
     def draft_one(index: Array, so_far: _Drafting) -> _Drafting:
         given = {"tokens": so_far.tokens, "state": so_far.state, "index": index}
         outputs, cache = call(DRAFT_STEP, so_far.cache, inputs | given)
-        # The target will sample this position with the same noise.
+        counts = add_tokens(so_far.counts, lines, so_far.tokens[:, None])
         positioned = jnp.column_stack([settings, lengths + 1 + index])
-        result = closure.sampler.sample(outputs["logits"], positioned, edits, live)
+        result = closure.sampler.sample(outputs["logits"], positioned, edits._replace(counts=counts), live)
         confidence = outputs["confidence"] if "confidence" in outputs else jnp.exp(result[:, 1].view(jnp.float32))
         drafts = so_far.drafts.at[:, :, index].set(jnp.column_stack([result[:, 0], confidence.view(jnp.int32)]))
-        return _Drafting(jnp.maximum(result[:, 0], 0), outputs["state"], cache, drafts)
+        return _Drafting(jnp.maximum(result[:, 0], 0), outputs["state"], cache, counts, drafts)
 
     newest = jnp.maximum(last_tokens[rows], 0)
     begun, cache = call(DRAFT_BEGIN, cache, inputs | {"tokens": newest, FEATURES: features[rows]})
-    start = _Drafting(newest, begun["state"], cache, jnp.zeros((len(rows), 2, MAX_DRAFT), jnp.int32))
+    start = _Drafting(newest, begun["state"], cache, counts, jnp.zeros((len(rows), 2, MAX_DRAFT), jnp.int32))
     end = jax.lax.fori_loop(0, fields["depth"][0], draft_one, start)
     return end.cache, end.drafts

@@ -54,6 +54,17 @@ def with_host_edits(edits: LogitEdits, step: ScheduledStep, grammar_masks: Gramm
     return edits
 
 
+def with_drafting_biases(edits: LogitEdits, step: ScheduledStep) -> LogitEdits:
+    """The edits for the drafting after a step, which has a row for each chunk that drafts."""
+    if not step.has_biases:
+        return edits
+    biases = _no_biases(edits)
+    for row, sampler in zip(biases, (chunk.item.sampler for chunk in step.chunks if chunk.drafts_next), strict=False):
+        if sampler is not None and sampler.biases is not None:
+            row[:, : sampler.biases.shape[1]] = sampler.biases
+    return edits._replace(biases=biases)
+
+
 def _all_allowed(like: LogitEdits) -> np.ndarray:
     return np.full(like.allowed.shape, 0xFFFFFFFF, np.uint32)
 

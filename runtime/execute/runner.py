@@ -20,7 +20,13 @@ from tomlm.runtime.execute import count_table
 from tomlm.runtime.execute.drafter_cache import FEATURES
 from tomlm.runtime.execute.drafting import DraftBuffer
 from tomlm.runtime.execute.executables import Executables
-from tomlm.runtime.execute.logit_edits import GrammarMasks, abstract_edits, neutral_edits, with_host_edits
+from tomlm.runtime.execute.logit_edits import (
+    GrammarMasks,
+    abstract_edits,
+    neutral_edits,
+    with_drafting_biases,
+    with_host_edits,
+)
 from tomlm.runtime.execute.packing import StepBuffer
 from tomlm.runtime.execute.page_transfers import PageTransfers
 from tomlm.runtime.execute.placement import Placement, Progress
@@ -217,9 +223,10 @@ class ModelRunner:
         if rows not in self._draft_buffers:
             self._draft_buffers[rows] = DraftBuffer(manifest, rows)
         buffer = self._draft_buffers[rows].pack(step)
+        edits = with_drafting_biases(self._edits_for(rows), step)._replace(counts=self._penalty_counts())
         drafts: jax.Array
         self._cache, drafts = self._programs["draft", rows](
-            self._leaves, self._cache, self._last_tokens, features, buffer, self._edits_for(rows)
+            self._leaves, self._cache, self._last_tokens, features, buffer, edits
         )
         drafts.copy_to_host_async()
         return drafts
@@ -257,16 +264,20 @@ class ModelRunner:
             self._edits[rows] = self._placement.put(neutral_edits(abstract_edits(self._placement, rows, self._vocab)))
         return self._edits[rows]
 
-    def _update_counts(self, updates: CountUpdates, rows: int) -> None:
-        """The counts stay in the edits for later steps, which does no harm to rows that have no penalty."""
+    def _penalty_counts(self) -> Any:
+        """The table of counts, which is made when it is first needed."""
         if self._count_table is None:
             self._count_table = self._zeros(count_table.abstract_table(self._placement, self._vocab))
+        return self._count_table
+
+    def _update_counts(self, updates: CountUpdates, rows: int) -> None:
+        """The counts stay in the edits for later steps, which does no harm to rows that have no penalty."""
         for load in updates.loads:
             counts = count_table.loaded_counts(load, self._vocab)
-            self._count_table = self._programs["load counts"](self._count_table, counts, np.int32(load.slot))
+            self._count_table = self._programs["load counts"](self._penalty_counts(), counts, np.int32(load.slot))
         edits, packed = self._edits_for(rows), count_table.pack_updates(updates, rows)
         update = self._programs["count", rows]
-        self._count_table, counts = update(self._count_table, edits.counts, packed, self._last_tokens)
+        self._count_table, counts = update(self._penalty_counts(), edits.counts, packed, self._last_tokens)
         self._edits[rows] = LogitEdits(edits.allowed, counts, edits.biases)
 
     def _load_adapter(self, slot: int, adapter: Adapter) -> None:

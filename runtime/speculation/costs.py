@@ -26,7 +26,7 @@ class StepCost:
         by_share, multiplies = _bytes_by_share(manifest), 0.0
         for name, info in manifest.weights.items():
             if not name.startswith(DRAFTER_PREFIX):
-                multiplies += getattr(info, "active_share", 1) * math.prod(info.shape)
+                multiplies += info.active_share * math.prod(info.shape)
         dispatch = DISPATCH_SHARE * sum(share * size for share, size in _bytes_by_share(target or manifest).items())
         routed = tuple((share, size) for share, size in by_share.items() if 0 < share < 1)
         return cls(by_share[1] + dispatch, manifest.profile.bytes_per_multiply * multiplies, routed)
@@ -72,5 +72,5 @@ def _bytes_by_share(manifest: Manifest) -> Counter[float]:
     sizes = Counter[float]()
     for name, info in manifest.weights.items():
         if not name.startswith(DRAFTER_PREFIX):
-            sizes[getattr(info, "active_share", 1)] += info.nbytes
+            sizes[info.active_share] += info.nbytes
     return sizes

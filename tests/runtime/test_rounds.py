@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.runtime.test_speculation import OddAfterThree
-from tests.runtime.toy import GREEDY, PAGE, ROWS, Toy, ask, generate, prompt_of, run, toy_adapter
+from tests.runtime.toy import GREEDY, PAGE, ROWS, Toy, ask, generate, prompt_of, run, toy_adapter, toy_manifest
 from tests.runtime.toy_drafter import TABLE, always_drafting, with_drafter
+from tomlm.core.contract.manifest import WeightInfo
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Sampling
 from tomlm.runtime.speculation.budget import best_depth, share_out
@@ -36,10 +37,11 @@ def drafting(shared_engine):
     return with_table
 
 
-def test_a_perfect_drafter_is_never_wrong_through_chunks_forks_seeds_and_preemption(drafting):
+def test_a_perfect_drafter_is_never_wrong_through_chunks_forks_seeds_penalties_and_preemption(drafting):
     engine = drafting(TOY.table)
     preemptions = engine.stats().preemptions
-    run(engine, ask(prompt_of(45), 70), ask(prompt_of(9), 70, Sampling(seed=1, top_p=0.9), n=2), ask([1], 70))
+    edited = Sampling(seed=2, frequency_penalty=3, repetition_penalty=1.5, logit_bias={3: 10})
+    run(engine, ask(prompt_of(45), 70), ask(prompt_of(9), 70, Sampling(seed=1), n=2), ask([1], 70, edited))
     stats = engine.stats()
     assert stats.drafted_tokens == stats.accepted_tokens > 100
     assert stats.preemptions > preemptions
@@ -110,3 +112,11 @@ def test_drafts_are_deeper_for_likelier_text_and_shallower_under_load():
     by_load = [best_depth(0.7, count, count, 256 - count, 15, cost) for count in (128, 16, 1)]
     for depths in (by_rate, by_load):
         assert 0 == depths[0] < depths[1] < depths[2]
+
+
+def test_a_step_costs_only_the_experts_that_its_rows_read():
+    experts = {"experts": WeightInfo(shape=(64, 25, 10), dtype="float32", active_share=1 / 16)}
+    cost = StepCost.of(toy_manifest().model_copy(update={"weights": experts}))
+    reading = [cost.for_rows(rows) - cost.for_rows(0) - rows * cost.per_row for rows in (1, 2, 1000)]
+    assert reading == pytest.approx([4000, 4000 + 4000 * 15 / 16, 64000])
+    assert cost.per_row == 1000 * toy_manifest().profile.bytes_per_multiply

@@ -43,13 +43,16 @@ def host_flags(command: Command) -> Command:
         if not host_options.given():
             command(**arguments)
             return
-        if arguments["load_options"].draft not in (None, "ngram"):
-            raise TomlmError("A draft model cannot run on several hosts. Use --draft ngram, or none.")
+        from tomlm.loading.drafts import names_draft_model
         from tomlm.loading.hosts import join
         from tomlm.loading.models import load_model
         from tomlm.runtime.engine import Engine
         from tomlm.runtime.execute.hosts import Followers
 
+        if names_draft_model(arguments["load_options"]):
+            raise TomlmError(
+                "A draft model cannot run on several hosts. Use --draft ngram, or a drafter that reads hidden states."
+            )
         # Gloo greets its peers on the process's standard output, which is kept for results.
         sys.stdout = os.fdopen(os.dup(1), "w", errors="replace")
         os.dup2(2, 1)

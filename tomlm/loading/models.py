@@ -11,11 +11,11 @@ from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda import driver, targets
-from tomlm.core.options import CompileOptions
 from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
 from tomlm.loading.calibration import with_calibration
-from tomlm.loading.sources import OpenedModel, locate, locate_tokenizer, open_model
+from tomlm.loading.drafts import find_drafter, open_draft_model
+from tomlm.loading.sources import DrafterChoice, OpenedModel, locate, locate_tokenizer, open_model
 from tomlm.loading.warm_start import open_warm
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Build, write_artifact
@@ -53,13 +53,14 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
         options = options.replace(target=None)
     kv_offload = _kv_offload(options)
     keep_compiled_programs()
-    opened, text = _open_with_text(model, options, may_be_warm=options.draft in (None, "ngram"))
+    compiled_in = find_drafter(options)
+    opened, text = _open_with_text(model, options, compiled_in, may_be_warm=compiled_in is None)
     opened = with_calibration(opened, text, options, progress)
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else opened.model_type or "model"
     if opened.compiled.manifest.pooler is not None:
         _refuse_generation_options(name, options)
         return LoadedModel(name, PoolingEngine(opened.compiled, progress), text, None)
-    draft = _open_draft(options)
+    draft = None if options.draft in (None, "ngram") or compiled_in else open_draft_model(options)
 
     models = [opened, draft] if draft else [opened]
     pools = size_pools([each.compiled.manifest for each in models], options.kv_memory or opened.kv_memory)
@@ -86,11 +87,15 @@ def load_model(model: Any, options: LoadOptions, progress: Progress | None = Non
 
 def save_artifact(model: Any, destination: Path, options: LoadOptions, progress: Progress) -> None:
     """Compile a model, and write it as a folder that runs without the compiler."""
-    if options.draft is not None or options.draft_quantize:
-        raise TomlmError("An artifact holds one model. Give --draft when you run it.")
+    drafter = find_drafter(options)
+    if options.draft is not None and drafter is None:
+        raise TomlmError(
+            "An artifact holds one model, and at most a drafter that reads its hidden states. "
+            f"Give --draft {options.draft} when you run it."
+        )
     if options.kv_offload or options.kv_offload_dir:
         raise TomlmError("An artifact holds no KV pages. Give --kv-offload when you run it.")
-    opened, text = _open_with_text(model, options)
+    opened, text = _open_with_text(model, options, drafter)
     opened = with_calibration(opened, text, options, progress)
     manifest = opened.compiled.manifest
     kv_memory = options.kv_memory or opened.kv_memory
@@ -101,7 +106,9 @@ def save_artifact(model: Any, destination: Path, options: LoadOptions, progress:
     logger.info("Wrote %s, with %s MB of weights", destination, f"{manifest.weight_bytes / 1e6:,.1f}")
 
 
-def _open_with_text(model: Any, options: LoadOptions, may_be_warm: bool = False) -> tuple[OpenedModel, TextAssets]:
+def _open_with_text(
+    model: Any, options: LoadOptions, drafter: DrafterChoice | None, may_be_warm: bool = False
+) -> tuple[OpenedModel, TextAssets]:
     template = options.chat_template
     if template and not os.path.isfile(template):  # noqa: PTH113 - Path.is_file raises for an overlong name.
         raise TomlmError(
@@ -113,7 +120,7 @@ def _open_with_text(model: Any, options: LoadOptions, may_be_warm: bool = False)
         path = locate(model, not options.random_weights, for_compiler)
         opened = open_warm(path, for_compiler, tokenizer, options.relower)
     else:
-        opened = open_model(model, for_compiler, options.config, tokenizer, options.relower)
+        opened = open_model(model, for_compiler, options.config, tokenizer, options.relower, drafter)
     folder = tokenizer or opened.folder
     text = TextAssets.read(folder, opened.folder, template) if folder else TextAssets()
     if tokenizer and text.tokenizer is None:
@@ -135,19 +142,6 @@ def _kv_offload(options: LoadOptions) -> KVOffload | None:
 def _refuse_generation_options(name: str, options: LoadOptions) -> None:
     if given := [option for option in options.given() if option.startswith(("draft", "kv_"))]:
         raise TomlmError(f"{name} embeds or scores, so it has no KV cache and drafts nothing. Leave out {given[0]}.")
-
-
-def _open_draft(options: LoadOptions) -> OpenedModel | None:
-    """The draft model, if the options name one."""
-    if options.draft is None or options.draft == "ngram":
-        if options.draft_quantize:
-            raise TomlmError("draft_quantize needs a draft model. Name one with draft, or leave it out.")
-        return None
-    chosen = CompileOptions.parse(quantize=options.draft_quantize, random_weights=options.random_weights or None)
-    draft = open_model(options.draft, chosen, relower=options.relower)
-    if draft.compiled.manifest.pooler is not None:
-        raise TomlmError(f"{options.draft} embeds or scores, so it cannot draft. Name a model that generates.")
-    return draft
 
 
 def _for_pool(opened: OpenedModel, pool: PoolSize) -> CompiledSpec:

@@ -10,12 +10,13 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import FOREIGN_TOKENIZERS, member, read_json
+from tomlm.core.formats.encodings import NamedEncoding
 from tomlm.core.formats.gguf.names import is_gguf, models_among
 from tomlm.core.kernels.choice import choose_kernels
 from tomlm.core.options import CompileOptions
@@ -31,6 +32,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _OPTIONS_THAT_CHOOSE_WEIGHTS = ("spec", "task", "random_weights")
+
+
+class DrafterChoice(NamedTuple):
+    """A drafter that reads the model's hidden states, and so is compiled into it."""
+
+    source: Literal["mtp"] | Path
+    quantize: NamedEncoding | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +74,7 @@ def open_model(
     config: Config | None = None,
     tokenizer: Path | None = None,
     relower: bool = False,
+    drafter: DrafterChoice | None = None,
 ) -> OpenedModel:
     """Open a hub id, a tree of arrays, or the path of a checkpoint, a GGUF file, an artifact or a spec."""
     is_named = isinstance(model, str | os.PathLike)
@@ -73,7 +82,7 @@ def open_model(
     if path and is_artifact(path):
         if config is not None:
             raise TomlmError(f"{path} is an artifact, which has its own plan. Leave out the config.")
-        return _open_artifact(path, options, relower)
+        return _open_artifact(path, options, relower, drafter)
     need_compiler(f"{path or 'A tree of weights'} is not an artifact")
     from tomlm.compiler.source import Source
 
@@ -93,7 +102,7 @@ def open_model(
         source = Source.of(path)
     else:
         raise TomlmError(f"A model is a hub id or a path, not a {type(model).__name__}. A pytree also needs config=.")
-    compiled, compile_pooling = _compile(dataclasses.replace(source, tokenizer=tokenizer), options)
+    compiled, compile_pooling = _compile(dataclasses.replace(source, tokenizer=tokenizer), options, drafter)
     model_type = source.config.get("model_type")
     model_type = model_type if isinstance(model_type, str) else None
     folder = gguf_file or source.folder
@@ -102,20 +111,27 @@ def open_model(
     )
 
 
-def _compile(source: "Source", options: CompileOptions) -> tuple[CompiledSpec, Callable[[], CompiledSpec] | None]:
+def _compile(
+    source: "Source", options: CompileOptions, drafter: DrafterChoice | None
+) -> tuple[CompiledSpec, Callable[[], CompiledSpec] | None]:
     """A checkpoint that can both generate and pool is compiled to generate, with a way to compile the other."""
     from tomlm.compiler.pipeline import compile_model
     from tomlm.compiler.sentence_files import MODULES
 
+    drafting = _for_compiler(drafter)
     if options.task is None and source.folder and (source.folder / MODULES).exists():
         try:
-            generating = compile_model(source, options.replace(task="generate"))
+            generating = compile_model(source, options.replace(task="generate"), **drafting)
         except TomlmError as error:  # It is an encoder, or it was saved without its LM head.
             logger.debug("The model does not generate. %s", error)
         else:
             for_pooling = options.replace(max_adapters=None, kv_layout=None, kv_dtype=None)
             return generating, functools.partial(compile_model, source, for_pooling)
-    return compile_model(source, options), None
+    return compile_model(source, options, **drafting), None
+
+
+def _for_compiler(drafter: DrafterChoice | None) -> dict[str, Any]:
+    return {"drafter": drafter.source, "draft_quantize": drafter.quantize} if drafter else {}
 
 
 def locate(name: str | os.PathLike[str], weights: bool, options: CompileOptions | None = None) -> Path:
@@ -185,7 +201,7 @@ def _read_config(config: Config) -> dict[str, Any]:
     return read_json(member(locate(config, weights=False), "config.json"))
 
 
-def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> OpenedModel:
+def _open_artifact(folder: Path, options: CompileOptions, relower: bool, drafter: DrafterChoice | None) -> OpenedModel:
     artifact = Artifact(folder, functions=not relower)
     artifact.refuse_added((*TEXT_FILES, *VOCABULARY_FILES, IMPLIED_FILE))
     rollback = artifact.manifest.max_rollback
@@ -193,8 +209,15 @@ def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> Open
         options = options.replace(max_rollback=None)
     changed = _changed_options(artifact, options)
     recorded = {name: value for name, value in artifact.build.options.items() if name != "target"} | options.given()
+    stored = artifact.manifest.drafter
+    if drafter and drafter.source == "mtp" and stored and stored.name.startswith("mtp"):
+        if drafter.quantize:
+            raise TomlmError(f"{folder} holds its drafter already. Give --draft-quantize when you compile it.")
+        drafter = None
     if relower:
         why_lower = f"{folder} is opened with relower"
+    elif drafter:
+        why_lower = f"{folder} is given a drafter"
     elif changed:
         why_lower = f"{folder} was compiled with another {changed[0]}"
     elif obstacle := artifact.obstacle():
@@ -203,7 +226,7 @@ def _open_artifact(folder: Path, options: CompileOptions, relower: bool) -> Open
         why_lower = None
 
     if why_lower:
-        compiled = _relower(artifact, _parse_recorded(recorded), why_lower)
+        compiled = _relower(artifact, _parse_recorded(recorded), why_lower, drafter)
     else:
         compiled, kernels = artifact.compiled(), artifact.manifest.kernels
         if (best := choose_kernels(kernels.dtype).name) != kernels.name:
@@ -248,12 +271,15 @@ def _parse_recorded(recorded: Mapping[str, Any]) -> CompileOptions:
     return CompileOptions.parse(**recorded)
 
 
-def _relower(model: CompiledSpec | Artifact, options: CompileOptions, why: str) -> CompiledSpec:
+def _relower(
+    model: CompiledSpec | Artifact, options: CompileOptions, why: str, drafter: DrafterChoice | None = None
+) -> CompiledSpec:
     need_compiler(why)
     from tomlm.compiler.pipeline import relower
 
     logger.info("%s, so its plan is lowered again", why)
-    return relower(model.plan, model.manifest, model.read_weight, options.replace(spec=None, random_weights=None))
+    options = options.replace(spec=None, random_weights=None)
+    return relower(model.plan, model.manifest, model.read_weight, options, **_for_compiler(drafter))
 
 
 def need_compiler(why: str) -> None:

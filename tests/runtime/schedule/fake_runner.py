@@ -8,7 +8,7 @@ import types
 import numpy as np
 
 from tests.runtime.toy import PAGE, WINDOW
-from tomlm.runtime.execute.results import Reading
+from tomlm.runtime.execute.results import Draft, Reading
 from tomlm.runtime.execute.runner import PendingStep
 from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.cache.moves import Fill, PageCopy, Spill
@@ -65,12 +65,37 @@ class FakeRunner:
         self.check_counts(step, rows)
         self.last_tokens = [next_token(text) for _, text in rows]
         results = self.last_tokens.copy()
+        drafts = self.draft(step, texts) if step.draft_depth else None
         for ahead in range(1, step.burst):
             later = [dataclasses.replace(chunk, total_length=chunk.total_length + ahead) for chunk in step.chunks]
             pairs = zip(later, self.last_tokens, strict=True)
             self.last_tokens = [next_token(self.run(chunk, chunk.start + ahead, [token])) for chunk, token in pairs]
             results += self.last_tokens
-        return PendingStep(step, results, {"texts": texts})
+        return PendingStep(step, results, {"texts": texts}, drafts)
+
+    def draft(self, step, texts):
+        """Check the drafter's cache, and scribble on the slots that it may write. One guess in five is wrong."""
+        drafts, info = {}, self.compiled.manifest.drafter
+        for chunk, text in zip(step.chunks, texts, strict=True):
+            if not chunk.drafts_next:
+                continue
+            kept = list(text[: chunk.total_length])
+            while (token := next_token(kept)) in text[len(kept) : len(kept) + 1]:
+                kept.append(token)
+            length, pages = len(kept), [self.memory[0][page] for page in chunk.block_rows[0]]
+            for position, following in enumerate([*kept[1:], token]):
+                assert pages[position // PAGE]["drafter", position % PAGE] in (following, None)
+            for position in range(length, length + info.slots_ahead(step.draft_depth)):
+                pages[position // PAGE]["drafter", position % PAGE] = "scratch"
+            kept.append(token)
+            for _ in range(step.draft_depth):
+                kept.append(next_token(kept) + (hash((*kept, 0)) % 5 == 0))
+            drafts[chunk.item] = Draft(kept[length + 1 :], [0.9] * step.draft_depth)
+        return drafts
+
+    def collect_drafts(self, pending):
+        self.fail_if("collect")
+        return pending.drafts
 
     def move(self, moves):
         """As on a device, a spill arrives only later, and is lost if a step fails first."""
@@ -142,8 +167,21 @@ class FakeRunner:
                 assert list(row) == list(range(row[0], row[-1] + 1))
             texts.add(text)
         (text,) = texts
+        if manifest.drafter is not None:
+            self.extend_drafter(chunk, start, text)
         assert text[: len(chunk.item.prompt)] == chunk.item.prompt[: len(text)]
         return text
+
+    def extend_drafter(self, chunk, start, text):
+        """The drafter's slot holds the token that follows it."""
+        for position in range(start, len(text)):
+            if chunk.rows and position >= chunk.stop - chunk.rows:
+                following = next_token(text[: position + 1])
+            elif position + 1 < len(text):
+                following = text[position + 1]
+            else:  # A probe's branches share a slot, though each goes on with another token.
+                following = chunk.next_token if chunk.item.sampler else None
+            self.memory[0][chunk.block_rows[0][position // PAGE]]["drafter", position % PAGE] = following
 
     def check_counts(self, step, rows):
         """Apply the step's updates, and compare each penalised row's counts with those of its text."""

@@ -4,9 +4,11 @@ import pytest
 
 from tests.runtime.schedule.fake_runner import FakeRunner, RetryableError, next_token
 from tests.runtime.toy import CONTEXT, Sample, toy_manifest
+from tests.runtime.toy_drafter import always_drafting, manifest_with_drafter
 from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask
 from tomlm.runtime.speculation.host_speculator import HostSpeculator
+from tomlm.runtime.speculation.round_speculator import RoundSpeculator
 
 LAYOUTS = [("paged",), ("contiguous",), ("ring",), ("state",), ("paged", "ring"), ("contiguous", "ring", "state")]
 
@@ -16,8 +18,13 @@ class Rig:
         manifest = toy_manifest(layouts, slots=2, threshold=threshold, context=context)
         if buckets:
             manifest = manifest.model_copy(update={"buckets": buckets})
+        if drafter in ("sequential", "block"):
+            manifest = manifest_with_drafter(manifest, block_slots=5 * (drafter == "block"))
+            speculator = always_drafting(RoundSpeculator(manifest))
+        else:
+            speculator = drafter and HostSpeculator(drafter, manifest)
         self.runner = FakeRunner(manifest, pages)
-        self.loop = Loop(self.runner, drafter and HostSpeculator(drafter, manifest), store)
+        self.loop = Loop(self.runner, speculator, store)
         self.tasks, self.samples, self.probes = [], [], []
 
     def request(self, request):

@@ -45,8 +45,19 @@ class Erratic(Drafter):
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 60))])
 def test_any_mix_of_work_gets_the_right_pages_counts_and_tokens(layouts, seed):
     draw = random.Random(seed)
+    run_any_mix(layouts, seed, draw, Erratic(draw) if seed % 3 != 1 and "state" not in layouts else None)
+
+
+@pytest.mark.parametrize("layouts", [each for each in LAYOUTS if each[0] in ("paged", "contiguous")], ids="+".join)
+@pytest.mark.parametrize("seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 24))])
+def test_any_mix_of_work_keeps_a_hidden_state_drafters_cache_right(layouts, seed):
+    if "state" in layouts:
+        layouts = layouts[:-1]
+    run_any_mix(layouts, seed, random.Random(seed), "block" if seed % 4 < 2 else "sequential")
+
+
+def run_any_mix(layouts, seed, draw, drafter):
     least = [group.pages_for(128) for group in toy_manifest(layouts).cache_groups]
-    drafter = Erratic(draw) if seed % 3 != 1 and "state" not in layouts else None
     stored_pages = [None, 200, None, 6, 200][seed % 5]
     store = stored_pages and MemoryStore(stored_pages * HOST_PAGE_BYTES, (HOST_PAGE_BYTES,) * len(layouts))
     rig = Rig(layouts, tuple(pages + seed % 4 * 3 for pages in least), 50 if seed % 2 else None, drafter, store)
