@@ -13,6 +13,7 @@ from tomlm.runtime.execute.placement import Progress
 from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.schedule.cache.sizing import PoolSize
 from tomlm.runtime.schedule.scheduler import Scheduler
+from tomlm.runtime.schedule.step import MAX_DRAFT
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.costs import StepCost
 
@@ -54,11 +55,11 @@ class Drafter(abc.ABC):
 
 
 def check_drafting(target: Manifest, drafter: Manifest | None = None) -> None:
-    for role, model in (("model", target), ("draft model", drafter)):
-        if model is not None and any(group.layout == "state" for group in model.cache_groups):
+    for role, model, least in (("model", target, 1), ("draft model", drafter, MAX_DRAFT)):
+        if model is not None and model.max_rollback is not None and model.max_rollback < least:
             raise TomlmError(
-                f"Speculative decoding can't roll back recurrent state, which the {role} has. "
-                f"{'Leave out --draft' if model is target else 'Draft with another model, or with ngram'}."
+                f"The {role} was compiled without room to roll back its recurrent state. "
+                f"Compile it with max_rollback={MAX_DRAFT}."
             )
     if drafter is not None and drafter.identity.tokenizer != target.identity.tokenizer:
         raise TomlmError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tomlm.core.contract.manifest import Manifest
 from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.scheduler import Decoding
-from tomlm.runtime.schedule.step import MAX_DRAFT, ONE_TOKEN, Speculation
+from tomlm.runtime.schedule.step import ONE_TOKEN, Speculation
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.costs import StepCost
 from tomlm.runtime.speculation.drafters import Context, Drafter
@@ -41,7 +41,7 @@ class HostSpeculator(Speculator):
     def propose(self, decoding: list[Decoding], running: int) -> Speculation:
         to_guess, to_verify = self._break_even(running)
         is_free, rows_left = self.drafter.cost is None, self._max_rows - running
-        rooms = {self._context(each): min(each.room, MAX_DRAFT) for each in decoding}
+        rooms = {self._context(each): min(each.room, self._longest) for each in decoding}
         self._confidences = {context.item: [] for context in rooms}
         # For each draft that is still growing, this holds the chance that all of it is accepted.
         chances = dict.fromkeys(rooms, 1.0)

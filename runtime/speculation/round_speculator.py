@@ -7,7 +7,7 @@ from tomlm.core.contract.manifest import Manifest
 from tomlm.runtime.execute.results import Draft
 from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.scheduler import Decoding
-from tomlm.runtime.schedule.step import MAX_DRAFT, PLAIN, Speculation
+from tomlm.runtime.schedule.step import PLAIN, Speculation
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.budget import best_depth, share_out
 from tomlm.runtime.speculation.costs import RoundCost
@@ -36,7 +36,7 @@ class RoundSpeculator(Speculator):
         super().__init__(manifest)
         assert manifest.drafter is not None
         self.cost = RoundCost.of(manifest)
-        self._longest = min(manifest.drafter.max_tokens or MAX_DRAFT, MAX_DRAFT)
+        self._longest = min(manifest.drafter.max_tokens or self._longest, self._longest)
         self._least_confidence = 0.0 if "confidence" in manifest.programs[DRAFT_STEP].outputs else LEAST_CONFIDENCE
         self._fresh: Mapping[WorkItem, Draft] = {}
         """The last round's drafts, until they are proposed."""

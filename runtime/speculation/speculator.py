@@ -9,7 +9,7 @@ from tomlm.runtime.execute.results import Draft
 from tomlm.runtime.request import Token
 from tomlm.runtime.schedule.policy import Policy
 from tomlm.runtime.schedule.scheduler import Decoding
-from tomlm.runtime.schedule.step import Speculation
+from tomlm.runtime.schedule.step import MAX_DRAFT, Speculation
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.track_record import TrackRecord
 
@@ -23,6 +23,7 @@ class Speculator(abc.ABC):
     def __init__(self, manifest: Manifest) -> None:
         self.drafted = self.accepted = 0
         self._max_rows = Policy(manifest).max_rows
+        self._longest = min(manifest.max_rollback or MAX_DRAFT, MAX_DRAFT)
         self._records: defaultdict[WorkItem, TrackRecord] = defaultdict(TrackRecord)
 
     @abc.abstractmethod

@@ -154,7 +154,7 @@ def test_a_grammar_that_fails_ends_only_its_own_request(method):
     assert (failed.last.finish_reason, str(failed.last.error), plain.ids) == ("error", "too complex", [1, 2, 3])
 
 
-def test_recurrent_state_and_another_tokenizer_are_refused_by_name():
+def test_state_that_cannot_roll_back_and_another_tokenizer_are_refused_by_name():
     plain, recurrent = Toy().compiled, Toy(("state",)).compiled
     identity = plain.manifest.identity.model_copy(update={"tokenizer": "other"})
     foreign = dataclasses.replace(plain, manifest=plain.manifest.model_copy(update={"identity": identity}))

@@ -1,7 +1,7 @@
 """From whatever `--draft` names to a drafter that is compiled into the model, or to a draft model beside it."""
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.options import CompileOptions
+from tomlm.core.options import MAX_ROLLBACK, CompileOptions
 from tomlm.loading.sources import DrafterChoice, OpenedModel, locate, need_compiler, open_model
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import is_artifact
@@ -33,7 +33,9 @@ def names_draft_model(options: LoadOptions) -> bool:
 
 
 def open_draft_model(options: LoadOptions) -> OpenedModel:
-    chosen = CompileOptions.parse(quantize=options.draft_quantize, random_weights=options.random_weights or None)
+    chosen = CompileOptions.parse(
+        quantize=options.draft_quantize, random_weights=options.random_weights or None, max_rollback=MAX_ROLLBACK
+    )
     draft = open_model(options.draft, chosen, relower=options.relower)
     if draft.compiled.manifest.pooler is not None:
         raise TomlmError(f"{options.draft} embeds or scores, so it cannot draft. Name a model that generates.")

@@ -11,6 +11,7 @@ from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda import driver, targets
+from tomlm.core.options import MAX_ROLLBACK
 from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
 from tomlm.loading.calibration import with_calibration
@@ -116,6 +117,8 @@ def _open_with_text(
         )
     tokenizer = None if options.tokenizer is None else locate_tokenizer(options.tokenizer)
     for_compiler = options.for_compiler()
+    if options.draft is not None and drafter is None:  # The compiler knows how far a drafter of its own drafts.
+        for_compiler = for_compiler.replace(max_rollback=options.max_rollback or MAX_ROLLBACK)
     if may_be_warm and isinstance(model, str | os.PathLike) and options.config is None:
         path = locate(model, not options.random_weights, for_compiler)
         opened = open_warm(path, for_compiler, tokenizer, options.relower)
