@@ -46,6 +46,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   declare_build(avx512 ${avx2_flags} -mavx512bw -mavx512dq -mavx512vl)
   declare_build(avx512vnni ${avx512_flags} -mavx512vnni)
   declare_build(avx512bf16 ${avx512vnni_flags} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(portable_flags -march=armv8-a) # On a Mac, the default has the dot product.
+  declare_build(dotprod -march=armv8.2-a+dotprod)
+  declare_build(i8mm -march=armv8.2-a+dotprod+i8mm)
+  declare_build(i8mmbf16 -march=armv8.2-a+dotprod+i8mm+bf16)
 endif()
 
 if(TOMLM_BUILDS STREQUAL "all")
@@ -65,7 +70,7 @@ install(TARGETS probe DESTINATION tomlm/core/kernels/cpu)
 
 add_library(common OBJECT ${src}/expert_cache.cc ${src}/handlers.cc ${src}/workers.cc)
 target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
-target_compile_options(common PRIVATE -O2)
+target_compile_options(common PRIVATE $<$<CONFIG:Release>:-O2>)
 
 # Every other source file is compiled for each build.
 file(GLOB kernels CONFIGURE_DEPENDS ${src}/*.cc)

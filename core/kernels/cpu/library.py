@@ -27,7 +27,7 @@ HANDLERS = (
     "score",
     "selective_scan",
 )
-BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "dotprod", "i8mm")
+BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "dotprod", "i8mm", "i8mmbf16")
 """The instruction sets that the kernels can be compiled for. Of those that one CPU runs, the last is the fastest."""
 BEST = "best"
 """The fastest build goes by one name on every CPU, so that exported functions move between machines."""

@@ -36,9 +36,10 @@ bool Has(const char* feature) {
   return sysctlbyname(feature, &present, &size, nullptr, 0) == 0 && present;
 }
 
+// The bfloat16 instruction costs precision, and Apple's cores have not been shown to repay that.
 bool HasExtensionsFor(std::string_view build) {
   if (build == "dotprod") return true;  // Every Mac with an Arm CPU has it.
-  return build == "i8mm" && Has("hw.optional.arm.FEAT_I8MM") && Has("hw.optional.arm.FEAT_BF16");
+  return build == "i8mm" && Has("hw.optional.arm.FEAT_I8MM");
 }
 
 #elif defined(__aarch64__) && defined(__linux__)
@@ -47,8 +48,10 @@ bool HasExtensionsFor(std::string_view build) {
   // HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16, which older C libraries don't name.
   constexpr unsigned long kDotProduct = 1 << 20, kI8mm = 1 << 13, kBfloat16 = 1 << 14;
   const bool dotprod = getauxval(AT_HWCAP) & kDotProduct;
+  const bool i8mm = dotprod && (getauxval(AT_HWCAP2) & kI8mm);
   if (build == "dotprod") return dotprod;
-  return build == "i8mm" && dotprod && (getauxval(AT_HWCAP2) & kI8mm) && (getauxval(AT_HWCAP2) & kBfloat16);
+  if (build == "i8mm") return i8mm;
+  return build == "i8mmbf16" && i8mm && (getauxval(AT_HWCAP2) & kBfloat16);
 }
 
 #else

@@ -9,16 +9,18 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "kernels.h"
 
 // Whether this build has instructions for dot products of integers.
-#if defined(__AVX2__)
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
 #define TOMLM_INTEGER_DOTS
 #endif
 // Likewise for bfloat16.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 #define TOMLM_BFLOAT16_DOTS
 #endif
 
@@ -71,6 +73,8 @@ INLINE void Write(void* to, T value) {
 INLINE void MultiplyAdd(Floats& sum, Floats a, Floats b) {
 #ifdef __AVX2__
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__aarch64__)
+  sum = vfmaq_f32(sum, a, b);
 #else
   sum += a * b;
 #endif
@@ -100,6 +104,11 @@ INLINE Ints Widen(const void* from) {
   if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(_mm256_cvtepu16_epi32(Read<__m128i>(from)));
   if constexpr (std::is_same_v<Narrow, int8_t>) return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
   if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#elif defined(__aarch64__)
+  const uint32x2_t bytes = vdup_n_u32(Read<uint32_t>(from));
+  if constexpr (std::is_same_v<Narrow, uint16_t>) return Ints(vmovl_u16(Read<uint16x4_t>(from)));
+  if constexpr (std::is_same_v<Narrow, int8_t>) return vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(bytes))));
+  if constexpr (std::is_same_v<Narrow, uint8_t>) return Ints(vmovl_u16(vget_low_u16(vmovl_u8(uint8x8_t(bytes)))));
 #endif
   typedef Narrow Vector __attribute__((vector_size(sizeof(Narrow) * kLanes)));
   return __builtin_convertvector(Read<Vector>(from), Ints);
@@ -128,6 +137,8 @@ INLINE Floats LoadHalves(const void* from) {
   return _mm512_maskz_cvtph_ps(kAll, Read<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(Read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(Read<float16x4_t>(from));
 #else
   const Ints bits = Widen<uint16_t>(from), size = bits & 0x7fff;
   const Floats magnitude = Select(size < 0x400, ToFloats(size) * 0x1p-24f, Floats((size << 13) + (112 << 23)));

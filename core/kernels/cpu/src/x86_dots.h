@@ -127,4 +127,30 @@ INLINE Shorts LookUp(const uint8_t* table, Shorts codes) {
 #endif
 }
 
+// A sum goes from `Start` through `Add` to `Total`, and gains the offset on the way.
+template <class Dots, int kSteps, int kRows, int kVectors, class Input, class WeightsAt>
+INLINE void SumSteps(Ints (&dots)[kRows][kVectors], const Input* const (&x)[kRows], int first,
+                     const WeightsAt& weights_at) {
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (Ints& dot : dots[row]) dot = Dots::Start(x[row]->offset);
+  }
+  UNROLL for (int done = 0; done < kSteps; ++done) {
+    const int step = first + done;
+    Shorts weights[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = weights_at(step, v);
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      // An instruction can read its inputs from memory, but inputs that several share are read once, to a register.
+      const int32_t& inputs = x[row]->words[step];
+      if constexpr (kVectors == 1) {
+        Dots::Add(dots[row][0], weights[0], inputs);
+      } else {
+        UNROLL for (int v = 0; v < kVectors; ++v) Dots::Add(dots[row][v], weights[v], Ints{} + inputs);
+      }
+    }
+  }
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (Ints& dot : dots[row]) dot = Dots::Total(dot, x[row]->offset);
+  }
+}
+
 }  // namespace tomlm

@@ -17,7 +17,8 @@ FLAGS = {
     "avx512vnni": [*AVX512, "-mavx512vnni"],
     "avx512bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
     "dotprod": ["-march=armv8.2-a+dotprod"],
-    "i8mm": ["-march=armv8.2-a+dotprod+i8mm+bf16"],
+    "i8mm": ["-march=armv8.2-a+dotprod+i8mm"],
+    "i8mmbf16": ["-march=armv8.2-a+dotprod+i8mm+bf16"],
 }
 
 
