@@ -17,7 +17,8 @@ from tomlm.compiler.source import Source
 from tomlm.compiler.spec.drafter import (
     BoundDrafter,
     bind_drafter,
-    local_drafter_spec,
+    describes_drafter,
+    local_drafter_file,
     published_kind,
     spec_of_checkpoint,
     spec_of_mtp,
@@ -55,9 +56,15 @@ class MatchedDrafter(NamedTuple):
     sources: dict[str, WeightSource]
 
 
-def is_drafter(source: Source) -> bool:
-    """Whether a checkpoint reads a target's hidden states, and so is no model by itself. No weights are read."""
-    return published_kind(source.config) is not None or local_drafter_spec(source.folder) is not None
+def is_drafter(source: Source | Path) -> bool:
+    """Whether a checkpoint or a spec file reads a target's hidden states, and so is no model by itself."""
+    if isinstance(source, Path):
+        if source.suffix == ".toml":
+            return describes_drafter(source)
+        if not (source / "config.json").exists():
+            return False
+        source = Source.of(source)
+    return published_kind(source.config) is not None or local_drafter_file(source.folder) is not None
 
 
 def match_drafter(given: DrafterSource, target: DraftTarget, random_weights: bool) -> MatchedDrafter:
@@ -77,8 +84,6 @@ def match_drafter(given: DrafterSource, target: DraftTarget, random_weights: boo
     lendable = _lendable(uses, target.network)
     if random_weights:
         sources, fingerprint = _at_random(bound, [use for use in uses if use.name not in lendable], source), "random"
-    elif source is target.source:
-        sources, fingerprint = _from_target(bound, [use for use in uses if use.name not in lendable], source), "own"
     else:
         sources, fingerprint = _from_checkpoint(bound, uses, source, lendable, target)
     identity = hashlib.sha256((bound.body.scope.spec.digest + fingerprint).encode()).hexdigest()
@@ -135,35 +140,34 @@ def _at_random(bound: BoundDrafter, requests: list[WeightRequest], source: Sourc
     return sources
 
 
-def _from_target(bound: BoundDrafter, requests: list[WeightRequest], source: Source) -> dict[str, WeightSource]:
-    """Match layers that the target's checkpoint holds. What else it holds, the target's own matching has checked."""
-    store = source.open()
-    matching = Matcher(source.as_stored(bound.body), requests).match(store.headers, Packing.of(source.config))
-    if not matching.misshapen and not any(each.name in matching.parts for each in requests if each.layer is not None):
+def _from_checkpoint(
+    bound: BoundDrafter, uses: list[WeightRequest], source: Source, lendable: Mapping[str, str], target: DraftTarget
+) -> tuple[dict[str, WeightSource], str]:
+    """Match the drafter's tensors. An embedding or a head that it lacks, or that copies its target's, is left out."""
+    store, packing, named = source.open(), Packing.of(source.config), source.as_stored(bound.body)
+    is_in_target = source is target.source
+    tables = [use for use in uses if use.name in lendable]
+    if is_in_target and target.spec is not None:  # There, a name that the spec leaves alone is the target's own table.
+        own, theirs = bound.body.scope.spec.weights.names, target.spec.weights.names
+        tables = [use for use in tables if own.get(use.slot.parts[0].role) != theirs.get(use.slot.parts[0].role)]
+    stored = Matcher(named, tables).match(store.headers, packing)
+    requests = [use for use in uses if use.name not in lendable or use.name in stored.parts]
+    matching = Matcher(named, requests).match(store.headers, packing)
+    if is_in_target and not any(use.name in matching.parts for use in requests if use.layer is not None):
         raise TomlmError(
             "This checkpoint was saved without multi-token prediction (MTP) layers. "
             "Use one that has them, or --draft ngram."
         )
-    if problems := [*matching.missing, *matching.misshapen]:
+    if is_in_target:
+        matching.unused.clear()  # The target's own matching has checked those.
+    if problems := stored.misshapen or matching.problems:
         raise SpecError(problems)
-    return {each.name: from_store(store, matching.parts[each.name], each.slot) for each in requests}
-
-
-def _from_checkpoint(
-    bound: BoundDrafter, uses: list[WeightRequest], source: Source, lendable: Mapping[str, str], target: DraftTarget
-) -> tuple[dict[str, WeightSource], str]:
-    """Match a drafter's own checkpoint. A table that it lacks, or that only copies its target's, is left out."""
-    store, packing, named = source.open(), Packing.of(source.config), source.as_stored(bound.body)
-    tables = Matcher(named, [use for use in uses if use.name in lendable]).match(store.headers, packing)
-    requests = [use for use in uses if use.name not in lendable or use.name in tables.parts or tables.misshapen]
-    matching = Matcher(named, requests).match(store.headers, packing)
-    if matching.problems:
-        raise SpecError(matching.problems)
-    sources = {each.name: from_store(store, matching.parts[each.name], each.slot) for each in requests}
+    sources = {use.name: from_store(store, matching.parts[use.name], use.slot) for use in requests}
     if DRAFT_IDS in sources:
         _check_draft_ids(np.asarray(sources[DRAFT_IDS].read()), bound.plan.body.model.vocab)
-    copies = [name for name in tables.parts if _are_equal(sources[name], target.sources[lendable[name]])]
-    return {name: each for name, each in sources.items() if name not in copies}, store.fingerprint()
+    copies = [name for name in stored.parts if _are_equal(sources[name], target.sources[lendable[name]])]
+    fingerprint = "the target's" if is_in_target else store.fingerprint()
+    return {name: each for name, each in sources.items() if name not in copies}, fingerprint
 
 
 def _are_equal(first: WeightSource, second: WeightSource) -> bool:

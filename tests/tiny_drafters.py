@@ -9,6 +9,7 @@ A random drafter is right about once in 256 tokens. Leave a request only a few t
 import functools
 import json
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tomlm.authoring.golden import Normal, draw, save_checkpoint
 
 SEED = 7
 HEADS, KV_HEADS, HEAD_DIM, WIDTH, RANK, BLOCK = 4, 2, 16, 96, 16, 4
+HC_HEAD = ("fn", "base", "scale")
 
 
 def matrix(rows, columns):
@@ -33,37 +35,94 @@ def decoder_config(name):
     return config.get("text_config", config)
 
 
-def tiny_with_mtp(name="deepseek_v3"):
-    """A shared folder with a golden's model and a multi-token prediction layer."""
-    return _with_mtp(name)
+class MtpLayout(NamedTuple):
+    """Where a family stores its multi-token prediction layer. A name with a leading dot is inside the layer."""
+
+    layer: str = "model.layers.{layers}."
+    embedding_norm: str = ".enorm"
+    state_norm: str = ".hnorm"
+    projection: str | None = ".eh_proj"
+    final_norm: str | None = ".shared_head.norm"
+    like: tuple[int, ...] = (-1,)
+    """The model's layers whose tensors it has."""
+    renamed: tuple[tuple[str, str], ...] = ()
+    """Patterns in the names of those tensors, and what it has in their place. With None, it lacks the tensor."""
+
+
+QWEN = MtpLayout("mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+FINAL = MtpLayout(final_norm=".final_layernorm")
+MTP_LAYOUTS = {
+    **dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe_text", "mellum"], QWEN),
+    **dict.fromkeys(["bailing_moe", "bailing_hybrid", "hy_v3"], FINAL),
+    "deepseek_v4": MtpLayout(
+        "mtp.0.", projection=None, final_norm=".norm", like=(1,), renamed=((".*(compressor|indexer).*", None),)
+    ),
+    "ernie4_5_moe": MtpLayout(
+        "model.mtp_block.0.", "model.mtp_emb_norm.0", "model.mtp_hidden_norm.0", "model.mtp_linear_proj.0", None, (0,)
+    ),
+    "exaone_moe": QWEN._replace(like=(0,)),
+    "glm_moe_dsa": MtpLayout(like=(0, 1), renamed=((r"mlp\.\w+_proj.*", None),)),
+    "longcat_flash": MtpLayout(
+        "model.mtp.layers.0.",
+        ".enorm.m",
+        ".hnorm.m",
+        final_norm="model.mtp.norm",
+        renamed=((r"mlp\..*|\w+\.1\..*", None), (r"mlps\.0", "transformer_layer.mlp"), (r"\.0\.", ".")),
+    ),
+    "mimo": MtpLayout("model.mtp_layers.0.", ".token_layernorm", ".hidden_layernorm", ".input_proj", FINAL.final_norm),
+    "mimo_v2_flash": FINAL._replace(layer="model.mtp.layers.0.", like=(0,), renamed=(("post_attention", "pre_mlp"),)),
+    "nemotron_h": MtpLayout("mtp.layers.0.", final_norm="mtp.layers.1.final_layernorm", like=(2,)),
+    "step3p7": MtpLayout(final_norm=".transformer.shared_head.norm", like=(0,)),
+}
 
 
 @functools.cache
-def _with_mtp(name):
+def tiny_with_mtp(name="deepseek_v3"):
+    """A shared folder with a golden's model and a multi-token prediction layer."""
     recipe = golden(name)
-    tensors = draw(recipe.tensors, recipe.seed) | draw(mtp_recipes(name), SEED)
-    return save_checkpoint(scratch_folder(), recipe.config, tensors)
+    return save_checkpoint(scratch_folder(), recipe.config, draw(recipe.tensors, recipe.seed) | mtp_tensors(name))
 
 
-def mtp_recipes(name):
-    """A layer like the model's last, and the tensors around it, under the names that its family gives them."""
+def mtp_tensors(name, layout=None):
+    """The layer and the tensors around it, under its family's names or under those of another layout."""
+    config, own = decoder_config(name), MTP_LAYOUTS.get(name, MtpLayout())
+    hidden, layers, layout = config["hidden_size"], depth_of(name), layout or own
+    recipes = {each: recipe for layer in own.like for each, recipe in layer_recipes(name, layer % layers).items()}
+    prefix, tensors = layout.layer.format(layers=layers), {}
+    for each, tensor in draw(recipes, SEED).items():
+        if not any(new is None and re.fullmatch(old, each) for old, new in own.renamed):
+            for old, new in layout.renamed:
+                each = each if new is None else re.sub(old, new, each)
+            tensors[prefix + each] = tensor
+    around = dict.fromkeys(["embedding_norm", "state_norm", "final_norm"], gain(hidden))
+    for field, tensor in draw(around | {"projection": matrix(hidden, 2 * hidden)}, SEED).items():
+        if getattr(own, field):
+            tensors[re.sub(r"^\.", prefix, getattr(layout, field)) + ".weight"] = tensor
+    return tensors | draw(_further_recipes(name, config), SEED)
+
+
+def _further_recipes(name, config):
+    hidden = config["hidden_size"]
+    if name == "nemotron_h":
+        return {f"mtp.layers.1.{each}": recipe for each, recipe in layer_recipes(name, 1).items()}
+    if name == "longcat_flash":
+        return {"model.mtp.embed_tokens.weight": matrix(config["vocab_size"], hidden)}
+    if name == "deepseek_v4":
+        head = {f"mtp.0.hc_head_{part}": golden(name).tensors[f"model.hc_head.hc_{part}"] for part in HC_HEAD}
+        return head | {f"mtp.0.{part}_proj.weight": matrix(hidden, hidden) for part in "eh"}
+    return {}
+
+
+def depth_of(name):
     config = decoder_config(name)
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    layer, embedding_norm, state_norm, projection, final_norm = mtp_names(config["model_type"], layers)
-    stored = {each: recipe for pattern, recipe in golden(name).tensors.items() for each in patterns.expand(pattern)}
-    in_last = {
-        each: re.fullmatch(rf"(?:model|language_model)[\w.]*\.layers\.{layers - 1}\.(.*)", each) for each in stored
-    }
-    recipes = {layer + found[1]: stored[each] for each, found in in_last.items() if found}
-    norms = {f"{norm}.weight": gain(hidden) for norm in (embedding_norm, state_norm, final_norm)}
-    return recipes | norms | {f"{projection}.weight": matrix(hidden, 2 * hidden)}
+    return config.get("num_layers") or config.get("num_hidden_layers") or len(config["layers_block_type"])
 
 
-def mtp_names(model_type, layers):
-    if model_type.startswith("qwen3"):
-        return "mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
-    layer = f"model.layers.{layers}."
-    return layer, *(layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+def layer_recipes(name, layer):
+    """The recipes of one layer of a golden's decoder, by their names within it."""
+    inside = re.compile(rf"(?!.*vis)[\w.]*?layers\.{layer}\.(.*)")
+    stored = ((each, recipe) for pattern, recipe in golden(name).tensors.items() for each in patterns.expand(pattern))
+    return {found[1]: recipe for each, recipe in stored if (found := inside.fullmatch(each))}
 
 
 def tiny_drafter(kind="eagle3", target="llama", layers=None, **config):
@@ -82,7 +141,7 @@ def _drafter(config):
 
 def drafter_config(kind, target="llama", layers=None, **changes):
     theirs = decoder_config(target)
-    depth = theirs["num_hidden_layers"]
+    depth = depth_of(target)
     layer_config = {
         "model_type": "llama" if kind == "eagle3" else "qwen3",
         "vocab_size": theirs["vocab_size"],

@@ -154,7 +154,7 @@ class Network:
         """Run one step, and return the hidden states and the new cache.
 
         The states are those of `hidden_state_names`, each equation's value, and `hidden`, which is what the head reads.
-        `carry` is handed to the first block. With `cache_only`, the last layer's states need not mean anything.
+        `carry` is handed to the first block. With `cache_only`, the states need not mean anything.
         """
         batch = Batch.of(inputs["offsets"], inputs["lengths"], inputs["tokens"].size, decoding)
         if "positions" in inputs:
@@ -168,8 +168,9 @@ class Network:
         step = StepContext(self.devices, batch, adapters=adapters, adapter_slots=adapter_slots, tokens=tokens)
         step = dataclasses.replace(step, settled_lengths=inputs.get("settled_lengths"))
         layer_steps = self._layer_steps(step, inputs)
-        if cache_only and self._ends_with_one_attention(layout):
-            layer_steps[-1] = dataclasses.replace(layer_steps[-1], batch=dataclasses.replace(batch, cache_only=True))
+        if cache_only and (last := _layer_of_last_cache(layout)) is not None:
+            only_writes = dataclasses.replace(batch, cache_only=True)
+            layer_steps[last] = dataclasses.replace(layer_steps[last], batch=only_writes)
         groups = [list(group) for group in cache]
 
         weights = self.with_shared(weights)
@@ -238,10 +239,11 @@ class Network:
             for index, layer in enumerate(self.layers)
         ]
 
-    @staticmethod
-    def _ends_with_one_attention(layout: CacheLayout) -> bool:
-        """Whether the last layer has one cache, so that no cache is filled from what its attention gives."""
-        return sum(len(own) for own in layout.places[-1].values()) == 1
+
+def _layer_of_last_cache(layout: CacheLayout) -> int | None:
+    """The last layer with a cache, if it has only one. No cache is then filled from what its attention gives."""
+    owners = [index for index, places in enumerate(layout.places) for own in places.values() for _ in own]
+    return owners[-1] if owners and owners.count(owners[-1]) == 1 else None
 
 
 def _caches_at(places: LayerPlaces, groups: list[list[Array]], inputs: Arrays) -> LayerCaches:

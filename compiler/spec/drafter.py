@@ -17,11 +17,11 @@ from tomlm.compiler.spec.bind import Bound, bind_in
 from tomlm.compiler.spec.blame import blame
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
-from tomlm.compiler.spec.document import Entry
+from tomlm.compiler.spec.document import Document, Entry
 from tomlm.compiler.spec.lookup import LOCAL_SPEC
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
-from tomlm.compiler.spec.reader import SHIPPED, read_drafter, shipped_drafters
+from tomlm.compiler.spec.reader import SHIPPED, TARGET, read_drafter, shipped_drafters
 from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.expressions import Evaluator, parse
@@ -53,18 +53,23 @@ def published_kind(config: Mapping[str, Any]) -> dict[str, str] | None:
     return next((kind for kind in kinds if Evaluator()(parse(kind["when"][1:]), known.__getitem__)), None)
 
 
-def local_drafter_spec(folder: Path | None) -> Spec | None:
-    """The spec that lies beside a checkpoint, if it is a drafter's."""
+def describes_drafter(spec_file: Path) -> bool:
+    """Whether a spec file has a `[drafter]` table, or extends a shipped drafter's spec or its target's."""
+    data = Document(spec_file).data
+    return "drafter" in data or data.get("extends") in (TARGET, *shipped_drafters())
+
+
+def local_drafter_file(folder: Path | None) -> Path | None:
+    """The spec file that lies beside a checkpoint, if it is a drafter's."""
     if folder is None or not (folder / LOCAL_SPEC).exists():
         return None
-    spec = read_drafter(member(folder, LOCAL_SPEC), within=folder)
-    return spec if spec.drafter else None
+    return path if describes_drafter(path := member(folder, LOCAL_SPEC)) else None
 
 
 def spec_of_checkpoint(config: Mapping[str, Any], folder: Path | None) -> Spec:
     """The spec for a drafter that is a checkpoint of its own."""
-    if spec := local_drafter_spec(folder):
-        return spec
+    if path := local_drafter_file(folder):
+        return read_drafter(path, within=folder)
     kind = published_kind(config) or {"because": "its config is not that of a drafter that reads hidden states"}
     if "spec" not in kind:
         raise TomlmError(

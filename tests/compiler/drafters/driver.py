@@ -64,6 +64,7 @@ def drafts_of(compiled, count):
             "offsets": offsets,
             "lengths": lengths,
             "total_lengths": lengths,
+            "settled_lengths": lengths,
             "adapter_slots": np.full(SEQUENCES, -1, np.int32),
         }
         with placement.tracing():

@@ -8,42 +8,11 @@ from unittest import mock
 import numpy as np
 import safetensors.torch
 import torch
-from transformers.cache_utils import MtpCache
-from transformers.modeling_layers import MtpModel
 
 from tests.compiler.drafters.driver import IDS, LENGTHS
 from tests.compiler.drafters.goldens import NAMES, STEPS, STRIDE, path_of, target_and_drafter
-from tests.support import tiny_checkpoint
+from tests.compiler.drafters.record_mtp import mtp_drafts, tensor
 from tomlm.authoring import reference
-
-
-def tensor(ids):
-    return torch.tensor([ids])
-
-
-def mtp_drafts(family, folder):
-    """The one stored layer, run again on its own result for each further draft."""
-    target = reference.load(tiny_checkpoint(family))
-    target.config.name_or_path = str(folder)
-    config = target.config.get_text_config()
-    config.num_mtp_layers = 1
-    for key in ("layer_types", "mlp_layer_types"):
-        if getattr(config, key, None) and not getattr(config, f"mtp_{key}", None):
-            setattr(config, f"mtp_{key}", getattr(config, key)[-1:])
-    # transformers finds the layer by the patterns that the model ignores, which have the published number in them.
-    target._keys_to_ignore_on_load_unexpected = [rf"layers\.{config.num_hidden_layers}\.", "mtp"]
-    mtp = MtpModel.from_pretrained(target).eval()
-
-    def after(length):
-        hidden = target(tensor(IDS[:length]), output_hidden_states=True).hidden_states[-1]
-        cache, start = MtpCache(config=mtp.config), 1
-        for stop in range(length + 1, length + 1 + STEPS):
-            positions = torch.arange(start, stop)[None]
-            hidden = mtp.forward_layer(0, hidden, positions, cache, input_ids=tensor(IDS[start:stop]))[:, -1:]
-            start = stop
-            yield mtp._project_to_logits(hidden)[0, 0].numpy()
-
-    return {"logits": np.array([list(after(length)) for length in LENGTHS])}
 
 
 def speculators_drafts(target_folder, folder):
@@ -103,9 +72,7 @@ def record(name):
     """The golden's fields. An id that the drafter never gives has null for its logit."""
     target, drafter = target_and_drafter(name)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        drafts = (
-            mtp_drafts(name.removeprefix("mtp."), target) if drafter == "mtp" else speculators_drafts(target, drafter)
-        )
+        drafts = mtp_drafts(name.removeprefix("mtp.")) if drafter == "mtp" else speculators_drafts(target, drafter)
     package = "transformers" if drafter == "mtp" else "speculators"
     fields = {"reference": f"{package} {importlib.metadata.version(package)}"}
     fields["best_ids"] = drafts["logits"].argmax(-1).tolist()
