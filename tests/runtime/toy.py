@@ -22,7 +22,7 @@ PAGE, WINDOW, CHUNK, ROWS, CONTEXT, VOCAB, STATES = 16, 4, 32, 8, 128, 64, 101
 GREEDY = Sampling(temperature=0)
 
 
-def toy_manifest(layouts=("paged",), slots=0, threshold=None, context=CONTEXT):
+def toy_manifest(layouts=("paged",), slots=0, threshold=None, context=CONTEXT, rollback=0):
     widths = {"ring": (WINDOW + CHUNK) // PAGE + 2, "state": 1}
     groups = [
         contract.CacheGroup(
@@ -31,6 +31,7 @@ def toy_manifest(layouts=("paged",), slots=0, threshold=None, context=CONTEXT):
             table_width=widths.get(layout, context // PAGE),
             window=WINDOW if layout == "ring" else None,
             arrays=[contract.PageArray(shape=(1 if layout == "state" else PAGE,), dtype="int32")],
+            rollback=rollback if layout == "state" else 0,
         )
         for layout in layouts
     ]

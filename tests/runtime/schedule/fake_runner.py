@@ -26,6 +26,18 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 3
 
 
+def advance_state(page, rollback, meaning, start, tokens, settled):
+    """A page of state can go on from any of its tentative tokens, and from no earlier one."""
+    if start == 0:
+        page.update(meaning=meaning, text=(), settled=0)
+    assert page["meaning"] == meaning
+    assert page["settled"] <= start <= len(page["text"])
+    text = (*page["text"][:start], *tokens)
+    page.update(text=text, settled=min(max(settled, page["settled"]), len(text)))
+    assert len(text) - page["settled"] <= rollback
+    return text
+
+
 class FakeRunner:
     """Each slot of the cache holds the whole text up to it, and all else that its value depends on."""
 
@@ -67,7 +79,10 @@ class FakeRunner:
         results = self.last_tokens.copy()
         drafts = self.draft(step, texts) if step.draft_depth else None
         for ahead in range(1, step.burst):
-            later = [dataclasses.replace(chunk, total_length=chunk.total_length + ahead) for chunk in step.chunks]
+            later = [
+                dataclasses.replace(chunk, total_length=chunk.total_length + ahead, settled=chunk.settled + ahead)
+                for chunk in step.chunks
+            ]
             pairs = zip(later, self.last_tokens, strict=True)
             self.last_tokens = [next_token(self.run(chunk, chunk.start + ahead, [token])) for chunk, token in pairs]
             results += self.last_tokens
@@ -148,16 +163,17 @@ class FakeRunner:
         meaning = adapter, chunk.total_length > (manifest.prefill_again_past or manifest.max_context)
         texts = set()
         for group, memory, row in zip(manifest.cache_groups, self.memory, chunk.block_rows, strict=True):
+            if group.layout == "state":
+                texts.add(advance_state(memory[row[0]], group.rollback, meaning, start, tokens, chunk.settled))
+                continue
 
             def place(position, group=group, memory=memory, row=row):
-                if group.layout == "state":
-                    return memory[row[0]], 0
                 return memory[row[position // PAGE % group.table_width]], position % PAGE
 
             page, slot = place(max(start - 1, 0))
             text = (*(page[slot][1] if start else ()), *tokens)
             assert len(text) == start + len(tokens)
-            first_seen = {"ring": start - WINDOW + 1, "state": start - 1}.get(group.layout, 0)
+            first_seen = start - WINDOW + 1 if group.layout == "ring" else 0
             for position in range(max(first_seen, 0), len(text)):
                 page, slot = place(position)
                 if position >= start:

@@ -15,7 +15,7 @@ LAYOUTS = [("paged",), ("contiguous",), ("ring",), ("state",), ("paged", "ring")
 
 class Rig:
     def __init__(self, layouts, pages, threshold=None, drafter=None, store=None, context=CONTEXT, buckets=None):
-        manifest = toy_manifest(layouts, slots=2, threshold=threshold, context=context)
+        manifest = toy_manifest(layouts, slots=2, threshold=threshold, context=context, rollback=5 if drafter else 0)
         if buckets:
             manifest = manifest.model_copy(update={"buckets": buckets})
         if drafter in ("sequential", "block"):

@@ -45,14 +45,12 @@ class Erratic(Drafter):
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 60))])
 def test_any_mix_of_work_gets_the_right_pages_counts_and_tokens(layouts, seed):
     draw = random.Random(seed)
-    run_any_mix(layouts, seed, draw, Erratic(draw) if seed % 3 != 1 and "state" not in layouts else None)
+    run_any_mix(layouts, seed, draw, Erratic(draw) if seed % 3 != 1 else None)
 
 
 @pytest.mark.parametrize("layouts", [each for each in LAYOUTS if each[0] in ("paged", "contiguous")], ids="+".join)
 @pytest.mark.parametrize("seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 24))])
 def test_any_mix_of_work_keeps_a_hidden_state_drafters_cache_right(layouts, seed):
-    if "state" in layouts:
-        layouts = layouts[:-1]
     run_any_mix(layouts, seed, random.Random(seed), "block" if seed % 4 < 2 else "sequential")
 
 
@@ -98,7 +96,7 @@ def run_any_mix(layouts, seed, draw, drafter):
         assert future.cancelled() or future.result(timeout=0).logprobs == expected
 
 
-@pytest.mark.parametrize("layouts", [each for each in LAYOUTS if "state" not in each], ids="+".join)
+@pytest.mark.parametrize("layouts", LAYOUTS, ids="+".join)
 def test_a_draft_model_in_a_tight_pool_gets_the_right_pages_and_counts_and_frees_them(layouts, monkeypatch):
     draw = random.Random(0)
 
@@ -109,7 +107,7 @@ def test_a_draft_model_in_a_tight_pool_gets_the_right_pages_and_counts_and_frees
                 for chunk, tokens in super().collect(pending)
             ]
 
-    manifest = toy_manifest(layouts, threshold=40)
+    manifest = toy_manifest(layouts, threshold=40, rollback=15)
     pool = PoolSize(tuple(group.pages_for(64) + 1 for group in manifest.cache_groups), bytes=0, max_context=64)
     runner = SometimesWrong(manifest, pool.pages)
     monkeypatch.setattr(drafters, "ModelRunner", lambda *arguments: runner)
