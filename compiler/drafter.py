@@ -88,7 +88,8 @@ def match_drafter(given: DrafterSource, target: DraftTarget, random_weights: boo
         sources, fingerprint = _from_checkpoint(bound, uses, source, lendable, target)
     identity = hashlib.sha256((bound.body.scope.spec.digest + fingerprint).encode()).hexdigest()
     borrowed = tuple((name, lender) for name, lender in lendable.items() if name not in sources)
-    plan = bound.plan.model_copy(update={"identity": identity, "borrowed": borrowed})
+    found = {"identity": identity, "is_from_target": source is target.source, "borrowed": borrowed}
+    plan = bound.plan.model_copy(update=found)
     return MatchedDrafter(plan, {DRAFTER_PREFIX + name: each for name, each in sources.items()})
 
 

@@ -85,6 +85,7 @@ def lower_drafter(
     info = DrafterInfo(
         name=plan.name,
         identity=plan.identity,
+        is_from_target=plan.is_from_target,
         taps=plan.tapped_states,
         usual_tokens=min(usual_tokens, block.drafts) if block else usual_tokens,
         max_tokens=block.drafts if block else None,

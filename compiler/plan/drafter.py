@@ -68,6 +68,7 @@ class DrafterPlan(Node):
     format: Literal[1] = 1
     name: str
     identity: str = ""
+    is_from_target: bool = False
     settings: DrafterSettings
     body: Plan
     """The embedding, the layers and the head."""

@@ -18,7 +18,7 @@ from tomlm.compiler.spec.blame import blame
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
 from tomlm.compiler.spec.document import Document, Entry
-from tomlm.compiler.spec.lookup import LOCAL_SPEC
+from tomlm.compiler.spec.lookup import LOCAL_SPEC, architectures
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.reader import SHIPPED, TARGET, read_drafter, shipped_drafters
@@ -43,12 +43,9 @@ def published_drafters() -> dict[str, Any]:
     return tomllib.loads(PUBLISHED_DRAFTERS.read_text("utf-8"))
 
 
-def published_kind(config: Mapping[str, Any]) -> dict[str, str] | None:
+def published_kind(config: dict[str, Any]) -> dict[str, str] | None:
     """The first kind of drafter that this config shows. It has a `spec`, or else says why not under `because`."""
-    listed = config.get("architectures")
-    names = [config.get("speculators_model_type"), config.get("model_type")]
-    names += listed if isinstance(listed, list) else []
-    known = {"config": dict(config), "names": " ".join(name for name in names if isinstance(name, str)).lower()}
+    known = {"config": config, "names": " ".join(architectures(config))}
     kinds = published_drafters()["checkpoints"]
     return next((kind for kind in kinds if Evaluator()(parse(kind["when"][1:]), known.__getitem__)), None)
 
@@ -66,7 +63,7 @@ def local_drafter_file(folder: Path | None) -> Path | None:
     return path if describes_drafter(path := member(folder, LOCAL_SPEC)) else None
 
 
-def spec_of_checkpoint(config: Mapping[str, Any], folder: Path | None) -> Spec:
+def spec_of_checkpoint(config: dict[str, Any], folder: Path | None) -> Spec:
     """The spec for a drafter that is a checkpoint of its own."""
     if path := local_drafter_file(folder):
         return read_drafter(path, within=folder)

@@ -40,6 +40,8 @@ class DrafterInfo(Record):
     """The name of the drafter's spec, for people to read."""
     identity: str
     """A hash of the drafter's spec and weights, on which the contents of a page depend too."""
+    is_from_target: bool = False
+    """Whether its layers came with the target's own checkpoint."""
     taps: tuple[str, ...]
     """The target's hidden states that lie end to end in `taps`."""
     usual_tokens: int

@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from tomlm.compiler.layers.branches import BRANCH_KINDS
-from tomlm.compiler.spec.reader import FORMAT, shipped_parts, shipped_specs
+from tomlm.compiler.layers.drafter import DRAFTER_ROLES
+from tomlm.compiler.spec.reader import FORMAT, TARGET, shipped_drafters, shipped_parts, shipped_specs
 from tomlm.compiler.spec.tables import settings_tables, weight_roles
 
 Schema = dict[str, Any]
@@ -29,7 +30,7 @@ def spec_schema() -> Schema:
     headings: dict[str, tuple[Schema, str]] = {
         "format": ({"const": FORMAT}, "The version of the spec language. It is inherited."),
         "extends": (
-            {"anyOf": [{"enum": list(shipped_specs())}, _TEXT | {"pattern": r"\.toml$"}]},
+            {"anyOf": [{"enum": [*shipped_specs(), *shipped_drafters(), TARGET]}, _TEXT | {"pattern": r"\.toml$"}]},
             "A shipped spec's name, or a relative path.",
         ),
         "use": (
@@ -44,6 +45,7 @@ def spec_schema() -> Schema:
         ),
         "processor": ({"type": "object"}, "In a tower, the keys read from the processor's files, with their defaults."),
         "image": ({"type": "object"}, "In a tower, how a picture becomes patches, and patches become rows."),
+        "drafter": ({"type": "object"}, "In a drafter, what it reads of its target, and how it drafts."),
         "inert": (_TEXTS, "Patterns of config keys that do not change the output."),
         "config": (
             {"type": "object", "additionalProperties": {"anyOf": [config_key, {"not": {"type": "object"}}]}},
@@ -114,6 +116,7 @@ def _weights(table: str) -> Schema:
     keys: Schema = {role: _STORED | {"description": meaning} for role, meaning in roles[table].items()}
     keys |= {name.rpartition(".")[2]: _weights(name) for name in roles if name and name.rpartition(".")[0] == table}
     if not table:
+        keys |= {role: _STORED | {"description": meaning} for role, meaning in DRAFTER_ROLES.items()}
         keys["prefixes"] = _TEXTS | {"description": "Each is tried before every name."}
         keys["layers"] = _TEXT | {"description": "What comes before the names of a layer's weights."}
         keys["ignore"] = _TEXTS | {"description": "Patterns of stored tensors that are not used."}

@@ -16,13 +16,12 @@ def find_drafter(options: LoadOptions) -> DrafterChoice | None:
     if options.draft == "mtp":
         return DrafterChoice("mtp", options.draft_quantize)
     path = locate(options.draft, weights=False)
-    if path.is_file() or is_artifact(path):
+    if is_artifact(path):
         return None
     need_compiler(f"{path} is not an artifact")
     from tomlm.compiler.pipeline import is_drafter
-    from tomlm.compiler.source import Source
 
-    if not is_drafter(Source.of(path)):
+    if not is_drafter(path):
         return None
     return DrafterChoice(locate(options.draft, weights=not options.random_weights), options.draft_quantize)
 

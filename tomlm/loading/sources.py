@@ -210,7 +210,7 @@ def _open_artifact(folder: Path, options: CompileOptions, relower: bool, drafter
     changed = _changed_options(artifact, options)
     recorded = {name: value for name, value in artifact.build.options.items() if name != "target"} | options.given()
     stored = artifact.manifest.drafter
-    if drafter and drafter.source == "mtp" and stored and stored.name.startswith("mtp"):
+    if drafter and drafter.source == "mtp" and stored and stored.is_from_target:
         if drafter.quantize:
             raise TomlmError(f"{folder} holds its drafter already. Give --draft-quantize when you compile it.")
         drafter = None

@@ -31,17 +31,17 @@ def real_config(name, **changes):
     return {key: value for key, value in config.items() if value is not None}
 
 
-def real_model(name, layers=None, target="h100", changes=(), **options):
+def real_model(name, layers=None, target="h100", changes=(), drafter=None, **options):
     config = real_config(name, **dict(changes))
     config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-    return compile_model(Source(config), CompileOptions(random_weights=True, target=target, **options))
+    return compile_model(Source(config), CompileOptions(random_weights=True, target=target, **options), drafter=drafter)
 
 
-def step(model, phase, tokens=None, target="h100"):
+def step(model, phase, tokens=None, target="h100", drafts=False):
     """The report, and the optimised HLO. By default the step is the largest that the engine would use."""
     pool = pool_on(target, model.manifest)
     bucket = bucket_for(model.manifest, phase, tokens or (pool.max_step_tokens if phase == "prefill" else None))
-    report, program = compile_step(model, target, bucket, pool.pages)
+    report, program = compile_step(model, target, bucket, pool.pages, drafts)
     return report, program.as_text()
 
 

@@ -15,6 +15,7 @@ from tomlm.core.contract.manifest import Bucket, Manifest, Phase
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.cuda import driver
 from tomlm.core.kernels.cuda.targets import TARGETS
+from tomlm.runtime.execute.drafting import lower_draft
 from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.execute.step import lower_step
 from tomlm.runtime.pooling import lower_pool
@@ -46,8 +47,9 @@ def bucket_for(manifest: Manifest, phase: Phase, tokens: int | None = None) -> B
 
 
 def compile_step(
-    compiled: CompiledSpec, target: str, bucket: Bucket, pages: tuple[int, ...]
+    compiled: CompiledSpec, target: str, bucket: Bucket, pages: tuple[int, ...], drafts: bool = False
 ) -> tuple[StepReport, jax.stages.Compiled]:
+    """With `drafts`, compile the program that drafts for a decode bucket's sequences after a step."""
     manifest = compiled.manifest
     if not driver.has_cuda_build():
         raise TomlmError(
@@ -58,6 +60,8 @@ def compile_step(
     with tempfile.TemporaryDirectory() as folder, no_compilation_cache():
         if bucket.phase == "pool":
             lowered = lower_pool(compiled, bucket, placement)
+        elif drafts:
+            lowered = lower_draft(compiled, bucket, pages, placement)
         else:
             lowered = lower_step(compiled, bucket, pages, placement)
         program = placement.compile(lowered, {"xla_dump_to": folder})
