@@ -61,6 +61,7 @@ def drafts_of(compiled, count):
         inputs = {
             "tokens": padded([token for chunk in chunks for token in chunk[:-1]], ROWS),
             "next_tokens": padded([token for chunk in chunks for token in chunk[1:]], ROWS),
+            "positions": padded([slot for span in spans for slot in range(*span)], ROWS),
             "offsets": offsets,
             "lengths": lengths,
             "total_lengths": lengths,

@@ -60,7 +60,7 @@ def test_the_authors_format_gives_the_plan_and_the_weights_of_speculators(kind, 
         del plan["identity"], plan["settings"]["target"], plan["settings"]["tokens"]
     assert plans[0] == plans[1]
     assert theirs.manifest.weights == usual.manifest.weights
-    name = "drafter.layers.0.ffn.down.matrix"
+    name = "drafter.layers.0.ffn.mlp.down.matrix"
     assert np.array_equal(theirs.read_weight(name).to_numpy(), usual.read_weight(name).to_numpy())
     assert "does not read" not in caplog.text
 
@@ -100,7 +100,7 @@ REFUSALS = {
     "after 5 layers": lambda: tiny_drafter("dflash", aux_hidden_state_layer_ids=[1, 5]),
     "target has 36 layers": lambda: tiny_drafter("dflash", num_target_layers=36),
     "mask token 256": lambda: tiny_drafter("dflash", mask_token_id=256),
-    "'mask_id' is required": lambda: tiny_drafter("dflash", mask_token_id=None),
+    "mask_id: it is required": lambda: tiny_drafter("dflash", mask_token_id=None),
     "none of eagle3, dflash and dspark": lambda: Source({"speculators_model_type": "peagle"}),
     "DFlash 2": lambda: Source({"architectures": ["DFlash2DraftModel"], "dflash_config": {}}),
     "distinct ids from 0 to 255": lambda: in_authors_format(*AUTHORS["eagle3"], {"d2t": np.full(192, 100)}),
@@ -165,7 +165,7 @@ def test_a_users_spec_serves_beside_the_weights_or_for_the_targets_own_layers(tm
         ('[drafter]\nfuse = "fuze"', r"tomlm.toml:3: drafter.fuse: there is no \[block.fuze\]"),
         ("[drafter]\ntaps = []", "drafter.taps"),
         ("[drafter]\ntapz = [1]", "drafter.tapz"),
-        ('[block.fuse]\nout = "x"', "features have 192 numbers|residual stream|stream has more axes"),
+        ('[model]\nenter = "=null"', "no earlier block hands on 'embedding'"),
         ('[block.paired]\nboth = "stack(past(embedding), state, pair)"', "no recurrent state"),
     ],
 )
@@ -203,7 +203,7 @@ def test_a_compiled_model_takes_another_drafter():
 def test_a_quantised_drafter_stays_near_the_plain_one():
     plain, packed = (compiled_with(tiny_drafter("dspark"), draft_quantize=each) for each in (None, "int8"))
     rounded = {name for name, info in packed.manifest.weights.items() if info.encoding == "int8"}
-    assert "drafter.layers.0.ffn.down.matrix" in rounded
+    assert "drafter.layers.0.ffn.mlp.down.matrix" in rounded
     assert all(name.startswith("drafter.") for name in rounded)
     error = np.abs(drafts_of(packed, 3)["logits"] - drafts_of(plain, 3)["logits"]).max()
     assert 0 < error < 0.2
