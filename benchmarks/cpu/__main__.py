@@ -1,6 +1,6 @@
-"""Time tomlm, llama.cpp and transformers on this CPU, and compare their quality.
+"""Time tomlm, llama.cpp, OpenVINO GenAI and transformers on this CPU, and compare their quality.
 
-Needs the `reference` extra, a C++ compiler, gguf, and llama-cpp-python built from source for this machine.
+Needs the `reference` extra, a C++ compiler, gguf, openvino-genai, and llama-cpp-python built from source.
 Each option narrows the run. Results are merged into OUT/cpu.json, so a long run can be made in slices.
 """
 
@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cpu import machine, quality, report, speed, startup
-from tomlm.loading.hub import fetch
+from benchmarks.cpu.checkpoints import MODELS, checkpoint_of, has_weights
 
 CHOICES = {
     "parts": ["speed", "start", "moe", "quality"],
-    "models": ["135M", "360M"],
+    "models": MODELS,
     "formats": ["bf16", "int8", "int4"],
     "workloads": list(speed.WORKLOADS),
 }
@@ -52,16 +52,17 @@ def main() -> None:
     record("machine", value=machine.describe())
     record_limits()
     for model in args.models:
-        checkpoint, work = fetch(f"HuggingFaceTB/SmolLM2-{model}-Instruct"), args.work / model
+        work = args.work / model
+        checkpoint = checkpoint_of(model, work)
         if "speed" in args.parts:
             for format in args.formats:
                 torch = format == "bf16" and not args.no_transformers
                 rates = speed.compare(checkpoint, format, args.workloads, args.rounds, work, torch)
                 record("speed", model, format, value=rates)
                 record_limits()
-        if "start" in args.parts:
+        if "start" in args.parts and has_weights(checkpoint):
             record("start", model, value=startup.second_start(checkpoint, args.formats, args.rounds))
-        if "quality" in args.parts:
+        if "quality" in args.parts and has_weights(checkpoint):
             record("quality", model, value=quality.divergences(checkpoint, args.formats, work))
     if "moe" in args.parts:
         record("moe", value=speed.mixture(args.rounds, args.work))

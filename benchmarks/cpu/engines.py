@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from tomlm.core.kernels.cpu.cores import thread_count
 from tomlm.frontend import Frontend
 from tomlm.options import LoadOptions
 
-lc = lazy_loader.load("llama_cpp")  # Only the comparisons with llama.cpp need it.
+# Only the comparisons with these engines need them.
+lc, ov, genai = (lazy_loader.load(name) for name in ("llama_cpp", "openvino", "openvino_genai"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +122,68 @@ class LlamaCpp:
             raise RuntimeError("llama_decode failed")
         lc.llama_synchronize(context)
         return time.perf_counter() - began
+
+
+class OpenVino:
+    """OpenVINO GenAI's continuous batching, timed a step at a time. It reads llama.cpp's files, except for BF16."""
+
+    def __init__(self, file: Path) -> None:
+        self._folder = file.with_suffix(".openvino")
+        self._threads = {"INFERENCE_NUM_THREADS": thread_count()}
+        self._scheduler = genai.SchedulerConfig()
+        self._scheduler.cache_size, self._scheduler.max_num_batched_tokens = 1, 512
+        if not self._folder.exists():
+            self._convert(file)
+        self.weight_bytes = (self._folder / "openvino_model.bin").stat().st_size
+        self._request_ids = itertools.count()
+
+    def rate(self, workload: Workload) -> float:
+        sequences, prompt, steps = dataclasses.astuple(workload)
+        pipeline = self._pipeline
+        config = genai.GenerationConfig(max_new_tokens=steps + 1, eos_token_id=0, ignore_eos=True)
+        prompts = [ov.Tensor(random_ids(1, prompt)) for _ in range(sequences)]
+        requests = [pipeline.add_request(next(self._request_ids), ids, config) for ids in prompts]
+        start = time.perf_counter()
+        while not all(request.can_read() for request in requests):
+            pipeline.step()
+        prefilled = time.perf_counter()
+        for _ in range(steps):
+            assert pipeline.has_non_finished_requests()
+            pipeline.step()
+        assert not pipeline.has_non_finished_requests()
+        return sequences * (steps / (time.perf_counter() - prefilled) if steps else prompt / (prefilled - start))
+
+    def logits(self, ids: list[int]) -> NDArray[np.float32]:
+        """From the bare network, since a pipeline gives only the tokens that it chooses."""
+        tokens = np.array([ids], np.int64)
+        inputs = {
+            "input_ids": tokens,
+            "attention_mask": np.ones_like(tokens),
+            "position_ids": np.arange(len(ids))[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        return self._network.create_infer_request().infer(inputs)["logits"][0]
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    @functools.cached_property
+    def _pipeline(self) -> Any:
+        return genai.ContinuousBatchingPipeline(self._folder, self._scheduler, "CPU", self._threads)
+
+    @functools.cached_property
+    def _network(self) -> Any:
+        return ov.Core().compile_model(self._folder / "openvino_model.xml", "CPU", self._threads)
+
+    def _convert(self, file: Path) -> None:
+        """OpenVINO saves its own form of a GGUF file beside that file, so it is given a link in a new folder."""
+        partial = file.with_suffix(".converting")
+        partial.mkdir(exist_ok=True)
+        link = partial / file.name
+        link.unlink(missing_ok=True)
+        link.hardlink_to(file)
+        genai.ContinuousBatchingPipeline(link, self._scheduler, "CPU", self._threads | {"enable_save_ov_model": True})
+        partial.rename(self._folder)
 
 
 class Transformers:

@@ -1,4 +1,4 @@
-"""Write a SmolLM2 checkpoint as GGUF, and have llama.cpp quantise it."""
+"""Write a Llama checkpoint as GGUF, and have llama.cpp quantise it."""
 
 import ctypes
 import json
@@ -7,16 +7,20 @@ from typing import Any
 
 import gguf
 import lazy_loader
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from safetensors import safe_open
+
+from benchmarks.cpu.checkpoints import tensors_of
 
 llama_cpp = lazy_loader.load("llama_cpp")  # Writing BF16 does not need it.
-KINDS = {"int8": gguf.LlamaFileType.MOSTLY_Q8_0, "int4": gguf.LlamaFileType.MOSTLY_Q4_0}
+KINDS = {
+    "int8": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "int4": gguf.LlamaFileType.MOSTLY_Q4_0,
+    "Q4_K_M": gguf.LlamaFileType.MOSTLY_Q4_K_M,
+}
 
 
 def gguf_file(checkpoint: Path, format: str, folder: Path) -> Path:
-    """BF16, Q8_0 or Q4_0, made on first use."""
+    """BF16 or one of `KINDS`, made on first use."""
     path, partial = folder / f"{format}.gguf", folder / f"{format}.partial"
     if path.exists():
         return path
@@ -47,7 +51,7 @@ def _write(checkpoint: Path, path: Path) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
     _add_vocabulary(writer, checkpoint / "tokenizer.json")
-    _add_tensors(writer, checkpoint / "model.safetensors", config)
+    _add_tensors(writer, checkpoint, config)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -65,15 +69,14 @@ def _add_vocabulary(writer: gguf.GGUFWriter, file: Path) -> None:
     gguf.SpecialVocab(file.parent, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def _add_tensors(writer: gguf.GGUFWriter, file: Path, config: dict[str, Any]) -> None:
+def _add_tensors(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    with safe_open(file, "np") as tensors:
-        for key in tensors.offset_keys():
-            array, name = tensors.get_tensor(key), names.get_name(key, try_suffixes=(".weight",))
-            if heads := rotated.get(key.split(".")[-2]):  # llama.cpp rotates neighbouring pairs.
-                array = array.reshape(heads, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-            if array.ndim == 1:
-                writer.add_tensor(name, array.astype(np.float32))
-            else:
-                writer.add_tensor(name, array.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    for key, array in tensors_of(checkpoint):
+        name = names.get_name(key, try_suffixes=(".weight",))
+        if heads := rotated.get(key.split(".")[-2]):  # llama.cpp rotates neighbouring pairs.
+            array = array.reshape(heads, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        if array.ndim == 1:
+            writer.add_tensor(name, array.astype(np.float32))
+        else:
+            writer.add_tensor(name, array.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)

@@ -8,12 +8,14 @@ from typing import Any
 
 from tomlm.core.kernels.cpu.cores import thread_count
 
+PACKAGES = ("jax", "llama-cpp-python", "openvino-genai", "torch", "transformers")
+
 
 def describe() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "llama-cpp-python", "torch", "transformers")}
+    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
     return {"cpu": names[0] if names else platform.machine(), "threads": thread_count(), "versions": versions}
 
 

@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cpu.engines import LlamaCpp, Tomlm, Transformers, Workload
+from benchmarks.cpu.checkpoints import has_weights
+from benchmarks.cpu.engines import LlamaCpp, OpenVino, Tomlm, Transformers, Workload
 from benchmarks.cpu.gguf_files import gguf_file
 from benchmarks.cpu.machine import Memory
 
@@ -38,10 +39,12 @@ def compare(
     checkpoint: Path, format: str, workloads: list[str], rounds: int, work: Path, torch: bool
 ) -> dict[str, Any]:
     engines: dict[str, Any] = {
-        "tomlm": Tomlm(checkpoint, format),
+        "tomlm": Tomlm(checkpoint, format, random_weights=not has_weights(checkpoint)),
         "llama.cpp": LlamaCpp(gguf_file(checkpoint, format, work)),
     }
-    if torch:
+    if format != "bf16":
+        engines["OpenVINO"] = OpenVino(gguf_file(checkpoint, format, work))
+    if torch and has_weights(checkpoint):
         engines["transformers"] = Transformers(checkpoint)
     results: dict[str, Any] = {"weight_bytes": {name: engine.weight_bytes for name, engine in engines.items()}}
     for workload in workloads:
