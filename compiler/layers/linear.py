@@ -33,6 +33,10 @@ class Linear(nnx.Module):
     def by_part(self, x: Float[Array, "tokens inputs"], step: StepContext) -> list[Float[Array, "tokens _part"]]:
         return split(self(x, step), self.slot.parts, step)
 
+    def is_bare_product(self, step: StepContext) -> bool:
+        """Whether nothing is added to the product: no bias, no adapter and no other device's share."""
+        return self.bias is None and self.slot.parts[0].role not in step.adapters and not self.slot.input_units
+
     def _adapt(self, x: Float[Array, "tokens inputs"], part: Part, step: StepContext) -> Float[Array, "tokens outputs"]:
         """The LoRA update of one part. Every adapter is applied, and each token keeps the result of its own."""
         down, up = step.adapters[part.role]

@@ -35,6 +35,10 @@ class Mlp(Node):
     bias: bool = False
     """The maps have biases."""
 
+    @property
+    def is_swiglu(self) -> bool:
+        return self.gated and (self.activation, self.glu) == ("silu(x)", "act * up")
+
     @model_validator(mode="after")
     def _glu_has_a_gate(self) -> "Mlp":
         if not self.gated and self.glu != Mlp.model_fields["glu"].default:
@@ -84,4 +88,8 @@ class MlpModule(nnx.Module):
         self.down = Linear(plan.width, Part(f"{name}.down", hidden), bias=plan.bias, input_units=plan.width)
 
     def __call__(self, x: Float[Array, "tokens hidden"], step: StepContext) -> Float[Array, "tokens hidden"]:
-        return self.down(self.inner_norm(self.activation(self.up.by_part(x, step), step), step), step)
+        if self.activation.plan.is_swiglu and self.up.is_bare_product(step):
+            inner = step.devices.kernels.swiglu(x, self.up.matrix.get_value(), step.batch.live)
+        else:
+            inner = self.activation(self.up.by_part(x, step), step)
+        return self.down(self.inner_norm(inner, step), step)

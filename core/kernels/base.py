@@ -48,6 +48,13 @@ class AttentionKernel(Kernel):
     ) -> tuple[Float[Array, "tokens heads value_dim"], Pool]: ...
 
 
+def silu_and_mul(product: Float[Array, "rows outputs"]) -> Float[Array, "rows half"]:
+    """Each gate, in the first half of a row, scales its partner in the second half."""
+    gate, up = jnp.split(product, 2, axis=-1)
+    gated: Array = jax.nn.silu(gate) * up
+    return gated
+
+
 class MatmulKernel(Kernel):
     """Products with a weight, dense or over experts. The kernel that tiles a matrix is the only one to read it."""
 
@@ -65,6 +72,9 @@ class MatmulKernel(Kernel):
     def linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]
     ) -> Float[Array, "rows outputs"]: ...
+
+    def swiglu(self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]) -> Float[Array, "rows half"]:
+        return silu_and_mul(self.linear(x, matrix, live))
 
     @abc.abstractmethod
     def grouped_linear(

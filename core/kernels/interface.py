@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import host_experts, registry
 from tomlm.core.kernels.backends import CPP, FAST_BACKENDS, XLA, Backend
-from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel
+from tomlm.core.kernels.base import AttentionKernel, MatmulKernel, RecurrenceKernel, silu_and_mul
 from tomlm.core.kernels.cpu import library
 from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
@@ -75,6 +75,12 @@ class Kernels(Machine):
             inputs = x if band.order is None else x[:, band.order]
             products.append(self._matmul(band)[0].linear(inputs, band.without_order(), live))
         return jnp.concatenate(products, axis=-1)
+
+    def swiglu(self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]) -> Float[Array, "rows half"]:
+        """`silu(gate) * up`, where `gate` and `up` are the halves of `linear`. A kernel need not store those."""
+        if len(matrix.bands) > 1 or matrix.order is not None:
+            return silu_and_mul(self.linear(x, matrix, live))
+        return self._matmul(matrix)[0].swiglu(x, matrix, live)
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]

@@ -17,14 +17,14 @@ from tomlm.core.kernels.machine import Machine
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
 
+SWIGLU_MULTIPLE = 2 * tiling.PANEL
+"""Only at inner widths that this divides does the task that computes a gate also compute its partner."""
+
 
 class CpuMatmul(MatmulKernel):
-    """Everything is computed in float32, except that under bfloat16 the x86 builds round a matrix's inputs.
+    """Everything is computed in float32, except that under bfloat16 most builds round a matrix's inputs.
 
-    Those of a quantised matrix become integers, with one scale for each 32: of 16 bits for fp4 and for codes of 7 or 8
-    bits, and of 8 bits for narrower codes. The avx2 build gives a table 16 bits too. On the avx512bf16 build, each
-    input of a bfloat16 matrix becomes one bfloat16, or the sum of two if it is over four times its row's root mean
-    square.
+    The table under "Activations" in docs/quantization.md says how, for each build and each kind of weight.
     """
 
     def obstacle(self, matrix: Matrix) -> str | None:
@@ -42,16 +42,22 @@ class CpuMatmul(MatmulKernel):
     def linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]
     ) -> Float[Array, "rows outputs"]:
-        return self._multiply(x, matrix, live)
+        return self._multiply("linear", x, matrix, live, matrix.shape[-2])
+
+    def swiglu(self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Int[Array, ""]) -> Float[Array, "rows half"]:
+        half = matrix.shape[-2] // 2
+        if half % SWIGLU_MULTIPLE:
+            return super().swiglu(x, matrix, live)
+        return self._multiply("swiglu", x, matrix, live, half)
 
     def grouped_linear(
         self, x: Float[Array, "rows inputs"], matrix: Matrix, sizes: Int[Array, " experts"]
     ) -> Float[Array, "rows outputs"]:
-        return self._multiply(x, matrix, sizes).astype(x.dtype)
+        return self._multiply("linear", x, matrix, sizes, matrix.shape[-2]).astype(x.dtype)
 
-    def _multiply(self, x: Array, matrix: Matrix, sizes: Array) -> Array:
+    def _multiply(self, operation: str, x: Array, matrix: Matrix, sizes: Array, width: int) -> Array:
         """To the C++ kernel, a dense matrix is a stack of one expert that takes all the live rows."""
-        call = _handler(self.machine, _handler_name("linear", matrix), [_floats(x.shape[0], matrix.shape[-2])])
+        call = _handler(self.machine, _handler_name(operation, matrix), [_floats(x.shape[0], width)])
         exact = self.machine.dtype == "float32"
         (product,) = call(x.astype(jnp.float32), matrix.values, sizes.astype(jnp.int32), exact=exact, **_layout(matrix))
         return product

@@ -12,6 +12,7 @@ from tomlm.core.kernels.cpu.cores import thread_count
 HANDLERS = (
     "affine_embed",
     "affine_linear",
+    "affine_swiglu",
     "attend",
     "attend_masked",
     "attend_rows",
@@ -26,6 +27,7 @@ HANDLERS = (
     "sample",
     "score",
     "selective_scan",
+    "swiglu",
 )
 BUILDS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "dotprod", "i8mm", "i8mmbf16")
 """The instruction sets that the kernels can be compiled for. Of those that one CPU runs, the last is the fastest."""

@@ -2,7 +2,6 @@
 // few panels are unpacked first, so that one inner loop serves codes of every width.
 #include "affine_products.h"
 #include "bands.h"
-#include "workers.h"
 
 namespace tomlm {
 namespace {
@@ -20,10 +19,6 @@ struct Reader {
   // the next panel is fetched, so that memory is busy both while weights are unpacked and while they are multiplied.
   void (*unpack)(const AffineLayout&, const uint8_t* panel, typename Product::Weights* to);
 };
-
-INLINE void Prefetch(const uint8_t* from, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at);
-}
 
 template <class Product, class Format, int kHalves>
 void MultiplyRow(const AffineLayout& shared, const uint8_t* panels, int64_t stride, int count,
@@ -87,17 +82,16 @@ NOINLINE void MultiplyTile(const typename Product::Input* x, const typename Prod
   }
 }
 
-// A band's rows times the panels `first`, `first + apart` and so on.
+// A piece has one panel of each stream.
 template <class Product>
-void MultiplyBand(const AffineLayout& layout, Reader<Product> reader, const Band& band, int64_t first, int64_t apart,
-                  const typename Product::Input* x, float* out) {
-  const int64_t units = layout.blocks * layout.units, stride = apart * layout.panel_bytes;
-  const int count = CeilDiv(layout.panels - first, apart);
-  const uint8_t* panels = layout.data + (band.expert * layout.panels + first) * layout.panel_bytes;
-  const auto write = [&](int64_t row, int panel, const Floats* sums) {
-    const int64_t start = (first + panel * apart) * kPanel, width = layout.outputs - start;
-    float* to = out + row * layout.outputs + start;
-    width >= kPanel ? std::memcpy(to, sums, kLine) : std::memcpy(to, sums, width * sizeof(float));
+void MultiplyPiece(const AffineLayout& layout, Reader<Product> reader, const Piece& piece,
+                   const typename Product::Input* x) {
+  const Band& band = piece.band;
+  const int64_t units = layout.blocks * layout.units, stride = piece.apart * layout.panel_bytes;
+  const int count = CeilDiv(layout.panels - piece.first, piece.apart);
+  const uint8_t* panels = layout.data + (band.expert * layout.panels + piece.first) * layout.panel_bytes;
+  const auto write = [&](int64_t row, int stream, const Floats* sums) {
+    std::memcpy(piece.SumsAt(row, stream), sums, kLine);
   };
 
   if (band.rows == 1) {
@@ -129,12 +123,11 @@ void MultiplyBand(const AffineLayout& layout, Reader<Product> reader, const Band
 
 template <class Product>
 NOINLINE void Run(const AffineLayout& layout, Reader<Product> reader, const float* x, int64_t rows,
-                  const int32_t* sizes, float* out) {
+                  const int32_t* sizes, const Result& result) {
   using Input = typename Product::Input;
   const int64_t units = layout.blocks * layout.units;
   const std::vector<Band> bands = CutIntoBands(sizes, layout.experts, rows, units * sizeof(Input));
   const int64_t live = RowsIn(bands);
-  std::fill(out + live * layout.outputs, out + rows * layout.outputs, 0.0f);
 
   static thread_local Scratch<Input> staging;
   Input* const staged = staging.Reserve(live * units);
@@ -152,11 +145,8 @@ NOINLINE void Run(const AffineLayout& layout, Reader<Product> reader, const floa
     }
   });
 
-  const int64_t columns = CeilDiv(layout.panels, kStreams);
-  ParallelFor(bands.size() * columns, [&](int64_t task) {
-    const Band& band = bands[task / columns];
-    MultiplyBand(layout, reader, band, task % columns, columns, staged + band.first * units,
-                 out + band.first * layout.outputs);
+  ShareOut(bands, rows, layout.outputs, 1, result, [&](const Piece& piece) {
+    MultiplyPiece(layout, reader, piece, staged + piece.band.first * units);
   });
 }
 
@@ -179,15 +169,15 @@ int64_t TiledBytes(const AffineMatrix& matrix) {
 }
 
 void Linear(const AffineMatrix& matrix, const float* x, int64_t rows, const int32_t* sizes, [[maybe_unused]] bool exact,
-            float* out) {
+            Result result) {
   const AffineLayout layout(matrix);
   WithForm(matrix, [&](auto format, auto halves) {
     using Format = decltype(format);
 #ifdef TOMLM_INTEGER_DOTS
     using Integers = AffineIntegers<StepsFor<Format>, halves>;
-    if (!exact) return Run(layout, kReader<Integers, Format, halves>, x, rows, sizes, out);
+    if (!exact) return Run(layout, kReader<Integers, Format, halves>, x, rows, sizes, result);
 #endif
-    Run(layout, kReader<AffineFloats, Format, halves>, x, rows, sizes, out);
+    Run(layout, kReader<AffineFloats, Format, halves>, x, rows, sizes, result);
   });
 }
 

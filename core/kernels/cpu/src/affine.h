@@ -1,7 +1,7 @@
 // Products with a matrix in the affine encoding, which core/formats/affine.py defines.
 #pragma once
 
-#include <cstdint>
+#include "kernels.h"
 
 namespace tomlm {
 
@@ -24,7 +24,7 @@ struct AffineMatrix {
 int64_t TiledBytes(const AffineMatrix& matrix);
 
 // These do what their namesakes in kernels.h do.
-void Linear(const AffineMatrix& matrix, const float* x, int64_t rows, const int32_t* sizes, bool exact, float* out);
+void Linear(const AffineMatrix& matrix, const float* x, int64_t rows, const int32_t* sizes, bool exact, Result result);
 void Embed(const AffineMatrix& matrix, const int32_t* ids, int64_t rows, float* out);
 
 }  // namespace tomlm

@@ -142,10 +142,15 @@ class Attender {
     const float scale = attention_.scale;
     static thread_local Scratch<float> scaling;
     float* scaled = scaling.Reserve(task.rows * key_dim);
+    // The rows lie too far apart for the core to foresee, so all are asked for before the first is read.
+    const float* unscaled[kBandRows];
+    for (int64_t row = 0; row < task.rows; ++row) {
+      unscaled[row] = queries + (Token(task, row) * attention_.heads + Head(task, row)) * key_dim;
+      for (int64_t i = 0; i < key_dim; i += kPanel) __builtin_prefetch(unscaled[row] + i);
+    }
     int64_t positions[kBandRows], lasts[kBandRows];
     for (int64_t row = 0; row < task.rows; ++row) {
-      const float* query = queries + (Token(task, row) * attention_.heads + Head(task, row)) * key_dim;
-      for (int64_t i = 0; i < key_dim; ++i) scaled[row * key_dim + i] = query[i] * scale;
+      for (int64_t i = 0; i < key_dim; ++i) scaled[row * key_dim + i] = unscaled[row][i] * scale;
       positions[row] = Position(task, row);
       lasts[row] = LastVisible(task, row);
       State& state = StateOf(task, row);

@@ -1,7 +1,8 @@
-// How the rows of a dense or grouped product are shared out among tasks.
+// How a dense or grouped product is shared out among tasks, and how their sums become its result.
 #pragma once
 
 #include "simd.h"
+#include "workers.h"
 
 namespace tomlm {
 
@@ -11,7 +12,12 @@ constexpr int kStreams = 4;
 // Bytes fetched ahead of the arithmetic, over all the streams that a tile reads.
 constexpr int64_t kPrefetchBytes = 4096;
 // Staged inputs that a task multiplies by each of its panels. They should stay in the second-level cache.
-constexpr int64_t kBandBytes = 192 << 10;
+constexpr int64_t kBandBytes = 256 << 10;
+
+// Weights are fetched into the second-level cache. The first can wait for too few lines at once to keep memory busy.
+INLINE void Prefetch(const uint8_t* from, int64_t bytes = kLine) {
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
+}
 
 // Neighbouring rows that go to one expert.
 struct Band {
@@ -31,6 +37,60 @@ inline std::vector<Band> CutIntoBands(const int32_t* sizes, int64_t experts, int
 
 inline int64_t RowsIn(const std::vector<Band>& bands) {
   return bands.empty() ? 0 : bands.back().first + bands.back().rows;
+}
+
+// A band's rows times `count` neighbouring panels of each stream. The streams are `apart` panels long, and a task
+// starts at panel `first` of each.
+struct Piece {
+  Band band;
+  int64_t first, count, apart;
+  float* sums;
+  int64_t row_stride, stream_stride;
+
+  float* SumsAt(int64_t row, int stream, int64_t panel = 0) const {
+    return sums + row * row_stride + stream * stream_stride + panel * kPanel;
+  }
+};
+
+inline void WriteResult(const Piece& piece, int64_t outputs, const Result& result) {
+  const int64_t width = result.Width(outputs);
+  const int streams = result.swiglu ? kStreams / 2 : kStreams;
+  for (int stream = 0; stream < streams; ++stream) {
+    const int64_t start = (stream * piece.apart + piece.first) * kPanel;
+    const int64_t count = std::min(piece.count * kPanel, width - start);
+    for (int64_t row = 0; row < piece.band.rows; ++row) {
+      const float* sums = piece.SumsAt(row, stream);
+      for (int64_t at = 0; at < count; at += kLanes) {
+        Floats values = Load(sums + at);
+        if (result.swiglu) values = values / (1 + Exp(-values)) * Load(piece.SumsAt(row, stream + streams) + at);
+        WriteSome(result.data + (piece.band.first + row) * width + start + at, values, count - at);
+      }
+    }
+  }
+}
+
+// Has the workers call `multiply(piece)`, which fills the piece's sums, for pieces of up to `most` panels a stream.
+// Of the result's `rows`, those that no band covers become zero.
+template <class Multiply>
+void ShareOut(const std::vector<Band>& bands, int64_t rows, int64_t outputs, int64_t most, const Result& result,
+              const Multiply& multiply) {
+  const int64_t width = result.Width(outputs);
+  std::fill(result.data + RowsIn(bands) * width, result.data + rows * width, 0.0f);
+  const int64_t apart = CeilDiv(outputs, kStreams * kPanel), pieces = CeilDiv(apart, most);
+  ParallelFor(bands.size() * pieces, [&](int64_t task) {
+    const Band& band = bands[task / pieces];
+    const int64_t first = task % pieces * most, count = std::min(most, apart - first);
+    if (!result.swiglu && ((kStreams - 1) * apart + first + count) * kPanel <= outputs) {
+      float* const own = result.data + band.first * outputs + first * kPanel;
+      return multiply(Piece{band, first, count, apart, own, outputs, apart * kPanel});
+    }
+    // Sums that are still to be gated, or that run past the last output, stay in the thread's own cache.
+    static thread_local Scratch<float> summing;
+    const int64_t stride = (kStreams * count + 1) * kPanel;
+    const Piece piece = {band, first, count, apart, summing.Reserve(band.rows * stride), stride, count * kPanel};
+    multiply(piece);
+    WriteResult(piece, outputs, result);
+  });
 }
 
 }  // namespace tomlm

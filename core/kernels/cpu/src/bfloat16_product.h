@@ -55,7 +55,7 @@ struct Bfloat16Product {
     for (int64_t line = 0; line < tile.lines; ++line) {
       Words weights[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (v % kParts == 0) __builtin_prefetch(tile.ahead + v / kParts * tile.panel_stride + line * tile.pace);
+        if (v % kParts == 0) Prefetch(tile.ahead + v / kParts * tile.panel_stride + line * tile.pace);
         weights[v] = weights_at(v, line);
       }
       UNROLL for (int row = 0; row < kRows; ++row) {

@@ -4,6 +4,7 @@
 // `kMostRows` by `kTilePanels`, fills the registers.
 #pragma once
 
+#include "bands.h"
 #include "formats.h"
 
 namespace tomlm {
@@ -19,6 +20,7 @@ struct Tile {
   int64_t blocks, lines;
   float* out;
   int64_t out_stride, out_panel_stride;
+  bool adds;  // Whether `out` holds the sums over earlier inputs.
 };
 
 template <int kRows, int kPanels, class Input>
@@ -26,7 +28,9 @@ INLINE void WriteSums(const Tile<Input>& tile, const Floats (&sums)[kPanels][kRo
   UNROLL for (int panel = 0; panel < kPanels; ++panel) {
     UNROLL for (int row = 0; row < kRows; ++row) {
       float* out = tile.out + row * tile.out_stride + panel * tile.out_panel_stride;
-      UNROLL for (int part = 0; part < kParts; ++part) Write(out + part * kLanes, sums[panel][row][part]);
+      UNROLL for (int part = 0; part < kParts; ++part, out += kLanes) {
+        Write(out, tile.adds ? Load(out) + sums[panel][row][part] : sums[panel][row][part]);
+      }
     }
   }
 }
@@ -67,7 +71,7 @@ struct FloatProduct {
       ahead += kPanel * Format::kScaleBytes * tile.pace / kLine;
       for (int64_t line = 0; line < tile.lines; ++line, weights += kLine, ahead += tile.pace, at += Format::kFields) {
         UNROLL for (int first = 0; first < kPanels; first += kTogether) {
-          UNROLL for (int i = 0; i < kTogether; ++i) __builtin_prefetch(ahead + (first + i) * tile.panel_stride);
+          UNROLL for (int i = 0; i < kTogether; ++i) Prefetch(ahead + (first + i) * tile.panel_stride);
           UNROLL for (int field = 0; field < Format::kFields; ++field) {
             asm volatile("" ::: "memory");  // Reading the words again is cheaper than spilling a sum to keep them.
             Floats unpacked[kTogether * kParts];

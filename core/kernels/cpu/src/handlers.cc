@@ -27,7 +27,7 @@ ffi::Error WrongTiling() { return ffi::Error::InvalidArgument("tomlm: the matrix
 
 template <class Weights>
 ffi::Error Multiply(const Weights& matrix, Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out,
-                    bool exact) {
+                    bool exact, bool swiglu) {
   if (TiledBytes(matrix) != int64_t(tiles.size_bytes())) return WrongTiling();
   const int64_t expert_bytes = tiles.size_bytes() / matrix.experts;
   InWaves(matrix.data, expert_bytes, matrix.experts, sizes.typed_data(), x.dimensions()[0], [&](const Wave& wave) {
@@ -35,7 +35,7 @@ ffi::Error Multiply(const Weights& matrix, Floats x, ffi::AnyBuffer tiles, Ints 
     part.data += wave.first_expert * expert_bytes;
     part.experts = wave.experts;
     Linear(part, x.typed_data() + wave.first_row * matrix.inputs, wave.rows, sizes.typed_data() + wave.first_expert,
-           exact, out->typed_data() + wave.first_row * matrix.outputs);
+           exact, {out->typed_data() + wave.first_row * out->dimensions()[1], swiglu});
   });
   return ffi::Error::Success();
 }
@@ -47,11 +47,14 @@ ffi::Error LookUpRows(const Weights& matrix, ffi::AnyBuffer tiles, Ints ids, ffi
   return ffi::Error::Success();
 }
 
+int64_t OutputsBehind(ffi::Result<Floats> out, bool swiglu) { return out->dimensions()[1] * (swiglu ? 2 : 1); }
+
+template <bool kSwiglu>
 ffi::Error LinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out, int64_t encoding,
                       int64_t group, bool exact) {
   const Matrix matrix = {BytesOf(tiles), Encoding(encoding), int64_t(sizes.element_count()),
-                         out->dimensions()[1], x.dimensions()[1], group};
-  return Multiply(matrix, x, tiles, sizes, out, exact);
+                         OutputsBehind(out, kSwiglu), x.dimensions()[1], group};
+  return Multiply(matrix, x, tiles, sizes, out, exact, kSwiglu);
 }
 
 ffi::Error EmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, int64_t encoding, int64_t group,
@@ -70,10 +73,12 @@ AffineMatrix AffineOf(const ffi::AnyBuffer& tiles, int64_t experts, int64_t outp
           Number(form[5]), Number(form[6]), table};
 }
 
+template <bool kSwiglu>
 ffi::Error AffineLinearCall(Floats x, ffi::AnyBuffer tiles, Ints sizes, ffi::Result<Floats> out,
                             ffi::Span<const int32_t> form, bool exact) {
-  const AffineMatrix matrix = AffineOf(tiles, sizes.element_count(), out->dimensions()[1], x.dimensions()[1], form);
-  return Multiply(matrix, x, tiles, sizes, out, exact);
+  const int64_t outputs = OutputsBehind(out, kSwiglu);
+  const AffineMatrix matrix = AffineOf(tiles, sizes.element_count(), outputs, x.dimensions()[1], form);
+  return Multiply(matrix, x, tiles, sizes, out, exact, kSwiglu);
 }
 
 ffi::Error AffineEmbedCall(ffi::AnyBuffer tiles, Ints ids, ffi::Result<Floats> out, ffi::Span<const int32_t> form,
@@ -281,7 +286,11 @@ using tomlm::Floats, tomlm::Ints;
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_linear, tomlm::LinearCall,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_linear, tomlm::LinearCall<false>,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<bool>("exact"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_swiglu, tomlm::LinearCall<true>,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
                                   .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<bool>("exact"));
 
@@ -289,7 +298,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_embed, tomlm::EmbedCall,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
                                   .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<int64_t>("outputs"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_linear, tomlm::AffineLinearCall,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_linear, tomlm::AffineLinearCall<false>,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_swiglu, tomlm::AffineLinearCall<true>,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
                                   .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
 

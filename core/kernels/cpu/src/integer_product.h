@@ -1,6 +1,11 @@
 // A product in integers. Each group of inputs is rounded under one scale, and then an instruction multiplies two or
 // four times as many weights as in float32.
+//
+// Most of the harm of rounding to 8 bits comes from the outliers: about one input in two hundred, far larger than the
+// rest. They are taken out of their groups and multiplied in float32.
 #pragma once
+
+#include <utility>
 
 #include "float_product.h"
 #include "integer_dots.h"
@@ -11,12 +16,24 @@ namespace tomlm {
 
 constexpr int kIntegerGroup = 32;
 
+INLINE float MeanSquare(const float* x, int64_t count) {
+  Floats squares[2] = {};
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
+    UNROLL for (int i = 0; i < 2; ++i) squares[i] += Load(x + at + i * kLanes) * Load(x + at + i * kLanes);
+  }
+  float total = SumOf(squares[0] + squares[1]);
+  for (; at < count; ++at) total += x[at] * x[at];
+  return total / count;
+}
+
 // How a format meets inputs of 16 bits, or of 8. `Weights` gives those of one step, each raised by `kBias`.
 template <class Format, bool kShortInputs>
 struct Arithmetic;
 
+// Inputs of 8 bits are twice as fast, but their products with int8 weights would overflow a sum of 16 bits.
 template <class Format>
-using ArithmeticFor = Arithmetic<Format, kHasShortDots && !std::is_same_v<Format, Int4Format>>;
+using ArithmeticFor = Arithmetic<Format, !kWideByteSums && !std::is_same_v<Format, Int4Format>>;
 
 template <bool kShortInputs, int kFields>
 using DotsFor = std::conditional_t<kShortInputs, ShortDots<kFields>, ByteDots<kFields>>;
@@ -50,8 +67,9 @@ struct Arithmetic<Int4Format, false> : ByteDots<8> {
 template <class Format>
 struct IntegerProduct {
   using Math = ArithmeticFor<Format>;
-  static constexpr int kMostRows = kRoomy ? 8 : 4, kTilePanels = kRoomy ? 2 : 1;
+  static constexpr int kMostRows = kRoomy ? 6 : 4, kTilePanels = kRoomy ? 2 : 1;
   static constexpr int kLines = kIntegerGroup / Format::kFields;
+  static constexpr int kScaleBytes = kPanel * Format::kScaleBytes, kBlockBytes = kScaleBytes + kLines * kLine;
 
   struct Input {
     int32_t words[kLines * Math::kSteps];
@@ -59,15 +77,56 @@ struct IntegerProduct {
     float scale;
   };
 
-  static int64_t StagedLength(const Layout& layout) { return layout.blocks; }
+  // An input that was taken out of its group.
+  struct Outlier {
+    uint32_t index;
+    float value;
+  };
 
-  static void Stage(const Matrix& matrix, const Layout&, const float* x, Input* staged) {
-    int64_t start = 0;
-    for (; start + kIntegerGroup <= matrix.inputs; start += kIntegerGroup) StageGroup(x + start, *staged++);
-    if (start == matrix.inputs) return;
-    float last[kIntegerGroup] = {};
-    std::copy(x + start, x + matrix.inputs, last);
-    StageGroup(last, *staged);
+  static constexpr uint32_t kNoMore = -1;
+
+  // An outlier would coarsen its whole group. That matters if the weights are as fine as the inputs.
+  static constexpr bool kKeepsOutliers = Math::kLargest == 127 && !std::is_same_v<Format, Int4Format>;
+  // An outlier's square is more than this many times the row's mean square, so at most one input in so many is one.
+  static constexpr int kRarity = 25;
+
+  // A staged row is its groups, and then any outliers, up to the index `kNoMore`.
+  static int64_t StagedLength(const Layout& layout) {
+    return layout.blocks + (kKeepsOutliers ? CeilDiv((MostOutliers(layout) + 1) * sizeof(Outlier), sizeof(Input)) : 0);
+  }
+  static int64_t MostOutliers(const Layout& layout) { return layout.blocks * kIntegerGroup / kRarity; }
+
+  static void Stage(const Matrix& matrix, const Layout& layout, const float* x, Input* staged) {
+    const float limit = kKeepsOutliers ? kRarity * MeanSquare(x, matrix.inputs) : 0;
+    Outlier *outlier = reinterpret_cast<Outlier*>(staged + layout.blocks), *const last = outlier + MostOutliers(layout);
+    for (int64_t block = 0; block < layout.blocks; ++block, x += kIntegerGroup) {
+      const int64_t count = matrix.inputs - block * kIntegerGroup;
+      if (count >= kIntegerGroup) {
+        StageGroup(x, staged[block]);
+        const float peak = staged[block].scale * (Math::kLargest + 1);
+        if (!kKeepsOutliers || peak * peak <= limit) continue;
+      }
+      float rest[kIntegerGroup] = {};
+      count >= kIntegerGroup ? std::copy_n(x, kIntegerGroup, rest) : std::copy_n(x, count, rest);
+      uint32_t large = kKeepsOutliers ? SquaresOver(limit, rest) : 0;
+      for (; large && outlier < last; large &= large - 1) {
+        const int at = __builtin_ctz(large);
+        *outlier++ = {uint32_t(block * kIntegerGroup + at), std::exchange(rest[at], 0.0f)};
+      }
+      StageGroup(rest, staged[block]);
+    }
+    if (kKeepsOutliers) outlier->index = kNoMore;
+  }
+
+  // A bit for each input of a group.
+  static INLINE uint32_t SquaresOver(float limit, const float* x) {
+    Words bits{};
+    UNROLL for (int at = 0; at < kIntegerGroup; at += kLanes) {
+      bits |= Words(Load(x + at) * Load(x + at) > limit) & (Words{} + 1) << Words(LaneNumbers() + at);
+    }
+    uint32_t all = 0;
+    for (int lane = 0; lane < kLanes; ++lane) all |= bits[lane];
+    return all;
   }
 
   static INLINE void StageGroup(const float* x, Input& staged) {
@@ -79,38 +138,60 @@ struct IntegerProduct {
 
   template <int kRows, int kPanels>
   static NOINLINE void Multiply(const Tile<Input> tile) {
-    constexpr int kBlockBytes = kPanel * Format::kScaleBytes + kLines * kLine;
+    constexpr int kTogether = std::min(kPanels, kTilePanels);
+    const int64_t pace = kRows == 1 ? kBlockBytes : kBlockBytes * tile.pace / kLine;
     Floats sums[kPanels][kRows][kParts] = {};
     const uint8_t *weights = tile.weights, *ahead = tile.ahead;
     const Input* x[kRows];
     UNROLL for (int row = 0; row < kRows; ++row) x[row] = tile.x + row * tile.x_stride;
     for (int64_t block = 0; block < tile.blocks; ++block) {
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        const int64_t apart = panel * tile.panel_stride;
-        AddBlock(sums[panel], x, weights + apart, ahead + apart, tile.pace);
+      UNROLL for (int first = 0; first < kPanels; first += kTogether) {
+        UNROLL for (int panel = first; panel < first + kTogether; ++panel) {
+          Prefetch(ahead + panel * tile.panel_stride, pace);
+        }
+        AddBlocks<kTogether>(sums + first, x, weights + first * tile.panel_stride, tile.panel_stride);
       }
       UNROLL for (const Input*& row : x) asm("" : "+r"(++row));  // Or GCC keeps an address for every step of every row.
       weights += kBlockBytes;
-      ahead += kBlockBytes * tile.pace / kLine;
+      ahead += pace;
     }
+    if constexpr (kKeepsOutliers) AddOutliers(sums, x, tile);
     WriteSums(tile, sums);
   }
 
-  template <int kRows>
-  static INLINE void AddBlock(Floats (&sums)[kRows][kParts], const Input* const (&x)[kRows], const uint8_t* block,
-                              const uint8_t* ahead, int64_t pace) {
-    const uint8_t* words = block + kPanel * Format::kScaleBytes;
-    Ints dots[kRows][kParts];
-    __builtin_prefetch(ahead + kLines * pace);
-    SumSteps<Math, kLines * Math::kSteps>(dots, x, 0, [&](int step, int part) INLINE_LAMBDA {
-      const int line = step / Math::kSteps;
-      if (step % Math::kSteps == 0 && part == 0) __builtin_prefetch(ahead + line * pace);
-      return Math::Weights(Read<Words>(words + line * kLine + part * sizeof(Words)), step % Math::kSteps);
+  // Each of `ends` points just past a row's groups.
+  template <int kRows, int kPanels>
+  static INLINE void AddOutliers(Floats (&sums)[kPanels][kRows][kParts], const Input* const (&ends)[kRows],
+                                 const Tile<Input>& tile) {
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      for (auto* outlier = reinterpret_cast<const Outlier*>(ends[row]); outlier->index != kNoMore; ++outlier) {
+        const uint32_t at = outlier->index % kIntegerGroup;
+        UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+          const uint8_t* block = tile.weights + panel * tile.panel_stride + outlier->index / kIntegerGroup * kBlockBytes;
+          const uint8_t* line = block + kScaleBytes + at / Format::kFields * kLine;
+          UNROLL for (int part = 0; part < kParts; ++part) {
+            const Floats weights = Format::Field(Read<Words>(line + part * sizeof(Words)), at % Format::kFields);
+            MultiplyAdd(sums[panel][row][part], weights, ScalesOf<Format>(block, part) * outlier->value);
+          }
+        }
+      }
+    }
+  }
+
+  // One block of each of `kPanels` neighbours among a tile's panels. They share each read of an input.
+  template <int kPanels, int kRows>
+  static INLINE void AddBlocks(Floats (*sums)[kRows][kParts], const Input* const (&x)[kRows], const uint8_t* blocks,
+                               int64_t apart) {
+    Ints dots[kRows][kPanels * kParts];
+    SumSteps<Math, kLines * Math::kSteps>(dots, x, 0, [&](int step, int vector) INLINE_LAMBDA {
+      const uint8_t* line = blocks + vector / kParts * apart + kScaleBytes + step / Math::kSteps * kLine;
+      return Math::Weights(Read<Words>(line + vector % kParts * sizeof(Words)), step % Math::kSteps);
     });
-    UNROLL for (int part = 0; part < kParts; ++part) {
-      const Floats scales = ScalesOf<Format>(block, part);
+    UNROLL for (int vector = 0; vector < kPanels * kParts; ++vector) {
+      const int panel = vector / kParts, part = vector % kParts;
+      const Floats scales = ScalesOf<Format>(blocks + panel * apart, part);
       UNROLL for (int row = 0; row < kRows; ++row) {
-        sums[row][part] += ToFloats(dots[row][part]) * (scales * x[row]->scale);
+        MultiplyAdd(sums[panel][row][part], ToFloats(dots[row][vector]), scales * x[row]->scale);
       }
     }
   }

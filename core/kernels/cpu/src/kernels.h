@@ -19,9 +19,18 @@ struct Matrix {
 
 int64_t TiledBytes(const Matrix& matrix);
 
+// Where a product goes. With `swiglu`, the first half of the matrix's outputs are gates, each of which scales its
+// partner in the second half by silu(gate). The result is then half as wide, and that must be a multiple of 32.
+struct Result {
+  float* data;
+  bool swiglu;
+
+  int64_t Width(int64_t outputs) const { return swiglu ? outputs / 2 : outputs; }
+};
+
 // Applies expert 0 to the first `sizes[0]` rows, and so on. Rows left over become zero. Unless `exact`, inputs may be
 // rounded to integers to meet integer weights.
-void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, bool exact, float* out);
+void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, bool exact, Result result);
 
 void Embed(const Matrix& matrix, const int32_t* ids, int64_t rows, float* out);
 

@@ -3,10 +3,12 @@
 #include "bfloat16_product.h"
 #include "float_product.h"
 #include "integer_product.h"
-#include "workers.h"
 
 namespace tomlm {
 namespace {
+
+// Long rows are multiplied this many inputs at a time, so that a tile's weights stay in the cache beside a tall band.
+constexpr int64_t kSlabInputs = 2048, kSlabPanels = 4;
 
 // Writes a panel as if it were float32, with a line for each staged input.
 template <class Format>
@@ -16,7 +18,7 @@ void Unpack(const Layout& layout, const uint8_t* weights, float* to) {
     for (int part = 0; part < kParts; ++part) scales[part] = ScalesOf<Format>(weights, part);
     weights += kPanel * Format::kScaleBytes;
     for (int64_t line = 0; line < layout.lines; ++line, weights += kLine) {
-      __builtin_prefetch(weights + kPrefetchBytes);
+      Prefetch(weights + kPrefetchBytes);
       UNROLL for (int field = 0; field < Format::kFields; ++field) {
         UNROLL for (int part = 0; part < kParts; ++part, to += kLanes) {
           Write(to, Format::Field(Read<Words>(weights + part * sizeof(Words)), field) * scales[part]);
@@ -26,32 +28,24 @@ void Unpack(const Layout& layout, const uint8_t* weights, float* to) {
   }
 }
 
-// All of a band's rows times some panels. Meanwhile the panel after each is fetched. A lone panel may have a `width` of
-// fewer real outputs.
+// All of a band's rows times some panels. Meanwhile the `bytes` that lie `next` bytes after each panel are fetched.
 template <class Product, int kPanels>
-void MultiplyBand(Tile<typename Product::Input> tile, int64_t rows, int64_t width, int64_t panel_bytes) {
-  const int64_t tiles = CeilDiv(rows, Product::kMostRows), out_stride = tile.out_stride;
-  float* out = tile.out;
-  float partial[Product::kMostRows][kPanel];
-  if (width < kPanel) tile.out_stride = kPanel;
+void MultiplyBand(Tile<typename Product::Input> tile, int64_t rows, int64_t next, int64_t bytes) {
+  const int64_t tiles = CeilDiv(rows, Product::kMostRows);
   if (tiles > 1) tile.pace = CeilDiv(kLine, tiles);
   for (int64_t index = 0; index < tiles; ++index) {
     const int64_t count = CeilDiv(rows, tiles - index);
-    if (tiles > 1) tile.ahead = tile.weights + panel_bytes + panel_bytes * index / tiles;
-    tile.out = width < kPanel ? partial[0] : out;
+    if (tiles > 1) tile.ahead = tile.weights + next + bytes * index / tiles;
     WithConstant<Product::kMostRows>(count, [&](auto height) { Product::template Multiply<height, kPanels>(tile); });
-    for (int64_t row = 0; width < kPanel && row < count; ++row) {
-      std::copy_n(partial[row], width, out + row * out_stride);
-    }
     tile.x += count * tile.x_stride;
-    out += count * out_stride;
+    tile.out += count * tile.out_stride;
     rows -= count;
   }
 }
 
 // Weights that are unpacked to floats for several tiles are unpacked once.
 template <class Product, class Format, int kPanels>
-void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, int64_t rows, int64_t width) {
+void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, int64_t rows, int64_t next) {
   if constexpr (std::is_same_v<typename Product::Input, float> && Format::kScaleBytes > 0) {
     if (rows > Product::kMostRows) {
       const int64_t lines = Product::StagedLength(layout);
@@ -64,54 +58,102 @@ void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, in
       tile.panel_stride = lines * kLine;
       tile.blocks = 1;
       tile.lines = lines;
-      return MultiplyBand<FloatProduct<Float32Format>, kPanels>(tile, rows, width, 0);
+      return MultiplyBand<FloatProduct<Float32Format>, kPanels>(tile, rows, 0, 0);
     }
   }
-  MultiplyBand<Product, kPanels>(tile, rows, width, layout.panel_bytes);
+  MultiplyBand<Product, kPanels>(tile, rows, next, layout.panel_bytes);
+}
+
+// A band's rows times one panel of each of the first `streams` streams, in tiles as wide as those rows allow.
+template <class Product, class Format>
+void MultiplyStreams(Tile<typename Product::Input> tile, const Layout& layout, int64_t rows, int streams,
+                     int64_t next) {
+  const auto each_run_of = [&](int count, const auto& multiply) {
+    for (; streams >= count; streams -= count) {
+      tile.ahead = tile.weights + kPrefetchBytes / count;
+      multiply();
+      tile.weights += count * tile.panel_stride;
+      tile.out += count * tile.out_panel_stride;
+    }
+  };
+  if (rows == 1) each_run_of(kStreams, [&] { Product::template Multiply<1, kStreams>(tile); });
+  if constexpr (!kRoomy) {
+    const auto pair = [&](auto height) { Product::template Multiply<height, 2>(tile); };
+    if (rows <= 3) each_run_of(2, [&] { WithConstant<3>(rows, pair); });
+  }
+  constexpr int kWide = Product::kTilePanels;
+  each_run_of(kWide, [&] { MultiplyPanels<Product, Format, kWide>(tile, layout, rows, next); });
+  each_run_of(1, [&] { MultiplyPanels<Product, Format, 1>(tile, layout, rows, next); });
+}
+
+// A run of a matrix's inputs, which is staged and multiplied as if it were a matrix of its own.
+struct Slab {
+  Matrix matrix;
+  Layout layout;
+  int64_t first_input, first_byte, first_staged;  // Within a row, a panel and a staged row.
+};
+
+// Slabs do not depend on the number of rows, and so neither does the order of a sum.
+template <class Product, class Format>
+std::vector<Slab> CutIntoSlabs(const Matrix& matrix) {
+  const int64_t most = Format::kScaleBytes ? RoundUp(kSlabInputs, matrix.group) : kSlabInputs;
+  std::vector<Slab> slabs;
+  for (Slab slab = {matrix}; slab.first_input < matrix.inputs; slab.first_input += most) {
+    slab.matrix.inputs = std::min(most, matrix.inputs - slab.first_input);
+    if (!Format::kScaleBytes) slab.matrix.group = slab.matrix.inputs;
+    slab.layout = Layout::Of<Format>(slab.matrix);
+    slabs.push_back(slab);
+    slab.first_byte += slab.layout.panel_bytes;
+    slab.first_staged += Product::StagedLength(slab.layout);
+  }
+  return slabs;
 }
 
 template <class Product, class Format>
-void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, float* out) {
+void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, const Result& result) {
   using Input = typename Product::Input;
   const Layout layout = Layout::Of<Format>(matrix);
+  const std::vector<Slab> slabs = CutIntoSlabs<Product, Format>(matrix);
   // Rows an odd number of lines apart don't crowd into the same sets of the cache.
-  const int64_t length = Product::StagedLength(layout);
+  const int64_t length = slabs.back().first_staged + Product::StagedLength(slabs.back().layout);
   const int64_t stride = sizeof(Input) * kPanel == kLine ? (CeilDiv(length, kPanel) | 1) * kPanel : length;
 
-  const std::vector<Band> bands = CutIntoBands(sizes, matrix.experts, rows, stride * sizeof(Input));
+  const int64_t slab_row_bytes = Product::StagedLength(slabs[0].layout) * sizeof(Input);
+  const std::vector<Band> bands = CutIntoBands(sizes, matrix.experts, rows, slab_row_bytes);
   const int64_t live = RowsIn(bands);
-  std::fill(out + live * matrix.outputs, out + rows * matrix.outputs, 0.0f);
 
   static thread_local Scratch<Input> staging;
   Input* const staged = staging.Reserve(live * stride);
   ParallelFor(CeilDiv(live, 8), [&](int64_t task) {
     for (int64_t row = task * 8; row < std::min(task * 8 + 8, live); ++row) {
-      Product::Stage(matrix, layout, x + row * matrix.inputs, staged + row * stride);
+      for (const Slab& slab : slabs) {
+        const float* inputs = x + row * matrix.inputs + slab.first_input;
+        Product::Stage(slab.matrix, slab.layout, inputs, staged + row * stride + slab.first_staged);
+      }
     }
   });
 
-  const int64_t columns = CeilDiv(layout.panels, kStreams);
-  ParallelFor(bands.size() * columns, [&](int64_t task) {
-    const Band& band = bands[task / columns];
-    const auto tile_at = [&](int64_t panel, int streams) {
-      const uint8_t* weights = matrix.data + (band.expert * layout.panels + panel) * layout.panel_bytes;
-      return Tile<Input>{staged + band.first * stride, stride, weights, columns * layout.panel_bytes,
-                         weights + kPrefetchBytes / streams, kLine, layout.blocks, layout.lines,
-                         out + band.first * matrix.outputs + panel * kPanel, matrix.outputs, columns * kPanel};
-    };
-    int64_t panel = task % columns;
-    const auto are_whole = [&](int count) { return (panel + (count - 1) * columns + 1) * kPanel <= matrix.outputs; };
-    if (band.rows == 1 && are_whole(kStreams)) return Product::template Multiply<1, kStreams>(tile_at(panel, kStreams));
-    for (; !kRoomy && band.rows <= 3 && are_whole(2); panel += 2 * columns) {
-      WithConstant<3>(band.rows, [&](auto constant) { Product::template Multiply<constant, 2>(tile_at(panel, 2)); });
-    }
-    constexpr int kWide = Product::kTilePanels;
-    for (; kWide > 1 && are_whole(kWide); panel += kWide * columns) {
-      MultiplyPanels<Product, Format, kWide>(tile_at(panel, kWide), layout, band.rows, kPanel);
-    }
-    for (; panel < layout.panels; panel += columns) {
-      const int64_t width = std::min<int64_t>(kPanel, matrix.outputs - panel * kPanel);
-      MultiplyPanels<Product, Format, 1>(tile_at(panel, 1), layout, band.rows, width);
+  // If a band's whole rows overflow the cache, each slab of them meets several panels before the next slab evicts it.
+  const auto overflows = [&](const Band& band) { return band.rows * stride * int64_t{sizeof(Input)} > kBandBytes; };
+  const int64_t most = slabs.size() > 1 && std::any_of(bands.begin(), bands.end(), overflows) ? kSlabPanels : 1;
+  ShareOut(bands, rows, matrix.outputs, most, result, [&](const Piece& piece) {
+    const Band& band = piece.band;
+    const uint8_t* panels = matrix.data + (band.expert * layout.panels + piece.first) * layout.panel_bytes;
+    for (const Slab& slab : slabs) {
+      for (int64_t panel = 0; panel < piece.count; ++panel) {
+        const Tile<Input> tile = {staged + band.first * stride + slab.first_staged, stride,
+                                  panels + panel * layout.panel_bytes + slab.first_byte,
+                                  piece.apart * layout.panel_bytes, nullptr, kLine, slab.layout.blocks,
+                                  slab.layout.lines, piece.SumsAt(0, 0, panel), piece.row_stride,
+                                  piece.stream_stride, slab.first_input > 0};
+        // What is multiplied next: this slab of the next panel, the first panel's next slab, or the next piece.
+        int64_t next = layout.panel_bytes;
+        if (panel + 1 == piece.count) {
+          next = slab.layout.panel_bytes - (&slab == &slabs.back() ? 0 : panel * layout.panel_bytes);
+        }
+        const int streams = CeilDiv(layout.panels - piece.first - panel, piece.apart);
+        MultiplyStreams<Product, Format>(tile, slab.layout, band.rows, streams, next);
+      }
     }
   });
 }
@@ -124,22 +166,22 @@ int64_t TiledBytes(const Matrix& matrix) {
 }
 
 void Linear(const Matrix& matrix, const float* x, int64_t rows, const int32_t* sizes, [[maybe_unused]] bool exact,
-            float* out) {
+            Result result) {
   WithFormat(matrix.encoding, [&](auto format) {
     using Format = decltype(format);
 #ifdef TOMLM_INTEGER_DOTS
     if constexpr (Format::kScaleBytes > 0 && !std::is_same_v<Format, Fp8Format>) {
       if (!exact && matrix.group == kIntegerGroup) {
-        return Run<IntegerProduct<Format>, Format>(matrix, x, rows, sizes, out);
+        return Run<IntegerProduct<Format>, Format>(matrix, x, rows, sizes, result);
       }
     }
 #endif
 #ifdef TOMLM_BFLOAT16_DOTS
     if constexpr (std::is_same_v<Format, Bfloat16Format>) {
-      if (!exact) return Run<Bfloat16Product, Format>(matrix, x, rows, sizes, out);
+      if (!exact) return Run<Bfloat16Product, Format>(matrix, x, rows, sizes, result);
     }
 #endif
-    Run<FloatProduct<Format>, Format>(matrix, x, rows, sizes, out);
+    Run<FloatProduct<Format>, Format>(matrix, x, rows, sizes, result);
   });
 }
 

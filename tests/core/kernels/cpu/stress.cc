@@ -43,6 +43,8 @@ struct Stress {
 
   void Matrices() {
     Matrix matrix = {nullptr, Encoding(Between(0, 5)), Between(1, 4), Between(1, 150), Between(1, 100), 32};
+    if (Between(0, 3) == 0) matrix.outputs = 64 * Between(1, 2);  // These get a gate.
+    if (Between(0, 19) == 0) matrix.inputs += 2000;                // Some of these take two slabs.
     if (matrix.encoding <= Encoding::kBfloat16) matrix.group = matrix.inputs;
     if (matrix.encoding == Encoding::kFp8) matrix.group = Between(1, 40);
     Multiply(matrix);
@@ -65,7 +67,9 @@ struct Stress {
     for (int32_t& id : ids) id = Between(-1, matrix.outputs);
     auto x = Floats(rows * matrix.inputs);
     for (float& input : x) input *= Between(0, 19) ? 1 : 50;  // Outliers have a path of their own.
-    Twice(rows * matrix.outputs, [&](float* out) { Linear(matrix, x.data(), rows, sizes.data(), exact, out); });
+    const bool swiglu = matrix.outputs % 64 == 0;
+    Twice(rows * matrix.outputs / (swiglu ? 2 : 1),
+          [&](float* out) { Linear(matrix, x.data(), rows, sizes.data(), exact, {out, swiglu}); });
     Twice(rows * matrix.inputs, [&](float* out) { Embed(matrix, ids.data(), rows, out); });
   }
 

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -57,15 +58,25 @@ def as_bfloat16(x):
     return x.astype(jnp.bfloat16).astype(np.float32)
 
 
+def outliers_of(x, times_rms):
+    """Each slab of 2,048 inputs has its own."""
+    slabs = np.split(x**2, range(2048, x.shape[1], 2048), axis=1)
+    return np.concatenate([slab > times_rms**2 * slab.mean(1, keepdims=True) for slab in slabs], axis=1)
+
+
 def as_rounded(kernels, matrix, x):
-    """The inputs after the rounding that CpuMatmul documents."""
-    if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.cpu_build == "avx512bf16":
-        is_outlier = x**2 > 16 * np.mean(x**2, axis=1, keepdims=True)
+    """The inputs after the rounding that docs/quantization.md describes."""
+    if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.cpu_build.endswith("bf16"):
+        is_outlier = outliers_of(x, 4)
         assert is_outlier.any()
         return as_bfloat16(x) + is_outlier * as_bfloat16(x - as_bfloat16(x))
     largest = largest_input(kernels, matrix)
     if not (largest and kernels.dtype == "bfloat16" and kernels.cpu_build != "portable"):
         return x
+    if largest == 127 and matrix.encoding in ("int8", "fp4"):
+        is_outlier = outliers_of(x, 5)
+        assert is_outlier.any() or x.shape[1] < 5**2
+        return np.where(is_outlier, x, as_integers(np.where(is_outlier, 0, x), largest))
     if matrix.order is None:
         return as_integers(x, largest)
     orders = matrix.order[np.repeat(np.arange(len(SIZES)), SIZES)]
@@ -74,9 +85,13 @@ def as_rounded(kernels, matrix, x):
 
 
 def largest_input(kernels, matrix):
+    fine = 32767 if kernels.cpu_build.startswith("avx") else 127  # Arm has no dot product of 16 bits.
+    has_vnni = kernels.cpu_build not in ("avx2", "avx512")
     if isinstance(matrix.encoding, Affine):
-        return 32767 if matrix.encoding.bits >= 7 or (matrix.encoding.table and kernels.cpu_build == "avx2") else 127
-    return matrix.group == 32 and {"int4": 127, "int8": 32767, "fp4": 32767}.get(matrix.encoding)
+        return fine if matrix.encoding.bits >= 7 or (matrix.encoding.table and not has_vnni) else 127
+    if matrix.group != 32 or matrix.encoding not in ("int4", "int8", "fp4"):
+        return None
+    return 127 if has_vnni or matrix.encoding == "int4" else fine
 
 
 def as_integers(x, largest):
@@ -114,7 +129,9 @@ def test_embed_equals_its_twin_exactly(builds, format, group, inputs):
         np.testing.assert_array_equal(jax.jit(kernels.embed)(kernels.tile(matrix), ids), expected)
 
 
-@pytest.mark.parametrize(("format", "group"), [("bfloat16", 0), ("int4", 32), ("fp8", 16), AFFINE["Q2_K"]], ids=str)
+@pytest.mark.parametrize(
+    ("format", "group"), [("bfloat16", 0), ("int8", 32), ("int4", 32), ("fp8", 16), AFFINE["Q2_K"]], ids=str
+)
 def test_a_row_does_not_depend_on_its_neighbours_and_padding_stays_finite(builds, format, group):
     x, matrix = draw_inputs(16, 64), builds[0].tile(draw_matrix((130, 64), format, group))
     x[1, 40] = x[12:] = np.nan
@@ -123,6 +140,29 @@ def test_a_row_does_not_depend_on_its_neighbours_and_padding_stays_finite(builds
         np.testing.assert_array_equal(alone[0], together[0])
         assert np.isnan(together[1]).all()
         assert np.isfinite(together[2:]).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "group"),
+    [("int8", 32), *(pytest.param(*form, marks=pytest.mark.full) for form in [("bfloat16", 0), ("fp8", 96)])],
+)
+def test_long_rows_are_summed_in_slabs_whatever_their_number(builds, format, group):
+    x, matrix = draw_inputs(130, 2048 + 77), draw_matrix((330, 2048 + 77), format, group)
+    for kernels in builds:
+        linear, tiled = jax.jit(kernels.linear), kernels.tile(matrix)
+        alone, together = (np.asarray(linear(x, tiled, np.int32(live))) for live in (1, 130))
+        assert_close(together, jax.jit(TWIN.linear)(as_rounded(kernels, matrix, x), widened(matrix), np.int32(130)))
+        np.testing.assert_array_equal(alone[0], together[0])
+
+
+@pytest.mark.parametrize(
+    ("format", "group", "half"), [("int4", 32, 96), ("float32", 0, 40), (*AFFINE["Q3_K"], 32)], ids=str
+)
+def test_swiglu_gates_the_halves_of_linear(builds, format, group, half):
+    x, matrix = 9 * draw_inputs(9, 256), builds[0].tile(draw_matrix((2 * half, 256), format, group))
+    for kernels, live in itertools.product(builds, np.int32([1, 8])):
+        gate, up = np.split(np.asarray(jax.jit(kernels.linear)(x, matrix, live), np.float64), 2, axis=1)
+        assert_close(jax.jit(kernels.swiglu)(x, matrix, live), gate * (1 + np.tanh(gate / 2)) / 2 * up)
 
 
 def test_several_threads_may_call_at_once(builds):
