@@ -149,6 +149,8 @@ class _ChainReader:
 
 
 def _repair_for_extends(name: str) -> str:
+    if name in (TARGET, *shipped_drafters()):
+        return " Only a drafter extends that, and a drafter is read and checked with its target: give it as --draft."
     if name in shipped_parts():
         return f' It is a part: write use = ["{name}"].'
     return did_you_mean(name, shipped_specs()) or " Give a name from `tomlm spec list`, or a path to a .toml."

@@ -35,7 +35,7 @@ def in_authors_format(kind, keys, prefix="layers.0.", tensors=()):
 
 
 def recording(name=None, architectures=()):
-    verifier = {"name_or_path": name and str(name), "architectures": list(architectures)}
+    verifier = {"name_or_path": name, "architectures": list(architectures)}
     return tiny_drafter("dflash", speculators_config={"verifier": verifier})
 
 
@@ -128,20 +128,17 @@ def test_a_drafter_with_another_tokenizer_is_refused(tmp_path):
         compiled_with(tmp_path / "drafter", tmp_path / "target")
 
 
-def test_a_recorded_target_counts_only_where_the_model_contradicts_it(tmp_path):
+def test_a_recorded_target_counts_only_where_the_model_contradicts_it(tmp_path, caplog):
     config = golden("llama").config | {"architectures": ["LlamaForCausalLM"]}
-    target = save_checkpoint(tmp_path / "models--maker--Tiny-8B-FP8/snapshots/0", config, LLAMA)
-    other = save_checkpoint(tmp_path / "other", config, draw(golden("llama").tensors, 99))
-    for same in (recording("owner/tiny-8b", ["LlamaForCausalLM"]), recording(tiny_checkpoint()), recording("/gone")):
-        assert compiled_with(same, target).manifest.drafter
-    contradicted = {
-        "a Qwen3ForCausalLM": recording(architectures=["Qwen3ForCausalLM"]),
-        "owner/Tiny-4B": recording("owner/Tiny-4B"),
-        "the checkpoint in": recording(other),
-    }
-    for message, drafter in contradicted.items():
-        with pytest.raises(TomlmError, match=f"trained for {message}"):
-            compiled_with(drafter, target)
+    from_hub = save_checkpoint(tmp_path / "models--maker--Tiny-8B-FP8/snapshots/b4", config, LLAMA)
+    assert compiled_with(recording("owner/tiny-8b", ["LlamaForCausalLM"]), from_hub).manifest.drafter
+    assert "trained for" not in caplog.text
+    assert compiled_with(recording("owner/Tiny-4B"), tiny_checkpoint()).manifest.drafter
+    assert "trained for owner/Tiny-4B" in caplog.text
+    with pytest.raises(TomlmError, match="trained for owner/Tiny-4B, and the model is maker/Tiny-8B-FP8"):
+        compiled_with(recording("owner/Tiny-4B"), from_hub)
+    with pytest.raises(TomlmError, match="trained for a Qwen3ForCausalLM, and the model is a LlamaForCausalLM"):
+        compiled_with(recording(architectures=["Qwen3ForCausalLM"]), from_hub)
 
 
 def test_a_drafter_is_told_from_a_model_and_cannot_run_alone():
