@@ -57,7 +57,7 @@ def lower_draft(
 
 
 class DraftBuffer:
-    """What the host tells the drafting program. A round is awaited, so one buffer serves every round."""
+    """What the host tells the drafting program."""
 
     def __init__(self, manifest: Manifest, rows: int) -> None:
         layout = _layout(manifest, rows)
@@ -80,7 +80,7 @@ class DraftBuffer:
             first_row += chunk.rows
         fields["lengths"][live:] = fields["settings"][live:] = 0
         fields["live"][0], fields["depth"][0] = live, step.draft_depth
-        return self._buffer
+        return self._buffer.copy()  # A host that follows another may pack the next before this one has been read.
 
 
 def _layout(manifest: Manifest, rows: int) -> BufferLayout:

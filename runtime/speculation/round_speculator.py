@@ -20,8 +20,8 @@ ALLOWANCE = 0.005
 """Rounds that don't pay may waste this share of the time."""
 FIRST_CREDIT, MOST_CREDIT = 4.0, 12.0
 """How many steps' time may be wasted at the start, and after drafting has long paid."""
-TRIAL_PERIOD = 256
-"""After this many tokens of each sequence with no draft, one is tried, however unpromising it is."""
+TRIAL_PERIOD, TRIAL_DEPTH = 256, 3
+"""After this many tokens of each sequence with no draft, a short one is tried, however unpromising it is."""
 
 
 class RoundSpeculator(Speculator):
@@ -105,4 +105,4 @@ class RoundSpeculator(Speculator):
         rate = min(sum(map(rates.__getitem__, hopeful)) / len(hopeful), CERTAIN)
         longest = min(self._longest, max(each.room for each in decoding) - 1)
         depth = best_depth(rate, len(hopeful), running, spare_rows, longest, self.cost)
-        return frozenset(hopeful if depth else ()), min(depth, 3) if is_trial else depth
+        return frozenset(hopeful if depth else ()), min(depth, TRIAL_DEPTH) if is_trial else depth

@@ -58,9 +58,9 @@ class LoadKeywords(TypedDict, total=False):
     kv_offload_dir: str | PathLike[str] | None
     """Keep offloaded KV pages in this folder, where later runs find them."""
     draft: str | PathLike[str] | None
-    """Speculate with ngram, or with a smaller MODEL."""
+    """Speculate with ngram, mtp, a drafter's checkpoint or a smaller MODEL."""
     draft_quantize: Literal["int8", "int4", "fp8"] | None
-    """Quantise the draft model."""
+    """Quantise the drafter."""
     config: str | PathLike[str] | Mapping[str, Any] | None
     """The config.json for an Orbax folder."""
     tokenizer: str | PathLike[str] | None

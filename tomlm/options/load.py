@@ -52,9 +52,10 @@ class LoadOptions(CompileOptions):
         metavar="DIR",
     )
     draft: Name = option(
-        "Speculate with ngram, or with a smaller MODEL.", manual="See [Speculative decoding](speculation.md)."
+        "Speculate with ngram, mtp, a drafter's checkpoint or a smaller MODEL.",
+        manual="See [Speculative decoding](speculation.md).",
     )
-    draft_quantize: Quantization | None = option("Quantise the draft model.")
+    draft_quantize: Quantization | None = option("Quantise the drafter.")
     config: Annotated[Config | None, PlainValidator(_config)] = option(
         "The config.json for an Orbax folder.", manual="By default, the one beside the weights.", metavar="FILE"
     )
