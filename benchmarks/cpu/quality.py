@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from benchmarks.cpu.engines import LlamaCpp, Transformers
+from benchmarks.cpu.engines import LlamaCpp, OpenVino, Transformers
 from benchmarks.cpu.gguf_files import gguf_file
 from tomlm.core.contract.programs import block_table
 from tomlm.loading.calibration import with_calibration
@@ -96,6 +96,8 @@ def divergences(checkpoint: Path, formats: list[str], work: Path) -> dict[str, A
         if name in formats:
             theirs = measure(LlamaCpp(gguf_file(checkpoint, name, work)))
             results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options)), "llama.cpp": theirs}
+            if name != "bf16":
+                results[name]["OpenVINO"] = measure(OpenVino(gguf_file(checkpoint, name, work)))
         elif "bf16" in formats and name not in ("int8", "int4"):  # These have no peer.
             results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options))}
     if "int4" in formats:

@@ -203,10 +203,19 @@ def test_an_artifact_keeps_it_and_packed_weights_are_not_calibrated_again(tmp_pa
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("options", [{"tp": 2}, {"ep": 2}, {"expert_memory": "16KiB"}, {"max_adapters": 1}], ids=str)
-def test_it_is_the_same_model_however_it_is_placed(options):
-    expected = trace(calibrated("mixtral"), HELD_OUT[:8])["logits"][-1]
-    file, folder = written("a.txt", TEXT), tiny_text_checkpoint("mixtral")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"tp": 2}),
+        ("llama", {"max_adapters": 1}),
+        ("mixtral", {"ep": 2}),
+        ("mixtral", {"expert_memory": 2**14}),
+    ],
+    ids=str,
+)
+def test_it_is_the_same_model_however_it_is_placed(name, options):
+    expected = trace(calibrated(name), HELD_OUT[:8])["logits"][-1]
+    file, folder = written("a.txt", TEXT), tiny_text_checkpoint(name)
     with tomlm.load(folder, quantize="int4", calibrate=file, **SMALL, **options) as model:
         (done,) = model.generate([HELD_OUT[:8]], max_new_tokens=1, temperature=0, logprobs=True)
     assert done.token_logprobs == pytest.approx([scipy.special.log_softmax(expected).max()], abs=1e-4)
@@ -234,10 +243,24 @@ def test_a_second_start_does_not_calibrate_and_the_weights_cannot_be_updated(tmp
 
 
 @pytest.mark.full
+def test_a_drafter_changes_none_of_the_calibrated_weights():
+    def target_weights(**options):
+        options |= {"quantize": "int4", "calibrate": True, "random_weights": True, "max_context": 32}
+        with Frontend.open(
+            tiny_checkpoint("deepseek_v3", num_nextn_predict_layers=1), LoadOptions.parse(**options)
+        ) as frontend:
+            return jax.tree.map(np.array, frontend.engine.weights)
+
+    alone, drafted = target_weights(), target_weights(draft="mtp", draft_quantize="int4")
+    assert len(drafted) > len(alone)
+    jax.tree.map(np.testing.assert_array_equal, alone, {name: drafted[name] for name in alone})
+
+
+@pytest.mark.full
 def test_an_embedder_is_calibrated_on_a_file():
     def vectors(**options):
         with tomlm.load(tiny_embedder_folder(), **options) as model:
-            return model.embed(TEXT.split(".")[:8])
+            return model.embed(TEXT.split(".")[:8], crop_prompt=True)
 
     truth, plain = vectors(), vectors(quantize="int4")
     ours = vectors(quantize="int4", calibrate=written("a.txt", TEXT))
