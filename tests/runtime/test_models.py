@@ -142,11 +142,11 @@ def test_a_windowed_model_runs_a_long_prompt_in_a_constant_cache(length):
 def test_deepseek_v4_runs_327680_tokens_in_the_cache_that_its_manifest_counts():
     length = 327_680
     changes = {"max_position_embeddings": 2**19, "index_n_heads": 1, "index_head_dim": 8}
-    changes |= {"compress_rate_csa": 32, "compress_rate_hca": 128}  # Scoring takes time by the square of the length.
+    changes |= {"compress_rate_csa": 4, "compress_rate_hca": 128}
     options = CompileOptions(dtype="float32", random_weights=True, max_sequences=1)
     compiled = compile_model(Source(golden("deepseek_v4").config | changes), options)
-    # A page of 16 tokens has a key and an index key of one layer, and a key of another.
-    assert compiled.manifest.kv_bytes_per_token == 4 * (32 + 8 + 32) // 16
+    # A page of 16 tokens has four keys and index keys of one layer, and a key of another.
+    assert compiled.manifest.kv_bytes_per_token == 4 * (4 * (32 + 8) + 32) // 16
     engine = Engine(compiled, kv_memory=2 * compiled.manifest.cache_bytes_for(length + 32))
     prompt = prompt_of(length, 0, 256)
     (decoded,) = run(engine, ask(prompt, 9, top_logprobs=3))
