@@ -34,11 +34,24 @@ HYBRID = {
     "tie_word_embeddings": True,
     "dtype": "bfloat16",
 }
+MAMBA2 = {
+    "model_type": "mamba2",
+    "vocab_size": 32_000,
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "num_heads": 32,
+    "n_groups": 1,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+RANDOM_INT8 = {"model": {}, "random_weights": True, "quantize": "int8"}
 MODELS: dict[str, dict[str, Any]] = {
     "bf16": {"model": SMOL},
     "int8": {"model": SMOL, "quantize": "int8"},
     "int4": {"model": SMOL, "quantize": "int4"},
-    "hybrid": {"model": {}, "config": HYBRID, "random_weights": True, "quantize": "int8"},
+    "hybrid": RANDOM_INT8 | {"config": HYBRID},
+    "attention": RANDOM_INT8 | {"config": HYBRID | {"full_attention_interval": 1}},
+    "mamba2": RANDOM_INT8 | {"config": MAMBA2},
 }
 WORKLOADS = {
     "decode": {"sequences": 1, "prompt": 16, "steps": 32},
@@ -82,13 +95,19 @@ def measure(process: subprocess.Popen[str], workload: str) -> float:
     return float(process.stdout.readline())
 
 
-def compare(ours: subprocess.Popen[str], theirs: subprocess.Popen[str], workload: str, rounds: int) -> str:
-    """One row's cells: both median rates, and the median and quartiles of the rounds' ratios."""
+def take_turns(
+    ours: subprocess.Popen[str], theirs: subprocess.Popen[str], workload: str, rounds: int
+) -> tuple[list[float], list[float]]:
     rates: dict[subprocess.Popen[str], list[float]] = {ours: [], theirs: []}
     for turn in range(rounds + 1):
         for process in (ours, theirs) if turn % 2 else (theirs, ours):
             rates[process].append(measure(process, workload))
-    here, there = rates[ours][1:], rates[theirs][1:]  # The first round compiles.
+    return rates[ours][1:], rates[theirs][1:]  # The first round compiles.
+
+
+def compare(ours: subprocess.Popen[str], theirs: subprocess.Popen[str], workload: str, rounds: int) -> str:
+    """One row's cells: both median rates, and the median and quartiles of the rounds' ratios."""
+    here, there = take_turns(ours, theirs, workload, rounds)
     low, middle, high = statistics.quantiles([a / b for a, b in zip(here, there, strict=True)])
     return f"{statistics.median(here):.0f} | {statistics.median(there):.0f} | {middle:.3f} | {low:.2f} to {high:.2f}"
 

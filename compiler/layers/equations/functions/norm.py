@@ -37,7 +37,9 @@ class Normalize(Operation):
         if x.cut in self.gain_axes[1:]:
             x = run.site.sharding.recut(x, None)
         others = x.sizes_without(names)
-        normed = (run.weights or self.weights(run.site))(x.as_float().flattened(others, names), run.step)
+        module = run.weights or self.weights(run.site)
+        is_by_head = len(others) > 1 and not run.site.graph.instructions[run.site.index].deferred
+        normed = (module.once if is_by_head else module)(x.as_float().flattened(others, names), run.step)
         return NamedArray.of(normed, others | {name: x.sizes[name] for name in names}, x.cut)
 
 

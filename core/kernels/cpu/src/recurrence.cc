@@ -16,6 +16,7 @@ constexpr int kStripVectors = 4, kStripsAhead = 2;
 struct Strip {
   int64_t first_row, stop_row, head, column;
   float* state;
+  const float* next_state;  // That of the task that this thread is likely to take next.
   bool starts_empty;
   const float* decays;  // [row - first_row][key_dim], if each channel has its own.
 };
@@ -48,6 +49,7 @@ void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
     UNROLL for (int part = 0; part < kCount; ++part) {
       const T value = strip.starts_empty ? T{} : Read<T>(stored + dim * value_dim + part * kStep);
       Write(state + dim * kWidth + part * kStep, value);
+      __builtin_prefetch(strip.next_state + strip.column * key_dim + dim * kWidth + part * kStep, 0, 2);
     }
   }
 
@@ -122,7 +124,7 @@ void ScanStrip(const SelectiveScan& scan, const Strip& strip, float* out) {
     const int64_t at = dim * value_dim + strip.column;
     state[dim] = strip.starts_empty ? Floats{} : LoadSome(strip.state + at, columns);
     rates[dim] = Floats{};
-    __builtin_prefetch(strip.state + at + kStripsAhead * kLanes, 1);
+    __builtin_prefetch(strip.state + at + kStripsAhead * kLanes, 0, 2);
   }
   const float* stored_rates = scan.rates + (strip.head * value_dim + strip.column) * key_dim;
   for (int64_t lane = 0; lane < std::min<int64_t>(columns, kLanes); ++lane) {
@@ -154,13 +156,19 @@ void ForEachStrip(const Shape& shape, int64_t width, const Batch& batch, float* 
   std::fill(out + live_rows * heads * value_dim, out + batch.rows * heads * value_dim, 0.0f);
 
   // Sequences come last, so that every thread gets its share of a long one.
+  const auto state_of = [&](int64_t task) {
+    const int64_t page = batch.table[task % batch.sequences], head = task / batch.sequences / strips;
+    return states + (page * heads + head) * shape.key_dim * value_dim;
+  };
   ParallelFor(heads * strips * batch.sequences, [&](int64_t task) {
     const int64_t sequence = task % batch.sequences, head = task / batch.sequences / strips;
     const int64_t first_row = batch.offsets[sequence], stop_row = batch.offsets[sequence + 1];
     if (first_row == stop_row) return;
     const int64_t column = task / batch.sequences % strips * width;
-    float* const state = states + (batch.table[sequence] * heads + head) * shape.key_dim * value_dim;
-    body(Strip{first_row, stop_row, head, column, state, batch.lengths[sequence] == stop_row - first_row, nullptr});
+    const bool is_followed = sequence + 1 < batch.sequences && batch.offsets[sequence + 2] > stop_row;
+    const float* next_state = is_followed ? state_of(task + 1) : state_of(task - sequence + batch.sequences);
+    const bool starts_empty = batch.lengths[sequence] == stop_row - first_row;
+    body(Strip{first_row, stop_row, head, column, state_of(task), next_state, starts_empty, nullptr});
   });
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "bands.h"
 #include "pages.h"
 #include "workers.h"
 
@@ -12,7 +13,7 @@ namespace tomlm {
 namespace {
 
 constexpr int kRowBlock = 16, kRowTile = 8;
-constexpr int64_t kKeysOfTask = 256;
+constexpr int64_t kKeysOfTask = 256, kPrefetched = 32;
 constexpr int kScoredVectors = 2, kScoredKeys = 2 * kRowBlock, kScoredHeads = kRoomy ? 8 : 4;
 constexpr float kNoKey = -1e30f;  // Finite, so that a query with no key makes no NaN.
 
@@ -29,15 +30,22 @@ INLINE float Decode(Bfloat16 entry) {
   return Read<float>(&bits);
 }
 
-// Makes the first block of the `listed` rows in float32, with zeros for any that it lacks, and prefetches the next.
+// Prefetches some elements of kRowTile rows from `first` on, as far as rows are `listed`.
+INLINE void PrefetchRows(const RowPool& pool, const int64_t* indices, int64_t listed, int64_t first, int64_t start,
+                         int64_t stop) {
+  const int64_t size = pool.encoding == Encoding::kFloat32 ? 4 : pool.encoding == Encoding::kBfloat16 ? 2 : 1;
+  for (int64_t row = first; row < std::min(first + kRowTile, listed); ++row) {
+    const uint8_t* from = static_cast<const uint8_t*>(pool.entries) + (indices[row] * pool.width + start) * size;
+    Prefetch(from, (std::min(stop, pool.width) - start) * size);
+  }
+}
+
+// Makes the first block of the `listed` rows in float32, with zeros for any that it lacks.
 void ReadBlock(const RowPool& pool, const int64_t* indices, int64_t listed, float* block) {
   const int64_t width = pool.width, count = std::min<int64_t>(listed, kRowBlock);
   WithEntry(pool.encoding, [&](auto entry) {
     for (int row = 0; row < count; ++row) {
-      const auto* entries = static_cast<const decltype(entry)*>(pool.entries);
-      const auto* from = entries + indices[row] * width;
-      const auto* ahead = entries + indices[std::min<int64_t>(row + kRowBlock, listed - 1)] * width;
-      for (int64_t at = 0; at < width; at += kLine / sizeof entry) __builtin_prefetch(ahead + at, 0, 2);
+      const auto* from = static_cast<const decltype(entry)*>(pool.entries) + indices[row] * width;
       const float scale = pool.scales ? pool.scales[indices[row]] : 1;
       int64_t at = 0;
       for (; at + kLanes <= width; at += kLanes) Write(block + row * width + at, scale * Load(from + at));
@@ -56,11 +64,18 @@ void SpreadOverLanes(const float* from, int64_t vectors, int64_t width, float sc
   }
 }
 
-INLINE void MultiplyBlock(const float* block, const Floats* queries, int64_t width, Floats (&products)[kRowBlock]) {
+// Scattered rows are slow to arrive. So between its products it calls `prefetch(first_row, start, stop)` for each piece
+// of the next block.
+template <class Fetch>
+INLINE void MultiplyBlock(const float* block, const Floats* queries, int64_t width, Floats (&products)[kRowBlock],
+                          const Fetch& prefetch) {
   for (int first = 0; first < kRowBlock; first += kRowTile) {
     Floats sums[kRowTile] = {};
-    for (int64_t at = 0; at < width; ++at) {
-      UNROLL for (int row = 0; row < kRowTile; ++row) sums[row] += block[(first + row) * width + at] * queries[at];
+    for (int64_t start = 0; start < width; start += kPrefetched) {
+      prefetch(kRowBlock + first, start, start + kPrefetched);
+      for (int64_t at = start; at < std::min(start + kPrefetched, width); ++at) {
+        UNROLL for (int row = 0; row < kRowTile; ++row) sums[row] += block[(first + row) * width + at] * queries[at];
+      }
     }
     UNROLL for (int row = 0; row < kRowTile; ++row) products[first + row] = sums[row];
   }
@@ -168,7 +183,11 @@ class RowSoftmax {
     const float cap = shape_.cap, *values = values_;
     for (int64_t group = 0; group < groups_; ++group) {
       Floats weights[kRowBlock], top = tops_[group], total{};
-      MultiplyBlock(keys_, queries_ + group * shape_.key_dim, shape_.key_dim, weights);
+      MultiplyBlock(keys_, queries_ + group * shape_.key_dim, shape_.key_dim, weights, [&](auto... piece) {
+        if (group > 0) return;
+        PrefetchRows(attention_.keys, indices, listed, piece...);
+        if (!shape_.latent) PrefetchRows(attention_.values, indices, listed, piece...);
+      });
       for (int row = 0; row < count; ++row) {
         if (cap) weights[row] = cap - 2 * cap / (Exp(weights[row] * (2 / cap)) + 1);
         top = Max(top, weights[row]);
@@ -251,7 +270,9 @@ void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch&
       ReadBlock(pool, indices + key, keys - key, block);
       for (int64_t vector = 0; vector < vectors; vector += kLanes) {
         Floats sums[kRowBlock];
-        MultiplyBlock(block, queries + vector / kLanes * width, width, sums);
+        MultiplyBlock(block, queries + vector / kLanes * width, width, sums, [&](auto... piece) {
+          if (vector == 0) PrefetchRows(pool, indices + key, keys - key, piece...);
+        });
         for (int at = 0; at < count; ++at) {
           WriteSome(out + (row * products.keys + start + key + at) * vectors + vector, sums[at], vectors - vector);
         }
@@ -280,7 +301,11 @@ void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pair
       }
       for (int first = 0; first < kScoredKeys; first += kScoredVectors * kLanes) {
         for (int part = 0; part < kScoredVectors; ++part) {
-          Transpose(block + (first + part * kLanes) * width, width, columns + part * padded_width);
+          const int row = first + part * kLanes;
+          for (int ahead = row; ahead < row + kLanes; ahead += kRowTile) {
+            PrefetchRows(pool, indices + key, keys - key, kScoredKeys + ahead, 0, width);
+          }
+          Transpose(block + row * width, width, columns + part * padded_width);
         }
         for (int64_t token = 0; token < pairs.tokens; ++token) {
           float* const scores = out + token * stride + start + key + first;
