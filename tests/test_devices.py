@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
+from typer.testing import CliRunner
 
 import tomlm
 from tests.loading.test_lora import write_adapter
@@ -23,7 +24,9 @@ from tests.serve.http.loopback import serving
 from tests.serve.http.process import PATIENCE_SECONDS, Server
 from tests.support import GOLDENS, golden, tiny_checkpoint, tiny_compiled
 from tests.support_text import open_frontend, tiny_text_checkpoint
+from tests.tiny_drafters import tiny_drafter
 from tomlm.authoring.compare import check_golden
+from tomlm.cli import app
 from tomlm.compiler.layers.branch import BranchSite
 from tomlm.compiler.layers.branches.moe import Experts, Moe
 from tomlm.compiler.layers.network import Blueprint
@@ -148,8 +151,8 @@ def test_skewed_routing_drops_no_token(favourites):
     np.testing.assert_array_equal(result, x * (2**chosen).sum(1, keepdims=True))
 
 
-def on_two_hosts(*arguments):
-    statuses, outputs = start_two_hosts(*arguments)
+def on_two_hosts(*arguments, **options):
+    statuses, outputs = start_two_hosts(*arguments, **options)
     assert statuses == [0, 0], outputs
     return [stdout for stdout, _ in outputs]
 
@@ -162,8 +165,8 @@ def host_flags():
     return ["--max-step-tokens=16", "--coordinator", coordinator, "--hosts=2", "--host-index"]
 
 
-def start_two_hosts(*arguments, only_second=()):
-    command = [sys.executable, "-m", "tomlm", *map(str, arguments), "--max-sequences=1", *host_flags()]
+def start_two_hosts(*arguments, only_second=(), rows=1):
+    command = [sys.executable, "-m", "tomlm", *map(str, arguments), f"--max-sequences={rows}", *host_flags()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
     commands = [*command, "0"], [*command, "1", *only_second]
     hosts = [subprocess.Popen(each, env=os.environ | {"TOMLM_THREADS": "1"}, **pipes) for each in commands]
@@ -216,6 +219,28 @@ def test_run_on_two_hosts_matches_the_golden(name, axis):
     assert (tuple(result["token_ids"]), second) == (expected.greedy_ids, "")
     logprobs = result["prompt_logprobs"] + result["token_logprobs"]
     np.testing.assert_allclose(logprobs, expected.prompt_logprobs + expected.greedy_logprobs, atol=1e-3)
+
+
+@full
+def test_a_drafter_on_two_hosts_gives_the_tokens_of_one_device_with_none():
+    request = [
+        "--prompt-ids=5,7,9",
+        "--max-new-tokens=40",
+        "--temperature=50",
+        "--seed=1",
+        "--ignore-eos",
+        "--logprobs",
+    ]
+    first, _ = on_two_hosts("run", tiny_checkpoint(), "--tp=2", "--draft", tiny_drafter("dflash"), *request, rows=4)
+    with tomlm.load(tiny_checkpoint(), max_step_tokens=8, max_sequences=1) as model:
+        (expected,) = model.generate([[5, 7, 9]], max_new_tokens=40, temperature=50, seed=1, ignore_eos=True)
+    assert tuple(json.loads(first)["token_ids"]) == tuple(expected.token_ids)
+    assert json.loads(first)["timings"]["accepted_tokens"] > 0
+
+
+def test_a_draft_model_is_refused_on_several_hosts():
+    arguments = ["run", str(tiny_checkpoint()), "--draft", str(tiny_checkpoint()), "--prompt-ids=1", *host_flags(), "0"]
+    assert "cannot run on several hosts" in CliRunner().invoke(app, arguments).output
 
 
 @full

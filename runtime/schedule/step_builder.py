@@ -41,10 +41,10 @@ class StepBuilder:
         first, later = self._policy.divide_rows(decoding, prompts, next(iter(lineup.startable), None))
         if prompts:  # An image that can't be cut may need most of a step.
             first = first[: self._tokens_left - prompts[0].least_chunk]
-        self._place_decodes(first, self._speculation)
+        self._place_decodes(first, self._speculation, [*prompts, *lineup.startable[:1]])
         if backlog or self._is_short_of_pages:
             self._place_prompts(prompts, backlog)
-        self._place_decodes(later, ONE_TOKEN)
+        self._place_decodes(later, ONE_TOKEN, [])
         if not self._chunks:
             return None
         lineup.advance(self._policy.max_tokens - self._tokens_left, backlog)
@@ -56,8 +56,10 @@ class StepBuilder:
         self._tokens_left -= len(chunk.tokens)
         self._rows_left -= chunk.rows or 1
 
-    def _place_decodes(self, sequences: list[Sequence], speculation: Speculation) -> None:
+    def _place_decodes(self, sequences: list[Sequence], speculation: Speculation, prompts: list[Sequence]) -> None:
+        """Drafts leave room for the other sequences, and for the least chunk of each of these prompts."""
         drafts, drafting = speculation.drafts, speculation.drafting
+        for_prompts = sum(prompt.least_chunk for prompt in prompts) if drafts else 0
         for index, sequence in enumerate(sequences):
             if not (self._rows_left and self._tokens_left):
                 return
@@ -65,7 +67,8 @@ class StepBuilder:
                 continue
             draft = drafts.get(sequence.item, ()) if drafts else ()
             if draft:
-                draft = draft[: max(min(self._rows_left, self._tokens_left) - (len(sequences) - index), 0)]
+                room = min(self._rows_left - len(prompts), self._tokens_left - for_prompts) - (len(sequences) - index)
+                draft = draft[: max(room, 0)]
             drafts_next = sequence.item in drafting
             chunk = None if draft or drafts_next else _steady_decode(sequence)
             if chunk := chunk or self._place(sequence, sequence.length, draft, drafts_next):

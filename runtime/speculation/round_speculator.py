@@ -12,7 +12,7 @@ from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.budget import best_depth, share_out
 from tomlm.runtime.speculation.costs import RoundCost
 from tomlm.runtime.speculation.speculator import Speculator
-from tomlm.runtime.speculation.track_record import CERTAIN
+from tomlm.runtime.speculation.track_record import CERTAIN, TrackRecord
 
 LEAST_CONFIDENCE = 0.3
 """A token's probability is taken to be at least this. With the target's noise, an unlikely draw is often right."""
@@ -46,6 +46,9 @@ class RoundSpeculator(Speculator):
         """The time, in plain steps, that drafting has saved or is allowed to waste."""
         self._since_round = float(TRIAL_PERIOD)
         self._running = 1
+        self._usual_rate = TrackRecord().rate
+        """How well drafting went, or would have, for the last few sequences. A new one starts from this."""
+        self._records.default_factory = lambda: TrackRecord(sureness=self._usual_rate)
 
     def is_worthwhile(self, decoding: list[Decoding], running: int) -> bool:
         self._running = max(running, 1)
@@ -85,6 +88,8 @@ class RoundSpeculator(Speculator):
         self._since_round += 1 / self._running
 
     def forget(self, item: WorkItem) -> None:
+        if item in self._records:
+            self._usual_rate = (self._usual_rate + self._records[item].rate) / 2
         super().forget(item)
         self._unjudged.pop(item, None)
 

@@ -11,7 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.images.support import checkpoint, complete, data_url, encoded, golden, open_frontend, shared_frontend
+from tests.runtime.toy_drafter import always_drafting
 from tests.serve.http.loopback import serving
+from tests.tiny_drafters import tiny_drafter
 from tomlm import Model, TomlmError
 from tomlm.authoring.pictures import chat_about, draw_picture
 from tomlm.chat.style import ChatStyle
@@ -80,6 +82,17 @@ def test_preemption_and_drafting_change_no_token(frontend, options):
         assert [done.token_ids for done in complete(other, *chats, max_new_tokens=70)] == expected
         stats = other.engine.stats()
     assert stats.drafted_tokens if "draft" in options else stats.preemptions
+
+
+@pytest.mark.full
+def test_a_drafter_that_reads_hidden_states_changes_no_token(frontend):
+    chat, request = chat_about([PICTURE]), {"max_new_tokens": 30, "temperature": 3, "seed": 1, "ignore_eos": True}
+    draft = tiny_drafter("eagle3", "qwen2_vl", layers={"vocab_size": frontend.engine.manifest.vocab_size})
+    with open_frontend(checkpoint("qwen2_vl"), draft=draft, max_sequences=8) as other:
+        always_drafting(other.engine._loop.speculator)
+        (done,) = complete(other, chat, **request)
+    assert done.token_ids == complete(frontend, chat, **request)[0].token_ids
+    assert done.timings.accepted_tokens > 0
 
 
 @pytest.mark.parametrize(

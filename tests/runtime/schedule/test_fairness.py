@@ -143,3 +143,15 @@ def test_rings_and_state_grow_into_the_budget():
     small, large = (size_pool(manifest, budget).pages for budget in (20_000, 2**30))
     assert all(pages > 4 * fewer for pages, fewer in zip(large, small, strict=True))
     assert large[2] >= 16 * ROWS
+
+
+def test_drafts_that_could_fill_every_row_leave_one_for_a_new_request():
+    rig = Rig(("paged",), (64,), drafter="sequential")
+    for first in range(3):
+        rig.request(ask([first], 100))
+    for _ in range(4):
+        rig.turn()
+    assert sum(chunk.rows for chunk in rig.runner.steps[-1].chunks) == ROWS
+    (late,) = rig.request(ask([2, 2], 1))
+    rig.turn()
+    assert late.ids
