@@ -12,7 +12,7 @@ Weights = dict[str, jax.Array]
 Shapes = dict[str, tuple[int, ...]]
 
 VOCAB, WIDTH, HEADS, HEAD_DIM, LAYERS, THETA = 128, 256, 4, 64, 4, 1000.0
-TARGET_MLP, DRAFTER_MLP = 2048, 256
+TARGET_MLP, DRAFTER_MLP = 512, 256
 TAPS = [1, 3]
 """The drafters read the target's residual stream after so many layers."""
 BLOCK, MASK_ID, MARKOV_RANK = 6, 0, 32
@@ -98,7 +98,6 @@ def mlp(weights: Weights, layer: str, x: jax.Array) -> jax.Array:
     return linear(weights, f"{layer}.mlp.down_proj", jax.nn.silu(gate) * up)
 
 
-TARGET_CONFIG = qwen3_config(LAYERS, TARGET_MLP) | {"tie_word_embeddings": False}
 TARGET_SHAPES = {
     "model.embed_tokens.weight": (VOCAB, WIDTH),
     **{name: shape for n in range(LAYERS) for name, shape in layer_shapes(f"model.layers.{n}", TARGET_MLP).items()},
@@ -120,6 +119,17 @@ def run_target(weights: Weights, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def target_loss(weights: Weights, ids: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(run_target(weights, ids)[0][:-1], ids[1:]).mean()
+
+
+def widened(weights: Weights, copies: int) -> tuple[dict, Weights]:
+    """The config and weights of a target that computes the same, with so many copies of each unit of its MLPs."""
+    wide = dict(weights)
+    for name, matrix in weights.items():
+        if "down_proj" in name:
+            wide[name] = jnp.tile(matrix / copies, (1, copies))
+        elif ".mlp." in name:
+            wide[name] = jnp.tile(matrix, (copies, 1))
+    return qwen3_config(LAYERS, copies * TARGET_MLP) | {"tie_word_embeddings": False}, wide
 
 
 DSPARK_CONFIG = {

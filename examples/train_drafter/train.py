@@ -31,7 +31,10 @@ GRAMMAR = [
     "lantern. basket. mirror. engine. violin. garden.",
 ]
 LENGTH, PROMPT_LENGTH, BATCH = 128, 48, 2
-TARGET_STEPS, DRAFTER_STEPS, DRAFTER_TEXTS = 150, {"dspark": 450, "eagle3": 150}, 96
+TARGET_STEPS, DRAFTER_STEPS, DRAFTER_TEXTS = 200, {"dspark": 450, "eagle3": 150}, 96
+COPIES = 16
+"""Drafting saves the reading of weights, and a model that trains in seconds has too few for that to show. So it is
+saved with this many copies of each MLP unit, which takes it from 9 MB to 104 MB and changes none of its outputs."""
 
 
 def sentences(draw: random.Random) -> list[int]:
@@ -76,8 +79,8 @@ def training_texts() -> list[list[int]]:
 
 def train(folder: Path) -> None:
     texts = np.array(training_texts(), np.int32)
-    target = fit(networks.target_loss, networks.TARGET_SHAPES, (texts,), TARGET_STEPS, 2e-3)
-    save(folder / "target", networks.TARGET_CONFIG, target)
+    target = fit(networks.target_loss, networks.TARGET_SHAPES, (texts,), TARGET_STEPS, 3e-3)
+    save(folder / "target", *networks.widened(target, COPIES))
 
     # A drafter learns the target's own chances, from the target's hidden states.
     ids = texts[texts[:, 0] > ord("9")][:DRAFTER_TEXTS]
@@ -87,7 +90,7 @@ def train(folder: Path) -> None:
         save(folder / name, config, fit(functools.partial(loss, target), shapes, data, DRAFTER_STEPS[name], 3e-3))
 
 
-def unseen_prompts(make_text: Callable[[random.Random], list[int]], count: int = 8) -> list[list[int]]:
+def unseen_prompts(make_text: Callable[[random.Random], list[int]], count: int = 12) -> list[list[int]]:
     draw, seen = random.Random(1), [text[:PROMPT_LENGTH] for text in training_texts()]
     prompts = (make_text(draw)[:PROMPT_LENGTH] for _ in range(2 * count))
     return [prompt for prompt in prompts if prompt not in seen][:count]
@@ -104,9 +107,10 @@ def tokens_a_round(completions: list[tomlm.Completion]) -> float:
 
 
 def compare(plain: tomlm.Model, drafting: tomlm.Model, prompts: list[list[int]]) -> tuple[float, float]:
-    """Return the tokens a round, and the median speed-up. The models take turns, and the first pass only compiles."""
-    for _ in range(2):
-        pairs = [[complete(model, each, seed) for model in (plain, drafting)] for seed, each in enumerate(prompts * 3)]
+    """Return the tokens a round, and the median speed-up. The models take turns."""
+    for model in (plain, drafting):  # This compiles.
+        complete(model, prompts[0], seed=0)
+    pairs = [[complete(model, prompt, seed) for model in (plain, drafting)] for seed, prompt in enumerate(prompts)]
     if any(without.token_ids != drafted.token_ids for without, drafted in pairs):
         raise RuntimeError("Drafting changed the tokens.")
     seconds = [[each.timings.total_seconds - each.timings.first_token_seconds for each in pair] for pair in pairs]
