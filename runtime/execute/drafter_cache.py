@@ -1,7 +1,9 @@
 """The part of a step that fills a hidden-state drafter's cache. The taps never leave the step's program."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -16,34 +18,34 @@ Call = Callable[[str, Cache, Arrays], tuple[Arrays, Cache]]
 FEATURES = "features"
 
 
-def drafter_inputs(fields: Arrays, outputs: Arrays, sampled: Int[Array, " rows"]) -> Arrays:
-    """Each token's taps and the token after it. The host gave those of prompts, and the others were just sampled."""
-    following = fields["next_tokens"]
-    is_live = jnp.arange(len(sampled)) < fields["live_rows"][0]
-    places = jnp.where(is_live, fields["row_tokens"], len(following))
-    return {TAPS: outputs[TAPS], "next_tokens": following.at[places].set(jnp.maximum(sampled, 0), mode="drop")}
-
-
-def empty_burst(manifest: Manifest, rows: int) -> Arrays:
-    """Room for the `drafter_inputs` of each step of a burst. A model with no drafter needs none."""
+def room_for_taps(manifest: Manifest, rows: int) -> Float[Array, "longest rows width"] | None:
+    """An array for the taps of each step of a burst, if the model has a drafter."""
     if manifest.drafter is None:
-        return {}
+        return None
     bucket = next(each for each in manifest.buckets if each.phase == "decode" and each.sequences == rows)
-    steps, ports = longest_burst(manifest, bucket), manifest.programs[DRAFT_EXTEND].inputs
-    return {name: jnp.zeros((steps, rows, *ports[name].shape), ports[name].dtype) for name in (TAPS, "next_tokens")}
+    port = manifest.programs[DRAFT_EXTEND].inputs[TAPS]
+    return jnp.zeros((longest_burst(manifest, bucket), rows, *port.shape), port.dtype)
 
 
-def extend(call: Call, cache: Cache, fields: Arrays, inputs: Arrays) -> tuple[Float[Array, "rows features"], Cache]:
+def extend(
+    call: Call, cache: Cache, fields: Arrays, taps: Float[Array, "tokens width"], sampled: Int[Array, " rows"]
+) -> tuple[Float[Array, "rows features"], Cache]:
     """Cache a step's tokens. Return the features of each row that sampled, from which a draft can start."""
-    outputs, cache = call(DRAFT_EXTEND, cache, fields | inputs)
+    outputs, cache = call(DRAFT_EXTEND, cache, fields | {TAPS: taps, "next_tokens": _next_tokens(fields, sampled)})
     return outputs[FEATURES][fields["row_tokens"]], cache
 
 
 def extend_after_burst(
-    call: Call, manifest: Manifest, cache: Cache, fields: Arrays, by_step: Arrays, steps: Int[Array, ""]
+    call: Call,
+    manifest: Manifest,
+    cache: Cache,
+    fields: Arrays,
+    taps: Float[Array, "longest rows width"],
+    sampled: Int[Array, "burst rows"],
+    steps: Int[Array, ""],
 ) -> tuple[Float[Array, "rows features"], Cache]:
     """Cache all of a burst's tokens as one prefill, which reads the drafter's weights once and not for each token."""
-    longest, rows = by_step["next_tokens"].shape
+    longest, rows, _ = taps.shape
     bucket = next(each for each in manifest.buckets if each.phase == "prefill" and each.tokens >= longest * rows)
     live = jnp.where(steps > 0, fields["offsets"][-1], 0)
     is_live, steps = jnp.arange(rows) < live, jnp.maximum(steps, 1)
@@ -52,10 +54,21 @@ def extend_after_burst(
         return jnp.pad(array, [(0, bucket.sequences - rows), *[(0, 0)] * (array.ndim - 1)])
 
     row, step = jnp.divmod(jnp.arange(bucket.tokens), steps)
-    packed = {
+    places = step, jnp.minimum(row, rows - 1)
+    inputs = {
+        TAPS: taps[places],
+        "next_tokens": jax.vmap(functools.partial(_next_tokens, fields))(sampled)[places],
         "offsets": jnp.minimum(jnp.arange(bucket.sequences + 1), live) * steps,
-        "row_tokens": (fields["row_tokens"] + 1) * steps - 1,
         **{name: padded(jnp.where(is_live, fields[name] + steps - 1, 0)) for name in ("lengths", "total_lengths")},
         **{name: padded(fields[name]) for name in map(block_table, range(len(manifest.cache_groups)))},
     }
-    return extend(call, cache, packed, {name: each[step, jnp.minimum(row, rows - 1)] for name, each in by_step.items()})
+    outputs, cache = call(DRAFT_EXTEND, cache, inputs)
+    return outputs[FEATURES][(fields["row_tokens"] + 1) * steps - 1], cache
+
+
+def _next_tokens(fields: Arrays, sampled: Int[Array, " rows"]) -> Int[Array, " tokens"]:
+    """The token after each of a step's. The host gave those of prompts, and the others were just sampled."""
+    following = fields["next_tokens"]
+    is_live = jnp.arange(len(sampled)) < fields["live_rows"][0]
+    places = jnp.where(is_live, fields["row_tokens"], len(following))
+    return following.at[places].set(jnp.maximum(sampled, 0), mode="drop")

@@ -53,8 +53,8 @@ class _Burst(NamedTuple):
     results: Int[Array, "burst rows results"]
     cache: Cache
     counts: UInt16[Array, "rows vocab"]
-    for_drafter: Arrays
-    """What the model's drafter, if it has one, will cache of each step so far."""
+    taps: Float[Array, "longest rows width"] | None
+    """Those of each step so far, if the model has a drafter."""
 
 
 def abstract_last_tokens(placement: Placement) -> jax.ShapeDtypeStruct:
@@ -140,7 +140,7 @@ def _step(
     tokens = resolve_in_flight(fields["tokens"], last_tokens)
     outputs: Arrays = {}
     if layout.bursts:
-        end = _burst(run, tokens, cache, counts, fields, drafter_cache.empty_burst(manifest, len(tokens)))
+        end = _burst(run, tokens, cache, counts, fields, drafter_cache.room_for_taps(manifest, len(tokens)))
         results, sampled, cache, new_counts = end.results, end.tokens, end.cache, end.counts
     else:
         result, outputs, cache = run(tokens, cache, counts)
@@ -148,13 +148,11 @@ def _step(
 
     padding = (0, len(last_tokens) - len(sampled))
     if manifest.drafter is not None:
-        if layout.bursts:
-            features, cache = drafter_cache.extend_after_burst(
-                call, manifest, cache, fields, end.for_drafter, end.steps
-            )
+        if layout.bursts and end.taps is not None:
+            burst = end.taps, results[:, :, 0], end.steps
+            features, cache = drafter_cache.extend_after_burst(call, manifest, cache, fields, *burst)
         else:
-            inputs = drafter_cache.drafter_inputs(fields, outputs, sampled)
-            features, cache = drafter_cache.extend(call, cache, fields, inputs)
+            features, cache = drafter_cache.extend(call, cache, fields, outputs[TAPS], sampled)
         outputs = outputs | {drafter_cache.FEATURES: jnp.pad(features, (padding, (0, 0)))}
     # Only reads need the final hidden states, and a step with reads is a prefill.
     left_out = (TAPS, "hidden") if program == "decode" else (TAPS,)
@@ -168,7 +166,7 @@ def _burst(
     cache: Cache,
     counts: UInt16[Array, "rows vocab"],
     fields: Arrays,
-    for_drafter: Arrays,
+    taps: Float[Array, "longest rows width"] | None,
 ) -> _Burst:
     """Decode until the burst is over, or every row is done.
 
@@ -189,13 +187,12 @@ def _burst(
         places = rows, jnp.maximum(tokens, 0)
         counts = state.counts.at[places].set(jnp.clip(state.counts[places], 1, MAX_COUNT - 1) + 1)
         results = state.results.at[state.steps].set(result)
-        latest = drafter_cache.drafter_inputs(fields, outputs, tokens) if for_drafter else {}
-        kept = {name: state.for_drafter[name].at[state.steps].set(array) for name, array in latest.items()}
-        return _Burst(state.steps + 1, state.is_done | is_stop(tokens), tokens, results, cache, counts, kept)
+        taps = None if state.taps is None else state.taps.at[state.steps].set(outputs[TAPS])
+        return _Burst(state.steps + 1, state.is_done | is_stop(tokens), tokens, results, cache, counts, taps)
 
     is_done = is_padding | ((fields["tokens"] < 0) & is_stop(tokens))  # A stop id in the prompt stops nothing.
     results = jnp.zeros((MAX_BURST, len(tokens), 2 + 2 * MAX_TOP_LOGPROBS), jnp.int32)
-    start = _Burst(jnp.int32(0), is_done, tokens, results, cache, counts, for_drafter)
+    start = _Burst(jnp.int32(0), is_done, tokens, results, cache, counts, taps)
     return jax.lax.while_loop(goes_on, decode, start)
 
 

@@ -39,13 +39,11 @@ def best_depth(rate: float, sequences: int, running: int, spare_rows: int, longe
 
     The drafter's confidence is taken to end a draft at its first wrong token, so the rest is never verified.
     """
-    best, best_speed = 0, LEAST_GAIN * running / cost.target.for_rows(running)
-    verified = 0.0
+    best, best_speed, verified = 0, 0.0, 0.0
     for depth in range(1, longest + 1):
         verified = min(verified + sequences * rate ** (depth - 1), spare_rows)
         time = cost.target.for_rows(running + verified) + cost.drafting(sequences, depth)
-        if (speed := (running + rate * verified) / time) > best_speed:
-            best, best_speed = depth, speed
-        elif best:
+        if (speed := (running + rate * verified) / time) <= best_speed:
             break
-    return best
+        best, best_speed = depth, speed
+    return best if best_speed > LEAST_GAIN * running / cost.target.for_rows(running) else 0

@@ -20,7 +20,7 @@ ALLOWANCE = 0.005
 """Rounds that don't pay may waste this share of the time."""
 FIRST_CREDIT, MOST_CREDIT = 4.0, 12.0
 """How many steps' time may be wasted at the start, and after drafting has long paid."""
-TRIAL_PERIOD, TRIAL_DEPTH = 256, 3
+TRIAL_PERIOD, TRIAL_DEPTH = 1024, 3
 """After this many tokens of each sequence with no draft, a short one is tried, however unpromising it is."""
 
 
