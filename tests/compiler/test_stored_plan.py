@@ -18,7 +18,7 @@ def plan_of(name):
     return bind(find_spec(config), config).plan
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("name", ["gemma4_text", "deepseek_v3", "deepseek_v4", "qwen3_next"])
 def test_a_plan_survives_json(name):
     plan = plan_of(name)
     assert read_plan(plan.model_dump_json()) == plan

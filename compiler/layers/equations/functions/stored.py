@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
+from pydantic import field_validator
 
 from tomlm.compiler.layers.branch import BranchCache, CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray
@@ -89,6 +90,12 @@ class PastAtGroupEnds(Operation):
     opens: ClassVar[str | None] = "groups"
 
     past: Past
+
+    @field_validator("past", mode="before")
+    @classmethod
+    def _without_its_name(cls, past: Any) -> Any:
+        """A stored operation also holds the name of its class, which is not one of its settings."""
+        return {key: value for key, value in past.items() if key != "op"} if isinstance(past, dict) else past
 
     def supply(self, recent: StoredValue, batch: Batch) -> NamedArray:
         slots = batch.slots[:, None] - jnp.array([self.past.lags])
