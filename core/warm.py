@@ -41,7 +41,7 @@ class WarmCache:
         size = sum(memoryview(piece).nbytes for piece in pieces)
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, exist_ok=True)
-            if size > min(MAX_BYTES, shutil.disk_usage(self.folder).free // 4):
+            if size > min(MAX_BYTES - _bytes_in(self.folder), shutil.disk_usage(self.folder).free // 4):
                 return
             self._make_room(size)
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
@@ -55,6 +55,10 @@ class WarmCache:
         """Remove the models that were used longest ago, until `size` more bytes fit."""
         os.utime(self.folder)
         for folder in sorted(self.folder.parent.iterdir(), key=os.path.getmtime, reverse=True):
-            size += sum(file.stat().st_size for file in folder.rglob("*"))
+            size += _bytes_in(folder)
             if size > MAX_BYTES and folder != self.folder:
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)  # Another process may be removing it too.
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*"))

@@ -23,7 +23,9 @@ def load_weights(compiled: CompiledSpec, progress: Progress) -> Weights:
     if weights is None:
         weights = placement.weights(compiled.read_weight, progress)
         leaves = [np.asarray(leaf).reshape(-1).view(np.uint8) for leaf in jax.tree.leaves(weights)]
+        progress("Saving weights for the next start", 0, 1)
         warm.write(name, *(piece for leaf in leaves for piece in (leaf, bytes(-leaf.size % LINE))))
+        progress("Saving weights for the next start", 1, 1)
     return weights
 
 

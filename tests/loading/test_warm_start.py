@@ -12,7 +12,9 @@ import tomlm
 from tests.support import golden, tiny_checkpoint
 from tomlm.authoring.compare import SMALL_PROGRAMS, TOLERANCE
 from tomlm.core import warm
+from tomlm.core.options import CompileOptions
 from tomlm.core.warm import WarmCache
+from tomlm.loading.warm_start import open_warm
 
 PROMPT = list(golden("llama").prompt_ids)
 
@@ -22,7 +24,7 @@ def kept(tmp_path, monkeypatch):
     """The folder of the warm caches."""
     monkeypatch.delenv("TOMLM_WARM_START")
     monkeypatch.setenv("TOMLM_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "models"
+    return tmp_path / "cache" / "warm-starts"
 
 
 @pytest.fixture
@@ -71,7 +73,8 @@ def test_a_size_that_was_not_kept_needs_no_checkpoint(kept, checkpoint):
 def test_files_that_were_cut_short_are_made_again(kept, checkpoint, options):
     first = start(checkpoint, **options)
     assert start(checkpoint, **options) == first
-    sizes = {file: file.stat().st_size for file in kept.glob("*/*/*")}
+    sizes = {file: file.stat().st_size for file in kept.glob("*/*")}
+    assert sizes
     for file, size in sizes.items():
         os.truncate(file, size // 2)
     assert start(checkpoint, **options) == first
@@ -101,6 +104,30 @@ def test_the_second_run_of_a_command_imports_no_compiler(kept, checkpoint):
     assert ["tomlm.compiler" in run.stderr for run in (cold, again)] == [True, False]
 
 
+def test_a_start_that_must_read_the_checkpoint_says_each_notice_once(kept, checkpoint, caplog):
+    tomlm.load(checkpoint, **SMALL_PROGRAMS).close()
+    (weights,) = kept.glob("*/weights-*")
+    weights.unlink()
+    caplog.clear()
+    tomlm.load(checkpoint, **SMALL_PROGRAMS).close()
+    assert (caplog.text.count("llamas_fed"), weights.exists()) == (1, True)
+
+
+def test_a_process_whose_specs_were_edited_under_it_has_no_warm_start(kept, checkpoint, tmp_path, monkeypatch):
+    (package := tmp_path / "package").mkdir()
+    monkeypatch.setattr(tomlm, "__path__", [*tomlm.__path__, str(package)])
+    assert open_warm(checkpoint, CompileOptions(), None, relower=False).compiled.warm is not None
+    (package / "edited.toml").touch()
+    assert open_warm(checkpoint, CompileOptions(), None, relower=False).compiled.warm is None
+
+
+def test_machines_share_the_limit_and_no_results(kept, checkpoint, monkeypatch):
+    open_warm(checkpoint, CompileOptions(), None, relower=False)
+    monkeypatch.setattr("platform.machine", lambda: "another")
+    open_warm(checkpoint, CompileOptions(), None, relower=False)
+    assert len(list(kept.glob("*/model"))) == 2
+
+
 def test_the_model_used_longest_ago_makes_room(tmp_path, monkeypatch):
     monkeypatch.setattr(warm, "MAX_BYTES", 25)
     caches = {name: WarmCache(tmp_path / name) for name in ("used", "unused", "new", "huge")}
@@ -110,4 +137,5 @@ def test_the_model_used_longest_ago_makes_room(tmp_path, monkeypatch):
     assert caches["used"].read("result", lambda file: file.read()) == bytes(10)
     caches["new"].write("result", bytes(10))
     caches["huge"].write("result", bytes(26))
+    caches["new"].write("one too many", bytes(16))
     assert sorted(file.parent.name for file in tmp_path.glob("*/*")) == ["new", "used"]

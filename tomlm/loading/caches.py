@@ -56,19 +56,23 @@ def _is_torn(entry: bytes) -> bool:
 
 
 def programs_folder() -> Path | None:
-    return _own_folder("programs")
+    return _own_folder(Path("programs", machine_name()))
 
 
 def models_folder() -> Path | None:
     """Where models leave what makes their next start quick, or None if they may not."""
     is_wanted = os.environ.get("TOMLM_WARM_START") != "0" and jax.config.values["jax_enable_compilation_cache"]
-    return _own_folder("models") if is_wanted else None
+    return _own_folder(Path("warm-starts")) if is_wanted else None
 
 
-def _own_folder(kind: str) -> Path | None:
-    # Machine code must never meet another processor, and home folders are often shared between unlike machines.
+def machine_name() -> str:
+    """Machine code must never meet another processor, and home folders are often shared between unlike machines."""
     hardware = hashlib.sha256(f"{_processor()} {jax.local_devices()[0].device_kind}".encode()).hexdigest()[:16]
-    folder = cache_folder() / kind / f"jaxlib-{jaxlib.version.__version__}-{hardware}"
+    return f"jaxlib-{jaxlib.version.__version__}-{hardware}"
+
+
+def _own_folder(name: Path) -> Path | None:
+    folder = cache_folder() / name
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):

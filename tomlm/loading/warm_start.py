@@ -10,12 +10,12 @@ import itertools
 import json
 import logging
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import jax
-import jaxlib.version
 
 from tomlm.core.contract.compiled import CompiledSpec, Function
 from tomlm.core.contract.manifest import Manifest
@@ -25,7 +25,7 @@ from tomlm.core.files import LOCAL_SPEC
 from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.options import CompileOptions
 from tomlm.core.warm import WarmCache
-from tomlm.loading.caches import models_folder
+from tomlm.loading.caches import machine_name, models_folder
 from tomlm.loading.sources import OpenedModel, open_model
 from tomlm.loading.warm_functions import kept_functions
 from tomlm.runtime.artifact import is_artifact
@@ -37,6 +37,7 @@ Notice = tuple[str, int, str]
 """A logger's name, a level and a message."""
 
 _notices = contextvars.ContextVar[list[Notice] | None]("notices", default=None)
+_IMPORTED_NS = time.time_ns()
 
 
 class _Remembered(Record):
@@ -102,7 +103,8 @@ def _revive(
     manifest = remembered.manifest
 
     def afresh() -> Any:
-        opened = compile_model()
+        with _without_repeating(remembered.notices):
+            opened = compile_model()
         if opened.compiled.manifest.identity != manifest.identity:
             raise TomlmError(f"{path} has changed since the model was loaded from it. Load the model again.")
         return opened
@@ -147,17 +149,19 @@ def _cache_for(path: Path, options: CompileOptions, tokenizer: Path | None) -> W
     if not (is_on_one_cpu and is_checkpoint) or options.spec or options.random_weights or options.expert_memory:
         return None
     named = [path, tokenizer, *(value for _, value in options if isinstance(value, Path))]
-    files = list(itertools.islice((file for each in named if each for file in _files_of(each)), MAX_FILES + 1))
-    if len(files) > MAX_FILES or (folder := models_folder()) is None:
-        return None
     try:
-        stamps = _stamps(files), _own_stamps()
+        files = list(itertools.islice((file for each in named if each for file in _files_of(each)), MAX_FILES + 1))
+        stamps, own_stamps = _stamps(files), _own_stamps()
     except OSError:  # The compiler explains a broken link, if it matters.
         return None
+    # After an edit or an upgrade, the code that this process runs may not be the code that the stamps stand for.
+    was_edited = any(changed_ns > _IMPORTED_NS for *_, changed_ns in own_stamps)
+    if len(files) > MAX_FILES or was_edited or (folder := models_folder()) is None:
+        return None
     inputs = (
-        stamps,
+        (stamps, own_stamps),
         (str(path.absolute()), repr(options), logging.getLogger("tomlm").getEffectiveLevel()),
-        (jax.__version__, jaxlib.version.__version__, sorted(jax.config.values.items())),
+        (jax.__version__, machine_name(), sorted(jax.config.values.items())),
         (os.environ.get("XLA_FLAGS"), os.environ.get("TOMLM_KERNELS")),
     )
     return WarmCache(folder / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32])
@@ -175,7 +179,6 @@ def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in found)
 
 
-@functools.cache
 def _own_stamps() -> list[tuple[str, int, int, int]]:
     """The stamps of tomlm's code and specs. A version number would miss an edit in a checkout."""
     roots = {root for name in ("tomlm", "tomlm.core.kernels.cpu") for root in importlib.import_module(name).__path__}
@@ -186,6 +189,20 @@ def _own_stamps() -> list[tuple[str, int, int, int]]:
         for name in names
         if name.endswith((".py", ".toml", ".so"))
     )
+
+
+@contextlib.contextmanager
+def _without_repeating(notices: tuple[Notice, ...]) -> Iterator[None]:
+    """Drop what this start has logged from memory already, should the compiler say it again."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return (record.name, record.levelno, record.getMessage()) not in notices
+
+    with contextlib.ExitStack() as filters:
+        for source in {source for source, _, _ in notices}:
+            logging.getLogger(source).addFilter(is_new)
+            filters.callback(logging.getLogger(source).removeFilter, is_new)
+        yield
 
 
 @contextlib.contextmanager
