@@ -180,6 +180,7 @@ def test_options_may_differ_by_prompt(model):
 def test_equal_prompts_under_one_seed_give_equal_samples_and_a_warning(model, caplog):
     options = {"seed": 1, "temperature": 2, "ignore_eos": True, "max_new_tokens": 8}
     model.generate(["1", "2"], **options)
+    model.generate(["1", "1"], per_prompt=[{"temperature": 1}, {}], **options)
     assert caplog.text == ""
     first, second = model.generate(["1", "1"], **options)
     assert first.token_ids == second.token_ids
@@ -194,6 +195,17 @@ def test_a_chat_may_be_a_string_or_hold_the_sdks_objects(model):
     with_object = [asked, ChatCompletionMessage(**answered), asked]
     expected = model.chat([asked, answered, asked]).prompt_ids
     assert model.chat(with_object).prompt_ids == model.generate([with_object])[0].prompt_ids == expected
+
+
+def test_a_dict_may_hold_the_sdks_tool_calls(model):
+    from openai.types.chat import ChatCompletionMessage
+
+    calls = [{"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+    reply = ChatCompletionMessage(role="assistant", tool_calls=calls)
+    forms = [reply, *({"role": "assistant", "content": None, "tool_calls": each} for each in (calls, reply.tool_calls))]
+    asked, result = {"role": "user", "content": "1"}, {"role": "tool", "tool_call_id": "a", "content": "2"}
+    (text,) = {bytes(model.tokenize([asked, form, result])) for form in forms}
+    assert b'"f"' in text
 
 
 def test_tokenising(model):

@@ -189,12 +189,22 @@ def _with_plain_messages(prompt: Any) -> Any:
     """The prompt, with any of an SDK's message objects turned into dicts."""
     if not isinstance(prompt, list | tuple):
         return prompt
-    return [each.model_dump(exclude_none=True) if isinstance(each, BaseModel) else each for each in prompt]
+    return [_plain_message(each) for each in prompt]
+
+
+def _plain_message(message: Any) -> Any:
+    if isinstance(message, dict) and isinstance(calls := message.get("tool_calls"), list | tuple):
+        return message | {"tool_calls": _with_plain_messages(calls)}  # They are often copied from the SDK's reply.
+    return message.model_dump(exclude_none=True) if isinstance(message, BaseModel) else message
 
 
 def _warn_of_equal_samples(requests: Sequence[PreparedRequest]) -> None:
-    sampled = [each.request for each in requests if each.request.sampling.temperature > 0]
-    seeded = [(request.prompt_ids, request.sampling.seed) for request in sampled if request.sampling.seed is not None]
+    seeded = [
+        (request.prompt_ids, repr(request.sampling), request.adapter and request.adapter.digest)
+        for request in (each.request for each in requests)
+        # Equal ids may stand for different images.
+        if request.sampling.temperature > 0 and request.sampling.seed is not None and request.images is None
+    ]
     if len(set(seeded)) < len(seeded):
         logger.warning(
             "Equal prompts under one seed give equal samples. For different ones, give the prompt once, with n."
