@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from tests.support_text import tiny_frontend, tiny_model
 from tomlm.cli import app, batch, decide
 from tomlm.core.errors import TomlmError
-from tomlm.serve.jobs.spreadsheet import CsvInput, carried, written
+from tomlm.serve.jobs.spreadsheet import CsvInput, carried, csv_bytes, written
 
 CLEAN = 'id,text\n1,"café, ""au lait""\nplease"\n2,a; b\n'
 SEMICOLONS = 'id;text\n1;"café, ""au lait""\nplease"\n2;"a; b"\n'
@@ -74,6 +74,11 @@ def test_text_stays_text():
     assert [carried(cell) for cell in ("=1+1", " @a", "-a", "-1,5", "007")] == ["'=1+1", "' @a", "'-a", "-1,5", "007"]
     assert [written(cell) for cell in ("1-2", "007", "+1", "12", -1, True)] == ["'1-2", "'007", "'+1", "12", -1, "true"]
     assert [written(cell)[0] for cell in ("SEPT2", "1 May", "123456789012", "market2", "May")] == [*"'''mM"]
+
+
+def test_numbers_have_a_decimal_comma_between_semicolons():
+    sheets = [b"".join(csv_bytes([["a.b", 0.125, 3]], delimiter)).decode("utf-8-sig") for delimiter in ",;"]
+    assert sheets == ["a.b,0.125,3\r\n", "a.b;0,125;3\r\n"]
 
 
 def invoke(tmp_path, command, source, *arguments):

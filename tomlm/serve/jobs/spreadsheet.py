@@ -146,6 +146,8 @@ def written(value: Cell) -> Cell:
 def csv_bytes(rows: Iterable[Iterable[Cell]], delimiter: str) -> Iterator[bytes]:
     yield codecs.BOM_UTF8  # Without it, Excel assumes the system's code page.
     for row in rows:
+        if delimiter == ";":  # Spreadsheets use semicolons where the comma is the decimal mark.
+            row = [str(cell).replace(".", ",") if isinstance(cell, float) else cell for cell in row]
         text = io.StringIO()
         csv.writer(text, delimiter=delimiter).writerow(row)
         yield text.getvalue().encode(errors="backslashreplace")
