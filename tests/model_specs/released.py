@@ -73,7 +73,8 @@ def read_released(folder):
     """Return each released spec by name. Their files are unpacked into `folder`."""
     with tarfile.open(ARCHIVE) as archive:
         members = [each for each in archive if each.isfile() and Path(each.name).parent.name == "model_specs"]
-        archive.extractall(folder, members, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4.
+        archive.extractall(folder, members)
 
     def read(name):
         file = SpecFile(Document(folder / "model_specs" / f"{name}.toml"), [])
