@@ -52,7 +52,8 @@ def best_scales(groups: Groups, levels: int, importance: Groups | None = None) -
 def _peaks(groups: Groups) -> PerGroup:
     """The negative side has one more level, so the scale takes the sign that puts the largest weight there."""
     low, high = groups.min(0), groups.max(0)
-    return np.where(high > -low, -high, -low)
+    peaks: np.ndarray = np.where(high > -low, -high, -low)
+    return peaks
 
 
 def _round(groups: Groups, scales: PerGroup, levels: int) -> Groups:
