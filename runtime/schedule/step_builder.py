@@ -41,10 +41,11 @@ class StepBuilder:
         first, later = self._policy.divide_rows(decoding, prompts, next(iter(lineup.startable), None))
         if prompts:  # An image that can't be cut may need most of a step.
             first = first[: self._tokens_left - prompts[0].least_chunk]
-        self._place_decodes(first, self._speculation, [*prompts, *lineup.startable[:1]])
+        self._place_decodes(first, self._speculation, prompts + lineup.startable[:1] if backlog else prompts)
         if backlog or self._is_short_of_pages:
             self._place_prompts(prompts, backlog)
-        self._place_decodes(later, ONE_TOKEN, [])
+        if later:
+            self._place_decodes(later, ONE_TOKEN, [])
         if not self._chunks:
             return None
         lineup.advance(self._policy.max_tokens - self._tokens_left, backlog)
