@@ -53,7 +53,7 @@ def main() -> None:
     record_limits()
     for model in args.models:
         work = args.work / model
-        checkpoint = checkpoint_of(model, work)
+        checkpoint = checkpoint_of(model, work / "checkpoint")
         if "speed" in args.parts:
             for format in args.formats:
                 torch = format == "bf16" and not args.no_transformers

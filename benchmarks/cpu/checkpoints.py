@@ -39,7 +39,7 @@ def has_weights(checkpoint: Path) -> bool:
 
 
 def tensors_of(checkpoint: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """A Llama checkpoint's tensors by name. If it has no weights they are random, and the same in each layer."""
+    """A Llama checkpoint's tensors by name. If it has no weights they are random."""
     if has_weights(checkpoint):
         with safe_open(checkpoint / "model.safetensors", "np") as tensors:
             yield from ((key, tensors.get_tensor(key)) for key in tensors.offset_keys())
@@ -65,5 +65,6 @@ def tensors_of(checkpoint: Path) -> Iterator[tuple[str, np.ndarray]]:
     }
     yield "model.embed_tokens.weight", draw(config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
-        yield from ((f"model.layers.{index}.{name}.weight", array) for name, array in layer.items())
+        for name, array in layer.items():  # Rolled, since OpenVINO would store equal layers only once.
+            yield f"model.layers.{index}.{name}.weight", np.roll(array, index, axis=0)
     yield "model.norm.weight", gain

@@ -14,9 +14,11 @@ PACKAGES = ("jax", "llama-cpp-python", "openvino-genai", "torch", "transformers"
 def describe() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    # A virtual machine may hide all of the name but the brand.
+    cpu = {key: fields[key] for key in ("model name", "cpu family", "model") if key in fields}
     versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-    return {"cpu": names[0] if names else platform.machine(), "threads": thread_count(), "versions": versions}
+    return {"cpu": cpu or platform.machine(), "threads": thread_count(), "versions": versions}
 
 
 class Memory:

@@ -18,6 +18,8 @@ WORKLOADS = {
     "decode_16": Workload(sequences=16, prompt=32, steps=12),
     "decode_4096": Workload(sequences=1, prompt=4096, steps=24),
 }
+SHORTER = {"decode": Workload(sequences=1, prompt=8, steps=16), "decode_16": Workload(sequences=16, prompt=4, steps=6)}
+"""These stand in on the 1B shape, where the prompts would take far longer than the steps that are timed."""
 MOE = {
     "model_type": "qwen3_moe",
     "vocab_size": 32_000,
@@ -38,20 +40,22 @@ MOE = {
 def compare(
     checkpoint: Path, format: str, workloads: list[str], rounds: int, work: Path, torch: bool
 ) -> dict[str, Any]:
+    is_shape = not has_weights(checkpoint)
+    sizes = WORKLOADS | SHORTER if is_shape else WORKLOADS
     engines: dict[str, Any] = {
-        "tomlm": Tomlm(checkpoint, format, random_weights=not has_weights(checkpoint)),
+        "tomlm": Tomlm(checkpoint, format, random_weights=is_shape),
         "llama.cpp": LlamaCpp(gguf_file(checkpoint, format, work)),
     }
     if format != "bf16":
         engines["OpenVINO"] = OpenVino(gguf_file(checkpoint, format, work))
-    if torch and has_weights(checkpoint):
+    if torch and not is_shape:
         engines["transformers"] = Transformers(checkpoint)
     results: dict[str, Any] = {"weight_bytes": {name: engine.weight_bytes for name, engine in engines.items()}}
     for workload in workloads:
         racers = {name: engines[name] for name in engines if (name, workload) != ("transformers", "decode_4096")}
         if workload == "decode":
             racers["memory"] = Memory(work)
-        results[workload] = race(racers, WORKLOADS[workload], rounds)
+        results[workload] = race(racers, sizes[workload], rounds)
     for engine in engines.values():
         engine.close()
     return results

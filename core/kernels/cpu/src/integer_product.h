@@ -165,9 +165,9 @@ struct IntegerProduct {
                                  const Tile<Input>& tile) {
     UNROLL for (int row = 0; row < kRows; ++row) {
       for (auto* outlier = reinterpret_cast<const Outlier*>(ends[row]); outlier->index != kNoMore; ++outlier) {
-        const uint32_t at = outlier->index % kIntegerGroup;
+        const uint32_t group = outlier->index / kIntegerGroup, at = outlier->index % kIntegerGroup;
         UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          const uint8_t* block = tile.weights + panel * tile.panel_stride + outlier->index / kIntegerGroup * kBlockBytes;
+          const uint8_t* block = tile.weights + panel * tile.panel_stride + group * kBlockBytes;
           const uint8_t* line = block + kScaleBytes + at / Format::kFields * kLine;
           UNROLL for (int part = 0; part < kParts; ++part) {
             const Floats weights = Format::Field(Read<Words>(line + part * sizeof(Words)), at % Format::kFields);
