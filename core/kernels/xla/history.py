@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -20,7 +21,8 @@ def look_back(
     tokens, reach, ring_rows = x.shape[0], max(*lags, 1), tails.shape[1]
     slots = (batch.lengths - jnp.diff(batch.offsets))[:, None] + jnp.arange(-reach, 0)[None]
     before = jnp.where((slots >= 0)[:, :, None], tails[pages[:, None], slots % ring_rows], fill)
-    known = jnp.concatenate([x, before.reshape(-1, x.shape[1])])
+    # A GPU would otherwise fuse this read into the results' readers, and copy the whole pool to keep it for them.
+    known = jax.lax.optimization_barrier(jnp.concatenate([x, before.reshape(-1, x.shape[1])]))
 
     # Place 0 is a sequence's first row in this step, and negative places reach into its tail.
     rows = jnp.arange(tokens)[:, None] - jnp.array([lags])
