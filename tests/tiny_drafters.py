@@ -40,7 +40,7 @@ class MtpLayout(NamedTuple):
 
     layer: str = "model.layers.{layers}."
     embedding_norm: str = ".enorm"
-    state_norm: str = ".hnorm"
+    state_norm: str | None = ".hnorm"
     projection: str | None = ".eh_proj"
     final_norm: str | None = ".shared_head.norm"
     like: tuple[int, ...] = (-1,)
@@ -72,6 +72,7 @@ MTP_LAYOUTS = {
     "mimo": MtpLayout("model.mtp_layers.0.", ".token_layernorm", ".hidden_layernorm", ".input_proj", FINAL.final_norm),
     "mimo_v2_flash": FINAL._replace(layer="model.mtp.layers.0.", like=(0,), renamed=(("post_attention", "pre_mlp"),)),
     "nemotron_h": MtpLayout("mtp.layers.0.", final_norm="mtp.layers.1.final_layernorm", like=(2,)),
+    "qwen4_moe_text": QWEN._replace(state_norm=None, projection=None, final_norm=None),
     "step3p7": MtpLayout(final_norm=".transformer.shared_head.norm", like=(0,)),
 }
 
@@ -110,6 +111,10 @@ def _further_recipes(name, config):
     if name == "deepseek_v4":
         head = {f"mtp.0.hc_head_{part}": golden(name).tensors[f"model.hc_head.hc_{part}"] for part in HC_HEAD}
         return head | {f"mtp.0.{part}_proj.weight": matrix(hidden, hidden) for part in "eh"}
+    if name == "qwen4_moe_text":
+        mixer = {f"mtp{each[5:]}": recipe for each, recipe in golden(name).tensors.items() if "_mixer" in each}
+        maps = {f"mtp.fc_{part}.weight": matrix(hidden, hidden) for part in ("embedding", "hidden")}
+        return mixer | maps | {"mtp.pre_fc_norm_hidden.weight": gain(config["hc_count"] * hidden)}
     return {}
 
 

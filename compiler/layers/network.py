@@ -263,6 +263,8 @@ def _put_back(places: LayerPlaces, groups: list[list[Array]], pools: dict[str, t
 def _fill_layer_caches(
     layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
 ) -> dict[str, tuple[Pool, ...]]:
+    # Seeing one input to every layer's product, XLA would join their weights into one matrix, anew at each step.
+    x, _ = jax.lax.optimization_barrier((x, step.layer))
     return layer.fill(weights).fill_caches(x, caches, step)
 
 

@@ -17,7 +17,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 64, "layer_types": ["sl
 MTP_FAMILIES = [
     *("bailing_hybrid", "deepseek_v3", "deepseek_v32", "deepseek_v4", "ernie4_5_moe", "exaone_moe", "glm4_moe"),
     *("glm4_moe_lite", "glm_moe_dsa", "hy_v3", "longcat_flash", "mellum", "mimo", "mimo_v2_flash", "nemotron_h"),
-    *("qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "step3p7"),
+    *("qwen3_5", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next", "qwen4_moe_text", "step3p7"),
 ]
 CHECKPOINTS = {
     "eagle3": {"kind": "eagle3"},

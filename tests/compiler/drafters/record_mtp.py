@@ -18,7 +18,7 @@ from tests.tiny_drafters import HC_HEAD, MtpLayout, mtp_tensors
 from tomlm.authoring import reference
 from tomlm.authoring.golden import draw, save_checkpoint
 
-KNOWN_LAYOUTS = ("deepseek_v3", "glm4_moe", "ernie4_5_moe", "mellum", "qwen3")
+KNOWN_LAYOUTS = ("deepseek_v3", "glm4_moe", "ernie4_5_moe", "mellum", "qwen")
 """transformers is given the other families' tensors under DeepSeek-V3's names."""
 SLIDING_DENSE = {"mtp_layer_types": ["sliding_attention"], "mtp_mlp_layer_types": ["dense"]}
 CONFIG_CHANGES = {
@@ -50,7 +50,11 @@ def load_target(family):
 
 def mtp_model(family):
     target, recipe = load_target(family), golden(family)
+    has_streams = hasattr(target.get_decoder(), "hyper_connection_mixer")
+    streams = []
+    target.get_decoder().layers[-1].register_forward_hook(lambda _, x, y: streams.append(y))
     hidden_states = target(tensor(IDS), output_hidden_states=True).hidden_states[-1]
+    tapped = streams[-1] if has_streams else hidden_states
     own = mtp_tensors(family, None if family.startswith(KNOWN_LAYOUTS) else MtpLayout())
     target.config.name_or_path = str(save_checkpoint(scratch_folder(), {}, draw(recipe.tensors, recipe.seed) | own))
     config = target.config.get_text_config()
@@ -63,13 +67,14 @@ def mtp_model(family):
     # transformers finds the layer by the patterns that the model ignores, which have the published number in them.
     target._keys_to_ignore_on_load_unexpected = [rf"layers\.{config.num_hidden_layers}\.", "mtp"]
     mtp = MtpModel.from_pretrained(target).eval()
+    mtp.layers[0].mtp_block.register_forward_hook(lambda _, x, y: streams.append(y))
 
     def after(length):
-        hidden, cache, start = hidden_states[:, :length], MtpCache(config=mtp.config), 1
+        features, cache, start = tapped[:, :length], MtpCache(config=mtp.config), 1
         for stop in range(length + 1, length + 1 + STEPS):
             positions = torch.arange(start, stop)[None]
-            hidden = mtp.forward_layer(0, hidden, positions, cache, input_ids=tensor(IDS[start:stop]))[:, -1:]
-            start = stop
+            hidden = mtp.forward_layer(0, features, positions, cache, input_ids=tensor(IDS[start:stop]))[:, -1:]
+            features, start = streams[-1][:, -1:] if has_streams else hidden, stop
             yield mtp._project_to_logits(hidden)[0, 0].numpy()
 
     return after

@@ -115,7 +115,7 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(message):
         compiled_with(REFUSALS[message]())
 
 
-@pytest.mark.parametrize(("target", "message"), [("glm4_moe", "saved without"), ("qwen4_text", "recurrent state")])
+@pytest.mark.parametrize(("target", "message"), [("glm4_moe", "saved without"), ("inkling_text", "recurrent state")])
 def test_mtp_is_refused_where_there_is_none_to_use(target, message):
     with pytest.raises(TomlmError, match=message):
         compiled_with("mtp", tiny_checkpoint(target))

@@ -31,7 +31,8 @@ def assert_round_stays_on_the_device(model):
         assert report.scratch_bytes < report.cache_bytes / len(model.manifest.cache_groups[0].arrays)
         assert report.scratch_bytes <= memory.scratch_bytes(model.manifest, rows)
         assert not TO_THE_HOST.search(hlo)
-        assert not weight_copies(model, hlo)
+        # An activation, with a row for each token, may happen to have as many elements as a matrix.
+        assert not [shape for _, shape in weight_copies(model, hlo) if shape[0] != report.tokens]
 
 
 def test_qwen3_8b_drafts_with_dspark():
