@@ -264,7 +264,7 @@ def _fill_layer_caches(
     layer: Blueprint[Layer], weights: Weights, x: Float[Array, "tokens hidden"], caches: LayerCaches, step: StepContext
 ) -> dict[str, tuple[Pool, ...]]:
     # Seeing one input to every layer's product, XLA would join their weights into one matrix, anew at each step.
-    x, _ = jax.lax.optimization_barrier((x, step.layer))
+    x, weights = jax.lax.optimization_barrier((x, weights))
     return layer.fill(weights).fill_caches(x, caches, step)
 
 

@@ -8,7 +8,6 @@ import re
 
 import numpy as np
 import torch
-from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from tests.compiler.drafters.driver import IDS, LENGTHS
@@ -70,12 +69,12 @@ def mtp_model(family):
     mtp.layers[0].mtp_block.register_forward_hook(lambda _, x, y: streams.append(y))
 
     def after(length):
-        features, cache, start = tapped[:, :length], MtpCache(config=mtp.config), 1
+        """Each draft is a whole pass. With `MtpCache`, an indexer selects other keys than it does without."""
+        features = tapped[:, :length]
         for stop in range(length + 1, length + 1 + STEPS):
-            positions = torch.arange(start, stop)[None]
-            hidden = mtp.forward_layer(0, features, positions, cache, input_ids=tensor(IDS[start:stop]))[:, -1:]
-            features, start = streams[-1][:, -1:] if has_streams else hidden, stop
-            yield mtp._project_to_logits(hidden)[0, 0].numpy()
+            hidden = mtp.forward_layer(0, features, torch.arange(1, stop)[None], None, input_ids=tensor(IDS[1:stop]))
+            features = torch.cat([features, (streams[-1] if has_streams else hidden)[:, -1:]], dim=1)
+            yield mtp._project_to_logits(hidden)[0, -1].numpy()
 
     return after
 

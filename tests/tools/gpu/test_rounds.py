@@ -25,7 +25,6 @@ def assert_round_stays_on_the_device(model):
     """A round is the step that verifies the last drafts, and then the program that makes the next."""
     rows = SEQUENCES * (1 + model.manifest.drafter.usual_tokens)
     for report, hlo in (step(model, "prefill", rows), step(model, "decode", SEQUENCES, drafts=True)):
-        print(report)
         assert report.aliased_bytes >= report.cache_bytes
         # Each of the cache's arrays is larger than this, so none is copied.
         assert report.scratch_bytes < report.cache_bytes / len(model.manifest.cache_groups[0].arrays)
