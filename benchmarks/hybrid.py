@@ -11,10 +11,10 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)  # The checkout, in place of this script's folder.
 
-from benchmarks.against import HERE, MODELS, take_turns, worker
-from tomlm.compiler.pipeline import compile_model
-from tomlm.compiler.source import Source
-from tomlm.core.options import CompileOptions
+from benchmarks.against import HERE, MODELS, take_turns, worker  # noqa: E402
+from tomlm.compiler.pipeline import compile_model  # noqa: E402
+from tomlm.compiler.source import Source  # noqa: E402
+from tomlm.core.options import CompileOptions  # noqa: E402
 
 
 def weight_bytes(name: str) -> int:
