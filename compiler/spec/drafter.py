@@ -18,14 +18,14 @@ from tomlm.compiler.spec.blame import blame
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
 from tomlm.compiler.spec.document import Document, Entry
-from tomlm.compiler.spec.lookup import LOCAL_SPEC, architectures
+from tomlm.compiler.spec.lookup import architectures
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.reader import SHIPPED, TARGET, read_drafter, shipped_drafters
 from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.expressions import Evaluator, parse
-from tomlm.core.files import member
+from tomlm.core.files import LOCAL_SPEC, member
 
 PUBLISHED_DRAFTERS = SHIPPED / "published" / "drafters.toml"
 
