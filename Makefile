@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := $(VENV)/bin
+# uv takes a fraction of pip's time, but does not read pip's settings.
+INSTALL ?= $(BIN)/uv pip install --python $(BIN)/python --reinstall-package tomlm
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard core/kernels/cpu/src/*)
 
-# Most installed modules are never imported, so each is compiled to bytecode at its first import, and not by pip.
+# Most installed modules are never imported, so each is compiled to bytecode at its first import.
 export PIP_COMPILE := false
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -29,16 +31,17 @@ test-reference: $(VENV)/.installed-test $(VENV)/.installed-reference
 test-full: $(VENV)/.installed-test $(VENV)/.installed-reference $(VENV)/.built-all
 	$(BIN)/pytest -n auto -m "full and not cuda"
 
-$(BIN)/pip:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install uv
 
 # What the commands need, with the kernels for this CPU alone.
-$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable .
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/uv
+	$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.built-all: $(VENV)/.installed
-	TOMLM_BUILDS=all $(BIN)/pip install --editable .
+	TOMLM_BUILDS=all $(INSTALL) --editable .
 	@touch $@
 
 # An extra's packages alone, so that the kernels are not built again.
