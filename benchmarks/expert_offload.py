@@ -80,6 +80,7 @@ def run(model: Path, *flags: str) -> tuple[float, float, list[str]]:
 
 
 def main() -> None:
+    os.environ["TOMLM_WARM_START"] = "0"  # It would keep a copy of the checkpoint.
     model, budget = Path(sys.argv[1]), EXPERT_BYTES // 6
     if not (model / "config.json").exists():
         write_checkpoint(model)
@@ -90,12 +91,12 @@ def main() -> None:
         "resident, with steps as large": ("--max-sequences", "256", "--max-step-tokens", "2048"),
         "offloaded": ("--expert-memory", str(budget)),
     }
-    first_texts = None
+    texts = {}
     for name, flags in settings.items():
-        seconds, peak, texts = run(model, *flags)
-        first_texts = first_texts or texts
-        same = sum(map(str.__eq__, texts, first_texts))
-        print(f"{name}: {REQUESTS * NEW_TOKENS / seconds:,.0f} tok/s, peak {peak:,.0f} MB, {same} texts the same")
+        seconds, peak, texts[name] = run(model, *flags)
+        print(f"{name}: {REQUESTS * NEW_TOKENS / seconds:,.0f} tok/s, peak {peak:,.0f} MB")
+    same = sum(map(str.__eq__, texts["offloaded"], texts["resident, with steps as large"]))
+    print(f"With equal steps, {same} of {REQUESTS} texts are the same.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 Usage: python -m benchmarks.update_weights [MODEL]. The fresh load finds its programs in the compilation cache.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def median_seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    os.environ["TOMLM_WARM_START"] = "0"  # New weights never have one.
     name = sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL
     model, (_, params) = tomlm.load(name), tomlm.as_function(name)
     model.generate("Hello", max_new_tokens=2)
