@@ -10,9 +10,9 @@ from tomlm.compiler.plan.base import Binding
 from tomlm.compiler.plan.drafter import DrafterPlan
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.plan.tower import TowerPlan
+from tomlm.core.contract.drafter import DRAFTER_PLAN
 from tomlm.core.errors import TomlmError
 
-_DRAFTER = "drafter"
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
 _LAYERS = TypeAdapter(list[dict[str, dict[str, Any] | None]])
 
@@ -20,14 +20,14 @@ _LAYERS = TypeAdapter(list[dict[str, dict[str, Any] | None]])
 def write_plan(plan: Plan, drafter: DrafterPlan | None) -> str:
     if drafter is None:
         return plan.model_dump_json()
-    return json.dumps(json.loads(plan.model_dump_json()) | {_DRAFTER: json.loads(drafter.model_dump_json())})
+    return json.dumps(json.loads(plan.model_dump_json()) | {DRAFTER_PLAN: json.loads(drafter.model_dump_json())})
 
 
 def read_plan(text: str) -> Plan:
     """The model's own plan, without any drafter's."""
     try:
         stored = _JSON_OBJECT.validate_json(text)
-        stored.pop(_DRAFTER, None)
+        stored.pop(DRAFTER_PLAN, None)
         if stored.get("format") == 1:
             layers = _LAYERS.validate_python(stored.get("layers"))
             stored |= {"format": 2, "layers": [_upgrade_layer(layer) for layer in layers]}
@@ -38,7 +38,7 @@ def read_plan(text: str) -> Plan:
 
 def read_drafter_plan(text: str) -> DrafterPlan:
     try:
-        stored = _JSON_OBJECT.validate_json(text).get(_DRAFTER)
+        stored = _JSON_OBJECT.validate_json(text).get(DRAFTER_PLAN)
         return DrafterPlan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
     except ValidationError as error:
         raise _invalid(error) from None

@@ -22,6 +22,8 @@ TAPS = "taps"
 DRAFT_EXTEND, DRAFT_BEGIN, DRAFT_STEP = "draft_extend", "draft_begin", "draft_step"
 DRAFTER_PREFIX = "drafter."
 """How the names of the drafter's own weights start."""
+DRAFTER_PLAN = "drafter"
+"""The key under which a model's plan, which is JSON, holds its drafter's."""
 
 
 class DraftCost(Record):

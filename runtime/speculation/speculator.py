@@ -1,6 +1,7 @@
 """What the engine's loop asks of speculation. No answer depends on the clock, so a run can be repeated exactly."""
 
 import abc
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,8 @@ from tomlm.runtime.schedule.scheduler import Decoding
 from tomlm.runtime.schedule.step import MAX_DRAFT, Speculation
 from tomlm.runtime.schedule.work import WorkItem
 from tomlm.runtime.speculation.track_record import TrackRecord
+
+logger = logging.getLogger(__name__)
 
 
 class Speculator(abc.ABC):
@@ -25,6 +28,12 @@ class Speculator(abc.ABC):
         self._max_rows = Policy(manifest).max_rows
         self._longest = min(manifest.max_rollback or MAX_DRAFT, MAX_DRAFT)
         self._records: defaultdict[WorkItem, TrackRecord] = defaultdict(TrackRecord)
+        if self._max_rows == 1:
+            logger.warning(
+                "Nothing will be drafted: a step samples only one token, and must sample each drafted one too. "
+                "Raise --max-sequences and --max-step-tokens to %d.",
+                self._longest + 1,
+            )
 
     @abc.abstractmethod
     def is_worthwhile(self, decoding: list[Decoding], running: int) -> bool:

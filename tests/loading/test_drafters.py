@@ -1,6 +1,7 @@
 """Real drafters with tiny random weights, through `tomlm.load`: whatever they guess, the output is the model's own."""
 
 import functools
+import json
 
 import pytest
 from safetensors.numpy import load_file
@@ -11,6 +12,7 @@ from tests.runtime.toy_drafter import always_drafting
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import open_frontend
 from tests.tiny_drafters import tiny_drafter, tiny_with_mtp
+from tomlm.cli.job import batch_identity
 from tomlm.loading.models import save_artifact
 from tomlm.options import LoadOptions
 
@@ -138,3 +140,17 @@ def test_an_artifact_refuses_to_hold_a_drafter_that_is_not_compiled_into_it(tmp_
     for draft in ("ngram", tiny_checkpoint()):
         with pytest.raises(tomlm.TomlmError, match=r"Give --draft .* when you run it"):
             save_artifact(tiny_checkpoint(), tmp_path / "artifact", LoadOptions.parse(draft=draft), print)
+
+
+@full
+def test_a_job_may_resume_with_another_drafter_or_none():
+    def identity(**given):
+        with open_frontend(tiny_with_mtp("qwen3_next"), **SMALL | given) as frontend:
+            return json.dumps(batch_identity(frontend, LoadOptions.parse(**given), chat_format=None))
+
+    assert identity() == identity(draft="mtp") == identity(draft="ngram") != identity(kv_dtype="bfloat16")
+
+
+def test_a_step_with_no_room_for_a_draft_is_reported(caplog):
+    open_frontend(tiny_checkpoint(), draft="ngram", **SMALL | {"max_sequences": 1}).close()
+    assert "Nothing will be drafted" in caplog.text

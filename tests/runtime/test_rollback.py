@@ -9,6 +9,7 @@ import tomlm
 from tests.runtime.test_models import compiled_for
 from tests.runtime.toy import ask, prompt_of, run
 from tests.support import golden, tiny_checkpoint, tiny_compiled
+from tests.support_text import open_frontend
 from tomlm.loading.models import save_artifact
 from tomlm.options import LoadOptions
 from tomlm.runtime.engine import Engine
@@ -152,10 +153,13 @@ def test_state_rolls_back_on_two_devices(name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("max_rollback", [0, 15])
-def test_an_artifact_is_lowered_again_only_if_it_lacks_rollback(max_rollback, tmp_path, caplog):
+@pytest.mark.parametrize(("max_rollback", "in_effect"), [(0, 15), (3, 3)])
+def test_an_artifact_is_lowered_again_only_if_it_lacks_rollback(max_rollback, in_effect, tmp_path, caplog):
     options = LoadOptions.parse(max_rollback=max_rollback, **SMALL)
     save_artifact(tiny_checkpoint("mamba2"), tmp_path / "artifact", options, lambda *progress: None)
     with caplog.at_level("INFO", "tomlm"):
         assert generate(tmp_path / "artifact", draft="ngram") == generate(tiny_checkpoint("mamba2"), **SMALL)
     assert ("lowered again" in caplog.text) == (max_rollback == 0)
+    for given, expected in ((None, in_effect), (2, 2)):
+        with open_frontend(tmp_path / "artifact", draft="ngram", max_rollback=given) as frontend:
+            assert frontend.manifest.max_rollback == expected

@@ -1,5 +1,6 @@
 """What the commands that run over a file have in common: their paths, progress and summary."""
 
+import json
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,9 +29,13 @@ def frontend_identity(frontend: "Frontend", options: LoadOptions) -> dict[str, A
     A note in format 1 has none of this, so it is compared only if it was noted. "chat_template_flag" is always
     compared, since no such job can have begun with `--chat-template`.
     """
+    from tomlm.core.contract.drafter import DRAFTER_PLAN
+
+    plan = json.loads(frontend.any_engine.plan)
+    plan.pop(DRAFTER_PLAN, None)  # A drafter changes only the speed.
     template = frontend.chat_template if frontend.has_chat_template else None
     identity: dict[str, Any] = {
-        "plan": frontend.any_engine.plan,
+        "plan": plan,
         "tokenizer": frontend.tokenizer.json if frontend.has_tokenizer else None,
         "chat_template": template and [template.source, template.tool_source],
     }

@@ -19,7 +19,7 @@ from tomlm.loading.drafts import find_drafter, open_draft_model
 from tomlm.loading.sources import DrafterChoice, OpenedModel, locate, locate_tokenizer, open_model
 from tomlm.loading.warm_start import open_warm
 from tomlm.options import LoadOptions
-from tomlm.runtime.artifact import Build, write_artifact
+from tomlm.runtime.artifact import Build, is_artifact, write_artifact
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.engine.offload import KVOffload
 from tomlm.runtime.execute.memory import size_pools
@@ -117,13 +117,18 @@ def _open_with_text(
         )
     tokenizer = None if options.tokenizer is None else locate_tokenizer(options.tokenizer)
     for_compiler = options.for_compiler()
-    if options.draft is not None and drafter is None:  # The compiler knows how far a drafter of its own drafts.
+    is_named = isinstance(model, str | os.PathLike) and options.config is None
+    path = locate(model, not options.random_weights, for_compiler) if may_be_warm and is_named else None
+    # The compiler knows how far a drafter of its own drafts, and an artifact keeps any rollback that it has.
+    needs_rollback = options.draft is not None and drafter is None
+    if needs_rollback and not (path and is_artifact(path)):
         for_compiler = for_compiler.replace(max_rollback=options.max_rollback or MAX_ROLLBACK)
-    if may_be_warm and isinstance(model, str | os.PathLike) and options.config is None:
-        path = locate(model, not options.random_weights, for_compiler)
+    if path:
         opened = open_warm(path, for_compiler, tokenizer, options.relower)
     else:
         opened = open_model(model, for_compiler, options.config, tokenizer, options.relower, drafter)
+    if needs_rollback and opened.compiled.manifest.max_rollback == 0:
+        opened = _with_rollback(opened)
     folder = tokenizer or opened.folder
     text = TextAssets.read(folder, opened.folder, template) if folder else TextAssets()
     if tokenizer and text.tokenizer is None:
@@ -131,6 +136,12 @@ def _open_with_text(
     if template and text.tokenizer is None:
         raise TomlmError("A chat template needs a tokenizer, and this model has none. Name one with tokenizer.")
     return opened, text
+
+
+def _with_rollback(opened: OpenedModel) -> OpenedModel:
+    change = {"max_rollback": MAX_ROLLBACK}
+    compiled = opened.lowered_again(f"{opened.folder} was compiled without --max-rollback, which drafts need", **change)
+    return dataclasses.replace(opened, compiled=compiled, recorded_options={**opened.recorded_options, **change})
 
 
 def _kv_offload(options: LoadOptions) -> KVOffload | None:

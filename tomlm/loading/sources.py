@@ -204,8 +204,7 @@ def _read_config(config: Config) -> dict[str, Any]:
 def _open_artifact(folder: Path, options: CompileOptions, relower: bool, drafter: DrafterChoice | None) -> OpenedModel:
     artifact = Artifact(folder, functions=not relower)
     artifact.refuse_added((*TEXT_FILES, *VOCABULARY_FILES, IMPLIED_FILE))
-    rollback = artifact.manifest.max_rollback
-    if rollback is None or rollback >= options.max_rollback:  # Its state, if it has any, can go back far enough.
+    if artifact.manifest.max_rollback is None:  # It has no state to roll back.
         options = options.replace(max_rollback=None)
     changed = _changed_options(artifact, options)
     recorded = {name: value for name, value in artifact.build.options.items() if name != "target"} | options.given()
@@ -252,6 +251,7 @@ def _changed_options(artifact: Artifact, options: CompileOptions) -> list[str]:
         "tp": manifest.tp,
         "ep": manifest.ep,
         "max_adapters": manifest.adapter_slots,
+        "max_rollback": manifest.max_rollback,
     }
     changed = [name for name, value in options.given().items() if in_effect.get(name) != value]
     for name in changed:
