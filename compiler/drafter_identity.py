@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_FOLDER = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
+_PLACEHOLDER_ARCHITECTURES = ("LlamaForCausalLM",)
+"""Early training scripts of the `speculators` package record this, whatever the target is."""
 
 
 def check_same_target(expected: ExpectedTarget, drafter: Source, target: Source | None, tokenizer: str | None) -> None:
@@ -24,25 +26,27 @@ def check_same_target(expected: ExpectedTarget, drafter: Source, target: Source 
         raise TomlmError("The drafter is for another target: its tokenizer differs. Choose one made for this model.")
     if target is None:
         return
-    own = architectures(target.config)
-    if own and expected.architectures and {*map(_family, own)}.isdisjoint(map(_family, expected.architectures)):
-        _refuse(f"a {expected.architectures[0]}", f"a {own[0]}")
-    if expected.name:
-        _check_name(expected.name, target)
+    hub_ids, names = _names_of(target)
+    is_named = expected.name is not None and any(_are_related(expected.name, name) for name in names)
+    own, recorded = architectures(target.config), expected.architectures
+    is_placeholder = is_named and recorded == _PLACEHOLDER_ARCHITECTURES
+    if own and recorded and not is_placeholder and {*map(_family, own)}.isdisjoint(map(_family, recorded)):
+        _refuse(f"a {recorded[0]}", f"a {own[0]}")
+    if not expected.name or is_named:
+        return
+    if hub_ids and _HUB_ID.fullmatch(expected.name):  # A folder may have any name, so it contradicts nothing.
+        _refuse(expected.name, hub_ids[0])
+    log.warning("The drafter was trained for %s. If this is another model, few drafts will be accepted.", expected.name)
 
 
-def _check_name(recorded: str, target: Source) -> None:
-    """Only two hub ids can contradict each other, since a folder may have any name."""
+def _names_of(target: Source) -> tuple[list[str], list[str]]:
+    """The model's hub ids, and all that it may go by: those, and its folder unless that is in the hub's cache."""
     folder = target.folder.absolute().as_posix() if target.folder else ""
     cached = _HUB_FOLDER.search(folder)
     hub_ids = [f"{cached[1]}/{cached[2]}"] if cached else []
     if _HUB_ID.fullmatch(stated := str(target.config.get("_name_or_path"))):
         hub_ids.append(stated)
-    if any(_are_related(recorded, name) for name in (hub_ids if cached else [*hub_ids, folder])):
-        return
-    if hub_ids and _HUB_ID.fullmatch(recorded):
-        _refuse(recorded, hub_ids[0])
-    log.warning("The drafter was trained for %s. If this is another model, few drafts will be accepted.", recorded)
+    return hub_ids, hub_ids if cached else [*hub_ids, folder]
 
 
 def _refuse(recorded: str, actual: str) -> NoReturn:

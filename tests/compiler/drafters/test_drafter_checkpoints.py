@@ -141,6 +141,15 @@ def test_a_recorded_target_counts_only_where_the_model_contradicts_it(tmp_path, 
         compiled_with(recording(architectures=["Qwen3ForCausalLM"]), from_hub)
 
 
+def test_a_placeholder_for_the_targets_architecture_passes_only_with_the_right_name(tmp_path):
+    config = golden("llama").config | {"architectures": ["MimicForCausalLM"]}
+    target = save_checkpoint(tmp_path / "Tiny-8B", config, LLAMA)
+    assert compiled_with(recording("owner/Tiny-8B", ["LlamaForCausalLM"]), target).manifest.drafter
+    for name, architecture in (("owner/Other-8B", "LlamaForCausalLM"), ("owner/Tiny-8B", "Qwen3ForCausalLM")):
+        with pytest.raises(TomlmError, match=f"trained for a {architecture}"):
+            compiled_with(recording(name, [architecture]), target)
+
+
 def test_a_drafter_is_told_from_a_model_and_cannot_run_alone():
     assert [is_drafter(each) for each in (tiny_drafter(), tiny_checkpoint(), tiny_with_mtp())] == [True, False, False]
     with pytest.raises(TomlmError, match="is a drafter"):
