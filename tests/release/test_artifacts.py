@@ -38,3 +38,16 @@ def test_a_quantised_artifact_equals_its_checkpoint_quantised_today(release, tmp
     stored, fresh = complete(folder, recipe), complete(recipe.write_checkpoint(tmp_path), recipe, **options)
     assert stored.token_ids == fresh.token_ids
     np.testing.assert_allclose(stored.prompt_logprobs, fresh.prompt_logprobs, atol=TOLERANCE)
+
+
+@pytest.mark.full
+def test_a_recurrent_artifact_gains_rollback_for_a_drafter(release):
+    folder, request = release / "artifacts" / "delta_rule", {"logit_bias": {5: 9, 7: 9}, "seed": 0, "temperature": 1}
+
+    def generate(**options):
+        with tomlm.load(folder, kv_memory="4MiB", **options) as model:
+            return model.generate([[5, 7, 7, 5] * 3], max_new_tokens=40, ignore_eos=True, **request)[0]
+
+    drafted = generate(draft="ngram", max_sequences=4)
+    assert drafted.timings.accepted_tokens > 0
+    assert drafted.token_ids == generate().token_ids
