@@ -74,7 +74,7 @@ def test_a_target_adds_the_gpu_report(spec_command):
         (["--memory", "lots"], "--memory must be a size"),
         (["--context", "100000"], "past the model's 256"),
         (["--batch", "8"], "Add --target"),
-        (["--draft", "ngram"], "--draft changes nothing"),
+        (["--draft", "ngram"], "takes no --draft"),
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused(spec_command, flags, message):

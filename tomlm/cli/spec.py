@@ -101,7 +101,7 @@ def explain(
     kv_memory, target = load_options.kv_memory, load_options.target
     for name in load_options.given():
         if name not in (*CompileOptions.model_fields, "config", "kv_memory"):
-            raise TomlmError(f"--{name.replace('_', '-')} changes nothing that explain shows. Leave it out.")
+            raise TomlmError(f"explain shows the model alone, and takes no --{name.replace('_', '-')}. Leave it out.")
     if memory and kv_memory:
         raise TomlmError("Give --memory, which also holds the weights, or --kv-memory, which does not.")
     if batch and not target:
