@@ -81,7 +81,7 @@ def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:
     factors = sum(site.inputs + site.outputs for site in manifest.slotted_sites.values())
     adapters = 4 * manifest.adapter_slots * manifest.adapter_rank * factors
     sampling = 8 * 4 * rows * manifest.vocab_size  # Eight float32 arrays as large as the logits.
-    if manifest.drafter is not None:  # Its state may hold a whole block's logits, and a loop may hold three copies of it.
+    if manifest.drafter is not None:  # Its state may hold a whole block's logits, and a loop may hold three copies.
         sampling += 3 * 4 * rows * math.prod(manifest.programs[DRAFT_BEGIN].outputs["state"].shape)
     weight_copy = 0 if manifest.profile.is_host else _weight_copy_bytes(manifest)
     return tokens * _activation_bytes_per_token(manifest) + sampling + adapters + weight_copy
