@@ -1,6 +1,7 @@
 """Time each kind of layer on the CPU, against the floor that its active bytes and its operations set.
 
-Usage: python benchmarks/layers.py [--kinds KIND ...] [--phases decode prefill]. docs/layer-speed.md gives the method.
+Usage: python benchmarks/layers.py [--kinds KIND ...] [--phases decode prefill]
+docs/performance/layers.md gives the method.
 """
 
 import argparse

@@ -25,8 +25,8 @@ from tomlm.compiler.spec.tables import settings_tables, weight_roles
 from tomlm.compiler.spec.tower import tower_named
 from tomlm.core import expressions
 
-DOCS = Path(__file__).parent
-GOLDENS = DOCS.parent / "tests" / "goldens"
+REFERENCE = Path(__file__).parent / "reference"
+GOLDENS = Path(__file__).parents[1] / "tests" / "goldens"
 MARK = "<!-- Everything below is written by docs/generate.py. -->\n"
 TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "formula", tuple: "list"}
 
@@ -173,11 +173,11 @@ def models() -> Iterator[str]:
     made_of_heading = ["Extends", "Uses", "Own lines", "All lines"]
     yield table(["Spec", "`model_type`", *made_of_heading, "Mixers", "Position", "Feed-forward"], rows)
     yield "## Encoders"
-    yield "These [embed, rerank or classify](embeddings.md), as any decoder also can."
+    yield "These [embed, rerank or classify](../guides/embeddings.md), as any decoder also can."
     yield table(["Spec", "`model_type`", "Extends", "Own lines"], encoders)
     if wrappers:
         yield "## Multimodal wrappers"
-        yield "Those with a tower take [images](images.md). Of the others, only the text path runs."
+        yield "Those with a tower take [images](../guides/images.md). Of the others, only the text path runs."
         yield table(["Spec", "`model_type`", "Decoder", "Takes images"], wrappers)
 
 
@@ -191,4 +191,4 @@ def render(page: Path) -> str:
 
 if __name__ == "__main__":
     for name in PAGES:
-        (DOCS / name).write_text(render(DOCS / name), "utf-8")
+        (REFERENCE / name).write_text(render(REFERENCE / name), "utf-8")

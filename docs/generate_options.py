@@ -137,8 +137,8 @@ def with_tables(page: Path, tables: dict[str, str]) -> str:
 
 
 def generated_files() -> dict[Path, str]:
-    cli, python, decisions = (ROOT / "docs" / name for name in ("cli.md", "python.md", "decisions.md"))
-    embeddings = ROOT / "docs" / "embeddings.md"
+    cli, python, decisions = (ROOT / "docs" / name for name in ("reference/cli.md", "python.md", "guides/decisions.md"))
+    embeddings = ROOT / "docs/guides/embeddings.md"
     return {
         KEYWORDS: keywords_module(),
         cli: with_tables(cli, {"compile flags": flag_table(LoadOptions), "request flags": flag_table(RequestOptions)}),

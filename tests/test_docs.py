@@ -21,7 +21,7 @@ from tomlm.loading import models as loading
 from tomlm.options import DEFAULT_MODEL, LoadOptions
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")])
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 DATA = ("", "json", "text", "toml")
 NOT_RUN = {
@@ -141,7 +141,9 @@ def test_snippets_run(default_frontend, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "save_artifact", save_artifact)
     monkeypatch.setattr(default_frontend, "close", lambda: None)
     monkeypatch.chdir(tmp_path)
-    requests = next(text for kind, text in FENCE.findall((ROOT / "docs/batch.md").read_text("utf-8")) if kind == "json")
+    requests = next(
+        text for kind, text in FENCE.findall((ROOT / "docs/guides/batch.md").read_text("utf-8")) if kind == "json"
+    )
     (tmp_path / "requests.jsonl").write_text(requests)
 
     # What a page takes for granted.

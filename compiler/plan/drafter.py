@@ -38,7 +38,7 @@ class BlockSettings(Node):
 
 
 class DrafterSettings(Node):
-    """What a drafter reads of its target, and how it drafts. docs/drafters.md describes each key."""
+    """What a drafter reads of its target, and how it drafts. docs/reference/drafters.md describes each key."""
 
     taps: Annotated[tuple[Tap, ...], Field(min_length=1, max_length=64)]
     fuse: str | None = None

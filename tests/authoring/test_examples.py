@@ -19,7 +19,7 @@ def test_an_invented_architecture_matches_its_pytorch_code(spec_command):
     spec, golden = (ROOT / "examples" / "new_mathematics" / name for name in ("echo.toml", "echo.json"))
     checked = spec_command("check", spec, golden)
     assert (checked.status, checked.err) == (0, "")
-    assert checked.out.replace(str(spec), spec.name) in (ROOT / "docs" / "add-a-model.md").read_text()
+    assert checked.out.replace(str(spec), spec.name) in (ROOT / "docs/guides/add-a-model.md").read_text()
     assert "It matches echo.py" in spec_command("verify", golden, "--spec", spec).out
 
 

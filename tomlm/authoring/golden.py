@@ -51,7 +51,7 @@ Recipe = Normal | Indices | Integers
 
 
 class RandomCheckpoint(pydantic.BaseModel):
-    """What every golden has. A golden is stored as a few KB of JSON. docs/goldens.md describes each field."""
+    """What every golden has. A golden is stored as a few KB of JSON. docs/reference/goldens.md describes each field."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 

@@ -24,7 +24,7 @@ SWIGLU_MULTIPLE = 2 * tiling.PANEL
 class CpuMatmul(MatmulKernel):
     """Everything is computed in float32, except that under bfloat16 most builds round a matrix's inputs.
 
-    The table under "Activations" in docs/quantization.md says how, for each build and each kind of weight.
+    The table under "Activations" in docs/guides/quantization.md says how, for each build and each kind of weight.
     """
 
     def obstacle(self, matrix: Matrix) -> str | None:

@@ -65,7 +65,7 @@ def outliers_of(x, times_rms):
 
 
 def as_rounded(kernels, matrix, x):
-    """The inputs after the rounding that docs/quantization.md describes."""
+    """The inputs after the rounding that docs/guides/quantization.md describes."""
     if kernels.dtype == "bfloat16" == matrix.values.dtype and kernels.cpu_build.endswith("bf16"):
         is_outlier = outliers_of(x, 4)
         assert is_outlier.any()
