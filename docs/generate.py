@@ -104,7 +104,7 @@ def parts() -> Iterator[list[str]]:
     users = {name: read_spec(path).parts for name, path in shipped_specs().items()}
     for name, path in shipped_parts().items():
         used_by = ", ".join(spec for spec, used in users.items() if name in used)
-        yield [f"[{name}](../model_specs/parts/{path.name})", describe_part(path), used_by]
+        yield [f"[{name}](../../model_specs/parts/{path.name})", describe_part(path), used_by]
 
 
 def spec_reference() -> Iterator[str]:
@@ -151,7 +151,7 @@ def models() -> Iterator[str]:
     rows, own_lines, all_lines, wrappers = [], [], [], []
     encoders: list[list[object]] = []
     for name, path in shipped_specs().items():
-        spec, link = read_spec(path), f"[{name}](../model_specs/{path.name})"
+        spec, link = read_spec(path), f"[{name}](../../model_specs/{path.name})"
         if spec.wraps:
             with_tower = [each for each in spec.model_types if tower_named(spec, {"model_type": each})]
             wrappers.append([link, code(spec.model_types), spec.extends, code(with_tower)])
