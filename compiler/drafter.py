@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -33,6 +33,10 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.formats.published import Packing
 
 log = logging.getLogger(__name__)
+
+_NO_MTP_LAYERS = (
+    "This checkpoint was saved without multi-token prediction (MTP) layers. Use one that has them, or --draft ngram."
+)
 
 DrafterSource = Literal["mtp"] | Source | Path
 """The target's own layers, a drafter's checkpoint or its folder, or a spec file for layers in the target's."""
@@ -68,6 +72,37 @@ def is_drafter(source: Source | Path) -> bool:
 
 
 def match_drafter(given: DrafterSource, target: DraftTarget, random_weights: bool) -> MatchedDrafter:
+    source, bound, uses = _bind(given, target)
+    if bound.body.unread_keys:
+        log.warning(
+            "The drafter's spec '%s' does not read these config keys: %s. If one changes the drafter, fewer of its "
+            "drafts will be accepted.",
+            bound.body.scope.spec.name,
+            ", ".join(bound.body.unread_keys),
+        )
+    lendable = _lendable(uses, target.network)
+    if random_weights:
+        sources, fingerprint = _at_random(bound, [use for use in uses if use.name not in lendable], source), "random"
+    else:
+        sources, fingerprint = _from_checkpoint(bound, uses, source, lendable, target)
+    identity = hashlib.sha256((bound.body.scope.spec.digest + fingerprint).encode()).hexdigest()
+    borrowed = tuple((name, lender) for name, lender in lendable.items() if name not in sources)
+    found = {"identity": identity, "is_from_target": source is target.source, "borrowed": borrowed}
+    plan = bound.plan.model_copy(update=found)
+    return MatchedDrafter(plan, {DRAFTER_PREFIX + name: each for name, each in sources.items()})
+
+
+def check_drafter(given: DrafterSource, target: DraftTarget, tensor_names: Collection[str] | None) -> None:
+    """Refuse a drafter that cannot serve this target, judging only by configs and the target's tensors' names."""
+    source, bound, uses = _bind(given, target)
+    if source is target.source and tensor_names is not None:
+        in_layers = [use for use in uses if use.layer is not None]
+        if not Matcher(source.as_stored(bound.body), in_layers).finds_any(tensor_names):
+            raise TomlmError(_NO_MTP_LAYERS)
+
+
+def _bind(given: DrafterSource, target: DraftTarget) -> tuple[Source, BoundDrafter, list[WeightRequest]]:
+    """The checkpoint that holds the drafter's weights, its bound spec, and the weights that it uses."""
     if target.network.plan.pooler is not None:
         raise TomlmError("This model embeds or scores, so nothing can draft for it. Leave --draft out.")
     if isinstance(given, Path) and given.suffix != ".toml":
@@ -81,16 +116,7 @@ def match_drafter(given: DrafterSource, target: DraftTarget, random_weights: boo
         dataclasses.replace(use, layer=None if use.layer is None else first_layer + use.layer)
         for use in DrafterNetwork.of(bound.plan, target.network).weight_uses()
     ]
-    lendable = _lendable(uses, target.network)
-    if random_weights:
-        sources, fingerprint = _at_random(bound, [use for use in uses if use.name not in lendable], source), "random"
-    else:
-        sources, fingerprint = _from_checkpoint(bound, uses, source, lendable, target)
-    identity = hashlib.sha256((bound.body.scope.spec.digest + fingerprint).encode()).hexdigest()
-    borrowed = tuple((name, lender) for name, lender in lendable.items() if name not in sources)
-    found = {"identity": identity, "is_from_target": source is target.source, "borrowed": borrowed}
-    plan = bound.plan.model_copy(update=found)
-    return MatchedDrafter(plan, {DRAFTER_PREFIX + name: each for name, each in sources.items()})
+    return source, bound, uses
 
 
 def _bind_checkpoint(source: Source, target: DraftTarget) -> BoundDrafter:
@@ -102,13 +128,6 @@ def _bind_checkpoint(source: Source, target: DraftTarget) -> BoundDrafter:
         config = inner | {key: value for key, value in config.items() if key not in (spec.wraps, "model_type")}
     bound = bind_drafter(spec, config, target.network.plan)
     check_same_target(bound.plan.settings.target, source, target.source, target.tokenizer)
-    if bound.body.unread_keys:
-        log.warning(
-            "The drafter's spec '%s' does not read these config keys: %s. If one changes the drafter, fewer of its "
-            "drafts will be accepted.",
-            spec.name,
-            ", ".join(bound.body.unread_keys),
-        )
     return bound
 
 
@@ -155,10 +174,7 @@ def _from_checkpoint(
     requests = [use for use in uses if use.name not in lendable or use.name in stored.parts]
     matching = Matcher(named, requests).match(store.headers, packing)
     if is_in_target and not any(use.name in matching.parts for use in requests if use.layer is not None):
-        raise TomlmError(
-            "This checkpoint was saved without multi-token prediction (MTP) layers. "
-            "Use one that has them, or --draft ngram."
-        )
+        raise TomlmError(_NO_MTP_LAYERS)
     if is_in_target:
         matching.unused.clear()  # The target's own matching has checked those.
     if problems := stored.misshapen or matching.problems:

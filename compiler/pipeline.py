@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from tomlm.compiler.drafter import DrafterSource, DraftTarget, match_drafter
+from tomlm.compiler.drafter import DrafterSource, DraftTarget, check_drafter, match_drafter
 from tomlm.compiler.drafter import is_drafter as is_drafter
 from tomlm.compiler.layers.drafter import DrafterNetwork
 from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network
@@ -105,11 +105,22 @@ def compile_model(
     return dataclasses.replace(compiled, open_tower=open_tower) if has_tower else compiled
 
 
-def check_config(source: Source, options: CompileOptions) -> None:
-    """Refuse a checkpoint whose config alone shows that it cannot run, so that its weights need not be fetched."""
+def check_config(
+    source: Source,
+    options: CompileOptions,
+    drafter: DrafterSource | None = None,
+    tensor_names: Collection[str] | None = None,
+) -> None:
+    """Refuse a checkpoint whose config alone shows that it cannot run, so that its weights need not be fetched.
+
+    `tensor_names` come from its shard index, if it has one. They show whether its MTP layers were saved.
+    """
     Packing.of(source.config)
     spec = _find_model_spec(source, options)
     bound = bind(spec, source.config)
+    if drafter is not None:
+        plan = bound.plan if could_generate(bound, source) else with_pooler(bound, source, options.task).plan
+        check_drafter(drafter, DraftTarget(Network.plain(plan), {}, None, source, spec), tensor_names)
     if options.task is None and could_generate(bound, source):
         return
     generates = with_pooler(bound, source, options.task).plan.pooler is None

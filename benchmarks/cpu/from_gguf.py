@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.cpu.engines import Tomlm
 from benchmarks.cpu.gguf_files import gguf_file
 from benchmarks.cpu.speed import WORKLOADS, race
-from tomlm.loading.sources import locate
+from tomlm.loading.locating import locate
 from tomlm.options import DEFAULT_MODEL
 
 SAME_WIDTH = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}

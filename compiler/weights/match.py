@@ -5,7 +5,7 @@ import dataclasses
 import fnmatch
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from tomlm.compiler.layers.network import EMBEDDING, HEAD, WeightRequest
 from tomlm.compiler.layers.weight import Part, Slot
@@ -113,6 +113,15 @@ class Matcher:
         candidates = self.candidates(request.layer, slot.parts[0], WRAPPER_PREFIXES)
         modules = [module.replace("{expert}", "0") for candidate in candidates for module in candidate.modules]
         return packing.usual_form(modules, slot.inputs, is_expert=slot.experts > 0, is_table=request.layer is None)
+
+    def finds_any(self, names: Collection[str]) -> bool:
+        """Whether a part of any requested weight is among the tensors with these names."""
+        stored_as = {name: name for name in names}
+        return any(
+            _find(list(self.candidates(request.layer, part, WRAPPER_PREFIXES)), request.slot, part, stored_as)
+            for request in self.requests
+            for part in request.slot.parts
+        )
 
     def match(self, headers: Mapping[str, Header], packing: Packing) -> Matching:
         result = Matching()

@@ -11,7 +11,7 @@ import pytest
 import tomlm
 from tests.support_pooling import LIMIT, ONE_PROGRAM, modules, pooling_golden, tiny_encoder, write_files
 from tests.support_text import AWKWARD_TEXTS, write_tokenizer
-from tomlm.loading.sources import locate
+from tomlm.loading.locating import locate
 
 pytestmark = pytest.mark.reference
 

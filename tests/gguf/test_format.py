@@ -23,7 +23,7 @@ from tomlm.core.formats.gguf.file import GgufFile
 from tomlm.core.formats.gguf.header import parse_header
 from tomlm.core.formats.gguf.names import choose_model
 from tomlm.core.formats.gguf.store import GgufStore, Rewrite
-from tomlm.loading.sources import locate
+from tomlm.loading.locating import locate
 from tomlm.text.assets import TextAssets
 
 

@@ -10,7 +10,7 @@ import tomlm
 from tests.gguf import llama_cpp
 from tests.support_text import AWKWARD_TEXTS, open_frontend
 from tomlm.compiler.source import Source
-from tomlm.loading.sources import locate
+from tomlm.loading.locating import locate
 from tomlm.options import DEFAULT_MODEL
 from tomlm.text.assets import TextAssets
 

@@ -18,10 +18,13 @@ import tomlm
 from tests.gguf import files as gguf_files
 from tests.support import tiny_checkpoint
 from tests.support_text import open_frontend, write_tokenizer
+from tests.tiny_drafters import MTP_LAYOUTS, tiny_drafter, tiny_with_mtp
 from tomlm import TomlmError
 from tomlm.core.options import CompileOptions
 from tomlm.loading import hub
-from tomlm.loading.sources import locate, open_model
+from tomlm.loading.locating import locate
+from tomlm.loading.opened import DrafterChoice
+from tomlm.loading.sources import open_model
 
 COMMIT = "c" * 40
 SHARD = safetensors.numpy.save({"weight": np.zeros((2, 3), np.float32)})
@@ -241,6 +244,48 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(server, files
     with pytest.raises(TomlmError, match=reason):
         tomlm.load("owner/model")
     assert not any(name.endswith(".safetensors") for name in server.downloaded())
+
+
+@pytest.mark.parametrize(
+    ("name", "draft", "reason"),
+    [
+        ("llama", "mtp", "does not serve the spec 'llama'"),
+        ("deepseek_v3", "mtp", "saved without multi-token prediction"),
+        ("gpt_oss", "a drafter", "is for another target"),
+    ],
+)
+def test_a_drafter_that_cannot_serve_is_refused_before_the_weights_are_fetched(server, name, draft, reason):
+    publish_with_index(server, tiny_checkpoint(name))
+    if draft != "mtp":
+        draft = tiny_drafter("eagle3", name, layers={"vocab_size": 999})
+    with pytest.raises(TomlmError, match=reason):
+        tomlm.load("owner/model", draft=draft)
+    assert not any(name.endswith(".safetensors") for name in server.downloaded())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek_v3",
+        *(pytest.param(name, marks=pytest.mark.full) for name in sorted(MTP_LAYOUTS.keys() - {"deepseek_v3"})),
+    ],
+)
+def test_a_checkpoint_with_its_mtp_layers_is_fetched(server, name):
+    publish_with_index(server, tiny_with_mtp(name))
+    locate("owner/model", True, CompileOptions(), DrafterChoice("mtp", None))
+    assert "model-1.safetensors" in server.downloaded()
+
+
+def test_mtp_on_gguf_is_refused_before_the_hub_is_asked(server):
+    with pytest.raises(TomlmError, match="reads no MTP layers"):
+        tomlm.load("owner/model:Q4_K_M", draft="mtp")
+    assert not server.requests
+
+
+def publish_with_index(server, folder):
+    shards = dict.fromkeys(safetensors.numpy.load_file(folder / "model.safetensors"), "model-1.safetensors")
+    server.files["config.json"] = (folder / "config.json").read_bytes()
+    server.files["model.safetensors.index.json"] = json.dumps({"weight_map": shards}).encode()
 
 
 def publish_gguf(server, folder):

@@ -26,7 +26,8 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.options import CompileOptions
-from tomlm.loading.sources import locate, open_model
+from tomlm.loading.locating import locate
+from tomlm.loading.sources import open_model
 from tomlm.runtime.artifact import is_artifact
 
 USUAL_CONTEXT = 4096

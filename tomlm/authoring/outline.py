@@ -21,7 +21,7 @@ from tomlm.core.formats.orbax import find_tree
 from tomlm.core.formats.published import Packing
 from tomlm.core.formats.stores import Header
 from tomlm.loading import hub
-from tomlm.loading.sources import locate
+from tomlm.loading.locating import locate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -150,7 +150,7 @@ def verify(
     from tomlm.authoring.outline import is_golden, read_source
     from tomlm.authoring.verify import verify_checkpoint, verify_golden
     from tomlm.compiler.spec.lookup import find_spec
-    from tomlm.loading.sources import locate
+    from tomlm.loading.locating import locate
 
     if output and not tiny:
         raise TomlmError("--output names the golden that --tiny writes. Add --tiny.")

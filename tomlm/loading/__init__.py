@@ -1,1 +1,1 @@
-"""From whatever MODEL names to a running engine. Nothing else calls the compiler to run a model."""
+"""Turn a model's name into a running engine. No other package calls the compiler to run a model."""

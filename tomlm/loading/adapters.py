@@ -8,7 +8,7 @@ import cachetools
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.errors import TomlmError
 from tomlm.loading.lora import read_adapter
-from tomlm.loading.sources import OpenedModel
+from tomlm.loading.opened import OpenedModel
 from tomlm.runtime.engine import Engine
 from tomlm.runtime.request import Adapter
 

@@ -1,8 +1,10 @@
-"""From whatever `--draft` names to a drafter that is compiled into the model, or to a draft model beside it."""
+"""Work out what `--draft` names: a drafter that is compiled into the model, or a draft model that runs beside it."""
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.options import MAX_ROLLBACK, CompileOptions
-from tomlm.loading.sources import DrafterChoice, OpenedModel, locate, need_compiler, open_model
+from tomlm.loading.locating import locate
+from tomlm.loading.opened import DrafterChoice, OpenedModel, need_compiler
+from tomlm.loading.sources import open_model
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import is_artifact
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from tomlm.core.errors import TomlmError
-from tomlm.loading.sources import need_compiler, open_model
+from tomlm.loading.opened import need_compiler
+from tomlm.loading.sources import open_model
 from tomlm.options import DEFAULT_MODEL, LoadOptions
 from tomlm.options.load import Config
 

@@ -1,29 +1,38 @@
 """Fetch a checkpoint from the Hugging Face Hub into its usual cache: only the files that are read, and only once."""
 
 import contextlib
-import errno
 import fnmatch
 import functools
 import io
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tomlm.core.errors import TomlmError
-from tomlm.core.files import FOREIGN_TOKENIZERS, PROCESSOR_FILES, foreign_tokenizer, member
+from tomlm.core.files import FOREIGN_TOKENIZERS, PROCESSOR_FILES, foreign_tokenizer, member, read_json
 from tomlm.core.formats.gguf.names import choose_model, models_among, split_parts, tag_of
 from tomlm.core.formats.published import SETTINGS_FILES
-from tomlm.core.formats.safetensors import CONVERT_PICKLES, DTYPES, PICKLES, SINGLE, SafetensorsStore, weight_files
+from tomlm.core.formats.safetensors import (
+    CONVERT_PICKLES,
+    DTYPES,
+    INDEX,
+    PICKLES,
+    SINGLE,
+    SafetensorsStore,
+    shard_names,
+    weight_files,
+)
 from tomlm.core.formats.stores import Header
+from tomlm.loading.hub_errors import advice_on_space, explained
 from tomlm.text.assets import TEXT_FILES, VOCABULARY_FILES
 
 logger = logging.getLogger(__name__)
@@ -44,6 +53,9 @@ _SMALL_FILES = [
 ]
 _PARALLEL_DOWNLOADS = 4
 
+Check = Callable[[Path, Collection[str] | None], None]
+"""Takes a folder that has no weights yet, and its tensors' names if a shard index lists them. It raises to refuse."""
+
 
 def is_hub_id(name: str) -> bool:
     """Whether a name has the form OWNER/NAME, with or without @REVISION."""
@@ -57,7 +69,7 @@ def split_gguf_id(name: str) -> tuple[str, str] | None:
     return (hub_id, found["tag"]) if found and is_hub_id(hub_id) else None
 
 
-def fetch(hub_id: str, weights: bool = True, check: Callable[[Path], None] | None = None) -> Path:
+def fetch(hub_id: str, weights: bool = True, check: Check | None = None) -> Path:
     """Fetch a checkpoint, and give its folder. `check` sees that folder before any weights are downloaded into it."""
 
     def download(repo: str, revision: str) -> Path:
@@ -70,7 +82,7 @@ def fetch(hub_id: str, weights: bool = True, check: Callable[[Path], None] | Non
             raise TomlmError(f"{repo} has no config.json. Name a checkpoint in the transformers format, not a LoRA.")
         if weights and not has_safetensors and fnmatch.filter(listed, PICKLES):
             if check:
-                check(folder)
+                check(folder, None)
             return fetch(f"{repo}@{_converted_revision(repo, folder.name)}")
         if weights:
             _download_weights(repo, folder, check)
@@ -88,7 +100,7 @@ def fetch_gguf(hub_id: str, tag: str, check: Callable[[Mapping[str, Any], str], 
             names = split_parts(choose_model([*on_disk, *_listed_files(repo, cached)], tag, repo))
             if all(member(cached, name).is_file() for name in names):
                 return cached / names[0]
-    with _explained(repo):
+    with explained(repo):
         logger.info("Looking up %s on the hub", repo)
         huggingface_hub.repo_info(repo, revision=revision)
         with disable_progress_bars():  # This puts the list of files in the cache. Every repository has that one.
@@ -160,7 +172,7 @@ def fetch_headers(hub_id: str) -> Mapping[str, Header]:
     repo, _ = _split(hub_id)
     if _has_files(repo, folder, weights=True):
         return SafetensorsStore.in_folder(folder).headers
-    with _explained(repo):
+    with explained(repo):
         files = huggingface_hub.get_safetensors_metadata(repo, revision=folder.name).files_metadata.values()
     headers = {}
     for name, tensor in (entry for file in files for entry in file.tensors.items()):
@@ -180,7 +192,7 @@ def _fetch_once(hub_id: str, download: Callable[[str, str], Path], suffices: Cal
     if usable and _has_small_files(repo, usable):
         return usable
     try:
-        with _explained(repo):
+        with explained(repo):
             return download(repo, revision)
     except TomlmError as error:
         if usable is None:
@@ -207,7 +219,7 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
 
 
 def _has_small_files(repo: str, folder: Path) -> bool:
-    """Another program may have filled the snapshot and left out, say, a template. Only the repository's list tells."""
+    """Whether the snapshot has every small file in the repository's list. Another program may have left some out."""
     try:
         huggingface_hub.get_cached_repo_tree(repo, revision=folder.name)
         _small_files(repo, folder.name, local_files_only=True)
@@ -225,7 +237,7 @@ def _listed_files(repo: str, folder: Path) -> dict[str, int]:
 
 
 def _weight_files(repo: str, folder: Path) -> list[str]:
-    """Only one copy of the weights, since many repositories hold a second under other names."""
+    """The files of one copy of the weights. Many repositories hold a second copy under other names."""
     listed = _listed_files(repo, folder)
     names = weight_files(folder, lambda name: name in listed or (folder / name).exists())
     others = [name for name in listed if name.endswith(".safetensors") and "/" not in name]
@@ -260,13 +272,22 @@ def _small_files(repo: str, revision: str, local_files_only: bool) -> Path:
     return folder
 
 
-def _download_weights(repo: str, folder: Path, check: Callable[[Path], None] | None) -> None:
-    missing = [name for name in _weight_files(repo, folder) if not member(folder, name).is_file()]
+def _download_weights(repo: str, folder: Path, check: Check | None) -> None:
+    files = _weight_files(repo, folder)
+    missing = [name for name in files if not member(folder, name).is_file()]
     if not missing:
         return
     if check:
-        check(folder)
+        check(folder, _indexed_tensors(folder, files))
     _download(repo, folder, missing)
+
+
+def _indexed_tensors(folder: Path, files: list[str]) -> Collection[str] | None:
+    """The names of the tensors in these files, if the folder's shard index describes them."""
+    index = member(folder, INDEX)
+    if files == [SINGLE] or not index.is_file() or shard_names(index) != files:
+        return None
+    return list(read_json(index)["weight_map"])
 
 
 def _download(repo: str, folder: Path, names: list[str]) -> None:
@@ -277,50 +298,9 @@ def _download(repo: str, folder: Path, names: list[str]) -> None:
         size = sum(file.file_size or 0 for file in files if file.will_download)
         free = shutil.disk_usage(folder).free
         if size > free:
-            raise TomlmError(f"{repo} needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free. {_make_space()}")
+            shortage = f"{repo} needs {size / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB is free."
+            raise TomlmError(f"{shortage} {advice_on_space()}")
         logger.info("Downloading %s (%s MB)", repo, f"{size / 1e6:,.0f}")
         list(pool.map(lambda name: download(repo, name, revision=commit), names))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _make_space() -> str:
-    return f"Free some space for {constants.HF_HUB_CACHE}, or set HF_HOME to a folder on a larger disk."
-
-
-@contextlib.contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except TomlmError:
-        raise
-    except Exception as error:  # The client lets through its own errors, its HTTP library's and its downloader's.
-        raise TomlmError(_explain(repo, error)) from error
-
-
-def _explain(repo: str, error: BaseException) -> str:
-    while isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError) and error.__cause__:
-        error = error.__cause__
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    if isinstance(error, errors.GatedRepoError):
-        return f"{repo} is gated. Accept its terms at {constants.ENDPOINT}/{repo}, then {log_in}."
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repo} has no such revision. Check what follows the @."
-    if isinstance(error, errors.RemoteEntryNotFoundError | errors.NotASafetensorsRepoError):
-        return (
-            f"{repo} lacks {SINGLE}, or a shard that its index lists. "
-            "tomlm reads only safetensors: name a copy of the model in that format."
-        )
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        return f"'{repo}' is neither a path nor a model on the hub. Check its spelling. If it is private, {log_in}."
-    if constants.HF_HUB_OFFLINE:
-        return (
-            f"The cache lacks files of {repo}, and HF_HUB_OFFLINE is set. Unset it for one run, or name a local folder."
-        )
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-        return f"The disk filled up while {repo} was downloading. {_make_space()}"
-    if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
-        return f"Cannot write to {constants.HF_HUB_CACHE}. Set HF_HOME to a folder of your own."
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return f"Cannot fetch {repo} from {constants.ENDPOINT}: {cause}. Check the connection, or name a local folder."

@@ -16,7 +16,9 @@ from tomlm.loading.adapters import AdapterLoader
 from tomlm.loading.caches import keep_compiled_programs
 from tomlm.loading.calibration import with_calibration
 from tomlm.loading.drafts import find_drafter, open_draft_model
-from tomlm.loading.sources import DrafterChoice, OpenedModel, locate, locate_tokenizer, open_model
+from tomlm.loading.locating import locate, locate_tokenizer
+from tomlm.loading.opened import DrafterChoice, OpenedModel
+from tomlm.loading.sources import open_model
 from tomlm.loading.warm_start import open_warm
 from tomlm.options import LoadOptions
 from tomlm.runtime.artifact import Build, is_artifact, write_artifact

@@ -1,4 +1,4 @@
-"""From whatever `update_weights` is given to updates that an engine takes."""
+"""Turn the argument of `Model.update_weights` into the updates that an engine takes."""
 
 import logging
 import os
@@ -8,13 +8,14 @@ from typing import Any
 from tomlm.core.contract.weight_update import WeightUpdate
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import LOCAL_SPEC
-from tomlm.loading.sources import OpenedModel, locate, need_compiler
+from tomlm.loading.locating import locate
+from tomlm.loading.opened import OpenedModel, need_compiler
 
 logger = logging.getLogger(__name__)
 
 
 def read_updates(opened: OpenedModel, weights: Any) -> dict[str, WeightUpdate]:
-    """`weights` is a tree of arrays or a folder. Nothing is read yet, but every name and shape is checked."""
+    """Match a tree of arrays or a folder to the model's weights. Names and shapes are checked, and no data is read."""
     if opened.compiled.manifest.identity.calibration:
         raise TomlmError(
             "This model is calibrated, and an update would be rounded without that. "

@@ -26,7 +26,8 @@ from tomlm.core.formats.gguf.names import is_gguf
 from tomlm.core.options import CompileOptions
 from tomlm.core.warm import WarmCache
 from tomlm.loading.caches import machine_name, models_folder
-from tomlm.loading.sources import OpenedModel, open_model
+from tomlm.loading.opened import OpenedModel
+from tomlm.loading.sources import open_model
 from tomlm.loading.warm_functions import kept_functions
 from tomlm.runtime.artifact import is_artifact
 

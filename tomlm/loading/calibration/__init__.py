@@ -20,7 +20,7 @@ from tomlm.core.formats.selection import WHOLE, Selection
 from tomlm.core.options import CompileOptions
 from tomlm.loading.calibration.rounded_file import RoundedFile
 from tomlm.loading.calibration.texts import Texts, own_prompts, pieces_of_file, write_texts
-from tomlm.loading.sources import OpenedModel
+from tomlm.loading.opened import OpenedModel
 from tomlm.options import LoadOptions
 from tomlm.runtime.engine.checks import check_ids
 from tomlm.runtime.execute.placement import Progress
