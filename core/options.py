@@ -38,7 +38,7 @@ class Presentation:
     help: str
     """What `--help` and an editor show."""
     manual: str = ""
-    """What the manual adds to the help, in Markdown."""
+    """What the manual adds to the help, in Markdown. Links start from docs/, and options go by their Python names."""
     flag: str | None = None
     """The flag, if it is not the option's name with hyphens."""
     other_names: tuple[str, ...] = ()
@@ -182,54 +182,76 @@ class CompileOptions(Options):
     KIND = "compile"
 
     spec: Name = option(
-        "A spec file, or a shipped spec's name.",
-        manual="By default, `tomlm.toml` beside the weights, else the shipped spec for the `model_type`.",
+        "The spec to use: a file, or the name of a shipped spec.",
+        manual="The default is `tomlm.toml` beside the weights, or else the shipped spec for the config's "
+        "`model_type`.",
         metavar="FILE",
     )
     task: Task | None = option(
-        "generate, embed, rerank or classify. By default, what the checkpoint was made for.",
-        manual="See [Embeddings](embeddings.md#what-a-checkpoint-does).",
+        "What to do with the model: generate, embed, rerank or classify.",
+        manual="The default is [what the checkpoint was made for](guides/embeddings.md#what-a-checkpoint-does).",
     )
     dtype: Literal["float32", "bfloat16"] | None = option(
-        "float32 or bfloat16. By default, as stored.",
-        manual="float16 becomes float32 on a CPU and bfloat16 on a GPU.",
+        "The model's dtype: float32 or bfloat16. The default is the checkpoint's.",
+        manual="A float16 checkpoint runs as float32 on a CPU and as bfloat16 on a GPU.",
     )
     quantize: Quantization | None = option(
-        "int8, int4 or fp8.", manual="[Quantises](quantization.md) the weights as they load."
+        "Quantise the weights as they load, to int8, int4 or fp8.", manual="See [Quantisation](guides/quantization.md)."
     )
     kv_layout: Literal["paged", "contiguous", "ring"] | None = option(
-        "paged, contiguous or ring. By default, as in the spec.", manual="It says how the cache is addressed."
+        "How the KV cache is addressed: paged, contiguous or ring.", manual="The default is the spec's."
     )
     kv_dtype: Literal["float32", "bfloat16", "int8"] | None = option(
-        "The dtype of cached keys and values.", manual="By default, the model's dtype."
+        "The dtype of the KV cache: float32, bfloat16 or int8.", manual="The default is the model's dtype."
     )
     max_context: FromOne | None = option(
-        "The most tokens in a sequence.", manual="By default, the config's.", other_names=("max_model_len",)
+        "The most tokens in one sequence, counting prompt and output.",
+        manual="The default comes from the config.",
+        other_names=("max_model_len",),
     )
-    max_sequences: FromOne | None = option("The most sequences in one step.", manual="The default is the platform's.")
-    max_step_tokens: FromOne | None = option("The most tokens in one step.", manual="The default is the platform's.")
+    max_sequences: FromOne | None = option(
+        "The most sequences in one step of the engine.",
+        manual="It is like vLLM's `max_num_seqs`. The default depends on the device.",
+    )
+    max_step_tokens: FromOne | None = option(
+        "The most tokens in one step of the engine.",
+        manual="It is like vLLM's `max_num_batched_tokens`. The default depends on the device.",
+    )
     max_rollback: Annotated[FromZero, Field(le=MAX_ROLLBACK)] = option(
-        "How many drafted tokens recurrent state can take back.",
+        "How many drafted tokens a model's recurrent state can take back.",
         0,
-        manual="By default, as many as `--draft` needs. See [Rollback](rollback.md).",
+        manual="The default is as many as `draft` needs. See [Rollback](internals/rollback.md).",
     )
-    tp: FromOne = option("Devices that share each layer.", 1, manual="By default, 1. See [Devices](devices.md).")
-    ep: FromOne = option("Devices that share the experts.", 1, manual="By default, 1.")
+    tp: FromOne = option(
+        "Tensor parallelism: the number of devices that share each layer.",
+        1,
+        manual="The default is 1. See [Devices](guides/devices.md).",
+    )
+    ep: FromOne = option(
+        "Expert parallelism: the number of devices that share the experts.", 1, manual="The default is 1."
+    )
     expert_memory: Size = option(
-        "The most that experts may take of each device, such as 8GiB.",
-        manual="The rest are [offloaded](expert-offload.md).",
+        "The most memory that experts may take on each device, such as 8GiB.",
+        manual="The other experts are [offloaded](guides/expert-offload.md).",
         metavar="SIZE",
     )
     max_adapters: FromZero = option(
-        "LoRA adapters that can share a batch.", 0, manual="By default, [slots](lora.md) are added on demand."
+        "How many LoRA adapters can be in one batch.",
+        0,
+        manual="By default, [room for them](guides/lora.md) is added when it is needed.",
     )
-    adapter_rank: FromOne = option("The highest rank of an adapter.", 32, manual="By default, it grows on demand.")
+    adapter_rank: FromOne = option(
+        "The highest rank that a LoRA adapter may have.", 32, manual="By default, it grows when an adapter needs more."
+    )
     adapter_experts: bool = option(
-        "Give adapter slots room for the routed experts.", False, manual="By default, it is added on demand."
+        "Reserve room for LoRA adapters that change the routed experts.",
+        False,
+        manual="By default, the room is added when it is needed.",
     )
-    random_weights: bool = option("Draw the weights instead of reading them.", False)
+    random_weights: bool = option("Use random weights instead of reading the checkpoint's.", False)
     target: str | None = option(
-        "Compile for a GPU that need not be here, such as h100.", manual="[GPUs](gpu.md) lists the cards."
+        "Compile for a GPU, such as h100, which this machine need not have.",
+        manual="[GPUs](guides/gpu.md) lists the cards.",
     )
 
     @field_validator("*", mode="before")

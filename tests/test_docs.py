@@ -15,6 +15,8 @@ import typer
 from typer.testing import CliRunner
 
 import tomlm
+from docs.generate_api import generated_files
+from tomlm import authoring
 from tomlm.cli import app
 from tomlm.frontend import Frontend
 from tomlm.loading import models as loading
@@ -23,7 +25,7 @@ from tomlm.options import DEFAULT_MODEL, LoadOptions
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")])
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-DATA = ("", "json", "text", "toml")
+DATA = ("", "json", "pyi", "text", "toml")
 NOT_RUN = {
     r"^(make|pip) ": "it installs, as .ci/run does",
     r"^(python|pytest|lm_eval) ": "it is a benchmark or another program",
@@ -104,6 +106,17 @@ def test_snippets_parse(page):
             assert f"\n{text.split()[1]}:" in (ROOT / "Makefile").read_text(), text
         else:
             assert all((ROOT / script).exists() for script in re.findall(r"\S+\.py\b", text)), text
+
+
+def test_generated_files_are_up_to_date():
+    for path, text in generated_files().items():
+        assert path.read_text("utf-8") == text, f"Run `python -m docs.generate_api` to rewrite {name(path)}."
+
+
+def test_the_python_reference_has_every_public_name():
+    listed = re.findall(r"^### `(tomlm\..*)`", (ROOT / "docs/reference/python.md").read_text("utf-8"), re.MULTILINE)
+    public = [f"{module.__name__}.{each}" for module in (tomlm, authoring) for each in module.__all__]
+    assert sorted(listed) == sorted(public), "Change SECTIONS in docs/generate_api/python_reference.py."
 
 
 def test_a_misspelt_flag_would_not_parse():

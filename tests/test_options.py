@@ -1,7 +1,6 @@
 import math
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -105,11 +104,6 @@ def test_a_new_option_gets_its_flag_and_its_http_field_from_its_declaration():
     for refused in ({"typical_p": "0.5"}, {"dump_to": "here"}, {"adapter": "here"}):
         with pytest.raises(RequestError):
             body.parse(refused)
-
-
-def test_the_keywords_types_and_the_manuals_tables_are_up_to_date():
-    for path, text in runpy.run_path(str(ROOT / "docs/generate_options.py"))["generated_files"]().items():
-        assert path.read_text("utf-8") == text, f"Run `python docs/generate_options.py` to rewrite {path.name}."
 
 
 RIGHT_CALLS = """\

@@ -31,7 +31,10 @@ Chat = str | Sequence[Message | BaseModel]
 
 
 class Model:
-    """A loaded model, as `tomlm.load` returns it. Requests from any number of threads share one batch."""
+    """A loaded model, as `tomlm.load` returns it.
+
+    Any number of threads may call it, and their requests share one batch. A `with` block closes it at its end.
+    """
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
@@ -43,9 +46,10 @@ class Model:
         per_prompt: Sequence[RequestKeywords] | None = None,
         **options: Unpack[RequestKeywords],
     ) -> list[Completion]:
-        """Continue raw texts, lists of ids or chats, all in one batch. Each prompt gives `n` completions, in order.
+        """Generate from one prompt or a list of them, in one batch. Each prompt gives `n` completions, in order.
 
-        `per_prompt` holds more options for each prompt, which take the place of the common ones.
+        A string or a list of token ids is continued as it is, and a list of messages goes through the chat template.
+        `per_prompt` holds a dict of options for each prompt, which override the common ones.
         """
         return self._frontend.complete(self._prepare_all(prompts, per_prompt, options))
 
@@ -56,7 +60,7 @@ class Model:
         per_prompt: Sequence[RequestKeywords] | None = None,
         **options: Unpack[RequestKeywords],
     ) -> list[Completion]:
-        """`generate`, as a coroutine. Cancelling its task cancels the requests."""
+        """The same as `generate`, as a coroutine. Cancelling its task cancels the requests."""
         requests = await asyncio.to_thread(self._prepare_all, prompts, per_prompt, options)
         return await streams.complete(self._frontend, requests)
 
@@ -69,25 +73,28 @@ class Model:
     async def achat(
         self, messages: Chat, *, tools: Tools | None = None, **options: Unpack[RequestKeywords]
     ) -> ChatReply:
-        """`chat`, as a coroutine. Cancelling its task cancels the request."""
+        """The same as `chat`, as a coroutine. Cancelling its task cancels the request."""
         turn = await asyncio.to_thread(self._prepare_turn, messages, tools, _for_one_sample("achat", options))
         (completion,) = await streams.complete(self._frontend, [turn.prepared])
         return turn.read(completion)
 
     def stream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> streams.Stream:
-        """Yield pieces of text as they come, and then hold the `completion`. Closing it cancels the request."""
+        """Generate from one prompt, and yield the text piece by piece as it comes."""
         self._frontend.require_tokenizer()  # Now, and not at the first piece.
         prepared = self._frontend.prepare(_with_plain_messages(prompt), _for_one_sample("stream", options))
         return streams.Stream(self._frontend.deltas(prepared))
 
     def astream(self, prompt: Prompt, **options: Unpack[RequestKeywords]) -> streams.AsyncStream:
-        """`stream`, for `async for`. Cancelling the task that reads it cancels the request."""
+        """The same as `stream`, for `async for`."""
         self._frontend.require_tokenizer()
         plain, checked = _with_plain_messages(prompt), _for_one_sample("astream", options)
         return streams.AsyncStream(self._frontend, lambda: self._frontend.prepare(plain, checked))
 
     def tokenize(self, prompt: Chat, *, add_special_tokens: bool = True) -> list[int]:
-        """Give the ids of a raw text, or of messages as the chat template writes them, however long that is."""
+        """Give the token ids that `generate` would use for a text or for messages, even if they exceed the context.
+
+        `add_special_tokens` applies only to a text, since a chat template writes its own special tokens.
+        """
         frontend, plain = self._frontend, _with_plain_messages(prompt)
         if isinstance(plain, str):
             return frontend.tokenizer.encode(plain, add_special_tokens)
@@ -113,17 +120,20 @@ class Model:
         forget_priors(self._frontend.engine)
 
     def decide(self, schema: Schema, context: str, **options: Unpack[DecideKeywords]) -> Decision[Any]:
-        """Choose values, with probabilities, for the fields of a Pydantic class or a JSON Schema. No text is made."""
+        """Choose a value for each field of `schema`, with probabilities, after reading the text `context`.
+
+        The schema is a Pydantic class or a JSON Schema. The choices are scored, and no text is generated.
+        """
         return Decider(self._frontend, schema, DecideOptions.parse(**options)).decide(context)
 
     def decide_many(
         self, schema: Schema, contexts: Iterable[str], **options: Unpack[DecideKeywords]
     ) -> Iterator[Decision[Any]]:
-        """Yield a decision for each context, in order."""
+        """Yield a decision for each text of `contexts`, in order. The texts are read as they are needed."""
         return Decider(self._frontend, schema, DecideOptions.parse(**options)).decide_many(contexts)
 
     def embed(self, texts: Input | Iterable[Input], **options: Unpack[EmbedKeywords]) -> Float32[np.ndarray, "..."]:
-        """Give a vector for each text or list of ids, as the rows of an array. A lone text gives a lone vector."""
+        """Give a vector for each text or list of token ids, as the rows of an array. One text gives one vector."""
         embedder, (inputs, is_one) = self._frontend.pooling("embed"), listed_inputs(texts)
         vectors = wait_for(embedder.embed(inputs, EmbedOptions.parse(**options))).values
         return vectors[0] if is_one else vectors
@@ -142,7 +152,7 @@ class Model:
         return [dict(zip(classifier.info.labels, row, strict=True)) for row in scores.tolist()]
 
     def close(self) -> None:
-        """Cancel what is running. Memory is freed once nothing refers to the model."""
+        """Cancel the running requests. The model's memory is freed once nothing refers to it."""
         self._frontend.close()
 
     def __enter__(self) -> Self:
@@ -178,9 +188,10 @@ class Model:
 
 
 def load(model: str | os.PathLike[str] | Mapping[str, Any] = DEFAULT_MODEL, **options: Unpack[LoadKeywords]) -> Model:
-    """Load a hub id, a checkpoint folder, an artifact or a spec file; or, given `config`, an Orbax folder or a pytree.
+    """Load a model from a hub id, a checkpoint folder, a GGUF file, an artifact or a spec file.
 
-    The options are the CLI's compile options, with underscores. Programs are compiled when they are first needed.
+    With the option `config`, it also loads an Orbax folder or a pytree of weights. Programs are compiled when they are
+    first needed.
     """
     return Model(Frontend.open(model, LoadOptions.parse(**options)))
 

@@ -34,7 +34,7 @@ def read_params(compiled: CompiledSpec) -> Params:
 
 
 class ModelFunction:
-    """Each sequence is one prefill step of the engine's own forward pass, on the XLA kernels.
+    """The `apply` of `as_function`. Each sequence is one prefill step of the engine's forward pass, on the XLA kernels.
 
     The step writes its keys and states to arrays that it makes for itself, so nothing is kept between calls.
     """

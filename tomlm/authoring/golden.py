@@ -64,6 +64,7 @@ class RandomCheckpoint(pydantic.BaseModel):
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
+        """Read a golden from its JSON file."""
         fields = read_json(Path(path))
         if fields.get("format") != FORMAT:
             raise TomlmError(
@@ -77,7 +78,7 @@ class RandomCheckpoint(pydantic.BaseModel):
             raise TomlmError(f"{path} is not a valid golden ({faults}). Record it again.") from None
 
     def write(self, path: str | Path) -> None:
-        """Write one line for each field, config key and tensor pattern, so that diffs are readable."""
+        """Write the JSON file, with a line for each field, config key and tensor pattern so that diffs are readable."""
 
         def render(value: Any) -> str:
             if not isinstance(value, dict):

@@ -66,9 +66,9 @@ def flags_of(options: type[Options]) -> list[Flag]:
         if shown.python_only:
             continue
         name = shown.flag or _flag_name(option)
-        also = f" Also {', '.join(map(_flag_name, shown.other_names))}." if shown.other_names else ""
+        also = f" Also called {', '.join(map(_flag_name, shown.other_names))}." if shown.other_names else ""
         single = functools.partial(Flag, option, name, f"{shown.help}{also}", shown.metavar)
-        repeating = functools.partial(Flag, option, name, f"{shown.help} Repeats.{also}", shown.metavar, list[str])
+        repeating = functools.partial(Flag, option, name, f"{shown.help} Repeatable.{also}", shown.metavar, list[str])
         kind = _main_type(hints[option])
         if option in _SPELT_OTHERWISE:
             flags.append(single(*_SPELT_OTHERWISE[option]))

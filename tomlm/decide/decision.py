@@ -18,12 +18,13 @@ class FieldDecision:
     """One field's value, and how sure the model was."""
 
     value: Choice | list[Choice]
+    """The choice, or a list of choices, as JSON values. None if the field abstained."""
     probabilities: dict[Choice, float]
-    """Before constraints. For a multi-select field, each choice's own chance of being selected."""
+    """Each choice's probability, before constraints. In a multi-select field, its own chance of being selected."""
     margin: float
-    """The value's probability less its best rival's, so negative if a constraint overruled the model."""
+    """The value's probability less its best rival's. It is negative if a constraint overruled the model."""
     allowed_mass: float
-    """The least share of the model's probability that fell on allowed tokens, on the way to the value."""
+    """The smallest share of the model's probability that fell on allowed tokens, on the way to the value."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,31 +32,38 @@ class Telemetry:
     """What a decision cost."""
 
     rows_seconds: float
-    """The time that tokenising the answers took, which is spent once for the schema."""
+    """The time that tokenising the choices took, which is spent once for the schema."""
     prefill_seconds: float
+    """The wall time of the prefill, which the texts of one pass spend together."""
     score_seconds: float
-    """Like `prefill_seconds`, wall time, which the contexts of one pass spend together."""
+    """The wall time of scoring the choices, which they also spend together."""
     assemble_seconds: float
+    """The time that choosing the values took, constraints included."""
     contexts_per_pass: int
+    """How many texts were scored together with this one, itself included."""
     prompt_tokens: int
+    """The length of the prompt: the instructions, fields, examples and text."""
     cached_tokens: int
-    """How many of the prompt's tokens were not computed again."""
+    """How many of the prompt's tokens came from the prefix cache."""
     scored_tokens: int
+    """How many tokens of the choices were run."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Decision(Generic[Value]):
-    """The values that a model chose for a schema's fields, given one context."""
+    """The values that a model chose for a schema's fields, after reading one text."""
 
     value: Value
     """An instance of the Pydantic class, or a dict if the schema was JSON."""
     fields: dict[str, FieldDecision]
+    """The details of each field, by its name in JSON."""
     telemetry: Telemetry
+    """What the decision cost."""
     abstained: tuple[str, ...] = ()
     """The fields whose margin was below `min_margin`. Their values are None."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `tomlm decide` and `/v1/decide` write."""
+        """Give the object that `tomlm decide` and `/v1/decide` write."""
         fields = {}
         for name, field in self.fields.items():
             by_label = {label(choice): chance for choice, chance in field.probabilities.items()}

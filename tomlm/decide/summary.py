@@ -28,8 +28,10 @@ class FieldSummary:
 
     def __init__(self, field: Field) -> None:
         self._field = field
-        self.counts = dict.fromkeys(map(label, field.choices), 0)
-        self.abstained = 0
+        self.counts: dict[str, int] = dict.fromkeys(map(label, field.choices), 0)
+        """How often each label was chosen."""
+        self.abstained: int = 0
+        """How many texts got no value."""
         self._values = Counter[_Labels]()
         self._answers = Counter[_Labels]()
         self._right = 0
@@ -42,6 +44,7 @@ class FieldSummary:
 
     @property
     def accuracy(self) -> float | None:
+        """The share of values that are right. A multi-select value must be the whole right set."""
         return self._per_checked(self._right)
 
     @property
@@ -51,7 +54,7 @@ class FieldSummary:
 
     @property
     def calibration_error(self) -> float | None:
-        """The expected calibration error: the mean gap between confidence and accuracy, in bins of confidence."""
+        """The mean gap between a value's probability and how often it is right, in ten equal bins. 0 is best."""
         return self._per_checked(np.abs(self._overconfidence).sum())
 
     def _per_checked(self, amount: float) -> float | None:
@@ -100,8 +103,10 @@ class DecisionSummary:
     """Counts and measures for each field of a schema. Printing it gives the summary that `tomlm decide` ends with."""
 
     def __init__(self, schema: Schema) -> None:
+        """Start an empty summary of decisions that were made with this schema."""
         self._fields = read_fields(json_schema_of(schema))
-        self.fields = {name: FieldSummary(field) for name, field in self._fields.items()}
+        self.fields: dict[str, FieldSummary] = {name: FieldSummary(field) for name, field in self._fields.items()}
+        """The counts and measures of each field, by its name in JSON."""
 
     def add(
         self, decision: Decision[Any] | Mapping[str, Any], answers: Mapping[str, Any] | pydantic.BaseModel | None = None
@@ -121,7 +126,7 @@ class DecisionSummary:
                 summary._add(_labels(self._fields[name], decided["value"]), decided["probabilities"], right.get(name))
 
     def warn(self, debiased: bool = False) -> None:
-        """Log a warning for each field in which one value swallows the texts."""
+        """Log a warning for each field that has one value for nearly every text. `debiased` only changes its advice."""
         repair = "Describe the field, or give examples" if debiased else "Try --debias (debias=True)"
         for summary in self.fields.values():
             if finding := summary._dominant():

@@ -10,7 +10,7 @@ from tomlm.frontend.request import PreparedRequest
 
 
 class Stream(Iterator[str]):
-    """Pieces of text as they come. The request starts when the first is asked for."""
+    """An iterator over pieces of text. The request starts when the first piece is asked for."""
 
     def __init__(self, deltas: Generator[CompletionDelta, None, None]) -> None:
         self._deltas = deltas

@@ -25,7 +25,7 @@ def as_function(
 ) -> tuple["ModelFunction", "Params"]:
     """Give `apply` and `params`, where `apply(params, ids)` is a pure JAX function from token ids to logits.
 
-    The model and the options are those of `tomlm.load`.
+    The arguments mean what they do for `tomlm.load`.
     """
     need_compiler("as_function needs the model's plan")
     from tomlm.compiler.lower.function import ModelFunction, read_params

@@ -1,7 +1,7 @@
 """Every option that a user can give, each declared once.
 
 The flags and HTTP fields follow from the declarations. So do `keywords.py` and the manual's tables: after changing an
-option, run `python docs/generate_options.py`.
+option, run `python -m docs.generate_api`.
 """
 
 from tomlm.options.decide import DecideOptions

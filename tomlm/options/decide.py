@@ -64,38 +64,47 @@ class DecideOptions(Options):
 
     KIND = "decision"
 
-    instructions: str = option("Text that goes before the list of fields.", "", over_http=True)
+    instructions: str = option("Text to put in the prompt, before the list of fields.", "", over_http=True)
     examples: tuple[tuple[str, ExampleValue], ...] = option(
-        "Pairs of a text and its right value.", (), manual="They are prefilled once.", python_only=True, over_http=True
+        "Examples to show the model, as pairs of a text and its right value.",
+        (),
+        manual="They are prefilled only once.",
+        python_only=True,
+        over_http=True,
     )
     constraints: Annotated[tuple[Constraint, ...], Field(max_length=MAX_CONSTRAINTS)] = option(
-        "Rules between fields.", (), manual="See [Constraints](#constraints).", python_only=True, over_http=True
+        "Rules that the fields' values must keep.",
+        (),
+        manual="See [Constraints](guides/decisions.md#constraints).",
+        python_only=True,
+        over_http=True,
     )
     depends_on: dict[str, str] = option(
-        "Score each of these fields again, with the final value of the field that it names in front of it.",
+        "Let a field see the value that was chosen for another field.",
         {},
-        manual='Write `{"child": "parent"}`. It costs another pass. Other fields do not see each other\'s values.',
+        manual='Write `{"child": "parent"}`. The child is scored again, which costs another pass. Otherwise, fields '
+        "do not see each other's values.",
         metavar="CHILD=PARENT",
         over_http=True,
     )
     subtract_prior: bool = option(
         "Divide by the probabilities that an empty text gets, to cancel the model's liking for some labels.",
         False,
-        manual="The empty text is scored once. `debias` includes this.",
+        manual="The empty text is scored only once. `debias` includes this correction.",
         over_http=True,
     )
-    adapter: Path | None = option("A PEFT LoRA folder.", manual="See [LoRA](lora.md).")
+    adapter: Path | None = option("The folder of a PEFT LoRA adapter to apply.", manual="See [LoRA](guides/lora.md).")
     chat_template_kwargs: TemplateArguments = option(
         "Arguments for the chat template.", {}, flag="--template-arg", metavar="KEY=VALUE", over_http=True
     )
     debias: bool = option(
         "Remove the model's bias towards the first choice and towards some labels. Recommended.",
         False,
-        manual="See [Removing bias](#removing-bias).",
+        manual="See [Removing bias](guides/decisions.md#removing-bias).",
         over_http=True,
     )
     min_margin: Share | None = option(
-        "Abstain on a field whose margin is below this, from 0 to 1.",
-        manual="See [Abstaining](#abstaining).",
+        "Give no value for a field whose margin is below this, from 0 to 1.",
+        manual="See [Abstaining](guides/decisions.md#abstaining).",
         over_http=True,
     )

@@ -37,31 +37,33 @@ class LoadOptions(CompileOptions):
     UNKNOWN_HINT = " Request options go to generate and chat."
 
     kv_memory: Size = option(
-        "The size of the KV pool, such as 4GiB.",
-        manual="It is for each device, and may also be `500MB` or bytes. By default, it follows the free memory.",
+        "The size of the KV cache on each device, such as 4GiB.",
+        manual="A size may also be written as `500MB`, or in bytes. The default depends on the free memory.",
         metavar="SIZE",
     )
     kv_offload: Size = option(
-        "Keep this much of the KV pages that the pool evicts, in host memory.",
-        manual="It is for all devices together. See [KV offload](kv-offload.md).",
+        "How much host memory to use for pages that the KV cache evicts.",
+        manual="The size is for all devices together. See [KV offload](guides/kv-offload.md).",
         metavar="SIZE",
     )
     kv_offload_dir: Path | None = option(
         "Keep offloaded KV pages in this folder, where later runs find them.",
-        manual="It needs `--kv-offload`, which is then the folder's size.",
+        manual="It needs `kv_offload`, which then limits the folder's size.",
         metavar="DIR",
     )
     draft: Name = option(
-        "Speculate with ngram, mtp, a drafter's checkpoint or a smaller MODEL.",
-        manual="See [Speculative decoding](speculation.md).",
+        "Decode speculatively, with ngram, mtp, a drafter's checkpoint or a smaller model.",
+        manual="See [Speculative decoding](guides/speculation.md).",
     )
-    draft_quantize: Quantization | None = option("Quantise the drafter.")
+    draft_quantize: Quantization | None = option("Quantise the drafter, to int8, int4 or fp8.")
     config: Annotated[Config | None, PlainValidator(_config)] = option(
-        "The config.json for an Orbax folder.", manual="By default, the one beside the weights.", metavar="FILE"
+        "The config.json for weights that have none, such as an Orbax folder.",
+        manual="The default is the one beside the weights.",
+        metavar="FILE",
     )
     tokenizer: Name = option(
         "A folder or hub id to take the tokenizer from.",
-        manual="It need hold no model. The checkpoint's own `generation_config.json` still comes first.",
+        manual="It need not hold a model. The checkpoint's own `generation_config.json` still takes priority.",
     )
     chat_template: Path | None = option(
         "A Jinja file to use in place of the model's chat template.",
@@ -69,13 +71,15 @@ class LoadOptions(CompileOptions):
         metavar="FILE",
     )
     calibrate: Annotated[Path | bool, PlainValidator(_calibration)] = option(
-        "Round int4 weights for the text in FILE, or with none for text that the model writes.",
+        "Calibrate int4 weights on the text in a file or, with no file, on text that the model writes.",
         False,
-        manual="It needs `--quantize int4`. See [Calibration](quantization.md#calibration).",
+        manual="It needs `quantize` to be int4. See [Calibration](guides/quantization.md#calibration).",
         metavar="[FILE]",
     )
     relower: bool = option(
-        "Open an artifact without reading its programs.", False, manual="See [Trust](artifacts.md#trust)."
+        "Open an artifact without reading the programs in it.",
+        False,
+        manual="Use it for an artifact that you [do not trust](guides/artifacts.md#trust).",
     )
 
     @model_validator(mode="after")

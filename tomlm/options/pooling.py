@@ -18,7 +18,7 @@ class PoolingOptions(Options):
     crop_prompt: bool = option(
         "Crop an input that is too long, instead of refusing it.",
         False,
-        manual="Its end goes, as in sentence-transformers. A pair loses tokens from its longer text first.",
+        manual="Its end is dropped, as in sentence-transformers. A pair loses tokens from its longer text first.",
         other_names=("truncate",),
         over_http=True,
     )
@@ -29,7 +29,7 @@ class EmbedOptions(PoolingOptions):
 
     dimensions: FromOne | None = option(
         "Keep only this many elements of each vector.",
-        manual="Vectors of unit length are scaled back to it.",
+        manual="A vector of unit length is then scaled back to unit length.",
         over_http=True,
     )
     normalize: bool = option("Scale each vector to unit length, even if the model does not.", False, over_http=True)

@@ -88,85 +88,103 @@ class RequestOptions(Options):
     KIND = "request"
 
     max_new_tokens: Count | None = option(
-        "By default, until a chat ends; 256 for a raw prompt.",
-        manual="A default of the checkpoint's comes first.",
+        "The most tokens to generate.",
+        manual="The default is the checkpoint's. If it has none, a chat may fill the context, and a raw prompt gets "
+        "256.",
         other_names=("max_tokens", "n_predict"),
     )
     min_tokens: Count = option(
-        "Don't stop before this many tokens.",
+        "Do not stop before this many tokens.",
         0,
-        manual="Stop tokens are not sampled, and stop strings don't count. A fixed form ends when it is complete.",
+        manual="Until then, stop tokens are not sampled and stop strings do not count. Structured output still ends "
+        "when it is complete.",
         other_names=("min_new_tokens",),
         over_http=True,
     )
-    n: Samples = option("Samples for each prompt.", 1, manual=f"Up to {MAX_SAMPLES}.", over_http=True)
+    n: Samples = option(
+        "The number of samples for each prompt.", 1, manual=f"The most is {MAX_SAMPLES}.", over_http=True
+    )
 
     temperature: Annotated[float, Field(ge=0)] | None = option(
-        "0 is greedy. Sampling defaults are the checkpoint's.", over_http=True
+        "The sampling temperature. 0 is greedy, and the default is the checkpoint's.", over_http=True
     )
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = option(
-        "Keep the likeliest K tokens; 0 keeps all.",
-        manual="So does -1, which also leaves a greedy checkpoint greedy.",
+        "Sample from this many of the likeliest tokens. 0 keeps them all.",
+        manual="So does -1, which does not turn sampling on.",
         over_http=True,
     )
-    top_p: Share | None = option("Keep the likeliest tokens that add up to P.", over_http=True)
-    min_p: Share | None = option("Keep tokens at least P times as likely as the best.", over_http=True)
+    top_p: Share | None = option("Sample from the likeliest tokens whose probabilities add up to this.", over_http=True)
+    min_p: Share | None = option(
+        "Drop tokens whose probability is below this share of the likeliest one's.", over_http=True
+    )
     repetition_penalty: Annotated[float, Field(gt=0)] | None = option(
-        "Divides the logits of tokens seen so far.",
-        manual="It covers prompt and output.",
+        "Penalise tokens that are already in the prompt or the output. 1 is no penalty.",
         other_names=("repeat_penalty",),
         over_http=True,
     )
-    presence_penalty: float | None = option("Subtracted from each token generated so far.", over_http=True)
-    frequency_penalty: float | None = option("Subtracted for each time a token was generated.", over_http=True)
+    presence_penalty: float | None = option(
+        "Subtract this from the logit of each token that has been generated.", over_http=True
+    )
+    frequency_penalty: float | None = option(
+        "Subtract this from a token's logit for each time that it has been generated.", over_http=True
+    )
     no_repeat_ngram_size: Count | None = option(
-        "Never repeat a run of this many tokens.", manual="It covers prompt and output.", over_http=True
+        "Never repeat a run of this many tokens from the prompt or the output.", over_http=True
     )
     logit_bias: Annotated[dict[Count, float], Field(max_length=MAX_LOGIT_BIASES)] | None = option(
-        "Add to a token's logit.", metavar="ID=BIAS", over_http=True
+        "Add a bias to the logit of a token id.", metavar="ID=BIAS", over_http=True
     )
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = option("Make sampling repeatable.", over_http=True)
 
-    stop: StopStrings = option("End before this text.", (), manual=f"Up to {MAX_STOP_STRINGS}.", over_http=True)
-    stop_token_ids: Annotated[tuple[Count, ...], Field(max_length=MAX_STOP_TOKEN_IDS)] = option(
-        "End at this token too.",
+    stop: StopStrings = option(
+        "Stop when the model writes this text, and leave it out of the output.",
         (),
-        manual="Like any stop token, it is in the ids and not in the text. `--ignore-eos` does not affect it.",
+        manual=f"There may be up to {MAX_STOP_STRINGS}.",
+        over_http=True,
+    )
+    stop_token_ids: Annotated[tuple[Count, ...], Field(max_length=MAX_STOP_TOKEN_IDS)] = option(
+        "Also stop at this token id.",
+        (),
+        manual="Like any stop token, it is in the output's ids and not in its text. `ignore_eos` does not affect it.",
         metavar="ID",
         over_http=True,
     )
     ignore_eos: bool = option(
-        "Go on past end-of-sequence tokens.",
+        "Keep generating past end-of-sequence tokens.",
         False,
-        manual="They are those of the config, the generation config and the tokenizer.",
+        manual="These are the ones that the config, the generation config and the tokenizer name.",
         over_http=True,
     )
-    logprobs: bool = option("Report log-probs of prompt and output, as JSON.", False, manual="It implies `--json`.")
+    logprobs: bool = option(
+        "Report the log-probs of the prompt and the output.", False, manual="On the command line, it implies `--json`."
+    )
     top_logprobs: TopLogprobs = option(
-        "Report this many of the likeliest tokens in the place of each output token.",
+        "Report this many of the likeliest tokens at each position of the output.",
         0,
-        manual=f"Up to {MAX_TOP_LOGPROBS}. `Completion.top_logprobs` holds them as `{{id: log-prob}}`.",
+        manual=f"The most is {MAX_TOP_LOGPROBS}.",
         python_only=True,
     )
-    keep_special_tokens: bool = option("Leave special tokens in the text, but for the one that stops it.", False)
+    keep_special_tokens: bool = option("Leave special tokens in the text, except the one that stops it.", False)
     skip_special_tokens: StrictBool | None = option(
         "vLLM's name for the opposite of keep_special_tokens.", python_only=True
     )
     crop_prompt: bool = option(
-        "Drop the start of an overlong prompt.", False, manual="It then warns, instead of refusing.", over_http=True
+        "Drop the start of a prompt that is too long, with a warning, instead of refusing it.", False, over_http=True
     )
-    adapter: Path | None = option("A PEFT LoRA folder.", manual="See [LoRA](lora.md).", metavar="DIR")
+    adapter: Path | None = option(
+        "The folder of a PEFT LoRA adapter to apply.", manual="See [LoRA](guides/lora.md).", metavar="DIR"
+    )
 
     json_schema: JsonSchema | None = option(
-        "Hold the output to a schema: a file, or the JSON itself.",
-        manual="See [Structured output](structured-output.md).",
+        "Make the output JSON that fits this schema.",
+        manual="The flag takes a file, or the JSON itself. See [Structured output](guides/structured-output.md).",
         other_names=("guided_json",),
     )
     regex: str | None = option(
-        "Hold the output to a regular expression.", other_names=("guided_regex",), over_http=True
+        "Make the output match this regular expression.", other_names=("guided_regex",), over_http=True
     )
     choices: Annotated[tuple[str, ...], Field(min_length=1)] | None = option(
-        "Hold the output to one of these.", flag="--choice", other_names=("guided_choice",), over_http=True
+        "Make the output one of these strings.", flag="--choice", other_names=("guided_choice",), over_http=True
     )
     structured_outputs: dict[str, Any] | None = option(
         "vLLM's form of json_schema, regex and choices.",
@@ -177,12 +195,12 @@ class RequestOptions(Options):
     image: Images = option(
         "An image to ask about.",
         (),
-        manual="It goes before the text of the last user message. See [Images](images.md).",
+        manual="It goes before the text of the last user message. See [Images](guides/images.md).",
         metavar="FILE",
     )
     system: str | None = option("The system message.")
     continue_final_message: bool = option(
-        "Go on with the last message, instead of starting a new one.",
+        "Continue the chat's last message, instead of starting a new one.",
         False,
         manual="The output holds only what is added to it.",
         over_http=True,
@@ -194,10 +212,10 @@ class RequestOptions(Options):
         over_http=True,
     )
     chat_template_kwargs: TemplateArguments = option(
-        "For the chat template.",
+        "Arguments for the chat template, such as enable_thinking.",
         {},
-        manual="An example is `enable_thinking=false`. VALUE is JSON if it parses. "
-        "A KEY that the template never mentions gets one warning (up to 100 keys).",
+        manual="The flag reads a value as JSON if it can. A key that the template never mentions gets one warning, "
+        "for up to 100 keys.",
         flag="--template-arg",
         metavar="KEY=VALUE",
     )
