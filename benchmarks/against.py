@@ -1,7 +1,7 @@
 """Time this checkout against another one, such as the last release, through the public API.
 
-Usage: python benchmarks/against.py OTHER_CHECKOUT. Both need their C++ kernels built in place. Each runs in a process
-of its own, and they take turns, so that a slow spell of the machine falls on both.
+Both need their C++ kernels built in place. Each runs in a process of its own, and they take turns, so that a slow spell
+of the machine falls on both. That process runs this file as a script, so it imports no other benchmark.
 """
 
 import argparse

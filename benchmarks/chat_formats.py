@@ -1,4 +1,4 @@
-"""Measure the chat formats on a folder of chat templates: `python benchmarks/chat_formats.py FOLDER`.
+"""Measure the chat formats on a folder of chat templates: `python -m benchmarks.chat_formats FOLDER`.
 
 Each template renders a turn with reasoning and two calls, and the chosen format must read back all of it, fed at once
 and by character. Each also renders a whole tool loop, in which every message must show.

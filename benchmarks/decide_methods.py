@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from decide import LOAD_OPTIONS, MODEL, SETS, Schema, print_table, read_set
 from jaxtyping import Float, Int
 from scipy import optimize, special
 
 import tomlm
+from benchmarks.decide import LOAD_OPTIONS, MODEL, SETS, Schema, print_table, read_set
 from tomlm.decide.fields import read_fields
 from tomlm.decide.priors import CONTENT_FREE_TEXTS
 

@@ -1,20 +1,17 @@
 """Peak memory and throughput of a batch job, with the experts resident and with a sixth of them in memory.
 
-Usage: python -m benchmarks.expert_offload FOLDER. A random checkpoint of 1.6 GB is written there, once.
+The model is a random Mixtral of 1.6 GB. Each job runs twice, and the first run only fills the compilation cache.
 """
 
+import argparse
 import json
-import os
-import re
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from benchmarks.processes import run_batch
 from tests.support_text import tiny_text_checkpoint
 
 LAYERS, EXPERTS, HIDDEN, WIDTH, VOCAB = 8, 64, 512, 1024, 4096
@@ -57,34 +54,14 @@ def write_checkpoint(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def run(model: Path, *flags: str) -> tuple[float, float, list[str]]:
-    """The job's own seconds, which leave out loading; the process's peak MB; and the texts."""
-    random = np.random.default_rng(1)
-    with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "requests.jsonl"), Path(folder, "results.jsonl")
-        with source.open("w") as file:
-            for number in range(REQUESTS):
-                prompt = random.integers(10, 250, PROMPT_TOKENS).tolist()
-                body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-                print(json.dumps({"custom_id": str(number), "url": "/v1/completions", "body": body}), file=file)
-        command = [sys.executable, "-m", "tomlm", "batch", model, "-i", source, "-o", output, *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            assert process.stderr
-            log = process.stderr.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status or not (summary := re.search(r" 0 errors.*took\s+([\d.]+)", log, re.DOTALL)):
-            sys.exit(log)
-        records = sorted(map(json.loads, output.read_text().splitlines()), key=lambda record: record["line"])
-    texts = [record["response"]["body"]["choices"][0]["text"] for record in records]
-    return float(summary[1]), usage.ru_maxrss * 1024 / 1e6, texts
-
-
 def main() -> None:
-    os.environ["TOMLM_WARM_START"] = "0"  # It would keep a copy of the checkpoint.
-    model, budget = Path(sys.argv[1]), EXPERT_BYTES // 6
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="Where the checkpoint is written, once.")
+    model, budget = parser.parse_args().folder, EXPERT_BYTES // 6
     if not (model / "config.json").exists():
         write_checkpoint(model)
-        sys.exit("The checkpoint is written. Run this twice more: the first run fills the compilation cache.")
+    prompts = np.random.default_rng(1).integers(10, 250, (REQUESTS, PROMPT_TOKENS)).tolist()
+    bodies = [{"prompt": ids, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True} for ids in prompts]
     print(f"The experts take {EXPERT_BYTES / 1e6:,.0f} MB, and the budget is {budget / 1e6:,.0f} MB.")
     settings = {
         "resident": (),
@@ -93,8 +70,9 @@ def main() -> None:
     }
     texts = {}
     for name, flags in settings.items():
-        seconds, peak, texts[name] = run(model, *flags)
-        print(f"{name}: {REQUESTS * NEW_TOKENS / seconds:,.0f} tok/s, peak {peak:,.0f} MB")
+        run_batch(model, bodies, *flags)
+        job, texts[name] = run_batch(model, bodies, *flags)
+        print(f"{name}: {REQUESTS * NEW_TOKENS / job.seconds:,.0f} tok/s, peak {job.peak_megabytes:,.0f} MB")
     same = sum(map(str.__eq__, texts["offloaded"], texts["resident, with steps as large"]))
     print(f"With equal steps, {same} of {REQUESTS} texts are the same.")
 

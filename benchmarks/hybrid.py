@@ -1,20 +1,16 @@
 """Time a Qwen3.5-shaped hybrid against the same model with attention in every layer, for each byte of weights.
 
-Usage: python benchmarks/hybrid.py. The two take turns, through the public API, as in against.py.
+The two take turns, through the public API, as in against.py.
 """
 
 import argparse
 import statistics
 import subprocess
-import sys
-from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)  # The checkout, in place of this script's folder.
-
-from benchmarks.against import HERE, MODELS, take_turns, worker  # noqa: E402
-from tomlm.compiler.pipeline import compile_model  # noqa: E402
-from tomlm.compiler.source import Source  # noqa: E402
-from tomlm.core.options import CompileOptions  # noqa: E402
+from benchmarks.against import HERE, MODELS, take_turns, worker
+from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.source import Source
+from tomlm.core.options import CompileOptions
 
 
 def weight_bytes(name: str) -> int:

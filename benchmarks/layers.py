@@ -1,6 +1,5 @@
 """Time each kind of layer on the CPU, against the floor that its active bytes and its operations set.
 
-Usage: python benchmarks/layers.py [--kinds KIND ...] [--phases decode prefill]
 docs/performance/layers.md gives the method.
 """
 
@@ -9,27 +8,21 @@ import dataclasses
 import functools
 import math
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)  # The checkout, in place of this script's folder.
+import jax
+import numpy as np
 
-import jax  # noqa: E402
-import numpy as np  # noqa: E402
-
-from benchmarks.cpu.machine import measure_limits  # noqa: E402
-from tomlm.compiler.pipeline import compile_model  # noqa: E402
-from tomlm.compiler.source import Source  # noqa: E402
-from tomlm.core.contract.programs import block_table  # noqa: E402
-from tomlm.core.kernels.cpu.tiling import aligned_bytes  # noqa: E402
-from tomlm.core.options import CompileOptions  # noqa: E402
-from tomlm.runtime.execute.placement import Placement  # noqa: E402
-
-# Handing a step to another thread and back would add to these few layers what a real model spreads over dozens.
-jax.config.update("jax_cpu_enable_async_dispatch", False)
+from benchmarks.cpu.machine import measure_limits
+from tomlm.compiler.pipeline import compile_model
+from tomlm.compiler.source import Source
+from tomlm.core.contract.programs import block_table
+from tomlm.core.kernels.cpu.tiling import aligned_bytes
+from tomlm.core.options import CompileOptions
+from tomlm.runtime.execute.placement import Placement
 
 LAYERS = 4
 TOKENS = {"decode": 1, "prefill": 128}
@@ -198,6 +191,8 @@ def main() -> None:
     parser.add_argument("--quantize", choices=("int8", "int4", "none"), default="int8")
     parser.add_argument("--rounds", type=int, default=15, help="Of decode. Prefill gets a fifth as many.")
     args = parser.parse_args()
+    # Handing a step to another thread and back would add to these few layers what a real model spreads over dozens.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     rounds = {"decode": args.rounds, "prefill": math.ceil(args.rounds / 5)}
     columns = [
         "Kind",

@@ -1,6 +1,6 @@
 """Which published configs are accepted, and whether their shard indexes match by name.
 
-    python benchmarks/published.py FOLDER
+    python -m benchmarks.published FOLDER
 
 FOLDER holds `configs/NAME.json`, and for some of those `indexes/NAME.json`, a model.safetensors.index.json. A config
 counts if it would get as far as downloading weights, with no warning.

@@ -1,4 +1,4 @@
-"""What the runtime adds to a model's speed: batching, fairness, prefix reuse, KV offload and drafting.
+"""What the runtime adds to a model's speed: sampling, fairness, prefix reuse, KV offload and drafting.
 
 Each case prints one JSON object. Rivals take turns within one process.
 """
@@ -64,24 +64,26 @@ def medians(measure: Callable[[], Figures], repeats: int) -> Figures:
     return {name: round(statistics.median(run[name] for run in runs), 4) for name in runs[0]} if runs else {}
 
 
-def decode(model: Frontend, batch: int, **options: Any) -> Figures:
-    """Decoded tokens a second over all sequences, and the loop thread's CPU time as a share of the wall time."""
-    prompts = [random_ids(8) for _ in range(batch)]
-    before = model.engine.stats().host_seconds
-    completions = tomlm.Model(model).generate(prompts, max_new_tokens=64, ignore_eos=True, **options)
-    timings = [each.timings for each in completions]
-    host = model.engine.stats().host_seconds - before
-    first, last = min(each.first_token_seconds for each in timings), max(each.total_seconds for each in timings)
-    return {"tokens_per_second": batch * 63 / (last - first), "host_share": host / last}
+def decode_rate(model: tomlm.Model, **options: Any) -> float:
+    (done,) = model.generate([random_ids(8)], max_new_tokens=64, ignore_eos=True, **options)
+    return 63 / (done.timings.total_seconds - done.timings.first_token_seconds)
 
 
-def batching(arguments: argparse.Namespace) -> dict[str, Figures]:
-    with load(SMALL, quantize=arguments.quantize) as model:
+def settings(arguments: argparse.Namespace) -> Figures:
+    """The rate of decode with top-p, and with a large KV pool, each over that of greedy decode with a small pool."""
+
+    def measure() -> Figures:
+        plain = decode_rate(small, **GREEDY)
         return {
-            "1": medians(lambda: decode(model, 1, **GREEDY), arguments.repeats),
-            "1, top-p": medians(lambda: decode(model, 1, temperature=0.8, top_p=0.9), arguments.repeats),
-            "16": medians(lambda: decode(model, 16, **GREEDY), arguments.repeats),
+            "top-p": decode_rate(small, temperature=0.8, top_p=0.9) / plain,
+            "4 GiB pool": decode_rate(large, **GREEDY) / plain,
         }
+
+    with (
+        tomlm.load(SMALL, quantize=arguments.quantize, kv_memory="16MiB") as small,
+        tomlm.load(SMALL, quantize=arguments.quantize, kv_memory="4GiB") as large,
+    ):
+        return medians(measure, arguments.repeats)
 
 
 def fairness(arguments: argparse.Namespace) -> dict[str, Figures]:
@@ -148,15 +150,6 @@ def restart(arguments: argparse.Namespace) -> Figures:
     return {"cold": round(cold, 2), "stored": round(stored, 2), "ratio": round(cold / stored, 1)}
 
 
-def pool(arguments: argparse.Namespace) -> Figures:
-    with load(SMALL, kv_memory="16MiB") as small, load(SMALL, kv_memory="4GiB") as large:
-        models = {"16MiB": small, "4GiB": large}
-        return medians(
-            lambda: {name: decode(model, 1, **GREEDY)["tokens_per_second"] for name, model in models.items()},
-            arguments.repeats,
-        )
-
-
 def prefix(arguments: argparse.Namespace) -> Figures:
     """Seconds to the first token after a 1,000-token prefix and a 20-token question."""
 
@@ -206,7 +199,7 @@ def drafting(arguments: argparse.Namespace) -> dict[str, Figures]:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (batching, fairness, chats, restart, pool, prefix)}
+    cases = {case.__name__: case for case in (settings, fairness, prefix, chats, restart)}
     cases |= {"ngram": drafting, "draft-model": drafting}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)

@@ -7,9 +7,10 @@ point is the round with the median throughput.
 import argparse
 import contextlib
 import dataclasses
-import socket
+import re
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -32,23 +33,28 @@ THEIRS = f"--offline --no-ui --parallel {max(USERS)} --ctx-size 2048 --cache-ram
 
 
 @contextlib.contextmanager
-def started(*command: str) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stderr=subprocess.DEVNULL) as server:
+def serving(*command: str) -> Iterator[str]:
+    """Start a server on a port of its own choice, and give its URL once it is ready."""
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", "0"], stdout=log, stderr=log) as server,
+    ):
         try:
-            yield server, f"http://127.0.0.1:{port}"
+            while not (url := ready_url(output := Path(log.name).read_text(errors="replace"))):
+                if server.poll() is not None:
+                    sys.exit(f"{command[0]} did not start:\n{output}")
+                time.sleep(0.2)
+            yield url
         finally:
             server.terminate()
 
 
-def wait_until_ready(server: subprocess.Popen[bytes], url: str) -> None:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    while server.poll() is None:
-        with contextlib.suppress(OSError), direct.open(f"{url}/health"):
-            return
-        time.sleep(0.2)
-    sys.exit(f"This server did not start: {server.args}")
+def ready_url(log: str) -> str | None:
+    if address := re.search(r"http://127\.0\.0\.1:[1-9]\d*(?=\D)", log):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError), direct.open(f"{address[0]}/health"):
+            return address[0]
+    return None
 
 
 def main() -> None:
@@ -61,17 +67,15 @@ def main() -> None:
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in OURS.items()]
     with (
-        started(sys.executable, "-m", "tomlm", "serve", MODEL, *flags) as ours,
-        started(arguments.llama_server, "--model", arguments.gguf, "--threads", str(thread_count()), *THEIRS) as theirs,
+        serving(sys.executable, "-m", "tomlm", "serve", MODEL, *flags) as ours,
+        serving(arguments.llama_server, "--model", arguments.gguf, "--threads", str(thread_count()), *THEIRS) as theirs,
         Frontend.open(MODEL, LoadOptions.parse(**OURS)) as frontend,
     ):
         frontend.engine.warm_up()
-        wait_until_ready(*ours)
-        wait_until_ready(*theirs)
         targets = {
             "tomlm, Python API": lambda: in_process(frontend),
-            "tomlm serve": lambda: over_http(ours[1], None, None, 1),
-            "llama-server": lambda: over_http(theirs[1], None, None, 1),
+            "tomlm serve": lambda: over_http(ours, None, None, 1),
+            "llama-server": lambda: over_http(theirs, None, None, 1),
         }
         runs: dict[str, BenchRun] = {}
         for users in USERS:

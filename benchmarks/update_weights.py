@@ -1,8 +1,9 @@
 """The time from new weights to a first token: by `update_weights`, and by a fresh load.
 
-Usage: python -m benchmarks.update_weights [MODEL]. The fresh load finds its programs in the compilation cache.
+The fresh load finds its programs in the compilation cache.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -26,8 +27,10 @@ def median_seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    name = parser.parse_args().model
     os.environ["TOMLM_WARM_START"] = "0"  # New weights never have one.
-    name = sys.argv[1] if len(sys.argv) > 1 else DEFAULT_MODEL
     model, (_, params) = tomlm.load(name), tomlm.as_function(name)
     model.generate("Hello", max_new_tokens=2)
 

@@ -1,6 +1,7 @@
 """Time tomlm, llama.cpp, OpenVINO GenAI and transformers on this CPU, and compare their quality.
 
-Needs the `reference` extra, a C++ compiler, gguf, openvino-genai, and llama-cpp-python built from source.
+Needs a C++ compiler, and llama-cpp-python built from source, which also writes the files that OpenVINO reads.
+OpenVINO needs openvino-genai. transformers, and the part `quality`, need the `reference` extra.
 Each option narrows the run. Results are merged into OUT/cpu.json, so a long run can be made in slices.
 """
 
@@ -10,11 +11,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cpu import machine, quality, report, speed, startup
+from benchmarks.cpu import machine, quality, report, speed
 from benchmarks.cpu.checkpoints import MODELS, checkpoint_of, has_weights
 
 CHOICES = {
-    "parts": ["speed", "start", "moe", "quality"],
+    "parts": ["speed", "quality"],
     "models": MODELS,
     "formats": ["bf16", "int8", "int4"],
     "workloads": list(speed.WORKLOADS),
@@ -25,8 +26,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.cpu", description=__doc__)
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", nargs="*", choices=choices, default=choices)
+    parser.add_argument("--peers", nargs="*", choices=[*report.PEERS, "transformers"], default=report.PEERS)
     parser.add_argument("--rounds", type=int, default=3, help="timed runs after the warm-up; twice as many for batch 1")
-    parser.add_argument("--no-transformers", action="store_true", help="leave it out of the speed tables")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for cpu.json and cpu.png")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="for GGUF files, which are reused")
     args = parser.parse_args()
@@ -56,16 +57,11 @@ def main() -> None:
         checkpoint = checkpoint_of(model, work / "checkpoint")
         if "speed" in args.parts:
             for format in args.formats:
-                torch = format == "bf16" and not args.no_transformers
-                rates = speed.compare(checkpoint, format, args.workloads, args.rounds, work, torch)
+                rates = speed.compare(checkpoint, format, args.workloads, args.rounds, args.peers, work)
                 record("speed", model, format, value=rates)
                 record_limits()
-        if "start" in args.parts and has_weights(checkpoint):
-            record("start", model, value=startup.second_start(checkpoint, args.formats, args.rounds))
         if "quality" in args.parts and has_weights(checkpoint):
-            record("quality", model, value=quality.divergences(checkpoint, args.formats, work))
-    if "moe" in args.parts:
-        record("moe", value=speed.mixture(args.rounds, args.work))
+            record("quality", model, value=quality.divergences(checkpoint, args.formats, args.peers, work))
     if "speed" in results:
         report.plot(results, args.out / "cpu.png")
     print(report.tables(results))

@@ -218,6 +218,14 @@ class Transformers:
         del self._model
 
 
+GGUF_PEERS = {"llama.cpp": LlamaCpp, "OpenVINO": OpenVino}
+
+
+def gguf_readers(format: str, peers: list[str]) -> list[str]:
+    """Those of the peers that are run on a GGUF file of this format."""
+    return [name for name in peers if name == "llama.cpp" or (name == "OpenVINO" and format in ("int8", "int4"))]
+
+
 @functools.cache
 def _silent_log() -> Any:
     """llama.cpp keeps only a pointer to its log's callback, so the cache keeps this alive."""

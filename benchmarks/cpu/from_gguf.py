@@ -1,13 +1,10 @@
 """SmolLM2 from llama.cpp's files, against the same model in our own format of the same width.
 
-    python -m benchmarks.cpu.from_gguf FOLDER
-
-The files are written into FOLDER on first use, which needs llama-quantize on the PATH.
+The files are written on first use, which needs llama-cpp-python.
 """
 
 import argparse
 import contextlib
-import subprocess
 from pathlib import Path
 
 from benchmarks.cpu.engines import Tomlm
@@ -16,20 +13,12 @@ from benchmarks.cpu.speed import WORKLOADS, race
 from tomlm.loading.locating import locate
 from tomlm.options import DEFAULT_MODEL
 
-SAME_WIDTH = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
-
-
-def quantized_file(checkpoint: Path, kind: str, folder: Path) -> Path:
-    path, partial = folder / f"{kind}.gguf", folder / f"{kind}.partial"
-    if not path.exists():
-        source = gguf_file(checkpoint, "bf16", folder)
-        subprocess.run(["llama-quantize", source, partial, kind], check=True, capture_output=True)
-        partial.rename(path)
-    return path
+SAME_WIDTH = {"int8": {"Q8_0": "int8"}, "int4": {"Q4_0": "int4", "Q4_K_M": "Q4_K_M"}}
+"""For each of our formats, the types of file that it is compared with, and their names in `gguf_files.KINDS`."""
 
 
 def compare(checkpoint: Path, own: str, folder: Path, workloads: list[str], rounds: int) -> None:
-    files = {kind: quantized_file(checkpoint, kind, folder) for kind in SAME_WIDTH[own]}
+    files = {kind: gguf_file(checkpoint, format, folder) for kind, format in SAME_WIDTH[own].items()}
     with contextlib.ExitStack() as stack:
         engines = {own: Tomlm(checkpoint, own)} | {kind: Tomlm(path, "bf16") for kind, path in files.items()}
         for engine in engines.values():
@@ -47,14 +36,14 @@ def compare(checkpoint: Path, own: str, folder: Path, workloads: list[str], roun
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks/135M"), help="For the GGUF files.")
     parser.add_argument("--formats", nargs="+", choices=SAME_WIDTH, default=list(SAME_WIDTH))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["decode", "prefill"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     for own in arguments.formats:
-        compare(locate(DEFAULT_MODEL, weights=True), own, arguments.folder, arguments.workloads, arguments.rounds)
+        compare(locate(DEFAULT_MODEL, weights=True), own, arguments.work, arguments.workloads, arguments.rounds)
 
 
 if __name__ == "__main__":

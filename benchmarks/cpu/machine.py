@@ -17,7 +17,7 @@ def describe() -> dict[str, Any]:
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     # A virtual machine may hide all of the name but the brand.
     cpu = {key: fields[key] for key in ("model name", "cpu family", "model") if key in fields}
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+    versions = {name: each.version for name in PACKAGES for each in importlib.metadata.distributions(name=name)}
     return {"cpu": cpu or platform.machine(), "threads": thread_count(), "versions": versions}
 
 

@@ -1,14 +1,6 @@
 """KL divergence from transformers in float32, over the whole vocabulary, on prose and code that ship with Python."""
 
-import argparse
-import fractions
-import heapq
-import inspect
-import json.decoder
-import shlex
-import textwrap
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -16,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from benchmarks.cpu.engines import LlamaCpp, OpenVino, Transformers
+from benchmarks.cpu.engines import GGUF_PEERS, Transformers, gguf_readers
 from benchmarks.cpu.gguf_files import gguf_file
+from benchmarks.cpu.texts import CALIBRATION, CODE, PROSE
 from tomlm.core.contract.programs import block_table
 from tomlm.loading.calibration import with_calibration
 from tomlm.loading.sources import open_model
@@ -26,11 +19,6 @@ from tomlm.runtime.execute.placement import Placement
 from tomlm.text.assets import TextAssets
 
 WINDOW = 512
-PROSE = [topics[name] for name in ("objects", "execmodel", "import")]
-CODE = [inspect.getsource(item) for item in (argparse.HelpFormatter, json.decoder, shlex)]
-CALIBRATION = [topics[name] for name in ("formatstrings", "debugger", "string-methods")]
-CALIBRATION += [inspect.getsource(module) for module in (fractions, heapq, textwrap)]
-"""Other prose and code than the quality is measured on."""
 VARIANTS = {
     "bf16": LoadOptions(),
     "int8": LoadOptions(quantize="int8"),
@@ -76,7 +64,7 @@ class TomlmLogits:
         del self._weights, self._cache
 
 
-def divergences(checkpoint: Path, formats: list[str], work: Path) -> dict[str, Any]:
+def divergences(checkpoint: Path, formats: list[str], peers: list[str], work: Path) -> dict[str, Any]:
     tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     windows = [tokenizer.encode(text).ids[:WINDOW] for text in PROSE + CODE]
     assert all(len(ids) == WINDOW for ids in windows)
@@ -91,19 +79,20 @@ def divergences(checkpoint: Path, formats: list[str], work: Path) -> dict[str, A
         kl, same = map(float, scores.mean(0))
         return {"kl": kl, "kl_prose": prose, "kl_code": code, "same_top": same, "weight_bytes": engine.weight_bytes}
 
+    def theirs(format: str, engines: list[str]) -> dict[str, Any]:
+        return {name: measure(GGUF_PEERS[name](gguf_file(checkpoint, format, work))) for name in engines}
+
     results: dict[str, Any] = {}
     for name, options in VARIANTS.items():
         if name in formats:
-            theirs = measure(LlamaCpp(gguf_file(checkpoint, name, work)))
-            results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options)), "llama.cpp": theirs}
-            if name != "bf16":
-                results[name]["OpenVINO"] = measure(OpenVino(gguf_file(checkpoint, name, work)))
+            ours = measure(TomlmLogits(checkpoint, options))
+            results[name] = {"tomlm": ours} | theirs(name, gguf_readers(name, peers))
         elif "bf16" in formats and name not in ("int8", "int4"):  # These have no peer.
             results[name] = {"tomlm": measure(TomlmLogits(checkpoint, options))}
     if "int4" in formats:
-        results["Q4_K_M"] = {"llama.cpp": measure(LlamaCpp(gguf_file(checkpoint, "Q4_K_M", work)))}
+        results["Q4_K_M"] = theirs("Q4_K_M", gguf_readers("Q4_K_M", peers))
         file = work / "calibration.txt"
-        file.write_text("\n\n".join(CALIBRATION), "utf-8")
+        file.write_text(CALIBRATION, "utf-8")
         for name, calibrate in {"a file": file, "its own text": True}.items():
             calibrated = TomlmLogits(checkpoint, LoadOptions(quantize="int4", calibrate=calibrate))
             results[f"int4, calibrated on {name}"] = {"tomlm": measure(calibrated)}

@@ -27,9 +27,9 @@ def tables(results: dict[str, Any]) -> str:
                 continue
             race = case[workload]
             ours, peers = race["tomlm"]["median"], [name for name in PEERS if name in race]
-            faster = max(peers, key=lambda name: race[name]["median"])
+            faster = max(peers, key=lambda name: race[name]["median"], default=None)
             row = [model, format, *(f"{race[name]['median']:.0f}" if name in race else "" for name in COLOURS)]
-            row.append(f"{_ratio(race, faster):.2f}")
+            row.append(f"{_ratio(race, faster):.2f}" if faster else "")
             if workload == "decode":
                 gigabytes = case["weight_bytes"]["tomlm"] / 1e9
                 row += [f"{ours * gigabytes:.1f}", f"{_ratio(race, 'memory') * gigabytes:.0%}"]
@@ -42,19 +42,6 @@ def tables(results: dict[str, Any]) -> str:
         for name, run in case.items()
     ]
     parts += _table("Quality", "Model, Format, Engine, KL, Same top token, MB", rows)
-    rows = [
-        [model, name, f"{run['seconds']:.1f}", f"{run['peak_bytes'] / 1e6:.0f}"]
-        for model, name, run in _cases(results, "start")
-    ]
-    parts += _table("Second start", "Model, Engine, Seconds, Peak MB", rows)
-    if moe := results.get("moe"):
-        row = [
-            f"{moe['weight_bytes'] / 1e6:.0f}",
-            f"{moe['active_bytes'] / 1e6:.0f}",
-            f"{moe['tomlm']['median']:.0f}",
-            f"{1e9 / moe['active_bytes'] / _ratio(moe, 'memory'):.2f}",
-        ]
-        parts += _table("Random mixture of experts", "MB, Active MB, tok/s, Time over implied", [row])
     return "\n\n".join(parts)
 
 

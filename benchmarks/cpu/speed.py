@@ -1,14 +1,12 @@
 """Tokens a second. The engines take turns, so that a slow spell of the machine falls on all of them."""
 
-import contextlib
-import json
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 from benchmarks.cpu.checkpoints import has_weights
-from benchmarks.cpu.engines import LlamaCpp, OpenVino, Tomlm, Transformers, Workload
+from benchmarks.cpu.engines import GGUF_PEERS, Tomlm, Transformers, Workload, gguf_readers
 from benchmarks.cpu.gguf_files import gguf_file
 from benchmarks.cpu.machine import Memory
 
@@ -20,35 +18,16 @@ WORKLOADS = {
 }
 SHORTER = {"decode": Workload(sequences=1, prompt=8, steps=16), "decode_16": Workload(sequences=16, prompt=4, steps=6)}
 """These stand in on the 1B shape, where the prompts would take far longer than the steps that are timed."""
-MOE = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 32_000,
-    "hidden_size": 1024,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "head_dim": 64,
-    "num_experts": 64,
-    "num_experts_per_tok": 4,
-    "moe_intermediate_size": 512,
-    "max_position_embeddings": 2048,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
-}
 
 
 def compare(
-    checkpoint: Path, format: str, workloads: list[str], rounds: int, work: Path, torch: bool
+    checkpoint: Path, format: str, workloads: list[str], rounds: int, peers: list[str], work: Path
 ) -> dict[str, Any]:
     is_shape = not has_weights(checkpoint)
     sizes = WORKLOADS | SHORTER if is_shape else WORKLOADS
-    engines: dict[str, Any] = {
-        "tomlm": Tomlm(checkpoint, format, random_weights=is_shape),
-        "llama.cpp": LlamaCpp(gguf_file(checkpoint, format, work)),
-    }
-    if format != "bf16":
-        engines["OpenVINO"] = OpenVino(gguf_file(checkpoint, format, work))
-    if torch and not is_shape:
+    engines: dict[str, Any] = {"tomlm": Tomlm(checkpoint, format, random_weights=is_shape)}
+    engines |= {name: GGUF_PEERS[name](gguf_file(checkpoint, format, work)) for name in gguf_readers(format, peers)}
+    if "transformers" in peers and format == "bf16" and not is_shape:
         engines["transformers"] = Transformers(checkpoint)
     results: dict[str, Any] = {"weight_bytes": {name: engine.weight_bytes for name, engine in engines.items()}}
     for workload in workloads:
@@ -59,18 +38,6 @@ def compare(
     for engine in engines.values():
         engine.close()
     return results
-
-
-def mixture(rounds: int, work: Path) -> dict[str, Any]:
-    """Decode on a random model whose experts are mostly idle, and the bytes that a token has to read."""
-    folder = work / "moe"
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(MOE))
-    with contextlib.closing(Tomlm(folder, "bf16", random_weights=True)) as engine:
-        expert_bytes = 3 * MOE["hidden_size"] * MOE["moe_intermediate_size"] * 2
-        idle = MOE["num_hidden_layers"] * (MOE["num_experts"] - MOE["num_experts_per_tok"]) * expert_bytes
-        sizes = {"weight_bytes": engine.weight_bytes, "active_bytes": engine.weight_bytes - idle}
-        return sizes | race({"tomlm": engine, "memory": Memory(work)}, WORKLOADS["decode"], rounds)
 
 
 def race(engines: dict[str, Any], workload: Workload, rounds: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """SmolLM2-135M, as llama.cpp quantises it."""
 
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -18,9 +19,14 @@ pytestmark = [pytest.mark.full, llama_cpp.needed, pytest.mark.filterwarnings("ig
 
 
 def smollm(kind):
-    from benchmarks.cpu.from_gguf import quantized_file
+    from benchmarks.cpu.gguf_files import gguf_file
 
-    return quantized_file(locate(DEFAULT_MODEL, weights=True), kind, Path(tempfile.gettempdir(), "tomlm-test-gguf"))
+    source = gguf_file(locate(DEFAULT_MODEL, weights=True), "bf16", Path(tempfile.gettempdir(), "tomlm-test-gguf"))
+    path, partial = source.with_name(f"{kind}.gguf"), source.with_name(f"{kind}.partial")
+    if not path.exists():
+        subprocess.run([llama_cpp.QUANTIZE, source, partial, kind], check=True, capture_output=True)
+        partial.rename(path)
+    return path
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M"])
