@@ -61,6 +61,8 @@ def row(name: str, field: FieldInfo) -> list[str]:
     first, default = alternatives(field.annotation)[0], field.default
     if typing.get_origin(first) is Literal:
         kind = code(typing.get_args(first))
+    elif field.annotation == str | None:  # A formula's annotation would also hold its validator.
+        kind = "block name"
     else:
         kind = TYPE_NAMES.get(first) or ("norm" if issubclass(first, Norm) else "table")
     if name == "kind":
@@ -156,14 +158,15 @@ def models() -> Iterator[str]:
             with_tower = [each for each in spec.model_types if tower_named(spec, {"model_type": each})]
             wrappers.append([link, code(spec.model_types), spec.extends, code(with_tower)])
             continue
+        lines = [count_lines(path), sum(count_lines(each.path) for each in spec.chain)]
         if not any(GOLDENS.glob(f"{name}.*json")):
-            encoders.append([link, code(spec.model_types), spec.extends or "", count_lines(path)])
+            encoders.append([link, code(spec.model_types), spec.extends or "", *lines])
             continue
         configs = [Golden.read(golden).config for golden in GOLDENS.glob(f"{name}.*json")]
         plans = [bind(find_spec(config), config).plan for config in configs]
-        own_lines.append(count_lines(path))
-        all_lines.append(sum(count_lines(each.path) for each in spec.chain))
-        made_of = [spec.extends or "", ", ".join(spec.parts), own_lines[-1], all_lines[-1]]
+        own_lines.append(lines[0])
+        all_lines.append(lines[1])
+        made_of = [spec.extends or "", ", ".join(spec.parts), *lines]
         rows.append([link, code(spec.model_types), *made_of, *summary(plans)])
     yield (
         f"{len(rows)} specs describe decoders. The median spec has {statistics.median(own_lines):g} lines of its own, "
@@ -173,11 +176,14 @@ def models() -> Iterator[str]:
     made_of_heading = ["Extends", "Uses", "Own lines", "All lines"]
     yield table(["Spec", "`model_type`", *made_of_heading, "Mixers", "Position", "Feed-forward"], rows)
     yield "## Encoders"
-    yield "These [embed, rerank or classify](../guides/embeddings.md), as any decoder also can."
-    yield table(["Spec", "`model_type`", "Extends", "Own lines"], encoders)
+    yield "These models [embed, rerank or classify](../guides/embeddings.md) text. Any decoder can do that too."
+    yield table(["Spec", "`model_type`", "Extends", "Own lines", "All lines"], encoders)
     if wrappers:
         yield "## Multimodal wrappers"
-        yield "Those with a tower take [images](../guides/images.md). Of the others, only the text path runs."
+        yield (
+            "A wrapper's config holds the config of a decoder. The types in the last column take "
+            "[images](../guides/images.md), and the others run on text alone."
+        )
         yield table(["Spec", "`model_type`", "Decoder", "Takes images"], wrappers)
 
 

@@ -27,6 +27,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("exam
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 DATA = ("", "json", "pyi", "text", "toml")
 NOT_RUN = {
+    r"^# (compiler|core|tests)/": "it quotes the source, with which tests/authoring compares it",
     r"^(make|pip) ": "it installs, as .ci/run does",
     r"^(python|pytest|lm_eval) ": "it is a benchmark or another program",
     r"^tomlm bench": "it is a benchmark",
