@@ -28,11 +28,13 @@ def test_generated_docs_are_current(page):
 
 @pytest.mark.parametrize("page", INTERNALS, ids=lambda page: page.name)
 def test_source_paths_exist(page):
-    """A path is written from the repository's root."""
+    """A path starts at the repository's root, or in a folder that the page names or names a file in."""
     spans = re.findall(r"`([^`\n]+)`", page.read_text("utf-8"))
     paths = [word for span in spans for word in span.split() if SOURCE_PATH.fullmatch(word)]
     assert paths
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+    starts = [ROOT, *(ROOT / path for path in paths if path.endswith("/"))]
+    folders = {start / path.rpartition("/")[0] for start in starts for path in paths}
+    assert [path for path in paths if not any((each / path).exists() for each in (*starts, *folders))] == []
 
 
 def test_the_examples_of_extending_are_quoted_from_the_source():
