@@ -4,6 +4,9 @@ Prompts go by weighted fair queueing. Each is due at the virtual time when it wo
 steps equally, and the one that is due first is served first. A short prompt thus passes long ones, but virtual time
 moves on with every step, so each prompt is passed only for so long.
 
+A request with many sequences, such as `n` samples, does not hold up the queue. While some of them run, requests with
+fewer sequences may start before the rest.
+
 Background requests yield: while there is an interactive one, they sit out. So that they never starve, a few at a time
 are promoted, and then run as interactive requests do until they end.
 """
@@ -23,6 +26,8 @@ def place_in_line(sequence: Sequence) -> tuple[float, int]:
 
 
 class Lineup:
+    """The running sequences, and the queues of waiting ones."""
+
     def __init__(self, max_rows: int) -> None:
         self.running: list[Sequence] = []
         """These are in the order in which they started."""
@@ -47,8 +52,18 @@ class Lineup:
 
     @property
     def startable(self) -> list[Sequence]:
-        """The queue whose head starts next. None overtakes the head, even while it has no room."""
+        """The queue from which sequences may start now."""
         return self._queue if self._queue or self._interactive else self._background_queue
+
+    def next_to_start(self) -> Sequence | None:
+        """The sequence whose turn it is. No other starts before it, even while the pool has no room for it."""
+        queue = self.startable
+        if not queue:
+            return None
+        head = queue[0]
+        if not head.ticket.running:
+            return head
+        return next((each for each in queue if each.ticket.sequences < head.ticket.sequences), head)
 
     def active(self) -> list[Sequence]:
         """The running sequences that don't yield."""
@@ -71,16 +86,19 @@ class Lineup:
         self._dequeue(sequence)
         self.running.append(sequence)
         sequence.is_running = True
+        sequence.ticket.running += 1
 
     def start_forks(self, parent: Sequence, forks: list[Sequence]) -> None:
         after = self.running.index(parent) + 1
         self.running[after:after] = forks
         for fork in forks:
             fork.is_running = True
+        parent.ticket.running += len(forks)
 
     def stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         sequence.is_running = False
+        sequence.ticket.running -= 1
 
     def forget(self, sequence: Sequence) -> None:
         """Note the end of a sequence that is not running."""
@@ -90,6 +108,10 @@ class Lineup:
         if not ticket.sequences:
             self._interactive.discard(ticket)
             self._promoted.discard(ticket)
+        elif not ticket.running:  # The smaller requests that were let pass keep their turn.
+            smaller = [each.ticket for each in self._queue_of(sequence) if each.ticket.sequences < ticket.sequences]
+            if smaller and smaller[-1].due >= ticket.due:
+                self._requeue(ticket, due=smaller[-1].due + 1)
 
     def advance(self, tokens: int, prompts: int) -> None:
         """Count a step of this many tokens, during which this many prompts wanted a share."""
@@ -103,13 +125,17 @@ class Lineup:
                 return
             ticket = candidates[0].ticket
             cost = _rounded(candidates[0].length - candidates[0].cached)
-            queued = [each for each in self._background_queue if each.ticket is ticket]
-            for sequence in queued:
-                self._dequeue(sequence)
             self._promoted.add(ticket)
-            ticket.due = self._virtual_time + cost / BACKGROUND_SHARE
-            for sequence in queued:
-                self.enqueue(sequence)
+            self._requeue(ticket, due=self._virtual_time + cost / BACKGROUND_SHARE)
+
+    def _requeue(self, ticket: Ticket, due: float) -> None:
+        """Give a request's waiting sequences a new place, in the queue to which they now belong."""
+        queued = [each for each in self.waiting if each.ticket is ticket]
+        for queue in (self._queue, self._background_queue):
+            queue[:] = [each for each in queue if each.ticket is not ticket]
+        ticket.due = due
+        for sequence in queued:
+            self.enqueue(sequence)
 
     def _is_unpromoted(self, ticket: Ticket) -> bool:
         return ticket.is_background and ticket not in self._promoted

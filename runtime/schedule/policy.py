@@ -1,6 +1,7 @@
 """The scheduler's choices: how a step's rows and tokens are divided, who gives way, and how large a step is.
 
-A sequence is preempted only for an older one, or because it yields. Any one of them fits the pool, so all finish.
+A sequence is preempted only for an older one, because it yields, or because its request has others running. Any one
+sequence fits the pool, so all finish.
 """
 
 import math
@@ -100,12 +101,23 @@ class Policy:
     def next_to_preempt(self, lineup: Lineup, needy: Sequence, placed: Container[Sequence]) -> Sequence | None:
         """Who gives up pages for the needy sequence: one that yields, or the youngest, which may be the needy one.
 
-        Return None if all the younger ones already have chunks in the step. The needy one then sits it out.
+        A request takes no pages from one with fewer sequences than it has running. Return None if all that it could
+        take from already have chunks in the step. The needy sequence then sits the step out.
         """
         younger = lineup.running[lineup.running.index(needy) + 1 :]
+        younger = [each for each in younger if each.ticket.sequences >= needy.ticket.running]
         if not younger:
             return self.next_to_displace(lineup) or needy
         return self.next_to_displace(lineup) or next((each for each in reversed(younger) if each not in placed), None)
+
+    def next_to_make_way(self, lineup: Lineup, waiting: Sequence) -> Sequence | None:
+        """Who gives up pages so that a waiting sequence can start, if some request runs more samples than it would.
+
+        That is the youngest sample of the request that runs the most, unless a sequence yields.
+        """
+        samples = (each for each in reversed(lineup.running) if each.ticket.running > waiting.ticket.sequences)
+        victim = max((each for each in samples if each.is_decoding), key=lambda each: each.ticket.running, default=None)
+        return None if victim is None else self.next_to_displace(lineup) or victim
 
     def next_to_displace(self, lineup: Lineup) -> Sequence | None:
         """The youngest sequence that yields. It gives up its pages and adapter slot to any that doesn't."""

@@ -59,6 +59,17 @@ class RunningSet:
             self.prefix_hit_tokens += cached
         return True
 
+    def make_way(self) -> None:
+        """Preempt samples of larger requests until the next waiting sequence has room, or none of them is left."""
+        waiting = self.lineup.next_to_start()
+        if waiting is None or waiting.in_flight:
+            return
+        while victim := self._policy.next_to_make_way(self.lineup, waiting):
+            hit = self.cache.prefix.find(waiting.allocation, waiting.tokens, waiting.reusable_tokens)
+            if self._has_room(waiting, hit):
+                return
+            self.preempt(victim)
+
     def fork(self, parent: Sequence) -> list[Sequence]:
         """Start the parent's forks if it has cached what they share, and return those that now run."""
         if not parent.forks or parent.cached != parent.fork_at:

@@ -8,7 +8,7 @@ The scheduler keeps each sequence's tokens. `RunningSet` starts and stops sequen
 """
 
 import itertools
-from collections import abc
+from collections import Counter, abc
 from typing import NamedTuple
 
 from tomlm.core.contract.manifest import Manifest
@@ -89,6 +89,7 @@ class Scheduler:
         """Choose the next step and reserve its pages. Return None if nothing can run."""
         self._running.requeue_outdated()
         self._lineup.promote()
+        self._running.make_way()
         return StepBuilder(self._running, self.policy, speculation).build()
 
     def take_page_moves(self) -> list[PageMove]:
@@ -154,6 +155,8 @@ class Scheduler:
         unforked = [fork for sequence in running + waiting for fork in sequence.forks]
         assert sorted(map(id, running + waiting + unforked)) == sorted(map(id, self._sequences.values()))
         assert set(running) == {sequence for sequence in self._sequences.values() if sequence.is_running}
+        counts = Counter(sequence.ticket for sequence in running)
+        assert all(sequence.ticket.running == counts[sequence.ticket] for sequence in running + waiting)
         assert all(sequence.cached == 0 and sequence.adapter_slot == NO_SLOT for sequence in waiting)
         self._running.cache.check([sequence.allocation for sequence in running])
 

@@ -14,6 +14,8 @@ class Ticket:
     sequences: int
     """How many of them have not ended."""
     is_background: bool
+    running: int = 0
+    """How many of them are running."""
     due: float = 0
     """The virtual time by which a fair share of the steps would have run its prompt."""
 

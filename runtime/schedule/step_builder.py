@@ -36,12 +36,12 @@ class StepBuilder:
             elif sequence.runnable:
                 prompts.append(sequence)
         prompts.sort(key=place_in_line)
-        backlog = len(prompts) + len(lineup.startable)
+        backlog, next_to_start = len(prompts) + len(lineup.startable), lineup.next_to_start()
 
-        first, later = self._policy.divide_rows(decoding, prompts, next(iter(lineup.startable), None))
+        first, later = self._policy.divide_rows(decoding, prompts, next_to_start)
         if prompts:  # An image that can't be cut may need most of a step.
             first = first[: self._tokens_left - prompts[0].least_chunk]
-        self._place_decodes(first, self._speculation, prompts + lineup.startable[:1] if backlog else prompts)
+        self._place_decodes(first, self._speculation, [*prompts, next_to_start] if next_to_start else prompts)
         if backlog or self._is_short_of_pages:
             self._place_prompts(prompts, backlog)
         if later:
@@ -78,15 +78,18 @@ class StepBuilder:
     def _place_prompts(self, prompts: list[Sequence], backlog: int) -> None:
         """Give chunks to running prompts and start waiting ones, whichever is due first, until the budget is spent."""
         lineup, policy, spent, may_start = self._lineup, self._policy, 0.0, True
-        line = prompts[::-1]
+        line = prompts[::-1]  # The running prompts that have yet to be served, with the next one last.
         while self._rows_left and self._tokens_left:
             # A sequence that was alone and preempted itself starts again, in an empty pool.
             may_start = may_start and not (self._is_short_of_pages and lineup.running)
-            head = next(iter(lineup.startable), None) if may_start else None
-            sequence = min([*line[-1:], *filter(None, [head])], key=place_in_line, default=None)
-            if sequence is None:
+            candidates = line[-1:]
+            if may_start and (waiting := lineup.next_to_start()):
+                candidates.append(waiting)
+            if not candidates:
                 return
-            is_shared = lineup.has_interactive and next(iter(self._chunks), sequence).ticket is not sequence.ticket
+            sequence = min(candidates, key=place_in_line)
+            first_in_step = next(iter(self._chunks), sequence)
+            is_shared = lineup.has_interactive and first_in_step.ticket is not sequence.ticket
             budget = policy.prefill_budget(backlog, is_shared) - spent
             if budget <= 0:
                 return

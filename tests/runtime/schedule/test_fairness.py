@@ -61,6 +61,38 @@ def test_samples_give_up_rows_to_a_new_request(crowd, n):
     assert turns_until_done(rig, rig.request(ask([2, 1], 2, n=n))[-1]) <= (3 if n == 1 else 6)
 
 
+@pytest.mark.parametrize("layouts", [("paged",), ("contiguous",), ("paged", "ring", "state")], ids="+".join)
+@pytest.mark.parametrize("turns", [3, 30, 60])
+def test_samples_that_fill_the_pool_give_up_pages_to_a_new_request(layouts, turns):
+    rig = Rig(layouts, (24,) * len(layouts))
+    rig.request(ask([1, 2], 120, n=4 * ROWS))
+    for _ in range(turns):
+        rig.turn()
+    assert turns_until_done(rig, rig.request(ask(text(40), 20))[0]) <= 20 + 6
+    rig.drain()
+    rig.check_samples()
+
+
+def test_a_request_that_needs_the_whole_pool_waits_for_one_sample_and_not_for_all():
+    rig = Rig(("paged",), (8,))
+    crowd = rig.request(ask([1, 2], 60, n=ROWS))
+    for _ in range(10):
+        rig.turn()
+    turns_until_done(rig, rig.request(ask(text(120), 2))[0])
+    assert sum(sample.last.finish_reason is not None for sample in crowd) == 1
+
+
+def test_a_stream_of_short_requests_does_not_starve_the_samples_that_give_way_to_it():
+    rig, seeds = Rig(("paged",), (8,)), iter(range(10_000))
+
+    def arrive():
+        while rig.loop.scheduler.usage().waiting < 8:
+            rig.request(ask(text(20, next(seeds)), 4))
+
+    for sample in rig.request(ask([1, 2], 40, n=4)):
+        turns_until_done(rig, sample, arrive)
+
+
 def test_a_stream_of_short_requests_starves_neither_a_long_prompt_nor_background_work():
     rig, seeds = Rig(("paged",), (24,)), iter(range(10_000))
 
