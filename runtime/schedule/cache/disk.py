@@ -94,6 +94,7 @@ class DiskStore(PageStore):
 
     def invalidate(self) -> None:
         """Files stay until they are the oldest, since they are still right for the weights that made them."""
+        self._identity = os.urandom(32)  # If hashing fails, the new weights' pages must not pass for the old ones'.
         self._identity = self._identify()
 
     def touch(self, keys: Sequence[PageKey]) -> None:

@@ -67,6 +67,20 @@ def test_a_prompt_and_its_reply_outlive_the_process_for_that_model_alone(layouts
     assert cached(rig_with(layouts, tmp_path, identity=b"another")) == 0
 
 
+def test_pages_of_new_weights_that_could_not_be_hashed_are_not_stored_as_the_old_ones(tmp_path):
+    def identify():
+        if loaded:
+            raise MemoryError
+        return b"model"
+
+    loaded = None
+    loaded = Rig(("paged",), (8,), store=DiskStore(2**24, (HOST_PAGE_BYTES,), tmp_path, identify))
+    with pytest.raises(MemoryError):
+        loaded.loop.reset_prefix_cache()
+    cached(loaded)
+    assert cached(rig_with(("paged",), tmp_path)) == 0
+
+
 def test_another_tower_finds_only_the_pages_before_the_image(tmp_path):
     images, found = PromptImages((Tile(np.zeros((1, 1, 3), np.uint8), b"image", np.arange(40, 50)[None]),)), []
     for tower in (b"tower", b"tower", b"tuned"):
