@@ -33,6 +33,8 @@ class Loop:
         self.host_seconds = 0.0
         self._tasks: dict[WorkItem, Task] = {}
         self._pending: PendingStep | None = None
+        self._max_context = runner.compiled.manifest.max_context
+        """The longest sequence that may be added. It is lowered if an image tower takes some of the cache's memory."""
         self._unrecovered: Exception | None = None
         """A fault from which the loop has yet to recover, so that nothing may run."""
 
@@ -42,6 +44,10 @@ class Loop:
 
     def add(self, task: Task) -> None:
         if not task.live:  # Another thread's cancel overtook it.
+            return
+        if any(item.max_length > self._max_context for item in task.live):  # It was checked before the tower came.
+            message = f"The image tower leaves room for a context of {self._max_context:,} tokens."
+            self.abort(task, TomlmError(f"{message} Shorten the prompt, or ask for fewer tokens."))
             return
         if self._unrecovered is not None:
             self.recover(self._unrecovered)
@@ -71,6 +77,7 @@ class Loop:
                 f"The image tower leaves room for a context of {pool.max_context:,} tokens, and a running request may "
                 "need more. Send the image again once that has ended."
             )
+        self._max_context = pool.max_context
         if pool.pages != self.runner.pages:
             self._collect()
             self.finish_offload()

@@ -51,6 +51,10 @@ class FakeRunner:
         self.adapters, self.counts, self.last_tokens, self.uncollected = {-1: None}, {}, [], 0
         self.spills = []
 
+    def load_tower(self, pages):
+        self.pages = pages
+        self.reset()
+
     def can_retry(self, error):
         return isinstance(error, RetryableError)
 

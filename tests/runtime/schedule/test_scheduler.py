@@ -212,6 +212,16 @@ def test_a_sequence_with_a_prefix_hit_can_still_take_back_its_tentative_tokens()
     assert guess(second, changed, 0) == next_token(changed)
 
 
+def test_a_request_that_was_checked_before_the_tower_shrank_the_pool_fails_alone():
+    rig = Rig(("paged",), (8,))
+    (short,) = rig.request(ask([1], 20))
+    rig.loop.load_tower(PoolSize((4,), bytes=0, max_context=4 * PAGE))
+    (late,) = rig.request(ask([0] * 100, 2))
+    rig.drain()
+    assert "room for a context of 64" in str(late.last.error)
+    assert short.last.finish_reason == "length"
+
+
 def test_the_lowest_free_page_goes_first_and_a_prefix_outlives_its_continuation():
     pool = PagePool(4)
     pages = [pool.allocate() for _ in range(3)]
