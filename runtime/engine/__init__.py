@@ -24,7 +24,7 @@ from tomlm.runtime.engine.loop import Loop
 from tomlm.runtime.engine.offload import KVOffload
 from tomlm.runtime.engine.tasks import ProbeTask, RequestTask, Task
 from tomlm.runtime.execute import hosts
-from tomlm.runtime.execute.memory import pool_beside_tower, size_pools
+from tomlm.runtime.execute.memory import check_room_for_adapters, pool_beside_tower, size_pools
 from tomlm.runtime.execute.placement import Placement, Progress
 from tomlm.runtime.execute.runner import ModelRunner
 from tomlm.runtime.execute.tower import TowerRunner
@@ -187,6 +187,7 @@ class Engine:
             raise ValueError("The new functions must take the same weights, cache and buckets.")
         if old.adapter_slots and (new.adapter_slots < old.adapter_slots or new.adapter_rank < old.adapter_rank):
             raise ValueError("Adapter slots can only grow.")
+        check_room_for_adapters(new)
 
         def replace() -> None:
             self._loop.runner.replace_functions(compiled)

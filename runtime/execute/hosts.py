@@ -130,7 +130,11 @@ class LeadingRunner(ModelRunner):
     def replace_functions(self, compiled: CompiledSpec) -> None:
         new = compiled.manifest
         self._followers.send("replace_functions", new.adapter_slots, new.adapter_rank, new.adapter_experts)
-        super().replace_functions(compiled)
+        try:
+            super().replace_functions(compiled)
+        except Exception as error:  # The other hosts may have the new programs by now.
+            self._followers.give_up(error)
+            raise
 
     def load_tower(self, pages: tuple[int, ...]) -> None:
         self._followers.send("load_tower", pages)

@@ -74,17 +74,33 @@ def pool_beside_tower(model: CompiledSpec, pool: PoolSize, tower: Manifest, free
     return dataclasses.replace(size_pool(manifest, budget), max_step_tokens=pool.max_step_tokens)
 
 
+def check_room_for_adapters(manifest: Manifest) -> None:
+    """Refuse new adapter slots that do not fit beside all that the devices hold now."""
+    placement = Placement(manifest)
+    if placement.lockstep:  # Free memory is measured by all hosts together, and only the first is asked for slots.
+        return
+    if (needed := _adapter_bytes(manifest)) > (free := placement.free_bytes()):
+        raise TomlmError(
+            f"The adapter slots take {needed:,} bytes, and {free:,} are free. Load the model with --max-adapters and "
+            "--adapter-rank, so that the cache leaves room for them."
+        )
+
+
 def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:
     """Estimate, generously, the adapter slots and the temporaries of a step. By default that is the largest step."""
     tokens = step_tokens or max(bucket.tokens for bucket in manifest.buckets)
     rows = max(bucket.sequences for bucket in manifest.buckets)
-    factors = sum(site.inputs + site.outputs for site in manifest.slotted_sites.values())
-    adapters = 4 * manifest.adapter_slots * manifest.adapter_rank * factors
     sampling = 8 * 4 * rows * manifest.vocab_size  # Eight float32 arrays as large as the logits.
     if manifest.drafter is not None:  # Its state may hold a whole block's logits, and a loop may hold three copies.
         sampling += 3 * 4 * rows * math.prod(manifest.programs[DRAFT_BEGIN].outputs["state"].shape)
     weight_copy = 0 if manifest.profile.is_host else _weight_copy_bytes(manifest)
-    return tokens * _activation_bytes_per_token(manifest) + sampling + adapters + weight_copy
+    return tokens * _activation_bytes_per_token(manifest) + sampling + _adapter_bytes(manifest) + weight_copy
+
+
+def _adapter_bytes(manifest: Manifest) -> int:
+    """The float32 factors of all the adapter slots."""
+    factors = sum(site.inputs + site.outputs for site in manifest.slotted_sites.values())
+    return 4 * manifest.adapter_slots * manifest.adapter_rank * factors
 
 
 def _how_to_fit(manifest: Manifest) -> str:

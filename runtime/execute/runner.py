@@ -83,8 +83,9 @@ class ModelRunner:
 
     def replace_functions(self, compiled: CompiledSpec) -> None:
         """Take other functions for the same weights and cache. The adapter slots start empty."""
-        self._retired_programs = self.compilations
+        compilations = self.compilations
         self._use_functions(compiled)
+        self._retired_programs = compilations
 
     def replace_weights(self, weights: Weights) -> None:
         """Take new values for some weights. The programs take weights as arguments, so they serve as they are."""
@@ -191,10 +192,11 @@ class ModelRunner:
         return {chunk.item: [answer(read.candidates) for read in chunk.reads] for chunk in readers}
 
     def _use_functions(self, compiled: CompiledSpec) -> None:
-        self.compiled, self._placement = compiled, Placement(compiled.manifest)
+        placement = Placement(compiled.manifest)
+        # This comes first, so that nothing changes if there is no memory for it.
+        self._use_adapters(jax.block_until_ready(placement.adapters()))
+        self.compiled, self._placement, self._buffers = compiled, placement, {}
         self._start_programs()
-        self._buffers = {}
-        self._use_adapters(self._placement.adapters())
 
     def _start_programs(self) -> None:
         """Begin again with no step compiled."""

@@ -98,6 +98,24 @@ def test_a_plain_model_gets_slots_and_keeps_its_cache():
     assert base.last.cached_tokens == 32
 
 
+def test_adapter_slots_that_do_not_fit_leave_the_model_as_it_was(monkeypatch):
+    toy, prompt, allocate = Toy(), prompt_of(5), Placement.adapters
+
+    def allocate_none(placement):
+        if placement.manifest.adapter_slots:
+            raise MemoryError
+        return allocate(placement)
+
+    engine = Engine(toy.compiled)
+    monkeypatch.setattr(Placement, "adapters", allocate_none)
+    with pytest.raises(MemoryError):
+        engine.replace_functions(Toy(slots=2).compiled)
+    assert generate(engine, prompt, 3) == toy.greedy(prompt, 3)
+    monkeypatch.setattr(Placement, "free_bytes", lambda placement: 31)
+    with pytest.raises(TomlmError, match="adapter slots take 32 bytes, and 31 are free"):
+        engine.replace_functions(Toy(slots=2).compiled)
+
+
 def test_windowed_and_recurrent_layers_reuse_only_what_they_still_hold():
     toy, prompt = Toy(HYBRID), prompt_of(70)
     engine, reused = Engine(toy.compiled), []
