@@ -162,6 +162,15 @@ def test_bad_options_and_files_are_refused(options, message):
         tomlm.load(tiny_text_checkpoint(), **{"quantize": "int4", "calibrate": True} | options)
 
 
+def test_a_file_whose_every_character_the_tokenizer_drops_is_refused(tmp_path):
+    folder = shutil.copytree(tiny_text_checkpoint(), tmp_path / "model")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["normalizer"] = {"type": "Replace", "pattern": {"String": "\0"}, "content": ""}  # As BERT's does.
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(TomlmError, match=r"finds no token in .*zeros\.txt"):
+        pieces_of_file(written("zeros.txt", "\0" * 100), TextAssets.read(folder), 4, 32)
+
+
 def test_what_cannot_be_calibrated_is_refused(monkeypatch):
     with pytest.raises(TomlmError, match="has no tokenizer to read"):
         tomlm.load(tiny_checkpoint(), quantize="int4", calibrate=written("a.txt", TEXT))

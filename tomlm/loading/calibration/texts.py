@@ -52,6 +52,8 @@ def pieces_of_file(path: Path, assets: TextAssets, count: int, length: int) -> T
     room, span = max(length - len(before) - len(after), 1), length * CHARACTERS_FOR_A_TOKEN
     passages = (text[start : start + span] for start in _spread(range(0, len(text), span), count))
     ids = [id for passage in passages for id in tokenizer.encode(passage, add_special_tokens=False)]
+    if not ids:
+        raise TomlmError(f"This model's tokenizer finds no token in {path}. Give calibrate a file of other text.")
     if len(ids) < count * room // 2:
         logger.warning(
             "%s has %s tokens, and calibration uses up to %s. More text, or no file, may give a better model.",
