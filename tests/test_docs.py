@@ -7,9 +7,7 @@ compiled, and its tomlm commands are only parsed.
 import re
 import shlex
 from pathlib import Path
-from typing import Literal
 
-import pydantic
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -42,10 +40,6 @@ NOT_RUN = {
 }
 SMALL = {"max_step_tokens": 8, "max_sequences": 1, "max_context": 512}
 """Added to each snippet's options, so that it builds two programs and not a dozen, and no chat runs on for long."""
-
-
-class City(pydantic.BaseModel):
-    country: Literal["France", "Peru"]
 
 
 def name(page):
@@ -86,10 +80,20 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def relative_links(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
+    return re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose)
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / link.partition("#")[0] for link in relative_links(index)}
+    assert sorted(map(name, set(ROOT.glob("docs/**/*.md")) - listed - {index})) == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_relative_links_resolve(page):
-    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text("utf-8")))
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
+    for link in relative_links(page):
         file, _, anchor = link.partition("#")
         target = page.parent / file if file else page
         assert target.exists(), link
@@ -161,9 +165,7 @@ def test_snippets_run(default_frontend, tmp_path, monkeypatch):
     (tmp_path / "requests.jsonl").write_text(requests)
 
     # What a page takes for granted.
-    given = {"tomlm": tomlm, "model": tomlm.Model(default_frontend), "texts": ["My phone never came."], "City": City}
-    given |= {"messages": [{"role": "user", "content": "Where is Lima?"}]}
-    given |= {"BaseModel": pydantic.BaseModel, "Field": pydantic.Field, "Literal": Literal}
+    given = {"tomlm": tomlm, "model": tomlm.Model(default_frontend)}
     for page in PAGES:
         names = dict(given)
         for language, text in runnable(page):

@@ -21,7 +21,7 @@ LayerNumber = Annotated[int, Field(ge=0)]
 
 
 class ImageSettings(Node):
-    """How a picture becomes patches, and how patches become rows. docs/guides/images.md describes each key."""
+    """How a picture becomes patches, and how patches become rows. docs/reference/towers.md describes each key."""
 
     steps: Annotated[tuple[ImageStep, ...], Field(max_length=MAX_STEPS)] = ()
     resample: Literal[0, 1, 2, 3, 4, 5] = 3

@@ -26,7 +26,7 @@ Side = Annotated[int, pydantic.Field(gt=0, le=4096)]
 
 
 class GoldenImages(pydantic.BaseModel):
-    """The `images` of a golden. docs/guides/images.md describes each field."""
+    """The `images` of a golden. docs/reference/towers.md describes each field."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
