@@ -7,7 +7,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int64_t kChannelsOfTask = 512;
+constexpr int64_t kChannelsOfTask = 512, kRowsAhead = 2;
 
 // `x`, `tails` and `out` start at the band's first channel. `weights` is [tap][kChannelsOfTask].
 void ConvolveSequence(const Convolution& convolution, const Batch& batch, int64_t sequence, int64_t width,
@@ -27,6 +27,9 @@ void ConvolveSequence(const Convolution& convolution, const Batch& batch, int64_
       sources[tap] = earlier >= first ? x + earlier * channels : ring + (earlier - row_of_slot_0) % ring_rows * channels;
     }
     for (int64_t at = 0; at < width; at += kLanes) {
+      // A band's rows lie pages apart, where the core does not foresee them.
+      __builtin_prefetch(x + (row + kRowsAhead) * channels + at);
+      __builtin_prefetch(out + (row + kRowsAhead) * channels + at);
       Floats sum{};
       for (int64_t tap = first_tap; tap < taps; ++tap) {
         sum += Load(weights + tap * kChannelsOfTask + at) * LoadSome(sources[tap] + at, width - at);

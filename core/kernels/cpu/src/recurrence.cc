@@ -10,7 +10,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int kStripVectors = 4, kStripsAhead = 2;
+constexpr int kStripVectors = 4, kStripsAhead = 2, kRowsAhead = 3;
 
 // One head of one sequence, from `column` on.
 struct Strip {
@@ -33,6 +33,11 @@ const float* ChannelDecays(const Recurrence& recurrence, int64_t head, int64_t f
     }
   }
   return decays;
+}
+
+// A head's rows lie pages apart, where the core does not foresee them.
+INLINE void PrefetchFloats(const float* from, int64_t count) {
+  for (int64_t at = 0; at < count; at += kLine / sizeof(float)) __builtin_prefetch(from + at);
 }
 
 // Advances a strip of kCount elements of T, which is a vector, or a float for the columns left over.
@@ -66,6 +71,13 @@ void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
 
   for (int64_t row = strip.first_row; row < strip.stop_row; ++row) {
     const int64_t index = row * recurrence.heads + strip.head;
+    if (row + kRowsAhead < strip.stop_row) {
+      const int64_t ahead = index + kRowsAhead * recurrence.heads;
+      PrefetchFloats(recurrence.queries + ahead * key_dim, key_dim);
+      PrefetchFloats(recurrence.keys + ahead * key_dim, key_dim);
+      PrefetchFloats(recurrence.values + ahead * value_dim + strip.column, kWidth);
+      PrefetchFloats(out + ahead * value_dim + strip.column, kWidth);
+    }
     const float head_decay = kByChannel ? 1 : std::exp(recurrence.log_decay[index]);
     T written[kCount], result[kCount] = {};
     UNROLL for (int part = 0; part < kCount; ++part) {
