@@ -21,7 +21,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
 from tomlm.runtime.engine import Engine, Stats
 from tomlm.runtime.engine.checks import check_ids
-from tomlm.runtime.execute.placement import Placement, Progress
+from tomlm.runtime.execute.placement import Placement, Progress, no_progress
 
 Pooled = Float32[np.ndarray, "texts width"]
 
@@ -77,8 +77,9 @@ class PoolingEngine:
         self._compiled, self._placement = compiled, Placement(manifest)
         if self._placement.lockstep:
             raise TomlmError("A model that embeds or scores runs on one host. Start a copy on each instead.")
-        self._progress = progress or (lambda stage, done, total: None)
-        self._generator, theirs = generator, generator.manifest.weights if generator else {}
+        self._progress = progress or no_progress
+        self._generator = generator
+        theirs = generator.manifest.weights if generator else {}
         self._borrowed = [name for name, info in manifest.weights.items() if theirs.get(name) == info]
         self._own_weights = self._placement.weights(compiled.read_weight, self._progress, skipped=self._borrowed)
         self._programs: dict[Bucket, jax.stages.Compiled] = {}
@@ -122,9 +123,7 @@ class PoolingEngine:
         """The engine's counters. Those of the cache, of adapters and of generation are zero."""
         with self._lock:
             waiting = sum(len(each.waiting) for each in self._queue)
-        zeros: dict[str, Any] = {field.name: 0 for field in dataclasses.fields(Stats)}
-        return dataclasses.replace(
-            Stats(**zeros),
+        return Stats(
             running=self._running,
             waiting=waiting,
             steps=self._steps,
@@ -196,7 +195,7 @@ class PoolingEngine:
         return pooled.block_until_ready() if is_long else pooled  # There may be no memory for two long texts.
 
     def _weights(self) -> Weights:
-        """The generator's are looked up for each step, since they can be updated."""
+        """The generator's weights are looked up for each step, since they can be updated."""
         theirs = self._generator.weights if self._generator else {}
         return self._own_weights | {name: theirs[name] for name in self._borrowed}
 
@@ -241,8 +240,7 @@ def shared_bucket(manifest: Manifest) -> Bucket:
 
 def lower_pool(compiled: CompiledSpec, bucket: Bucket, placement: Placement) -> jax.stages.Lowered:
     """Lower the `pool` program for one bucket. Compile the result with `placement.compile`."""
-    ports = compiled.manifest.programs["pool"].abstract_inputs(bucket.counts)
-    inputs = {name: placement.abstract(port.shape, port.dtype) for name, port in ports.items()}
+    inputs = placement.abstract_inputs(compiled.manifest.programs["pool"], bucket.counts)
     return placement.lower(jax.jit(functools.partial(_pooled, compiled)), placement.abstract_weights(), inputs)
 
 

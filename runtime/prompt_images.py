@@ -26,10 +26,10 @@ class Tile:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PromptImages:
-    """Each method takes the slots from `start` up to `stop` of a sequence that begins with the prompt."""
+    """A prompt's tiles. Each method is about the slots from `start` up to `stop` of a sequence with that prompt."""
 
     tiles: tuple[Tile, ...]
-    """These are in the prompt's order, and there is at least one."""
+    """One or more tiles, in the prompt's order."""
     has_grid_positions: bool = False
     """Whether a placeholder's position is its row and column. If not, it is its slot, as for text."""
     sees_whole_tiles: bool = False

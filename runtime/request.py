@@ -16,7 +16,7 @@ MAX_LOGIT_BIASES = 300
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """Order and meaning follow transformers. The defaults change nothing; temperature 0 is greedy."""
+    """How tokens are chosen, with the meaning and order of transformers. Temperature 0 is greedy."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -54,6 +54,8 @@ class Adapter:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """A prompt, and how to generate `n` samples from it."""
+
     prompt_ids: tuple[int, ...]
     max_new_tokens: int
     """This may be 0, to score the prompt alone."""
@@ -73,7 +75,7 @@ class Request:
 
 @dataclasses.dataclass(slots=True)  # A frozen class is slower to make, and each step makes one for every row.
 class Token:
-    """Log-probs are the model's own, before penalties and temperature."""
+    """A token and its log-prob, which is the model's own, before penalties and temperature."""
 
     id: int
     logprob: float
@@ -121,7 +123,7 @@ class Probe:
 @dataclasses.dataclass(frozen=True)
 class ProbeResult:
     logprobs: tuple[tuple[tuple[float, ...], ...], ...]
-    """These are indexed by branch, then by read, then by candidate."""
+    """The log-probs by branch, then by read, then by candidate."""
     cached_tokens: int
     prefill_seconds: float
     score_seconds: float

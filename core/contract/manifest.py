@@ -76,16 +76,13 @@ class Split(Record):
     parts: tuple[tuple[int, int], ...]
 
     def indices(self, index: int, devices: int) -> np.ndarray:
-        return np.concatenate([np.arange(run.start, run.stop) for run in self.ranges(index, devices)])
-
-    def ranges(self, index: int, devices: int) -> list[range]:
-        """What device `index` of `devices` holds."""
+        """The indices along the axis that device `index` of `devices` holds."""
         shares, start = [], 0
         for size, units in self.parts:
             first = start + index * units // devices * (size // units)
-            shares.append(range(first, first + max(units // devices, 1) * (size // units)))
+            shares.append(np.arange(first, first + max(units // devices, 1) * (size // units)))
             start += size
-        return shares
+        return np.concatenate(shares)
 
 
 class WeightInfo(Record):
@@ -116,13 +113,14 @@ class WeightInfo(Record):
 
     @property
     def nbytes(self) -> int:
-        return _bytes_of(self.abstract())
+        return bytes_of(self.abstract())
 
     def bytes_per_device(self, tp: int, ep: int) -> int:
-        return _bytes_of(self.share(tp, ep))
+        return bytes_of(self.share(tp, ep))
 
 
-def _bytes_of(tree: object) -> int:
+def bytes_of(tree: object) -> int:
+    """The size of an array, or of a tree of arrays. They may be abstract shapes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
@@ -219,6 +217,16 @@ class Manifest(Record):
     @property
     def devices(self) -> int:
         return self.tp * self.ep
+
+    @property
+    def max_sequences(self) -> int:
+        """The most sequences that any step holds."""
+        return max(bucket.sequences for bucket in self.buckets)
+
+    @property
+    def max_prefill_tokens(self) -> int:
+        """The most tokens that a prefill step holds."""
+        return max(bucket.tokens for bucket in self.buckets if bucket.phase == "prefill")
 
     @property
     def slotted_sites(self) -> dict[str, AdapterSite]:

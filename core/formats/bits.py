@@ -27,7 +27,7 @@ def pack(codes: UInt8[np.ndarray, "*rows inputs"], bits: int) -> UInt8[np.ndarra
         while width % 8:  # Neighbours are merged until they fill whole bytes.
             item_bits = 8 * items.itemsize
             pairs = items.view(f"uint{2 * item_bits}")
-            items = pairs & (1 << item_bits) - 1 | pairs >> item_bits << width
+            items = (pairs & ((1 << item_bits) - 1)) | (pairs >> item_bits << width)
             width *= 2
         used = items.view(np.uint8).reshape(len(items), -1, items.itemsize)[..., : width // 8]
         packed[chunk] = used.reshape(len(items), -1)
@@ -45,7 +45,7 @@ def unpack(packed: UInt8[np.ndarray, "*rows bytes"], bits: int) -> UInt8[np.ndar
     while width > bits:
         width //= 2
         half_bits = 4 * items.itemsize
-        items = (items & (1 << width) - 1 | items >> width << half_bits).view(f"uint{half_bits}")
+        items = ((items & ((1 << width) - 1)) | (items >> width << half_bits)).view(f"uint{half_bits}")
     return items
 
 
@@ -56,7 +56,7 @@ def unpack_traced(packed: Any, bits: int) -> Any:
     for index in range(8):
         byte, shift = divmod(index * bits, 8)
         window = runs[..., byte] if shift + bits <= 8 else runs[..., byte] | runs[..., byte + 1] << 8
-        codes.append(window >> shift & (1 << bits) - 1)
+        codes.append((window >> shift) & ((1 << bits) - 1))
     return packed.__array_namespace__().stack(codes, axis=-1).reshape(*packed.shape[:-1], -1)
 
 

@@ -111,7 +111,7 @@ class Kernels(Machine):
 
         The matrices are a bare array. Rows from `live` on are padding: their results are finite and mean nothing.
         """
-        kernel, _ = self._select("block matmul", registry.BLOCK_LINEAR, lambda _: None)
+        kernel, _ = self._select("block matmul", registry.BLOCK_LINEAR)
         return kernel.block_linear(x, matrices, live, transposed)
 
     def page_shapes(self, shape: AttentionShape) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -172,7 +172,7 @@ class Kernels(Machine):
 
         Each sequence's page of `tails` is a ring of its latest inputs, with slot `p` in row `p % rows`.
         """
-        kernel, _ = self._select("convolution", registry.CONVOLUTION, lambda _: None)
+        kernel, _ = self._select("convolution", registry.CONVOLUTION)
         return kernel.convolve(x, weights, gap, tails, pages, batch)
 
     def linear_recurrence(
@@ -206,7 +206,7 @@ class Kernels(Machine):
         batch: Batch,
     ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "pages heads key_dim value_dim"]]:
         """For each token, `S = exp(step * rates) * S + outer(k, v)` and the result is `q @ S`, as in Mamba-1."""
-        kernel, _ = self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)
+        kernel, _ = self._select("selective scan", registry.SELECTIVE_SCAN)
         return kernel.selective_scan(queries, keys, values, steps, rates, states, pages, batch)
 
     def sparse(self, has_bias: bool = False) -> SparseKernel:
@@ -229,10 +229,10 @@ class Kernels(Machine):
         return self._recurrence(key_dim, value_dim, decoding)[1]
 
     def convolution_verdict(self) -> Verdict:
-        return self._select("convolution", registry.CONVOLUTION, lambda _: None)[1]
+        return self._select("convolution", registry.CONVOLUTION)[1]
 
     def selective_scan_verdict(self) -> Verdict:
-        return self._select("selective scan", registry.SELECTIVE_SCAN, lambda _: None)[1]
+        return self._select("selective scan", registry.SELECTIVE_SCAN)[1]
 
     def sparse_verdict(self, has_bias: bool = False) -> Verdict:
         return self._sparse(has_bias)[1]
@@ -274,8 +274,12 @@ class Kernels(Machine):
         return self._select("sparse attention", registry.SPARSE, lambda kernel: kernel.obstacle(has_bias))
 
     def _select(
-        self, operation: str, implementations: Sequence[Implementation[K]], obstacle: Callable[[K], str | None]
+        self,
+        operation: str,
+        implementations: Sequence[Implementation[K]],
+        obstacle: Callable[[K], str | None] = lambda kernel: None,
     ) -> tuple[K, Verdict]:
+        """The first implementation that can serve a case. `obstacle` says why a kernel can't, if it can't."""
         refusals: list[Refusal] = []
         for implementation in implementations:
             backend = implementation.backend

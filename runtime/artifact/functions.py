@@ -20,7 +20,7 @@ from tomlm.core.kernels.choice import KernelChoice
 from tomlm.core.kernels.cuda.targets import TARGETS
 from tomlm.runtime.artifact.folder import COMPILE_AGAIN
 from tomlm.runtime.execute.placement import Placement
-from tomlm.runtime.execute.step import READ_ROWS
+from tomlm.runtime.execute.reads import READ_ROWS
 
 FUNCTIONS = "functions"
 _REPAIR = f"Use --relower. Or: {COMPILE_AGAIN}"
@@ -46,10 +46,7 @@ def write_functions(
         for done, (file, (name, counts)) in enumerate(files.items()):
             advance(done, len(files))
             program = manifest.programs[name]
-            inputs = {
-                port: placement.abstract(each.shape, each.dtype)
-                for port, each in program.abstract_inputs(counts).items()
-            }
+            inputs = placement.abstract_inputs(program, counts)
             adapters, cache = state if program.stateful else ({}, ())
             function = compiled.functions[name]
             exported = export_function(function, program, manifest.kernels, weights, adapters, cache, inputs)
@@ -96,7 +93,8 @@ class StoredFunctions:
         file, name = next((file, name) for file, (name, _) in self._files.items() if manifest.programs[name].stateful)
         arguments = self._read(file).in_avals
         # The cache's arrays come just before the program's inputs.
-        first = len(arguments) - len(manifest.programs[name].inputs) - sum(len(g.arrays) for g in manifest.cache_groups)
+        cache_arrays = sum(len(group.arrays) for group in manifest.cache_groups)
+        first = len(arguments) - len(manifest.programs[name].inputs) - cache_arrays
         pages = []
         for group in manifest.cache_groups:
             pages.append(arguments[first].shape[-1 - len(group.arrays[0].shape)])

@@ -80,11 +80,10 @@ def _check_length(length: int, what: str, manifest: Manifest, max_context: int) 
 def _check_spans(images: PromptImages, prompt_tokens: int, manifest: Manifest) -> None:
     """Tokens that see each other have to run in one step, and before the step in which samples fork."""
     longest = max(len(tile.span) for tile in images.tiles)
-    step_tokens = max(bucket.tokens for bucket in manifest.buckets if bucket.phase == "prefill")
-    if longest > step_tokens:
+    if longest > manifest.max_prefill_tokens:
         raise TomlmError(
             f"An image's {longest:,} tokens attend to each other, so they must fit one step, which holds "
-            f"{step_tokens:,}. Raise --max-step-tokens."
+            f"{manifest.max_prefill_tokens:,}. Raise --max-step-tokens."
         )
     if images.tiles[-1].span.stop == prompt_tokens:
         raise TomlmError("The prompt ends with an image whose tokens attend to each other. Put some text after it.")

@@ -194,9 +194,8 @@ class Loop:
             elif not task.deliver(update):
                 self._end(task, item)
         if speculator is not None and pending.step.draft_depth:  # The drafter ran while the tokens were delivered.
-            speculator.receive(
-                {item: each for item, each in self.runner.collect_drafts(pending).items() if item in tasks}
-            )
+            drafts = self.runner.collect_drafts(pending)
+            speculator.receive({item: draft for item, draft in drafts.items() if item in tasks})
 
     def _readings(self, pending: PendingStep) -> dict[WorkItem, list[Reading]]:
         """Answer the step's reads, and abort each task that gets a NaN."""

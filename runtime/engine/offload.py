@@ -66,14 +66,12 @@ def page_identity(compiled: CompiledSpec, weights: Weights | None = None) -> byt
     It covers every byte of the weights. The manifest's identity only samples them, and could miss a fine-tune.
     Without the `weights` that are on the device, they are read again.
     """
+    names = sorted(compiled.manifest.weights)
     with concurrent.futures.ThreadPoolExecutor(8, "tomlm-hash") as threads:
-        hashes = list(
-            threads.map(lambda name: _weight_hash(compiled, name, weights), sorted(compiled.manifest.weights))
-        )
+        hashes = list(threads.map(lambda name: _weight_hash(compiled, name, weights), names))
     settings = compiled.manifest.model_dump_json(include=_AFFECTS_PAGES), Placement(compiled.manifest).arithmetic
-    return hashlib.sha256(
-        json.dumps([importlib.metadata.version("tomlm"), compiled.plan, settings, hashes]).encode()
-    ).digest()
+    described = json.dumps([importlib.metadata.version("tomlm"), compiled.plan, settings, hashes])
+    return hashlib.sha256(described.encode()).digest()
 
 
 def _weight_hash(compiled: CompiledSpec, name: str, weights: Weights | None) -> str:

@@ -60,7 +60,7 @@ class _SampleProgress:
 
 
 class RequestTask(Task):
-    """Has an item for each sample. With nothing to generate, one item stands for them all."""
+    """A request has an item for each sample. With nothing to generate, one item stands for them all."""
 
     def __init__(self, request: Request, listener: Listener, seed: int) -> None:
         prompt, count = request.prompt_ids, request.max_new_tokens
@@ -115,7 +115,7 @@ class RequestTask(Task):
             sample.tokens_left -= 1
             if not sample.tokens_left:
                 return self._last_update(index, tokens[: count + 1], "length")
-        return Update(index, tokens, None, chunk.prefix_hit)
+        return Update(index, tokens, cached_tokens=chunk.prefix_hit)
 
     def deliver(self, update: Update) -> bool:
         if self._request.max_new_tokens:
@@ -171,7 +171,7 @@ def _masks_along(grammar: Grammar, draft: tuple[int, ...], stop_ids: frozenset[i
 
 
 class ProbeTask(Task):
-    """Has an item for each continuation, or one for the context alone if there is no continuation."""
+    """A probe has an item for each continuation, or one for the context alone if there is no continuation."""
 
     def __init__(self, probe: Probe) -> None:
         context, items = probe.context_ids, []

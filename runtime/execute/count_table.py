@@ -20,7 +20,7 @@ TENTATIVE = slice(SETTLED.stop, SETTLED.stop + MAX_NEW_TOKENS)
 
 
 def abstract_table(placement: Placement, vocab: int) -> jax.ShapeDtypeStruct:
-    return placement.abstract((max(bucket.sequences for bucket in placement.manifest.buckets), vocab), np.uint16)
+    return placement.abstract((placement.manifest.max_sequences, vocab), np.uint16)
 
 
 def loaded_counts(load: CountLoad, vocab: int) -> UInt16[np.ndarray, " vocab"]:

@@ -1,6 +1,5 @@
 """On a CPU, offloaded experts live in a file, already tiled, which the kernels read through a bounded cache."""
 
-import math
 import mmap
 import shutil
 import tempfile
@@ -11,12 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from tomlm.core.contract.manifest import bytes_of
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import cache_folder
 from tomlm.core.kernels.cpu import library
-
-ALIGNMENT = 64
-"""JAX adopts an array that starts on a cache line, and copies any other."""
+from tomlm.core.kernels.cpu.tiling import LINE
 
 
 class ExpertFile:
@@ -67,7 +65,7 @@ class ExpertFile:
         return start + array.nbytes
 
     def _view(self, leaf: jax.ShapeDtypeStruct, start: int) -> np.ndarray:
-        view: np.ndarray = self._bytes[start : start + _bytes_of(leaf)].view(leaf.dtype).reshape(leaf.shape)
+        view: np.ndarray = self._bytes[start : start + bytes_of(leaf)].view(leaf.dtype).reshape(leaf.shape)
         return view
 
     def _refusal(self, error: OSError) -> TomlmError:
@@ -81,9 +79,6 @@ def _forget(cpu_build: str, address: int, mapping: mmap.mmap) -> None:
     library.forget_experts(cpu_build, address)
 
 
-def _bytes_of(leaf: jax.ShapeDtypeStruct) -> int:
-    return math.prod(leaf.shape) * int(leaf.dtype.itemsize)
-
-
 def _padded_bytes(leaf: jax.ShapeDtypeStruct) -> int:
-    return -(-_bytes_of(leaf) // ALIGNMENT) * ALIGNMENT
+    """Each array starts on a cache line, since JAX would copy one that does not."""
+    return -(-bytes_of(leaf) // LINE) * LINE

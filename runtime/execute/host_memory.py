@@ -48,9 +48,8 @@ def cgroup_headroom(membership: Path, root: Path) -> list[int]:
         below = Path(group.lstrip("/"))
         for folder in (top / below, *(top / parent for parent in below.parents)):
             for name in files.limits:
-                with contextlib.suppress(
-                    OSError, ValueError
-                ):  # No such group in this namespace, or the limit is "max".
+                # The group may not exist in this namespace, and the limit may be "max".
+                with contextlib.suppress(OSError, ValueError):
                     rooms.append(max(int((folder / name).read_text()) - _held_bytes(folder, files), 0))
     return rooms
 

@@ -62,7 +62,8 @@ class Followers:
         message = io.BytesIO()
         pickler = pickle.Pickler(message, pickle.HIGHEST_PROTOCOL)
         pickler.dispatch_table = dict.fromkeys(_SENT_ONCE, self._reduce)
-        pickler.dump((method, arguments, [self._forgotten.popleft() for _ in range(len(self._forgotten))]))
+        forgotten = [self._forgotten.popleft() for _ in range(len(self._forgotten))]  # Any thread may add more.
+        pickler.dump((method, arguments, forgotten))
         for connection in self._connections.values():
             connection.send_bytes(message.getbuffer())
 
@@ -120,7 +121,8 @@ class LeadingRunner(ModelRunner):
         return self._last_launched
 
     def read(self, pending: PendingStep, top: int) -> dict[WorkItem, list[Reading]]:
-        self._followers.send("read", -1 if pending is self._last_launched else -2, top)
+        which = -1 if pending is self._last_launched else -2  # A follower keeps the last two steps.
+        self._followers.send("read", which, top)
         return super().read(pending, top)
 
     def warm_up(self, reads: bool = True) -> None:
@@ -185,7 +187,8 @@ def follow(
                     runner.reset(*arguments)
                     is_awaiting_reset = False
         except RuntimeError as error:
-            if not (is_awaiting_reset := runner.can_retry(error)):
+            is_awaiting_reset = runner.can_retry(error)
+            if not is_awaiting_reset:
                 raise TomlmError(f"A step failed, as it does if another host has gone: {error}") from error
     if launched:
         runner.collect(launched[-1])

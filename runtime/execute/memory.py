@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.drafter import DRAFT_BEGIN
-from tomlm.core.contract.manifest import Manifest
+from tomlm.core.contract.manifest import Manifest, bytes_of
 from tomlm.core.contract.programs import Counts
 from tomlm.core.contract.tower import IMAGE_PREFILL
 from tomlm.core.errors import TomlmError
@@ -52,14 +52,35 @@ def size_pools(models: Sequence[Manifest], kv_memory: int | None = None, free: i
     ]
 
 
+def with_affordable_buckets(pool: PoolSize, compiled: CompiledSpec) -> CompiledSpec:
+    """The same model, less the prefill buckets for whose scratch the pool leaves no room."""
+    manifest, most = compiled.manifest, pool.max_step_tokens
+    if most is None:
+        return compiled
+    buckets = tuple(bucket for bucket in manifest.buckets if bucket.phase == "decode" or bucket.tokens <= most)
+    return dataclasses.replace(compiled, manifest=manifest.model_copy(update={"buckets": buckets}))
+
+
+def log_limits(pool: PoolSize, manifest: Manifest) -> None:
+    """Say where the pool allows less than the model does."""
+    if pool.max_context < manifest.max_context:
+        message = "The cache has %s bytes, so the context is %s tokens and not %s. --kv-memory changes this."
+        logger.info(message, f"{pool.bytes:,}", f"{pool.max_context:,}", f"{manifest.max_context:,}")
+    if pool.max_step_tokens is not None:
+        message = (
+            "A step holds up to %s tokens and not %s, since a larger one would take too much memory from the cache."
+        )
+        logger.info(message, f"{pool.max_step_tokens:,}", f"{manifest.max_prefill_tokens:,}")
+
+
 def pool_beside_tower(model: CompiledSpec, pool: PoolSize, tower: Manifest, free: int) -> PoolSize:
     """The pool that leaves room for an image tower. `free` is what the model and its present pool leave on a device."""
     assert tower.tower is not None
     manifest, buckets = model.manifest, tower.tower.buckets
     largest_tile = next((bucket for bucket in buckets if bucket.rows >= pool.max_context), buckets[-1])
-    largest_step = Counts(tokens=max(bucket.tokens for bucket in manifest.buckets))
+    largest_step = Counts(tokens=manifest.max_prefill_tokens)
     rows = manifest.programs[IMAGE_PREFILL].inputs["image_rows"].abstract(largest_step)
-    step_scratch = scratch_bytes(manifest) + rows.size * rows.dtype.itemsize
+    step_scratch = scratch_bytes(manifest) + bytes_of(rows)
     tower_scratch = largest_tile.tokens * _activation_bytes_per_token(tower)
     shortfall = tower.weight_bytes_per_device + max(step_scratch, tower_scratch) - free
     if shortfall <= 0:
@@ -89,7 +110,7 @@ def check_room_for_adapters(manifest: Manifest) -> None:
 def scratch_bytes(manifest: Manifest, step_tokens: int | None = None) -> int:
     """Estimate, generously, the adapter slots and the temporaries of a step. By default that is the largest step."""
     tokens = step_tokens or max(bucket.tokens for bucket in manifest.buckets)
-    rows = max(bucket.sequences for bucket in manifest.buckets)
+    rows = manifest.max_sequences
     sampling = 8 * 4 * rows * manifest.vocab_size  # Eight float32 arrays as large as the logits.
     if manifest.drafter is not None:  # Its state may hold a whole block's logits, and a loop may hold three copies.
         sampling += 3 * 4 * rows * math.prod(manifest.programs[DRAFT_BEGIN].outputs["state"].shape)
@@ -141,5 +162,5 @@ def _weight_copy_bytes(manifest: Manifest) -> int:
         for band in share.bands
         if kernels is None or kernels.linear_verdict(band).backend == XLA.name
     ]
-    stored = [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shares)]
+    stored = [bytes_of(leaf) for leaf in jax.tree.leaves(shares)]
     return max(unpacked + stored, default=0)

@@ -166,6 +166,8 @@ class StepBuffer:
     def _pack_burst(self, step: ScheduledStep) -> None:
         """A stop id that is left out for want of room costs only time, since the host still ends the sample there."""
         self._fields["burst"][0], self._fields["stop_ids"][:] = step.burst, NO_TOKEN
-        for row, chunk in zip(self._fields["stop_ids"], step.chunks if step.burst > 1 else (), strict=False):
+        if step.burst == 1:
+            return
+        for row, chunk in zip(self._fields["stop_ids"], step.chunks, strict=False):
             if (sampler := chunk.item.sampler) and sampler.stop_ids:
                 row[: len(sampler.stop_ids)] = sorted(sampler.stop_ids)[:MAX_BURST_STOPS]

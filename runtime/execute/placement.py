@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from tomlm.core.contract.compiled import Adapters, Cache, WeightReader, Weights
 from tomlm.core.contract.manifest import MESH_AXES, Manifest, WeightInfo
+from tomlm.core.contract.programs import Counts, Program
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels import graphs
@@ -30,6 +31,10 @@ OVERLAP_COPIES = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
 Progress = Callable[[str, int, int], None]
 """A callback that is told what is being done, how much of it is done, and how much there is."""
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    """The `Progress` that reports nothing."""
 
 
 class Placement:
@@ -88,6 +93,9 @@ class Placement:
             sharding = NamedSharding(self.mesh, PartitionSpec(MESH_AXES))
             return jax.ShapeDtypeStruct((self.manifest.devices, *shape), dtype, sharding=sharding)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.replicated)
+
+    def abstract_inputs(self, program: Program, counts: Counts) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: self.abstract(each.shape, each.dtype) for name, each in program.abstract_inputs(counts).items()}
 
     def put(self, arrays: Any) -> Any:
         if not self.lockstep:
@@ -209,8 +217,6 @@ class Placement:
         return ExpertFile(stacks * devices, self.manifest.expert_buffer_bytes * devices, self.kernels.cpu_build)
 
     def _check_room_on_host(self) -> None:
-        if not self._streams_experts:
-            return
         pinned = self.manifest.bytes_residing("host") * len(self._local_devices)
         if pinned > (free := free_host_bytes()):
             raise TomlmError(

@@ -45,7 +45,8 @@ def unpack_drafts(step: ScheduledStep, results: Int32[np.ndarray, "_rows 2 _long
 
 def unpack_tokens(step: ScheduledStep, results: Int32[np.ndarray, "_burst _rows _results"]) -> Sampled:
     """A chunk with a draft gives what was sampled up to and including the first token that differs from the draft."""
-    return _unpack_rows(step, np.concatenate(results[: step.burst, : sum(chunk.rows for chunk in step.chunks)]))
+    live_rows = sum(chunk.rows for chunk in step.chunks)
+    return _unpack_rows(step, np.concatenate(results[: step.burst, :live_rows]))
 
 
 def _unpack_rows(step: ScheduledStep, results: Int32[np.ndarray, "rows results"]) -> Sampled:
@@ -59,9 +60,8 @@ def _unpack_rows(step: ScheduledStep, results: Int32[np.ndarray, "rows results"]
         else:
             rejected = (row for row, guess in enumerate(chunk.draft, first) if ids[row] != guess)
             rows = range(first, next(rejected, first + chunk.rows - 1) + 1)
-            sampled.append(
-                (chunk, tuple(Token(ids[row], logprobs[row], unpack_top(results[row], top)) for row in rows))
-            )
+            tokens = tuple(Token(ids[row], logprobs[row], unpack_top(results[row], top)) for row in rows)
+            sampled.append((chunk, tokens))
         first += chunk.rows
     return sampled
 

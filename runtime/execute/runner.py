@@ -30,8 +30,9 @@ from tomlm.runtime.execute.logit_edits import (
 from tomlm.runtime.execute.packing import StepBuffer
 from tomlm.runtime.execute.page_transfers import PageTransfers
 from tomlm.runtime.execute.placement import Placement, Progress
-from tomlm.runtime.execute.results import Draft, Reading, Sampled, unpack_drafts, unpack_tokens, unpack_top
-from tomlm.runtime.execute.step import READ_CANDIDATES, READ_ROWS, abstract_last_tokens
+from tomlm.runtime.execute.reads import answer_reads
+from tomlm.runtime.execute.results import Draft, Reading, Sampled, unpack_drafts, unpack_tokens
+from tomlm.runtime.execute.step import abstract_last_tokens
 from tomlm.runtime.execute.tower import TowerRunner
 from tomlm.runtime.execute.warm_weights import load_weights
 from tomlm.runtime.request import Adapter
@@ -149,7 +150,7 @@ class ModelRunner:
             self._update_counts(step.count_updates, step.bucket.sequences)
         edits = with_host_edits(self._edits_for(step.bucket.sequences), step, grammar_masks)
         key, image_rows = self._program_key(step), []
-        if key is not step.bucket and self.tower is not None:
+        if self.tower is not None and key == ("images", step.bucket):
             image_rows.append(self._placement.put(self.tower.rows_for(step.chunks, step.bucket.tokens)))
         buffer = self._next_buffer(key, step.bucket, IMAGE_PREFILL if image_rows else None).pack(step)
         self._cache, self._last_tokens, counts, results, outputs = self._programs[key](
@@ -175,21 +176,8 @@ class ModelRunner:
 
     def read(self, pending: PendingStep, top: int) -> dict[WorkItem, list[Reading]]:
         """Answer the reads of a step's chunks, each with the `top` likeliest tokens."""
-        rows: list[tuple[int, tuple[int, ...]]] = []
-        offset = 0
-        for chunk in pending.step.chunks:
-            for read in chunk.reads:
-                rows += [(offset + read.position - chunk.start, part) for part in _in_parts(read.candidates)]
-            offset += len(chunk.tokens)
-        results = iter(self._score(np.asarray(pending.outputs["hidden"]), rows, top > 0))
-
-        def answer(candidates: tuple[int, ...]) -> Reading:
-            parts = [next(results) for _ in _in_parts(candidates)]
-            bits = np.concatenate([part[:READ_CANDIDATES] for part in parts])[: len(candidates)]
-            return Reading(bits.view(np.float32).tolist(), unpack_top(parts[0], top))
-
-        readers = [chunk for chunk in pending.step.chunks if chunk.reads]
-        return {chunk.item: [answer(read.candidates) for read in chunk.reads] for chunk in readers}
+        program = functools.partial(self._programs["read"], self._leaves)
+        return answer_reads(program, pending.step.chunks, np.asarray(pending.outputs["hidden"]), top)
 
     def _use_functions(self, compiled: CompiledSpec) -> None:
         placement = Placement(compiled.manifest)
@@ -205,7 +193,7 @@ class ModelRunner:
         )
         if self._offloads:  # The last spills may be made while the interpreter exits, when JAX can no longer trace.
             for key in itertools.product(("spill", "fill"), range(len(self.pages))):
-                self._programs[key]
+                self._programs[key]  # Looking a program up compiles it.
         self._graph_mode = graphs.graph_mode(self._placement.kernels)
 
     def _use_adapters(self, adapters: Adapters) -> None:
@@ -288,21 +276,3 @@ class ModelRunner:
             padded_down, padded_up = factors[site]
             padded_down[: len(down)], padded_up[:, : len(down)] = down, up
         self._use_adapters(self._programs["load adapter"](self._adapters, factors, np.int32(slot)))
-
-    def _score(self, hidden: np.ndarray, rows: list[tuple[int, tuple[int, ...]]], wants_top: bool) -> list[np.ndarray]:
-        """Run the head on these rows of the hidden states, each with its candidates, a block at a time."""
-        results: list[np.ndarray] = []
-        for start in range(0, len(rows), READ_ROWS):
-            block = rows[start : start + READ_ROWS]
-            chosen = np.zeros((READ_ROWS, hidden.shape[1]), np.float32)
-            candidates = np.zeros((READ_ROWS, READ_CANDIDATES), np.int32)
-            for index, (row, ids) in enumerate(block):
-                chosen[index], candidates[index, : len(ids)] = hidden[row], ids
-            scored = self._programs["read"](self._leaves, chosen, candidates, np.bool_(wants_top), np.int32(len(block)))
-            results += list(np.asarray(scored)[: len(block)])
-        return results
-
-
-def _in_parts(candidates: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Split candidates into as many rows as they need. A read with none still takes a row, for its top tokens."""
-    return [candidates[at : at + READ_CANDIDATES] for at in range(0, max(len(candidates), 1), READ_CANDIDATES)]

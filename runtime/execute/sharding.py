@@ -13,6 +13,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.core.formats.selection import WHOLE, Selection, select
 
 RUN_WEIGHTS = 2**23
+"""About how many weights of a stack of experts are read at a time."""
 
 
 def find_mesh(manifest: Manifest) -> Mesh:
@@ -63,4 +64,4 @@ def runs_of_experts(info: WeightInfo, manifest: Manifest, device: int) -> Iterat
 
 def _share_of(info: WeightInfo, manifest: Manifest, device: int) -> Selection:
     place = {"ep": (device // manifest.tp, manifest.ep), "tp": (device % manifest.tp, manifest.tp)}
-    return {split.axis: np.concatenate(split.ranges(*place[split.over])) for split in info.splits}
+    return {split.axis: split.indices(*place[split.over]) for split in info.splits}

@@ -1,4 +1,4 @@
-"""The two programs that run the model: a step, and a reading of log-probs. Both are lowered from abstract arguments."""
+"""The program of one step: the forward pass, the head and the sampler. It is lowered from abstract arguments."""
 
 import dataclasses
 import functools
@@ -21,8 +21,6 @@ from tomlm.runtime.execute.placement import Placement
 from tomlm.runtime.request import MAX_TOP_LOGPROBS
 from tomlm.runtime.schedule.policy import MAX_BURST
 
-READ_ROWS, READ_CANDIDATES = 64, 256
-"""The size of one reading. Artifacts hold a head that was exported for `READ_ROWS` rows, so that must not change."""
 MAX_COUNT = np.iinfo(np.uint16).max
 """Penalty counts stop at this."""
 
@@ -47,6 +45,8 @@ class Closure:
 
 
 class _Burst(NamedTuple):
+    """What the loop of a burst carries from one token to the next."""
+
     steps: Int[Array, ""]
     is_done: Bool[Array, " rows"]
     tokens: Int[Array, " rows"]
@@ -54,12 +54,12 @@ class _Burst(NamedTuple):
     cache: Cache
     counts: UInt16[Array, "rows vocab"]
     taps: Float[Array, "longest rows width"] | None
-    """Those of each step so far, if the model has a drafter."""
+    """The taps of each step so far, if the model has a drafter."""
 
 
 def abstract_last_tokens(placement: Placement) -> jax.ShapeDtypeStruct:
     """The token that each row of the last step sampled. Every bucket takes this array and overwrites it."""
-    return placement.abstract((max(bucket.sequences for bucket in placement.manifest.buckets),), np.int32)
+    return placement.abstract((placement.manifest.max_sequences,), np.int32)
 
 
 def resolve_in_flight(tokens: Int[Array, "*shape"], last_tokens: Int[Array, " most"]) -> Int[Array, "*shape"]:
@@ -90,15 +90,6 @@ def lower_step(
         rows = compiled.manifest.programs[program].abstract_inputs(bucket.counts)[IMAGE_ROWS]
         arguments.append(placement.abstract(rows.shape, rows.dtype))
     return placement.lower(step, *arguments)
-
-
-def lower_read(compiled: CompiledSpec, placement: Placement, vocab: int) -> jax.stages.Lowered:
-    """Lower the head and the log-probs for a block of hidden rows. A whole prompt's logits could take gigabytes."""
-    closure, leaves = close_over(compiled, placement, vocab)
-    hidden = placement.abstract((READ_ROWS, compiled.manifest.hidden_size), np.float32)
-    candidates = placement.abstract((READ_ROWS, READ_CANDIDATES), np.int32)
-    wants_top, live = placement.abstract((), np.bool_), placement.abstract((), np.int32)
-    return placement.lower(jax.jit(functools.partial(_read, closure)), leaves, hidden, candidates, wants_top, live)
 
 
 def close_over(compiled: CompiledSpec, placement: Placement, vocab: int) -> tuple[Closure, list[Any]]:
@@ -194,15 +185,3 @@ def _burst(
     results = jnp.zeros((MAX_BURST, len(tokens), 2 + 2 * MAX_TOP_LOGPROBS), jnp.int32)
     start = _Burst(jnp.int32(0), is_done, tokens, results, cache, counts, taps)
     return jax.lax.while_loop(goes_on, decode, start)
-
-
-def _read(
-    closure: Closure,
-    leaves: list[Array],
-    hidden: Float[Array, "rows hidden"],
-    candidates: Int[Array, "rows candidates"],
-    wants_top: Bool[Array, ""],
-    live: Int[Array, ""],
-) -> Int[Array, "rows results"]:
-    dtype = closure.compiled.manifest.programs["head"].inputs["hidden"].dtype
-    return closure.sampler.score(closure.logits(leaves, hidden.astype(dtype), live), candidates, wants_top, live)

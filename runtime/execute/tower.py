@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from tomlm.core.contract.compiled import Arrays, CompiledSpec
+from tomlm.core.contract.manifest import bytes_of
 from tomlm.core.contract.programs import Counts
 from tomlm.core.contract.tower import TOWER, PatchLayout
 from tomlm.runtime.execute.placement import Placement, Progress
@@ -35,7 +36,7 @@ class TowerRunner:
         self._leaves = jax.tree.leaves(self._placement.weights(compiled.read_weight, progress))
         self._programs: dict[Counts, jax.stages.Compiled] = {}
         self._port = manifest.programs[TOWER].outputs["rows"]
-        largest = self._info.max_rows * math.prod(self._port.shape) * jnp.dtype(self._port.dtype).itemsize
+        largest = bytes_of(self._port.abstract(self._info.buckets[-1]))
         self._kept: cachetools.LRUCache[bytes, Rows] = cachetools.LRUCache(
             max(KEPT_BYTES, 2 * largest), getsizeof=lambda rows: rows.nbytes
         )
@@ -87,8 +88,7 @@ class TowerRunner:
 def lower_tower(compiled: CompiledSpec, bucket: Counts, placement: Placement) -> jax.stages.Lowered:
     """Lower the tower for one bucket. The program takes the weights as a flat list, and gives the rows."""
     leaves, tree = jax.tree.flatten(placement.abstract_weights())
-    ports = compiled.manifest.programs[TOWER].abstract_inputs(bucket)
-    inputs = {name: placement.abstract(port.shape, port.dtype) for name, port in ports.items()}
+    inputs = placement.abstract_inputs(compiled.manifest.programs[TOWER], bucket)
     return placement.lower(jax.jit(functools.partial(_tower, compiled, tree)), leaves, inputs)
 
 

@@ -16,7 +16,7 @@ from tomlm.core.kernels.cpu.cores import thread_count
 from tomlm.runtime.execute.placement import Placement
 
 MOST_THREADS = 4
-"""Each holds a few copies of the weight that it is converting."""
+"""Each thread holds a few copies of the weight that it is converting."""
 
 
 def place_updates(placement: Placement, present: Weights, updates: Mapping[str, WeightUpdate]) -> Weights:
@@ -36,7 +36,8 @@ def place_updates(placement: Placement, present: Weights, updates: Mapping[str, 
         update, weight = updates[name], updates[name].read()
         if not update.kept_rows:
             return _place(placement, name, weight)
-        # Only the kernels know their order. The bits that differ between these two are those of the kept rows.
+        # Only the kernels know where tiling puts the kept rows. So the weight is placed twice, with those rows as all
+        # zeros and as all ones, and the bits that differ are theirs.
         zeros, ones = (_place(placement, name, _with_kept_rows(weight, update, byte)) for byte in (0x00, 0xFF))
         return jax.tree.map(_merge, present[name], zeros, ones)
 

@@ -24,7 +24,8 @@ class AdapterSlots:
                 if oldest is None:
                     return None
                 slot, _ = self._residents.pop(oldest)
-            self._residents[adapter.digest], self._loads[slot] = (slot, adapter), adapter
+            self._residents[adapter.digest] = slot, adapter
+            self._loads[slot] = adapter
         self._residents.move_to_end(adapter.digest)
         return self._residents[adapter.digest][0]
 

@@ -30,7 +30,7 @@ class Lineup:
 
     def __init__(self, max_rows: int) -> None:
         self.running: list[Sequence] = []
-        """These are in the order in which they started."""
+        """The running sequences, in the order in which they started."""
         self._queue: list[Sequence] = []
         self._background_queue: list[Sequence] = []
         self._interactive: set[Ticket] = set()

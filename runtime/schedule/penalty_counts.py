@@ -9,10 +9,10 @@ import dataclasses
 
 from tomlm.runtime.schedule.adapter_slots import NO_SLOT
 from tomlm.runtime.schedule.sequence import Sequence
-from tomlm.runtime.schedule.step import NO_TOKEN, Chunk, CountLoad, CountUpdates
+from tomlm.runtime.schedule.step import MAX_DRAFT, NO_TOKEN, Chunk, CountLoad, CountUpdates
 from tomlm.runtime.schedule.work import WorkItem
 
-MAX_NEW_TOKENS = 16
+MAX_NEW_TOKENS = MAX_DRAFT + 1
 """How many known tokens one row can add in a step: a whole draft, and the token after it."""
 
 
@@ -24,6 +24,8 @@ class _CountSlot:
 
 
 class PenaltyCounts:
+    """Which sequence holds each slot of the device's table, and how far that slot has counted."""
+
     def __init__(self, slots: int) -> None:
         self._free = list(reversed(range(slots)))
         self._held: dict[WorkItem, _CountSlot] = {}

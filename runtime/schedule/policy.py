@@ -13,7 +13,10 @@ from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.runtime.schedule.lineup import Lineup
 from tomlm.runtime.schedule.sequence import Sequence, Ticket
 
-MAX_BURST, MAX_BURST_STOPS = 8, 16
+MAX_BURST = 8
+"""A burst is a decode step that gives each sequence several tokens in one dispatch. It gives at most this many."""
+MAX_BURST_STOPS = 16
+"""How many of a sequence's stop ids the device is told of during a burst."""
 BURST_BYTES = 2**31
 """A burst reads at most this much of weights, which keeps it to about a tenth of a second."""
 LONG_STEP_TOKENS = 64
@@ -40,7 +43,7 @@ def longest_burst(manifest: Manifest, bucket: Bucket) -> int:
     )
     if not can_burst:
         return 1
-    step_tokens = max(each.tokens for each in manifest.buckets if each.phase == "prefill")
+    step_tokens = manifest.max_prefill_tokens
     in_ring = step_tokens // 2  # A ring has room for one step's tokens, and two bursts may be under way.
     # A drafter caches all of a burst's tokens in one prefill.
     in_all = LONG_STEP_TOKENS if manifest.drafter is None else min(LONG_STEP_TOKENS, step_tokens)
@@ -48,7 +51,7 @@ def longest_burst(manifest: Manifest, bucket: Bucket) -> int:
 
 
 class Policy:
-    """Makes choices and changes nothing. A step takes decoding sequences first, and then prompts in their order."""
+    """A policy only chooses, and changes nothing. A step takes decoding sequences first, and then prompts."""
 
     def __init__(self, manifest: Manifest) -> None:
         by_size = sorted(manifest.buckets, key=lambda bucket: bucket.tokens)
@@ -79,8 +82,9 @@ class Policy:
             ranks[sequence] = sizes[sequence.ticket]
             sizes[sequence.ticket] += 1
         # A new request takes a row only from one that has more than it would, or over half of them.
-        if next_to_start is not None and sizes:
-            wanted += max(sizes.values()) > min(next_to_start.ticket.sequences, self.max_rows // 2)
+        largest = max(sizes.values(), default=0)
+        if next_to_start is not None and largest > min(next_to_start.ticket.sequences, self.max_rows // 2):
+            wanted += 1
         rows = min(max(self.max_rows - wanted, len(sizes)), self.max_rows)
         chosen = set(sorted(decoding, key=ranks.__getitem__)[:rows])
         return [each for each in decoding if each in chosen], [each for each in decoding if each not in chosen]
@@ -96,7 +100,7 @@ class Policy:
 
     def longest_chunk(self, position: int, budget: float) -> int:
         """How many tokens from this position on the budget pays for."""
-        return int(-(-budget / self.token_cost(position) // CHUNK_STEP)) * CHUNK_STEP
+        return math.ceil(budget / self.token_cost(position) / CHUNK_STEP) * CHUNK_STEP
 
     def next_to_preempt(self, lineup: Lineup, needy: Sequence, placed: Container[Sequence]) -> Sequence | None:
         """Who gives up pages for the needy sequence: one that yields, or the youngest, which may be the needy one.

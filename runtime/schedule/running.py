@@ -85,6 +85,7 @@ class RunningSet:
         return [fork for fork in forks if fork.is_running]
 
     def preempt(self, sequence: Sequence) -> None:
+        """Take a running sequence's pages for another, and put it back in the queue."""
         self.preemptions += 1
         self.evict(sequence, swaps_out=True)
         self.lineup.enqueue(sequence)
@@ -95,6 +96,7 @@ class RunningSet:
         self.lineup.enqueue(sequence)
 
     def requeue_outdated(self) -> None:
+        """Requeue each sequence that has grown past `prefill_again_past`, where cached tokens change their meaning."""
         if self._manifest.prefill_again_past is None:
             return
         for sequence in reversed(self.lineup.running.copy()):
@@ -102,6 +104,7 @@ class RunningSet:
                 self.requeue(sequence)
 
     def evict(self, sequence: Sequence, swaps_out: bool = False) -> None:
+        """Stop a sequence and free all that it holds. With `swaps_out`, its pages are marked for it to resume from."""
         prefix, allocation = self.cache.prefix, sequence.allocation
         # An ended sequence's last token is left out, because a burst that meets a stop id may not cache it.
         prefix.publish(allocation, sequence.tokens if swaps_out else sequence.tokens[:-1], sequence.cached)

@@ -22,6 +22,8 @@ class Ticket:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Sequence:
+    """One work item's tokens, pages and progress. A token is in flight until its step's results are on the host."""
+
     item: WorkItem
     ticket: Ticket
     number: int
@@ -44,6 +46,7 @@ class Sequence:
     """If its tokens may be rewritten, the first position that a later step could run again."""
     adapter_slot: int = NO_SLOT
     reads_planned: int = 0
+    """How many of the item's reads are in the steps planned so far."""
     reads_answered: int = 0
     forks: "list[Sequence]" = dataclasses.field(default_factory=list)
     """Sequences that start from this one's pages, once it has cached `fork_at` tokens."""

@@ -5,15 +5,16 @@ from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from tomlm.core.contract.manifest import Bucket
+from tomlm.core.options import MAX_ROLLBACK
 from tomlm.runtime.request import Adapter
 from tomlm.runtime.schedule.cache.allocation import BlockRows
 from tomlm.runtime.schedule.cache.moves import PageMove
 from tomlm.runtime.schedule.work import Read, WorkItem
 
 NO_TOKEN = 2**31 - 1
-"""This id is past any vocabulary."""
-MAX_DRAFT = 15
-"""A ring has one spare page, of at least 16 tokens, for what may be taken back."""
+"""The id that fills unused places. It is past any vocabulary."""
+MAX_DRAFT = MAX_ROLLBACK
+"""The most tokens in a draft. A ring has one spare page, of at least 16 tokens, for what may be taken back."""
 
 
 class Speculation(NamedTuple):
@@ -26,9 +27,13 @@ class Speculation(NamedTuple):
     depth: int = 0
     """How many tokens it should guess for each."""
     may_burst: bool = False
+    """Whether the step may decode several tokens for each sequence in one dispatch, if nothing waits."""
 
 
-PLAIN, ONE_TOKEN = Speculation({}, may_burst=True), Speculation({})
+PLAIN = Speculation({}, may_burst=True)
+"""No drafts. The step may decode a burst."""
+ONE_TOKEN = Speculation({})
+"""No drafts and no burst, so each sequence gets one token."""
 
 
 @dataclasses.dataclass(slots=True)  # It is never changed, but a frozen class is slower to make.
@@ -95,10 +100,12 @@ class CountUpdates:
 
 @dataclasses.dataclass(frozen=True)
 class ScheduledStep:
+    """One call of the model: its chunks, and what the device must do before it."""
+
     bucket: Bucket
     chunks: list[Chunk]
     page_moves: list[PageMove]
-    """These are made in order before the step runs."""
+    """Pages to copy, spill or fill, in this order, before the step runs."""
     adapter_loads: dict[int, Adapter]
     """Adapters to put in these slots before the step runs."""
     count_updates: CountUpdates | None

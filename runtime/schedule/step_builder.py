@@ -249,4 +249,5 @@ def _steady_decode(sequence: Sequence) -> Chunk | None:
         return None
     token = sequence.tokens[start] if start < len(sequence.tokens) else ~sequence.result_row
     slot, hit = sequence.adapter_slot, sequence.prefix_hit or 0
+    # This runs for every row of every step, and keywords are slower.
     return Chunk(item, start, length, (token,), length, sequence.settled, 1, allocation.block_rows, slot, hit)

@@ -29,6 +29,6 @@ class WorkItem:
     """With no sampler, the sequence only runs its prompt."""
     adapter: Adapter | None = None
     reads: tuple[Read, ...] = ()
-    """These are in order of position."""
+    """The log-probs to read from the prompt, in order of position."""
     is_background: bool = False
     images: PromptImages | None = None

@@ -36,7 +36,9 @@ class HostSpeculator(Speculator):
         if self.drafter.cost is not None:
             return any(self._records[each.item].rate > to_guess for each in decoding)
         guesses = self.drafter.guess([self._context(each) for each in decoding])
-        return any(self._records[each.item].chance(guess.confidence) > to_verify for each, guess in guesses.items())
+        return any(
+            self._records[context.item].chance(guess.confidence) > to_verify for context, guess in guesses.items()
+        )
 
     def propose(self, decoding: list[Decoding], running: int) -> Speculation:
         to_guess, to_verify = self._break_even(running)

@@ -45,6 +45,7 @@ class RoundSpeculator(Speculator):
         self._credit = FIRST_CREDIT
         """The time, in plain steps, that drafting has saved or is allowed to waste."""
         self._since_round = float(TRIAL_PERIOD)
+        """How many tokens each sequence has had, on average, since the last round."""
         self._running = 1
         self._usual_rate = TrackRecord().rate
         """How well drafting went, or would have, for the last few sequences. A new one starts from this."""
@@ -52,7 +53,10 @@ class RoundSpeculator(Speculator):
 
     def is_worthwhile(self, decoding: list[Decoding], running: int) -> bool:
         self._running = max(running, 1)
-        return bool(self._fresh) or self._choose_drafting(decoding, running)[1] > 0
+        if self._fresh:
+            return True
+        _, depth = self._choose_drafting(decoding, running)
+        return depth > 0
 
     def propose(self, decoding: list[Decoding], running: int) -> Speculation:
         fresh, self._fresh = self._fresh, {}
@@ -110,4 +114,6 @@ class RoundSpeculator(Speculator):
         rate = min(sum(map(rates.__getitem__, hopeful)) / len(hopeful), CERTAIN)
         longest = min(self._longest, max(each.room for each in decoding) - 1)
         depth = best_depth(rate, len(hopeful), running, spare_rows, longest, self.cost)
-        return frozenset(hopeful if depth else ()), min(depth, TRIAL_DEPTH) if is_trial else depth
+        if is_trial:
+            depth = min(depth, TRIAL_DEPTH)
+        return frozenset(hopeful if depth else ()), depth

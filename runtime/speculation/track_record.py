@@ -11,6 +11,7 @@ CERTAIN = 0.97
 PRIOR_GUESSES = 3
 """What is assumed about a new sequence weighs as much as this many guesses."""
 SURENESS_RATE = 0.15
+"""The weight of each new token in `TrackRecord.sureness`, which is a moving average."""
 MEMORY = 0.96
 """How much of a record is left after each step. With no guesses it fades, until drafting is tried again."""
 

@@ -103,7 +103,7 @@ def test_a_running_request_ends_on_its_own_weights_and_a_later_one_has_the_new(m
     began.wait()
     update = threading.Thread(target=model.update_weights, args=[changed()[0]])
     update.start()
-    while not frontend.engine._inbox:
+    while not frontend.engine._thread._inbox:
         update.join(0.01)
     later, cancelled = frontend.submit(request), frontend.submit(request)
     cancelled.cancel()

@@ -29,7 +29,7 @@ def drafting(shared_engine):
 
     def with_table(table):
         loop = shared_engine._loop
-        shared_engine._call(loop.reset_prefix_cache, when_idle=True)
+        shared_engine._thread.call(loop.reset_prefix_cache, when_idle=True)
         loop.runner.replace_weights({TABLE: loop.runner._placement.put(table)})
         loop.speculator = type(loop.speculator)(shared_engine.manifest)
         return shared_engine

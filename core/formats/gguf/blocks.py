@@ -41,7 +41,7 @@ def _half(field: Bytes) -> np.ndarray:
 def _spread(field: Bytes, bits: int, run: int) -> Bytes:
     """Give each number a byte. A run of bytes holds its first numbers in its low bits, its next ones above those."""
     runs = np.ascontiguousarray(field).reshape(len(field), -1, run)
-    planes = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    planes = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
     return np.stack(planes, axis=2).reshape(len(field), -1)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from tomlm.core.errors import TomlmError
 from tomlm.core.formats.affine import Affine
+from tomlm.core.formats.bits import CHUNK
 from tomlm.core.formats.gguf.blocks import BLOCK_TYPES
 from tomlm.core.formats.gguf.file import FLOATS, GgufFile
 from tomlm.core.formats.matrix import BLOCK_ARRAYS, Matrix
@@ -21,8 +22,6 @@ logger = logging.getLogger(__name__)
 
 PACKED_DTYPE = jnp.dtype("bfloat16")
 """The precision that a quantised tensor counts as having, when a model's dtype is chosen."""
-CHUNK = 1 << 17
-"""Weights repacked at a time, so that the temporaries stay in cache."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +42,7 @@ class GgufStore(Store):
         self._file = file
         self._rewrites = {name: rewrites.get(name, Rewrite()) for name in file.tensors}
         self.headers = {name: self._header(name) for name in file.tensors}
-        self._warn_of_unpacking()
+        self._check_other_types()
 
     def _header(self, name: str) -> Header:
         info, rewrite = self._file.tensors[name], self._rewrites[name]
@@ -63,7 +62,8 @@ class GgufStore(Store):
             encoding = dataclasses.replace(encoding, block=math.gcd(encoding.block, run))
         return Header(shape, PACKED_DTYPE, encoding=encoding, group=kind.group)
 
-    def _warn_of_unpacking(self) -> None:
+    def _check_other_types(self) -> None:
+        """Refuse a type that cannot be read at all, and warn of any that cannot stay packed."""
         others = [info for info in self._file.tensors.values() if info.type not in (*FLOATS, *BLOCK_TYPES)]
         for kind in {info.type for info in others}:
             try:

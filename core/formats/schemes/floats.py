@@ -89,9 +89,8 @@ class Mxfp4Scheme(Scheme):
         if headers[name].dtype.name not in ("uint8", "int8") or len(stored) < 2 + in_blocks:
             return None
         shape = (*stored[:-2], 2 * stored[-2] * stored[-1]) if in_blocks else (*stored[:-1], 2 * stored[-1])
-        scales = companion(
-            name, headers, *([name.removesuffix("blocks") + "scales"] if in_blocks else scale_names(name))
-        )
+        choices = (name.removesuffix("blocks") + "scales",) if in_blocks else scale_names(name)
+        scales = companion(name, headers, *choices)
         expect(scales, headers, (*shape[:-1], math.ceil(shape[-1] / MX_GROUP)), *EXPONENTS)
 
         def repack(store: Store) -> Matrix:

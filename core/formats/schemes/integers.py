@@ -52,11 +52,8 @@ class TransposedScheme(IntegerScheme):
         if not name.endswith(".qweight"):
             return None
         module = module_of(name)
-        scales, zeros, groups_of_inputs = (
-            companion(name, headers, f"{module}.scales"),
-            f"{module}.qzeros",
-            f"{module}.g_idx",
-        )
+        scales = companion(name, headers, f"{module}.scales")
+        zeros, groups_of_inputs = f"{module}.qzeros", f"{module}.g_idx"
         has_zeros = self.has_zero_points or zeros in headers
         for each in present(headers, name, scales, zeros):
             if len(headers[each].shape) != 2 or 0 in headers[each].shape:
@@ -142,7 +139,7 @@ class AwqScheme(TransposedScheme):
         def convert(chunk: slice) -> None:
             own = np.ascontiguousarray(words[:, chunk].T)
             for output, place in enumerate(places):
-                codes = (own >> width * place).astype(np.uint8) & np.uint8((1 << width) - 1)
+                codes = (own >> (width * place)).astype(np.uint8) & np.uint8((1 << width) - 1)
                 rows[chunk, output] = bits.pack(codes, width)
 
         bits.in_chunks(convert, len(rows), inputs)
@@ -184,7 +181,7 @@ class CompressedScheme(IntegerScheme):
 
         def repack(store: Store) -> Matrix:
             # Words hold each integer raised by half its range, and bytes hold it signed.
-            middle, codes = np.uint8(1 << width - 1), _as_bytes(store.read(name))
+            middle, codes = np.uint8(1 << (width - 1)), _as_bytes(store.read(name))
             arrays = {"scales": grid.by_row(store.read(scales))}
             if zeros_in_words:
                 arrays["offsets"] = _unpack_words(store.read(zeros).mT, width)[..., :rows].mT
@@ -199,7 +196,7 @@ class CompressedScheme(IntegerScheme):
 def _encoding(width: int, scale_dtype: FloatName, has_zero_points: bool) -> Affine:
     if has_zero_points:
         return Affine(width, scale_dtype, offset="zero_point")
-    return Affine(width, scale_dtype, zero=1 << width - 1)
+    return Affine(width, scale_dtype, zero=1 << (width - 1))
 
 
 def _matrix(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tomlm.core.formats.affine import Affine
+from tomlm.core.formats.encodings import NamedEncoding
 from tomlm.core.formats.matrix import Matrix
 from tomlm.core.formats.schemes.floats import NVFP4
 from tomlm.core.formats.schemes.scheme import (
@@ -24,6 +25,7 @@ from tomlm.core.formats.schemes.scheme import (
 from tomlm.core.formats.stores import Store
 
 MODE_BITS = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "nvfp4": (4,), "mxfp8": (8,)}
+FLOAT_ENCODINGS: dict[str, NamedEncoding | Affine] = {"mxfp4": "fp4", "nvfp4": NVFP4, "mxfp8": "fp8"}
 KEY_MAPS, VALUE_MAPS, JOINED_MAPS = ".embed_q.weight", ".unembed_out.weight", ".kv_b_proj.weight"
 """Latent attention's map up from the latent is stored as two stacks, with a matrix for each head."""
 EXPERT_STACK = re.compile(r"(.*)\.switch_mlp\.(\w+)(\.weight)")
@@ -74,7 +76,7 @@ class MlxScheme(Scheme):
             return PLAIN
         if self.mode == "affine":
             return Affine(self.bits, "bfloat16", offset="added"), self.group
-        return (NVFP4 if self.mode == "nvfp4" else "fp4" if self.mode == "mxfp4" else "fp8"), self.group
+        return FLOAT_ENCODINGS[self.mode], self.group
 
 
 def usual_names(headers: Headers) -> dict[str, str]:

@@ -13,7 +13,7 @@ HANDLERS = (
     "affine_embed",
     "affine_linear",
     "affine_swiglu",
-    "attend",
+    "attend",  # Only the functions of older artifacts call this.
     "attend_masked",
     "attend_rows",
     "block_linear",

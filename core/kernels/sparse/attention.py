@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from tomlm.core.kernels.operands import AttentionShape, Batch
 from tomlm.core.kernels.sparse.pages import PagedRows, group_end
 from tomlm.core.kernels.sparse.tiles import PairFunction, PairTiling, QueryBlock, map_pairs, map_query_blocks
-from tomlm.core.kernels.xla.attention import MASKED, Sums, raised
+from tomlm.core.kernels.xla.attention import MASKED, Sums, running_max
 from tomlm.core.kernels.xla.linear import contract
 from tomlm.core.kernels.xla.loops import loop
 
@@ -82,7 +82,7 @@ class PagedAttention:
             used = visible if len(key_slots) == rows else visible.any(0, keepdims=True)
             keys, values = self._read(block, key_slots, used, queries.dtype)
             scores = jnp.where(visible[:, :, None], self._scores(grouped, keys, block, key_slots), -jnp.inf)
-            new_top = raised(top, scores.max(-1))
+            new_top = running_max(top, scores.max(-1))
             weights, decay = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
             mixed = mixed * decay[..., None] + contract("rhgk,rhkd->rhgd", weights.astype(values.dtype), values)
             return mixed, new_top, total * decay + weights.sum(-1)

@@ -60,9 +60,8 @@ def read(
     """Attend to what the pool holds. `Kernels.attend` gives the meaning of the arguments."""
     grouped = queries.reshape(queries.shape[0], shape.kv_heads, -1, shape.key_dim)
     if batch.decoding:
-        return _read_by_page(shape, grouped, batch.slots, batch.is_live, pool, table, sinks, position_bias).astype(
-            queries.dtype
-        )
+        decoded = _read_by_page(shape, grouped, batch.slots, batch.is_live, pool, table, sinks, position_bias)
+        return decoded.astype(queries.dtype)
 
     def visit(sequence: Int[Array, ""], rows: Int[Array, " size"], inside: Bool[Array, " size"], out: Array) -> Array:
         slots, last_visible = batch.slots[rows], batch.last_visible[rows]
@@ -102,7 +101,7 @@ def _read_sequence(
         ahead = at[None, :] - slots[:, None]
         visible = (at[None, :] <= last_visible[:, None]) & (at[None, :] >= firsts[:, None])
         scores = _scores(shape, contract("rhgd,khd->rhgk", queries, keys), ahead, visible, position_bias)
-        new_top = raised(top, scores.max(-1))
+        new_top = running_max(top, scores.max(-1))
         weights, decay = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
         mixed = mixed * decay[..., None] + contract("rhgk,khd->rhgd", weights.astype(values.dtype), values)
         return mixed, new_top, total * decay + weights.sum(-1)
@@ -147,7 +146,7 @@ def _read_by_page(
             is_own = jnp.arange(rows)[:, None] == owners[None, :]
             return jnp.where(is_own.reshape(*is_own.shape, *[1] * (of_pages.ndim - 1)), of_pages[None], otherwise)
 
-        new_top = raised(top, by_row(scores.max(-1), MASKED).max(1))
+        new_top = running_max(top, by_row(scores.max(-1), MASKED).max(1))
         weights, decay = jnp.exp(scores - new_top[owners][..., None]), jnp.exp(top - new_top)
         products = contract("phgk,pkhd->phgd", weights.astype(values.dtype), values)
         mixed = mixed * decay[..., None] + by_row(products, 0.0).sum(1)
@@ -156,10 +155,10 @@ def _read_by_page(
     return _accumulate(shape, rows, sinks, 0, -(-ends[-1] // block_pages), -(-table.size // block_pages), visit)
 
 
-def raised(top: Float[Array, "*rows"], largest: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+def running_max(top: Float[Array, "*rows"], largest: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
     """The softmax's running maximum, which cancels in the result and so needs no gradient.
 
-    That of `max` looks for the score that equals it, and is NaN if XLA has computed the scores again a bit differently.
+    The gradient of `max` looks for the score that equals it. It is NaN if XLA recomputes the scores a bit differently.
     """
     return jax.lax.stop_gradient(jnp.maximum(top, largest))
 

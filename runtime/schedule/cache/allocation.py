@@ -42,10 +42,12 @@ class CacheHit:
 
 @dataclasses.dataclass(slots=True)
 class Allocation:
+    """A sequence's block tables, and what the prefix cache knows about its tokens."""
+
     hash_seed: bytes
     """All that decides the cached values, other than the tokens and the images."""
     block_tables: list[BlockTable]
-    """There is one for each cache group."""
+    """A block table for each cache group."""
     images: PromptImages | None = None
     block_rows: BlockRows = ()
     """The block tables as they were after the last reservation."""

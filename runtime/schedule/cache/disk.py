@@ -30,7 +30,8 @@ from tomlm.runtime.schedule.cache.offload import PageKey, PageStore
 logger = logging.getLogger(__name__)
 
 MAGIC = b"tomlm-kv" + (1).to_bytes(4)
-"""It ends with the format's version, which must also rise when a block hash or a page changes its meaning."""
+"""Each file starts with this. It ends with the format's version, which must also rise when a block hash or a
+page changes its meaning."""
 HEADER_BYTES = len(MAGIC) + 4
 LEDGER, DRAFT, PAGE_NAME = "kv.ledger", "kv.partial", re.compile(r"[0-9a-f]{64}\.kv")
 DISK_BLOCK = 4096
@@ -40,7 +41,10 @@ MAX_UNWRITTEN_BYTES = 2**28
 
 
 class DiskStore(PageStore):
-    """`identify` gives a hash of all that decides a page's bytes, other than its block hash. A thread writes."""
+    """A store whose files are written by a background thread.
+
+    `identify` gives a hash of all that decides a page's bytes, other than its block hash.
+    """
 
     is_durable = True
 
@@ -135,7 +139,8 @@ class DiskStore(PageStore):
 
     def _write(self, path: Path | None, data: bytes | memoryview) -> None:
         """Make room for a page and write it, or with no path just bring the folder within its size."""
-        needed, draft = 0 if path is None else _on_disk(HEADER_BYTES + len(data)), self._folder / DRAFT
+        needed = 0 if path is None else _on_disk(HEADER_BYTES + len(data))
+        draft = self._folder / DRAFT
         with open(self._folder / LEDGER, "r+b", buffering=0, opener=_open_private) as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             draft.unlink(missing_ok=True)

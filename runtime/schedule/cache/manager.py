@@ -12,6 +12,8 @@ from tomlm.runtime.schedule.work import WorkItem
 
 
 class KVCacheManager:
+    """The pools of all the cache groups, and the prefix cache over them. `pages` gives the size of each pool."""
+
     def __init__(
         self, layouts: tuple[CacheGroup, ...], pages: tuple[int, ...], store: PageStore | None, hash_ahead: int = 0
     ) -> None:

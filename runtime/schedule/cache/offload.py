@@ -54,7 +54,7 @@ class PageStore(abc.ABC):
 
 
 class MemoryStore(PageStore):
-    """Spare pages are dropped first, and never displace the others."""
+    """A store in host memory. Spare pages are dropped first, and never displace the others."""
 
     def __init__(self, size: int, page_bytes: tuple[int, ...]) -> None:
         super().__init__(size, page_bytes)

@@ -60,6 +60,7 @@ class PrefixCache:
                 return swapped
             self.forget_swap(allocation)
         hashes = allocation.block_hashes
+        # One group's shorter hit may end where another lacks a window or a snapshot, so repeat until all agree.
         blocks, agreed = min(most // self.block_size, len(hashes)), None
         while blocks != agreed:
             agreed = blocks
@@ -78,8 +79,10 @@ class PrefixCache:
             if pages is None or (table := group.adopt(first, hashes, pages, max_length)) is None:
                 for earlier, taken in zip(self._groups, tables, strict=False):
                     earlier.pool.release(taken.pages)
-                # Otherwise the pool holds the sequence, but not a copy of its prefix as well.
-                return None if pages is None else self.adopt(allocation, self._hit(allocation, 0), most, max_length)
+                if pages is None:
+                    return None
+                # The pool holds the sequence, but not a copy of its prefix as well, so it starts with no hit.
+                return self.adopt(allocation, self._hit(allocation, 0), most, max_length)
             tables.append(table)
         allocation.block_tables, allocation.published = tables, hit.blocks
         self.forget_swap(allocation)
@@ -96,9 +99,8 @@ class PrefixCache:
             pages = table.pages[: -(-cached // group.layout.page_size) - table.first]
             for page in pages:
                 if page not in group.pool.hashes:
-                    made_up.append(
-                        os.urandom(32)
-                    )  # It must be unlike any other process's too. No choice depends on it.
+                    # It must be unlike any other process's too. No choice depends on it.
+                    made_up.append(os.urandom(32))
                     group.pool.set_hash(page, made_up[-1])
                 group.pool.spare.discard(page)
             tables.append((table.first, [group.pool.hashes[page] for page in pages]))
@@ -260,13 +262,11 @@ class PrefixCache:
     def _note_next_blocks(self, allocation: Allocation, tokens: list[int], blocks: range) -> None:
         for block in blocks:
             parent = _parent_hash(allocation, block)
-            self._next_blocks[parent] = allocation.block_hashes[block], self._block(tokens, block)
+            start = block * self.block_size
+            self._next_blocks[parent] = allocation.block_hashes[block], tokens[start : start + self.block_size]
             self._next_blocks.move_to_end(parent)
         while len(self._next_blocks) > REMEMBERED_NEXT_BLOCKS:
             self._next_blocks.popitem(last=False)
-
-    def _block(self, tokens: list[int], block: int) -> list[int]:
-        return tokens[block * self.block_size : (block + 1) * self.block_size]
 
 
 def _pages_of(group: Paged, hashes: list[bytes]) -> list[int]:

@@ -31,8 +31,7 @@ def size_pool(manifest: Manifest, budget: int) -> PoolSize:
     Rings and state decide how many sequences run and how many chats can go on. They get half, unless the full context
     needs it, and all that the other groups can't use.
     """
-    groups, longest = manifest.cache_groups, manifest.max_context
-    batch = max(bucket.sequences for bucket in manifest.buckets)
+    groups, longest, batch = manifest.cache_groups, manifest.max_context, manifest.max_sequences
     growing = [group for group in groups if not group.is_bounded]
     bounded = [group for group in groups if group.is_bounded]
     context = _largest(longest, lambda tokens: manifest.cache_bytes_for(tokens) <= budget)
@@ -58,7 +57,7 @@ def size_pool(manifest: Manifest, budget: int) -> PoolSize:
     sequences = max(_largest(most, lambda count: bounded_bytes(count) <= share), 1)
 
     rest = budget - bounded_bytes(sequences)
-    row_bytes = sum(group.page_bytes for group in growing)
+    row_bytes = sum(group.page_bytes for group in growing)  # One page of each group that grows.
     pages = []
     for group in groups:
         if group.is_bounded:
