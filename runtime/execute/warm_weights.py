@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import logging
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 from tomlm.core.contract.compiled import CompiledSpec, Weights
 from tomlm.core.kernels.cpu.tiling import LINE, aligned_bytes
 from tomlm.runtime.execute.placement import Placement, Progress
+
+logger = logging.getLogger(__name__)
 
 
 def load_weights(compiled: CompiledSpec, progress: Progress) -> Weights:
@@ -24,8 +27,13 @@ def load_weights(compiled: CompiledSpec, progress: Progress) -> Weights:
         weights = placement.weights(compiled.read_weight, progress)
         leaves = [np.asarray(leaf).reshape(-1).view(np.uint8) for leaf in jax.tree.leaves(weights)]
         progress("Saving weights for the next start", 0, 1)
-        warm.write(name, *(piece for leaf in leaves for piece in (leaf, bytes(-leaf.size % LINE))))
+        is_kept = warm.write(name, *(piece for leaf in leaves for piece in (leaf, bytes(-leaf.size % LINE))))
         progress("Saving weights for the next start", 1, 1)
+        if not is_kept:
+            logger.info(
+                "The cache folder has no room for the weights, so each start prepares them again. "
+                "`tomlm compile` saves them in a folder of your choice."
+            )
     return weights
 
 

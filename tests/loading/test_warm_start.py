@@ -86,6 +86,28 @@ def test_options_have_caches_of_their_own(kept, checkpoint):
     assert start(checkpoint, 0) != start(checkpoint, 0, quantize="int4")
 
 
+def test_starts_share_weights_unless_an_option_changes_them(kept, checkpoint):
+    for options, copies in [({}, 1), ({"max_context": 32}, 1), ({"quantize": "int8"}, 2), ({"dtype": "bfloat16"}, 3)]:
+        tomlm.load(checkpoint, **SMALL_PROGRAMS | options).close()
+        assert len(list(kept.glob("*/weights-*"))) == copies
+
+
+def test_weights_with_no_room_get_a_notice(kept, checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(warm, "MAX_BYTES", 1000)
+    with caplog.at_level(logging.INFO, "tomlm"):
+        tomlm.load(checkpoint, **SMALL_PROGRAMS).close()
+    assert "no room for the weights" in caplog.text
+
+
+def test_what_a_killed_writer_left_does_not_use_up_the_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(warm, "MAX_BYTES", 15)
+    (left := tmp_path / "model" / "scratch" / "result").parent.mkdir(parents=True)
+    left.write_bytes(bytes(9))
+    assert not WarmCache(tmp_path / "model").write("result", bytes(10)), "its writer may still be at work"
+    os.utime(left, (0, 0))
+    assert WarmCache(tmp_path / "model").write("result", bytes(10))
+
+
 @pytest.mark.full
 def test_weights_updated_after_a_warm_start_are_not_kept(kept, checkpoint):
     first = start(checkpoint, 0)

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import hashlib
 import importlib
 import itertools
 import json
@@ -57,14 +56,15 @@ class _Remembered(Record):
 def open_warm(path: Path, options: CompileOptions, tokenizer: Path | None, relower: bool) -> OpenedModel:
     """As `open_model`, but with a warm cache if the model may have one."""
     compile_model = functools.cache(functools.partial(open_model, path, options, None, tokenizer, relower))
-    warm = _cache_for(path, options, tokenizer)
-    if warm is None:
+    for_files = _cache_for(path, options, tokenizer)
+    if for_files is None:
         return compile_model()
+    warm = for_files.depending_on(options, logging.getLogger("tomlm").getEffectiveLevel())
 
     if remembered := warm.read("model", _read_remembered):
         for source, level, message in remembered.notices:
             logging.getLogger(source).log(level, "%s", message)
-        return _revive(remembered, warm, path, options, compile_model)
+        return _keeping_weights(_revive(remembered, warm, path, options, compile_model), for_files)
 
     with _recording_notices() as notices:
         opened = compile_model()
@@ -73,7 +73,15 @@ def open_warm(path: Path, options: CompileOptions, tokenizer: Path | None, relow
         return opened
     warm.write("model", _remember(opened, notices).model_dump_json().encode())
     functions = kept_functions(compiled.manifest, warm, lambda: compiled.functions)
-    return dataclasses.replace(opened, compiled=dataclasses.replace(compiled, functions=functions, warm=warm))
+    opened = dataclasses.replace(opened, compiled=dataclasses.replace(compiled, functions=functions))
+    return _keeping_weights(opened, for_files)
+
+
+def _keeping_weights(opened: OpenedModel, for_files: WarmCache) -> OpenedModel:
+    """Most options leave the weights as they are, so starts that differ only in those share one copy."""
+    compiled = opened.compiled
+    warm = for_files.depending_on(compiled.plan, compiled.manifest.weights, compiled.manifest.kernels)
+    return dataclasses.replace(opened, compiled=dataclasses.replace(compiled, warm=warm))
 
 
 def _read_remembered(file: IO[bytes]) -> _Remembered:
@@ -130,7 +138,6 @@ def _revive(
         read_weight,
         open_tower=(lambda: afresh().compiled.open_tower()) if remembered.has_tower else None,
         unrounded={name: functools.partial(read_unrounded, name) for name in remembered.unrounded},
-        warm=warm,
     )
     return OpenedModel(
         compiled,
@@ -143,7 +150,7 @@ def _revive(
 
 
 def _cache_for(path: Path, options: CompileOptions, tokenizer: Path | None) -> WarmCache | None:
-    """The cache for exactly these files, options and software, or None for a model that gets none."""
+    """The cache for exactly these files and this software, or None for a model that gets none."""
     is_on_one_cpu = jax.default_backend() == "cpu" and jax.process_count() * options.tp * options.ep == 1
     # A user's spec may extend files anywhere, and an artifact has no compiler to skip.
     is_checkpoint = is_gguf(path) or (path.is_dir() and not is_artifact(path) and not (path / LOCAL_SPEC).exists())
@@ -159,13 +166,11 @@ def _cache_for(path: Path, options: CompileOptions, tokenizer: Path | None) -> W
     was_edited = any(changed_ns > _IMPORTED_NS for *_, changed_ns in own_stamps)
     if len(files) > MAX_FILES or was_edited or (folder := models_folder()) is None:
         return None
-    inputs = (
-        (stamps, own_stamps),
-        (str(path.absolute()), repr(options), logging.getLogger("tomlm").getEffectiveLevel()),
+    return WarmCache(folder / "any").depending_on(
+        (str(path.absolute()), stamps, own_stamps),
         (jax.__version__, machine_name(), sorted(jax.config.values.items())),
         (os.environ.get("XLA_FLAGS"), os.environ.get("TOMLM_KERNELS")),
     )
-    return WarmCache(folder / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32])
 
 
 def _files_of(path: Path) -> Iterable[Path]:
