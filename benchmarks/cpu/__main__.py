@@ -54,6 +54,7 @@ def main() -> None:
     record_limits()
     for model in args.models:
         work = args.work / model
+        work.mkdir(exist_ok=True)
         checkpoint = checkpoint_of(model, work / "checkpoint")
         if "speed" in args.parts:
             for format in args.formats:
