@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -89,7 +88,6 @@ class PoolingEngine:
         self._workers = ThreadPoolExecutor(STEPS_AT_ONCE, thread_name_prefix="tomlm-engine")
         self._is_closed = False
         self._running = self._steps = self._tokens = 0
-        self._host_seconds = 0.0
 
     def submit(self, inputs: Sequence[PoolInput], is_background: bool = False) -> Future[Pooled]:
         """Promise a row for each input, in order. Cancelling the future drops those that have not run.
@@ -129,7 +127,6 @@ class PoolingEngine:
             steps=self._steps,
             prompt_tokens=self._tokens,
             programs=len(self._programs),
-            host_seconds=self._host_seconds,
         )
 
     def close(self) -> None:
@@ -143,7 +140,6 @@ class PoolingEngine:
     def _run_all(self) -> None:
         """Run steps until none is left."""
         while step := self._next_step():
-            start = time.thread_time()
             try:
                 with self._launch_lock:
                     pooled = self._launch([submission.inputs[index] for submission, index in step])
@@ -154,7 +150,6 @@ class PoolingEngine:
                 self._collect(step, rows)
             with self._lock:
                 self._running -= len(step)
-                self._host_seconds += time.thread_time() - start
 
     def _next_step(self) -> _Step:
         """Start from the oldest submission's longest input, and add the longest that still fit."""

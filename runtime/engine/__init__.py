@@ -51,8 +51,6 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     programs: int = 0
-    host_seconds: float = 0.0
-    """The CPU time of the loop's thread: planning, dispatch, listeners and any compiling."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,7 +244,6 @@ class Engine:
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_tokens=speculator.accepted if speculator else 0,
             programs=loop.runner.compilations,
-            host_seconds=loop.host_seconds,
         )
 
     def close(self) -> None:

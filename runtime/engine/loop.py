@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 
 from tomlm.core.errors import TomlmError
 from tomlm.runtime.engine.offload import page_identity
@@ -30,7 +29,6 @@ class Loop:
         self.runner, self.speculator, self.store = runner, speculator, store
         self.scheduler = Scheduler(runner.compiled.manifest, runner.pages, store)
         self.steps = self.prompt_tokens = self.generated_tokens = 0
-        self.host_seconds = 0.0
         self._tasks: dict[WorkItem, Task] = {}
         self._pending: PendingStep | None = None
         self._max_context = runner.compiled.manifest.max_context
@@ -103,7 +101,6 @@ class Loop:
 
     def turn(self) -> None:
         """Launch the next step, and collect the one before it. An awaited step is collected too."""
-        start = time.thread_time()
         step = self.scheduler.plan(PLAIN if self.speculator is None else self._speculate(self.speculator))
         launched = None
         if step is not None:
@@ -118,7 +115,6 @@ class Loop:
         self._pending = launched
         if step is not None and step.is_awaited:
             self._collect()
-        self.host_seconds += time.thread_time() - start
 
     def recover(self, error: Exception) -> None:
         """Start again with an empty cache after a turn has failed. Requests fail too, unless a retry may succeed."""
