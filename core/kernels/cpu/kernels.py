@@ -28,7 +28,11 @@ class CpuMatmul(MatmulKernel):
     """
 
     def obstacle(self, matrix: Matrix) -> str | None:
-        return BlockLayout.of(matrix).obstacle if isinstance(matrix.encoding, Affine) else None
+        if isinstance(matrix.encoding, Affine):
+            return BlockLayout.of(matrix).obstacle
+        if matrix.encoding != "plain" and matrix.encoding not in tiling.BITS:
+            return f"it cannot unpack {matrix.encoding}"
+        return None
 
     def tile(self, matrix: Matrix) -> Matrix:
         return affine_tiling.tile(matrix) if isinstance(matrix.encoding, Affine) else tiling.tile(matrix)

@@ -43,6 +43,8 @@ def obstacle(matrix: Matrix) -> str | None:
         return None if matrix.values.dtype == jnp.bfloat16 else f"the weights are {matrix.values.dtype}"
     if isinstance(matrix.encoding, Affine):
         return AffineLayout.of(matrix).obstacle
+    if matrix.encoding not in UNPACKERS:
+        return f"it cannot unpack {matrix.encoding}"
     if matrix.group >= matrix.shape[-1]:
         return None
     if matrix.group % 2:
