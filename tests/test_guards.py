@@ -14,7 +14,7 @@ from tomlm.core.errors import TomlmError
 from tomlm.loading import caches
 from tomlm.loading.models import save_artifact
 from tomlm.options import LoadOptions, RequestOptions
-from tomlm.serve.http import gate
+from tomlm.serve.http import request_bodies
 from tomlm.serve.http.app import create_app
 from tomlm.serve.protocol import Service
 from tomlm.serve.protocol.completions import TextChoice
@@ -67,7 +67,7 @@ def test_cropping_tokenises_only_the_end(encoded):
 
 
 def test_large_bodies_are_prepared_a_few_at_a_time(monkeypatch):
-    inside, counts, meeting = [], [], threading.Barrier(gate.MAX_LARGE_BODIES, timeout=60)
+    inside, counts, meeting = [], [], threading.Barrier(request_bodies.MAX_LARGE_BODIES, timeout=60)
 
     def tokenize(service, body):
         inside.append(body)
@@ -78,8 +78,8 @@ def test_large_bodies_are_prepared_a_few_at_a_time(monkeypatch):
         return {}
 
     monkeypatch.setattr(Service, "tokenize", tokenize)
-    post("/tokenize", *[{"prompt": "a" * 2 * gate.LARGE_BODY_BYTES}] * 4 * gate.MAX_LARGE_BODIES)
-    assert max(counts) == gate.MAX_LARGE_BODIES
+    post("/tokenize", *[{"prompt": "a" * 2 * request_bodies.LARGE_BODY_BYTES}] * 4 * request_bodies.MAX_LARGE_BODIES)
+    assert max(counts) == request_bodies.MAX_LARGE_BODIES
 
 
 def test_a_streams_long_log_probs_are_written_off_the_event_loop(monkeypatch):

@@ -10,13 +10,16 @@ import numpy as np
 from jaxtyping import Float32
 from pydantic import BaseModel
 
+from tomlm.chat.style import Tools
 from tomlm.completion import ChatReply, Completion
 from tomlm.core.errors import TomlmError
-from tomlm.decide import Decider, Decision, Schema, forget_priors
-from tomlm.frontend import Frontend, Tools, streams
-from tomlm.frontend.pooling import listed_inputs, wait_for
+from tomlm.decide import Decider, Decision, Schema
+from tomlm.frontend import Frontend, streams
+from tomlm.frontend.futures import wait_for
+from tomlm.frontend.messages import images_in
+from tomlm.frontend.pooling import listed_inputs
 from tomlm.frontend.pooling_inputs import Input
-from tomlm.frontend.prompts import Prompt, as_ids, each_prompt, images_in, is_chat
+from tomlm.frontend.prompts import Prompt, as_ids, each_prompt, is_chat
 from tomlm.frontend.request import PreparedRequest
 from tomlm.frontend.turn import PreparedTurn, prepare_turn
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions, RequestOptions
@@ -117,7 +120,6 @@ class Model:
         This returns once the running requests have ended on the old weights. If it raises, nothing has changed.
         """
         self._frontend.update_weights(weights)
-        forget_priors(self._frontend.engine)
 
     def decide(self, schema: Schema, context: str, **options: Unpack[DecideKeywords]) -> Decision[Any]:
         """Choose a value for each field of `schema`, with probabilities, after reading the text `context`.

@@ -4,6 +4,7 @@ import itertools
 import json
 import runpy
 import sys
+import threading
 from typing import Literal
 
 import numpy as np
@@ -159,6 +160,44 @@ def test_a_prior_does_not_outlive_its_weights():
     finally:
         model.update_weights({name: norm})
     assert chance(model) == pytest.approx(before, abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"depends_on": {"sure": "ok"}}, {"debias": True}], ids=["waves", "priors"])
+def test_an_update_in_the_middle_of_a_decision_waits_for_it(monkeypatch, options):
+    model, name = roomy(), "model.norm.weight"
+    schema = {"properties": {"ok": {"type": "boolean"}, "sure": {"type": "boolean"}}}
+    engine, norm = model._frontend.engine, load_file(checkpoint() / "model.safetensors")[name]
+    update = threading.Thread(target=model.update_weights, args=[{name: np.zeros_like(norm)}])
+    score, probes = engine.score, itertools.count(1)
+
+    def update_before_the_second_probe(probe):
+        if next(probes) == 2:
+            update.start()
+            while update.is_alive() and not model._frontend.weights_lock._turnstile.locked():
+                update.join(0.01)
+        return score(probe)
+
+    def chance():
+        return model.decide(schema, TEXT, **options).fields["sure"].probabilities[True]
+
+    monkeypatch.setattr(engine, "score", update_before_the_second_probe)
+    try:
+        during = chance()
+        update.join()
+        after = chance()
+    finally:
+        model.update_weights({name: norm})
+    assert after == pytest.approx(0.5, abs=1e-6)
+    assert during == pytest.approx(chance(), abs=1e-5)
+    assert during != pytest.approx(after, abs=1e-4)
+
+
+def test_weights_can_be_updated_between_the_decisions_of_many():
+    model, name = roomy(), "model.norm.weight"
+    decisions = model.decide_many(FLAG, ["a", "b", "c"])
+    assert len(list(itertools.islice(decisions, 2))) == 2
+    model.update_weights({name: load_file(checkpoint() / "model.safetensors")[name]})
+    assert len(list(decisions)) == 1
 
 
 def test_a_field_abstains_below_the_margin():

@@ -30,7 +30,7 @@ from tomlm.loading.calibration.texts import pieces_of_file
 from tomlm.loading.models import save_artifact
 from tomlm.loading.sources import open_model
 from tomlm.options import LoadOptions
-from tomlm.serve.jobs.runner import model_identity
+from tomlm.serve.jobs.identity import model_identity
 from tomlm.text.assets import TextAssets
 
 TEXT = Path(__file__).parents[2].joinpath("LICENSE").read_text()

@@ -12,9 +12,9 @@ from tests.runtime.toy_drafter import always_drafting
 from tests.support import golden, tiny_checkpoint
 from tests.support_text import open_frontend
 from tests.tiny_drafters import tiny_drafter, tiny_with_mtp
-from tomlm.cli.job import batch_identity
 from tomlm.loading.models import save_artifact
 from tomlm.options import LoadOptions
+from tomlm.serve.jobs.identity import batch_identity
 
 full = pytest.mark.full
 

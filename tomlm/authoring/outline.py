@@ -61,11 +61,10 @@ def read_outline(name: str, config: str | None = None) -> Outline:
     """Outline a hub id, a folder, a golden or a config file. `config` is for a folder that has none of its own."""
     headers: Mapping[str, Header] | None = None
     if is_golden(name):
-        normals = read_golden(name).tensors.items()
         headers = {
-            each: Header(n.shape, np.dtype("float32" if isinstance(n, Normal) else "int64"))
-            for key, n in normals
-            for each in patterns.expand(key)
+            tensor: Header(recipe.shape, np.dtype("float32" if isinstance(recipe, Normal) else "int64"))
+            for pattern, recipe in read_golden(name).tensors.items()
+            for tensor in patterns.expand(pattern)
         }
     elif not name.endswith(".json"):
         folder = locate(name, weights=False)

@@ -194,10 +194,8 @@ def _distribution(name: str, owner: Any, initial: Any) -> tuple[float, float]:
         return 1.0, 1.0
     if isinstance(owner, torch.nn.Embedding):
         return 0.0, 0.25
-    if (
-        leaf.endswith("bias") and leaf != "position_bias"
-    ):  # Larger biases drown the input, and the output settles on one token.
-        return 0.0, 0.08
+    if leaf.endswith("bias") and leaf != "position_bias":
+        return 0.0, 0.08  # Larger biases drown the input, and the output settles on one token.
     if isinstance(owner, torch.nn.Conv1d):
         return 0.0, round(initial[0].numel() ** -0.5, 3)
     if initial.squeeze().ndim >= 2 and level != 1.0:

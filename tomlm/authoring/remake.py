@@ -31,7 +31,7 @@ def starting_config(name: str) -> dict[str, Any]:
 
 
 def starting_with_images(name: str) -> dict[str, Any]:
-    """The same for a golden with pictures. The processor's settings are under the key `processor`."""
+    """Make the starting config of a golden with pictures. The processor's settings go under the key `processor`."""
     if is_golden(name) and isinstance(old := read_golden(name), Golden) and old.images:
         return old.config | {"processor": old.images.processor}
     is_type = _is_model_type(name)
@@ -50,7 +50,7 @@ def _is_model_type(name: str) -> bool:
 def make(
     path: Path, config: Mapping[str, Any] | None, changes: Mapping[str, Any], seed: int | None
 ) -> RandomCheckpoint:
-    """Write the golden at `path`. With no config, that of the golden which is there serves, and its seed.
+    """Record a golden and write it to `path`. With no config, the config and seed of the golden there are reused.
 
     If the config has a `processor`, the golden's prompt holds pictures.
     """

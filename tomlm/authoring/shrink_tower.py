@@ -16,8 +16,14 @@ from tomlm.compiler.tower import bind_tower_of, tower_spec_of
 from tomlm.images.preprocessing import prepare_image
 
 PATCH, SIDE = 4, 16
-_TOWER = {"depth": 3, "num_hidden_layers": 3, "embed_dim": 32, "image_size": SIDE, "window_size": 6 * PATCH}
-_TOWER["position_embedding_size"] = 256  # A line of the largest tile's patches.
+_TOWER = {
+    "depth": 3,
+    "num_hidden_layers": 3,
+    "embed_dim": 32,
+    "image_size": SIDE,
+    "window_size": 6 * PATCH,
+    "position_embedding_size": 256,  # A line of the largest tile's patches.
+}
 _OUTER = {"scale_factor": 2, "mm_tokens_per_image": 4}
 _AREAS = {"shortest_edge": 2 * SIDE**2, "longest_edge": 10 * SIDE**2}
 _PROCESSOR = {"patch_size": PATCH, "max_soft_tokens": 70}

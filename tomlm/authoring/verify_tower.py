@@ -31,10 +31,11 @@ def verify_tower(folder: Path, options: CompileOptions, say: Callable[[str], Non
         prepared = frontend.prepare(chat, greedy.replace(logit_bias={placeholder or 0: -100}))
         ours, theirs = list(prepared.request.prompt_ids), inputs["input_ids"][0].tolist()
         if ours != theirs:
-            place = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
+            pairs = enumerate(zip(ours, theirs, strict=False))
+            place = next((at for at, (one, other) in pairs if one != other), min(len(ours), len(theirs)))
             say(
                 f"With two pictures, the prompt has {len(ours)} ids and the processor's has {len(theirs)}. "
-                f"They part at {place or min(len(ours), len(theirs))}. Look at image.steps and image.text."
+                f"They part at {place}. Look at image.steps and image.text."
             )
             return False
         (done,) = frontend.complete([prepared])

@@ -8,10 +8,10 @@ from tomlm.chat.chat_format import ChatFormat, Notation
 from tomlm.chat.lark import LarkWriter, quoted
 from tomlm.chat.literals import write_pairs
 from tomlm.chat.patterns import Pattern, fill
-from tomlm.chat.schemas import Schema, branches, listed, resolve
+from tomlm.chat.schemas import Schema, branches, listed
 from tomlm.chat.unquoted import Unquoted
 from tomlm.core.errors import TomlmError
-from tomlm.text.json_schema import CHECKED
+from tomlm.text.json_schema import CHECKED, resolve_reference
 
 _STRING_RULES = ("pattern", "format", "minLength", "maxLength", "not", "if")
 _OBJECT_RULES = ("$ref", "anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties", *CHECKED)
@@ -28,7 +28,7 @@ class UnenforceableError(TomlmError):
 
 
 class ArgumentRules:
-    """Each method returns a Lark expression for some of the arguments that `parameters` describes."""
+    """Writes the Lark grammar of the arguments that `parameters` describes. Each method returns an expression."""
 
     def __init__(self, form: ChatFormat, lark: LarkWriter, parameters: Schema, is_strict: bool) -> None:
         self._is_strict = is_strict
@@ -105,7 +105,8 @@ class ArgumentRules:
         elif "anyOf" in schema:
             choices = [self._value(branch, notation) for branch in listed(schema["anyOf"])]
         elif "$ref" in schema:
-            choices = [self._recursive(str(schema["$ref"]), resolve(schema["$ref"], self._root), notation)]
+            reference = str(schema["$ref"])
+            choices = [self._recursive(reference, resolve_reference(reference, self._root), notation)]
         elif "type" in schema:
             choices = [self._of_type(kind, schema, notation, quote) for kind in listed(schema["type"])]
         elif "properties" in schema:

@@ -79,14 +79,14 @@ class ChatFormat(_Table):
     """Texts that the family's templates all hold. They decide where no rendered call can."""
     reasoning: tuple[Annotated[str, _slots("{text}", named=False)], ...] = ()
     content: tuple[Annotated[str, _slots("{text}", named=False)], ...] = ()
-    """Text outside every pattern is content too."""
+    """The patterns of the answer. Text outside every pattern is content too."""
     call: tuple[Annotated[str, _slots("{arguments}", named=True)], ...] = ()
     argument: Annotated[str, _slots("{text}", named=True)] | None = None
     """How each argument is written, where each has tags of its own."""
     notation: Notation | None = None
     around_calls: tuple[str, str] = ("", "")
     call_list: tuple[Annotated[str, _slots("{calls}", named=False)], ...] = ()
-    """Unlike `around_calls`, these are the only places where a call can be."""
+    """The patterns of a list of calls. If there are any, a call is recognised only inside such a list."""
     between: str = ""
     separator: str | None = None
     """The text between two calls, if that is not `between`."""

@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tomlm.chat.chat_format import ChatFormat
+from tomlm.chat.literals import dumps, object_or_none
 from tomlm.chat.patterns import Pattern
 from tomlm.chat.probe import CallForm, TemplateProbe
 from tomlm.chat.schemas import listed
@@ -39,7 +39,7 @@ def join_repeats(messages: Sequence[Turn], probe: TemplateProbe) -> list[Turn]:
 
 
 def fit_calls(messages: Sequence[Turn], form: ChatFormat, way: CallForm | None, probe: TemplateProbe) -> list[Turn]:
-    """Hand calls to the template in its own `way`, or with none, write them into the content. Likewise results."""
+    """Put tool calls and their results in the template's form, `way`. If it has none, write them into the content."""
     turns = _with_past_calls(messages)
     has_several = any(len(turn.get("tool_calls", ())) > 1 for turn in turns)
     if has_several and not (form.parallel_calls and (way is None or probe.shows_two_calls(way))):
@@ -128,12 +128,9 @@ def _past_call(call: Any, index: int) -> PastCall:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise TomlmError("A tool call is {'id': ..., 'function': {'name': ..., 'arguments': ...}}. Give it a name.")
     given = function.get("arguments") or {}
-    text = given if isinstance(given, str) else _dumps(given)
-    try:
-        arguments = json.loads(text)
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):  # The model wrote these itself, and can correct them only if it sees them.
+    text = given if isinstance(given, str) else dumps(given)
+    arguments = object_or_none(text)
+    if arguments is None:  # The model wrote these itself, and can correct them only if it sees them.
         arguments = {"malformed_arguments": text}
     return PastCall(str(call.get("id") or f"call{index:05}"), index, function["name"], arguments, text)
 
@@ -176,7 +173,7 @@ def _result_content(result: Turn, write: Callable[[str], str] = str) -> Any:
     images = [_IMAGE] * content.count(_IMAGE) if isinstance(content, list) else []
     if images:
         content = [part for part in content if part != _IMAGE]
-    text = _text(content) if isinstance(content, str) or _is_parts(content) else _dumps(content)
+    text = _text(content) if isinstance(content, str) or _is_parts(content) else dumps(content)
     return joined(write(text), images, "\n")
 
 
@@ -190,7 +187,3 @@ def _parts(content: Any) -> list[Any]:
 
 def _text(content: Any) -> str:
     return "\n".join(str(part["text"]) for part in content) if _is_parts(content) else str(content)
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tomlm.chat.chat_format import Notation
 
-_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _PUNCTUATION = {"(": "[", ")": "]", "=": ":"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\", "'": "'", '"': '"', "/": "/"}
 _ESCAPE = re.compile(r"(?s)\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)")
@@ -22,17 +22,26 @@ def to_json(text: str, quote: str | None = None) -> str:
     written = []
     for token, after in zip(tokens, following, strict=False):
         if token.lastgroup == "raw":
-            written.append(_dumps(token["raw"]))
+            written.append(dumps(token["raw"]))
         elif token.lastgroup == "quoted":
-            written.append(_dumps(_unescape(token["quoted"])))
+            written.append(dumps(_unescape(token["quoted"])))
         elif token.lastgroup == "word":
-            word = _WORDS.get(token[0], token[0])
+            word = PYTHON_WORDS.get(token[0], token[0])
             is_scalar = after not in (":", "=") and _SCALAR.fullmatch(word)
-            written.append(word if is_scalar else _dumps(token[0]))
+            written.append(word if is_scalar else dumps(token[0]))
         elif not (token[0] == "," and after in ("]", "}", ")")):
             mark = _PUNCTUATION.get(token[0], token[0])
             written.append(f"{mark} " if mark in ",:" else mark)
     return "".join(written)
+
+
+def object_or_none(text: str) -> dict[str, Any] | None:
+    """Parse a call's arguments. Return None if they are not a valid JSON object."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def is_closed(text: str, quote: str | None = None) -> bool:
@@ -53,14 +62,14 @@ def write_pairs(pairs: Mapping[str, Any], notation: Notation) -> str:
 
 def _write(value: Any, notation: Notation) -> str:
     if notation.quote is None:
-        return repr(value) if value is None or isinstance(value, bool) else _dumps(value)
+        return repr(value) if value is None or isinstance(value, bool) else dumps(value)
     if isinstance(value, str):
         return f"{notation.quote}{value}{notation.quote}"
     if isinstance(value, Mapping):
         return "{" + write_pairs(value, notation) + "}"
     if isinstance(value, list):
         return "[" + notation.comma.join(_write(item, notation) for item in value) + "]"
-    return _dumps(value)
+    return dumps(value)
 
 
 @functools.cache
@@ -87,5 +96,6 @@ def _unescape(text: str) -> str:
     return _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _dumps(value: Any) -> str:
+def dumps(value: Any) -> str:
+    """Write JSON as models do, with no escapes for characters outside ASCII."""
     return json.dumps(value, ensure_ascii=False)

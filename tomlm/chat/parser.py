@@ -45,7 +45,7 @@ class ReplyParser:
     """Parses one sample's reply. White space next to a marker is dropped, and a reply with none is left as it is.
 
     `tools` maps each offered function to the schema of its parameters. With none, calls are not looked for.
-    A `constrained` reply follows a grammar, so nothing in its reasoning or its strings is taken for a slip.
+    A `constrained` reply follows a grammar, so the parser makes no allowance for a model's mistakes in it.
     """
 
     def __init__(
@@ -85,10 +85,8 @@ class ReplyParser:
 
     def _read(self, in_reasoning: bool) -> Reading[None]:
         form = self._form
-        reasoning, content = (
-            _by_opener(map(Pattern.parse, form.reasoning)),
-            _by_opener(map(Pattern.parse, form.content)),
-        )
+        reasoning = _by_opener(map(Pattern.parse, form.reasoning))
+        content = _by_opener(map(Pattern.parse, form.content))
         if in_reasoning:
             yield from self._reasoning(Pattern.parse(form.reasoning[0]).closer)
         elif reasoning and not content and (found := (yield from self._text.next_of(reasoning))):
@@ -272,9 +270,9 @@ class ReplyParser:
                 schema = {"type": "string"}
             case "false":
                 schema = {"type": ["array", "object"]}
-        return Unquoted.of(parameters.get("additionalProperties") if schema is None else schema, parameters).as_json(
-            text
-        )
+        if schema is None:
+            schema = parameters.get("additionalProperties")
+        return Unquoted.of(schema, parameters).as_json(text)
 
     def _text_until(self, markers: Collection[Marker], kind: Kind) -> Reading[Found | None]:
         """Read past a marker. Text is passed on once it can be neither a marker nor the white space before one."""

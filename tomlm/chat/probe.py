@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tomlm.chat.chat_format import ChatFormat
+from tomlm.chat.literals import object_or_none
 from tomlm.chat.parser import ReplyParser, gather
 from tomlm.chat.patterns import fill
 from tomlm.chat.writing import PastCall, write_calls
@@ -160,7 +161,7 @@ class TemplateProbe:
     def _reads_back(self, form: ChatFormat, way: CallForm) -> bool:
         pieces = ReplyParser(form, {"probe_tool": _PARAMETERS}, constrained=True).feed(self._reply(way), last=True)
         _, _, calls = gather(pieces)
-        if [(name, _json_or_none(arguments)) for name, arguments in calls] != [("probe_tool", _ARGUMENTS[0])]:
+        if [(name, object_or_none(arguments)) for name, arguments in calls] != [("probe_tool", _ARGUMENTS[0])]:
             return False
         # All that may come before the call is what comes between any question and its answer.
         _, before_call, _ = gather(pieces[: [piece.kind for piece in pieces].index("call")])
@@ -215,10 +216,3 @@ def _after_question(text: str) -> str:
 
 def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+|\S", text))
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None

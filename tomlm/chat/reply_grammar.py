@@ -18,7 +18,7 @@ from tomlm.text.grammar import Grammars
 logger = logging.getLogger(__name__)
 
 MAX_SECONDS = 20
-"""For finding out, tool by tool, how much of each schema can be enforced."""
+"""The time limit for finding out, tool by tool, how much of each schema can be enforced."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _lead(text: str) -> str:
 
 
 class _ReplyRules:
-    """Each method returns the Lark expression for one part of a reply, and adds the rules that it refers to."""
+    """Writes a reply's grammar. Each method returns the Lark expression for one part, and adds the rules it needs."""
 
     def __init__(self, form: ChatFormat, lark: LarkWriter) -> None:
         self._form, self._lark = form, lark

@@ -3,22 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from tomlm.text.json_schema import resolve_reference
+
 Schema = Mapping[str, Any]
 
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SHAPE = {"type", "enum", "const", "$ref", "required", "items", "anyOf", "properties", "$defs", "definitions"}
 _CHECKED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-
-
-def resolve(reference: Any, root: Schema) -> Any:
-    """The part of `root` that a `$ref` points to, or None."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    part: Any = root
-    for key in reference.split("/")[1:]:
-        part = part.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(part, Mapping) else None
-    return part
 
 
 def branches(schema: Any, root: Schema) -> Iterator[Schema]:
@@ -29,7 +21,7 @@ def branches(schema: Any, root: Schema) -> Iterator[Schema]:
         if isinstance(branch, Mapping) and id(branch) not in seen:
             seen.add(id(branch))
             yield branch
-            waiting.append(resolve(branch.get("$ref"), root))
+            waiting.append(resolve_reference(branch.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 waiting += listed(branch.get(keyword))
 

@@ -9,8 +9,6 @@ from typing import Any, Self
 from tomlm.chat import literals
 from tomlm.chat.schemas import Schema, branches, listed
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Templates write these, so models do too.
-
 
 @dataclasses.dataclass(frozen=True)
 class Unquoted:
@@ -44,8 +42,8 @@ class Unquoted:
         return cls("string" in types, strings, "null" in types or None in values, containers, tuple(others))
 
     def as_json(self, text: str) -> str:
-        """The JSON for what the model wrote: another value if the schema needs or prefers one, and else a string."""
-        written = _PYTHON_WORDS.get(text.strip(), text)
+        """Turn what the model wrote into JSON. It becomes a string unless the schema needs or prefers another type."""
+        written = literals.PYTHON_WORDS.get(text.strip(), text)  # Templates write these, so models do too.
         is_null = self.null and written == "null"
         is_container = self.containers and text.lstrip().startswith(("[", "{"))
         if text not in self.strings and (is_null or is_container or not self.any_string):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tomlm.chat.chat_format import ChatFormat
-from tomlm.chat.literals import write_pairs
+from tomlm.chat.literals import dumps, write_pairs
 from tomlm.chat.patterns import Pattern
 
 
@@ -40,8 +40,7 @@ def write_calls(form: ChatFormat, calls: Sequence[PastCall]) -> str:
 def write_menu(form: ChatFormat, functions: Sequence[Mapping[str, Any]]) -> str:
     """The text for a system message that lists functions and shows how to call one."""
     listed = "\n".join(
-        json.dumps({key: value for key, value in function.items() if key != "strict"}, ensure_ascii=False)
-        for function in functions
+        dumps({key: value for key, value in function.items() if key != "strict"}) for function in functions
     )
     example = PastCall("", 0, "FUNCTION", {"ARGUMENT": "VALUE"}, '{"ARGUMENT": VALUE}')
     return f"You can call these functions:\n{listed}\n\nTo call one, write:\n{write_calls(form, [example])}"
@@ -55,6 +54,6 @@ def _arguments(form: ChatFormat, call: PastCall) -> str:
     pattern, written = Pattern.parse(form.argument), []
     for name, value in call.arguments.items():
         is_string = isinstance(value, str)
-        text = value if is_string else json.dumps(value, ensure_ascii=False)
+        text = value if is_string else dumps(value)
         written.append(pattern.write(text, name=name, is_string=json.dumps(is_string)))
     return "".join(written)

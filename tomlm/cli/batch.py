@@ -3,7 +3,7 @@
 import functools
 
 from tomlm.cli.hosts import host_flags
-from tomlm.cli.job import InputOption, OutputOption, batch_identity, run_with_progress
+from tomlm.cli.job import InputOption, OutputOption, run_with_progress
 from tomlm.cli.shared import ChatFormatOption, ModelArgument, load_flags, open_frontend
 from tomlm.options import DEFAULT_MODEL, LoadOptions
 
@@ -21,6 +21,7 @@ def batch(
     """Answer a file of requests in OpenAI's batch format. Run it again to resume."""
     from tomlm.chat.chat_format import read_format
     from tomlm.serve.jobs.batch import REQUEST_KEY, answer_lines, warn_of_repeated_ids, window_for
+    from tomlm.serve.jobs.identity import batch_identity
     from tomlm.serve.jobs.reader import InputFile
     from tomlm.serve.jobs.runner import open_job
     from tomlm.serve.protocol import Service

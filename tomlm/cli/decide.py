@@ -10,9 +10,8 @@ import typer
 from tomlm.cli.console import stderr
 from tomlm.cli.flags import with_flags
 from tomlm.cli.hosts import host_flags
-from tomlm.cli.job import frontend_identity, run_with_progress
+from tomlm.cli.job import run_with_progress
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend
-from tomlm.core.errors import TomlmError
 from tomlm.core.files import read_json
 from tomlm.options import DEFAULT_MODEL, DecideOptions, LoadOptions
 
@@ -52,20 +51,14 @@ def decide(
     from tomlm.serve.jobs.decision_answers import AnswerColumns
     from tomlm.serve.jobs.decision_sheet import records_path, write_sheet
     from tomlm.serve.jobs.decisions import decide_lines
-    from tomlm.serve.jobs.reader import InputFile
-    from tomlm.serve.jobs.runner import model_identity, open_job
-    from tomlm.serve.jobs.spreadsheet import CsvInput, is_spreadsheet
+    from tomlm.serve.jobs.identity import frontend_identity, model_identity
+    from tomlm.serve.jobs.runner import open_job
+    from tomlm.serve.jobs.spreadsheet import is_spreadsheet, open_texts
 
     json_schema = read_json(schema, MAX_SCHEMA_BYTES)
     fields = read_fields(json_schema)  # A mistake shows now, and not after the model has loaded.
     chosen = DecideOptions.parse(**(read_json(options, MAX_SCHEMA_BYTES) if options else {}) | decide_options.given())
-    if encoding and not is_spreadsheet(input_path):
-        raise TomlmError("--encoding is for a .csv or .tsv file. Save a JSONL file as UTF-8.")
-    source = (
-        CsvInput(input_path, text_column, encoding)
-        if is_spreadsheet(input_path)
-        else InputFile(input_path, text_column)
-    )
+    source = open_texts(input_path, text_column, encoding)
     answers = AnswerColumns(source, fields, answer_column or ())
     records = records_path(output_path, input_path) if is_spreadsheet(output_path) else output_path
     with open_job(source, records) as job, open_frontend(model, load_options) as frontend:

@@ -3,7 +3,7 @@
 import functools
 
 from tomlm.cli.flags import with_flags
-from tomlm.cli.job import InputOption, OutputOption, frontend_identity, run_with_progress
+from tomlm.cli.job import InputOption, OutputOption, run_with_progress
 from tomlm.cli.shared import ModelArgument, load_flags, open_frontend
 from tomlm.core.errors import TomlmError
 from tomlm.options import LoadOptions
@@ -22,14 +22,13 @@ def embed(
 ) -> None:
     """Embed the "text" of each line or row of a file. Run it again to resume."""
     from tomlm.serve.jobs.embeddings import embed_lines
-    from tomlm.serve.jobs.reader import InputFile
-    from tomlm.serve.jobs.runner import model_identity, open_job
-    from tomlm.serve.jobs.spreadsheet import CsvInput, is_spreadsheet
+    from tomlm.serve.jobs.identity import frontend_identity, model_identity
+    from tomlm.serve.jobs.runner import open_job
+    from tomlm.serve.jobs.spreadsheet import is_spreadsheet, open_texts
 
     if is_spreadsheet(output_path):
         raise TomlmError(f"Vectors are written as JSON lines, so {output_path.name} is the wrong name. Use .jsonl.")
-    texts = (CsvInput if is_spreadsheet(input_path) else InputFile)(input_path, "text")
-    with open_job(texts, output_path) as job, open_frontend(model, load_options) as frontend:
+    with open_job(open_texts(input_path, "text"), output_path) as job, open_frontend(model, load_options) as frontend:
         embedder = frontend.pooling("embed")
         embedder.embed([], options)  # Options that the model refuses show now, and not as an error on every line.
         identity = {

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 2
 
 
 class HostOptions(Options):
-    """All are None for a command that runs on one host."""
+    """The options that place a command among several hosts. All are None if it runs on one."""
 
     KIND = "host"
 
@@ -85,7 +85,7 @@ def _lead(followers: "Followers", command: Command) -> None:
 
 
 def _exit_on_failure(followers: "Followers") -> None:
-    """This has a thread of its own, since the engine's may be stuck in a collective that will never end."""
+    """End the process if a host fails. This has its own thread, since the engine's may be stuck in a collective."""
     try:
         reason = followers.failure.result()
     except CancelledError:

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from tomlm.cli.hosts import host_flags
-from tomlm.cli.job import batch_identity
 from tomlm.cli.shared import ChatFormatOption, ModelArgument, load_flags, open_frontend
 from tomlm.core.errors import TomlmError
 from tomlm.options import DEFAULT_MODEL, LoadOptions
@@ -44,6 +43,7 @@ def serve(
     from tomlm.serve.batches.worker import BatchWorker
     from tomlm.serve.http.origins import parse_origin
     from tomlm.serve.http.process import claim, run
+    from tomlm.serve.jobs.identity import batch_identity
     from tomlm.serve.protocol import Service
 
     if api_key is not None and (not api_key or api_key != api_key.strip()):

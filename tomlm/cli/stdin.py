@@ -69,5 +69,5 @@ def may_hold_text() -> bool:
 
 
 def _bytes() -> io.BufferedIOBase:
-    """Python has no `sys.stdin` if the process began with it closed."""
+    """Standard input as bytes. Python has no `sys.stdin` if the process began with it closed."""
     return io.BytesIO() if sys.stdin is None else typing.cast(io.BufferedIOBase, sys.stdin.buffer)

@@ -3,7 +3,6 @@
 from tomlm.decide.decider import Decider
 from tomlm.decide.decision import Decision, FieldDecision, Telemetry
 from tomlm.decide.fields import Schema
-from tomlm.decide.priors import forget_priors
 from tomlm.decide.summary import DecisionSummary
 
-__all__ = ["Decider", "Decision", "DecisionSummary", "FieldDecision", "Schema", "Telemetry", "forget_priors"]
+__all__ = ["Decider", "Decision", "DecisionSummary", "FieldDecision", "Schema", "Telemetry"]

@@ -1,4 +1,4 @@
-"""The most probable answers that keep the rules between fields, found exactly as an integer program."""
+"""Find the most probable answers that satisfy the constraints between fields, by solving an integer program."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ MAX_SOLVE_SECONDS = 10
 _INFEASIBLE = 2
 
 _Term = tuple[Question, frozenset[int]]
-"""Counts 1 if the question has one of these answers, and 0 if not."""
+"""A question and some of its answers. The term is 1 if the question gets one of them, and 0 if not."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,21 +4,18 @@ import dataclasses
 import functools
 import graphlib
 import itertools
-import json
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import pydantic
-
 from tomlm.core.errors import TomlmError
+from tomlm.decide.assembly import Assembler
 from tomlm.decide.constraints import Solver
-from tomlm.decide.decision import Decision, FieldDecision, Telemetry, field_decision
+from tomlm.decide.decision import Decision, Telemetry
 from tomlm.decide.fields import Answers, Field, Question, Schema, field_named, json_schema_of, read_fields
 from tomlm.decide.layout import Layout
-from tomlm.decide.priors import CONTENT_FREE_TEXTS, score_once
+from tomlm.decide.priors import CONTENT_FREE_TEXTS, Score, score_once
 from tomlm.decide.prompt import Prompt
 from tomlm.decide.rows import AnswerRows, Ids, Scores
 from tomlm.decide.summary import DecisionSummary
@@ -26,16 +23,7 @@ from tomlm.frontend import Frontend
 from tomlm.options import DecideOptions
 from tomlm.runtime.request import Probe, ProbeResult
 
-logger = logging.getLogger(__name__)
-
-LOW_ALLOWED_MASS = 0.1
 MAX_CONTEXTS_PER_PASS = 64
-_LOW_MASS = (
-    "The choices of '%s' got only %.2g%% of the model's probability, so their ranking may mean little. "
-    "Describe the field, or give examples."
-)
-
-Score = Callable[[Probe], Future[ProbeResult]]
 
 
 @dataclasses.dataclass
@@ -46,6 +34,8 @@ class _Case:
     error: TomlmError | None = None
     rows: Mapping[Question, AnswerRows] = dataclasses.field(default_factory=dict)
     pending: Future[ProbeResult] | None = None
+    priors: Sequence[ProbeResult] = ()
+    """What the texts with no content scored on the same rows as `pending`."""
     results: list[ProbeResult] = dataclasses.field(default_factory=list)
     scores: dict[Question, Scores] = dataclasses.field(default_factory=dict)
     answers: Answers = dataclasses.field(default_factory=dict)
@@ -58,11 +48,10 @@ class Decider:
     """Decides one schema on one model. Making it raises whatever is wrong with the schema or the options."""
 
     def __init__(self, frontend: Frontend, schema: Schema, options: DecideOptions, score: Score | None = None) -> None:
-        """`score` starts a probe in the engine's stead, for a caller that may want to cancel it from another thread."""
+        """`score` replaces `Engine.score`, for a caller that wants to cancel probes or run them in the background."""
         start = time.perf_counter()
         self._frontend, self._options = frontend, options
         self._score = score or frontend.engine.score
-        self._class = schema if isinstance(schema, type) else None
         self._json_schema = json_schema = json_schema_of(schema)
         self._fields = read_fields(json_schema)
         self._waves = _waves(self._fields, self._options.depends_on)
@@ -86,7 +75,7 @@ class Decider:
             self._prior_contexts = [self._layout.context_ids(text) for text in CONTENT_FREE_TEXTS]
         self._rows_seconds = time.perf_counter() - start
         self._adapter = frontend.adapter(self._options.adapter) if self._options.adapter else None
-        self._warned: set[str] = set()
+        self._assembler = Assembler(schema, self._fields, options)
 
     def decide(self, context: str) -> Decision[Any]:
         (outcome,) = self.outcomes([context])
@@ -98,7 +87,7 @@ class Decider:
         return self._watched(map(_or_raise, self.outcomes(contexts)))
 
     def _watched(self, decisions: Iterator[Decision[Any]]) -> Iterator[Decision[Any]]:
-        """The same decisions. After the last, this warns of any value that nearly all of them have."""
+        """Pass the decisions on. After the last one, warn of any value that nearly all of them have."""
         summary = DecisionSummary(self._json_schema)
 
         def counted(decision: Decision[Any]) -> Decision[Any]:
@@ -123,14 +112,18 @@ class Decider:
                         case.pending.cancel()
 
     def _decide_group(self, group: Sequence[_Case]) -> Iterator[Decision[Any] | TomlmError]:
-        self._start(group, wave=0)
-        for wave in range(1, len(self._waves)):
-            for case in group:
-                self._collect(case)
-            self._start(group, wave)
+        # The lock is released before the first yield, since the caller may then update the weights. By that time every
+        # probe is in the engine, which finishes them on the present weights.
+        with self._frontend.weights_lock.reading() as weights_version:
+            for wave in range(len(self._waves)):
+                for case in group:
+                    self._collect(case)  # It has the wave before this one, if any.
+                self._start(group, wave)
+                for case in group:
+                    self._score_priors(case, weights_version)
         for case in group:
             self._collect(case)
-            yield case.error or self._assemble(case, len(group))
+            yield self._outcome(case, len(group))
 
     def _case(self, context: object) -> _Case:
         if isinstance(context, TomlmError):
@@ -143,7 +136,7 @@ class Decider:
             return _Case(error=error)
 
     def _groups(self, cases: Iterator[_Case]) -> Iterator[list[_Case]]:
-        """Group the cases as the cache allows. The first goes alone, and leaves the menu in the prefix cache."""
+        """Group the cases as the KV cache allows. The first goes alone, so that the others reuse its cached prefix."""
         branches = sum(len(rows.branches) for rows in self._layout.rows.values())
         group: list[_Case] = []
         longest, limit = 1, 1
@@ -157,6 +150,7 @@ class Decider:
             yield group
 
     def _start(self, group: Sequence[_Case], wave: int) -> None:
+        """Submit a probe for each case. The first wave scores every field, and a later one scores its fields again."""
         live = [case for case in group if not case.error]
         for case in live:
             case.rows = self._rows_after_parents(case, self._waves[wave]) if wave else self._layout.rows
@@ -181,13 +175,23 @@ class Decider:
     def _probe(self, context_ids: Ids, rows: Mapping[Question, AnswerRows]) -> Probe:
         return Probe(context_ids, tuple(branch for each in rows.values() for branch in each.branches), self._adapter)
 
+    def _score_priors(self, case: _Case, weights_version: int) -> None:
+        if case.error:
+            return
+        probes = [self._probe(context_ids, case.rows) for context_ids in self._prior_contexts]
+        try:
+            case.priors = [score_once(self._frontend.engine, weights_version, probe, self._score) for probe in probes]
+        except TomlmError as error:
+            case.error = error
+
     def _collect(self, case: _Case) -> None:
+        """Wait for the case's probe, and choose the best answers given all the scores so far."""
         if case.error or not case.pending:
             return
         try:
             case.results.append(case.pending.result())
             scores = _scores(case.rows, case.results[-1])
-            if priors := [self._prior(context_ids, case.rows) for context_ids in self._prior_contexts]:
+            if priors := [_scores(case.rows, result) for result in case.priors]:
                 scores = {asked: each.without([prior[asked] for prior in priors]) for asked, each in scores.items()}
             start = time.perf_counter()
             case.scores |= scores
@@ -197,13 +201,9 @@ class Decider:
         except TomlmError as error:
             case.error = error
 
-    def _prior(self, context_ids: Ids, rows: Mapping[Question, AnswerRows]) -> dict[Question, Scores]:
-        return _scores(rows, score_once(self._frontend.engine, self._probe(context_ids, rows)))
-
-    def _assemble(self, case: _Case, contexts_per_pass: int) -> Decision[Any] | TomlmError:
-        fields = {name: field_decision(field, case.scores, case.answers) for name, field in self._fields.items()}
-        if not self._options.debias:  # A model that is not shown the choices gives them little of its probability.
-            self._warn_of_low_mass(fields)
+    def _outcome(self, case: _Case, contexts_per_pass: int) -> Decision[Any] | TomlmError:
+        if case.error:
+            return case.error
         telemetry = Telemetry(
             rows_seconds=self._rows_seconds,
             prefill_seconds=sum(result.prefill_seconds for result in case.results),
@@ -214,37 +214,10 @@ class Decider:
             cached_tokens=case.results[0].cached_tokens,
             scored_tokens=case.scored_tokens,
         )
-        value = {name: field.value for name, field in fields.items()}
         try:
-            typed = self._class.model_validate_json(json.dumps(value)) if self._class else value
-        except pydantic.ValidationError as error:
-            return TomlmError(f"The schema's class refuses {value}: {error.errors()[0]['msg']}. Add a constraint.")
-        return self._abstaining(Decision(typed, fields, telemetry))
-
-    def _warn_of_low_mass(self, fields: Mapping[str, FieldDecision]) -> None:
-        for name, field in fields.items():
-            if field.allowed_mass < LOW_ALLOWED_MASS and name not in self._warned:
-                self._warned.add(name)
-                logger.warning(_LOW_MASS, name, 100 * field.allowed_mass)
-
-    def _abstaining(self, decision: Decision[Any]) -> Decision[Any]:
-        """The decision, with None for each value whose margin is too small."""
-        least = self._options.min_margin
-        unsure = tuple(name for name, field in decision.fields.items() if least is not None and field.margin < least)
-        if not unsure:
-            return decision
-        fields = decision.fields | {name: dataclasses.replace(decision.fields[name], value=None) for name in unsure}
-        if self._class:
-            value = decision.value.model_copy(update={self._attributes[name]: None for name in unsure})
-        else:
-            value = decision.value | dict.fromkeys(unsure)
-        return Decision(value, fields, decision.telemetry, unsure)
-
-    @functools.cached_property
-    def _attributes(self) -> dict[str, str]:
-        """Each field's name in the Pydantic class, by its name in JSON, which may be an alias."""
-        assert self._class is not None
-        return dict(zip(self._fields, read_fields(self._class.model_json_schema(by_alias=False)), strict=True))
+            return self._assembler.decision(case.scores, case.answers, telemetry)
+        except TomlmError as error:
+            return error
 
 
 def _waves(fields: Mapping[str, Field], depends_on: Mapping[str, str]) -> list[list[Field]]:

@@ -10,7 +10,7 @@ import pydantic
 
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.options.decide import Choice
-from tomlm.text.json_schema import is_annotation
+from tomlm.text.json_schema import is_annotation, resolve_reference
 
 Schema = type[pydantic.BaseModel] | Mapping[str, Any]
 
@@ -177,11 +177,8 @@ class _SchemaReader:
         raise TomlmError(f"{self.subject} follows more than {MAX_NESTING} references in a row. Write it out.")
 
     def target(self, reference: str) -> dict[str, Any]:
-        start, *steps = reference.split("/")
-        node: object = self.root
-        for step in steps:
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
-        if start != "#" or not isinstance(node, Mapping):
+        node = resolve_reference(reference, self.root)
+        if not isinstance(node, Mapping):
             raise TomlmError(f"{self.subject} refers to '{reference}', which is not in the schema. Add it to $defs.")
         return dict(node)
 

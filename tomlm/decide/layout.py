@@ -1,4 +1,4 @@
-"""Cut the tokens of a decision in two: the context, which is prefilled, and the rows that branch from it."""
+"""Cut a decision's tokens in two: the context, which is prefilled once, and the answers' rows, which continue it."""
 
 import functools
 import itertools

@@ -1,7 +1,9 @@
-"""What texts with no content score. That is kept with its engine, so only a schema's first decision pays for it."""
+"""Priors: the scores of texts with no content. They are cached, so only a schema's first decision pays for them."""
 
 import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
 
 import cachetools
 
@@ -11,24 +13,22 @@ from tomlm.runtime.request import Probe, ProbeResult
 CONTENT_FREE_TEXTS = ("", "N/A", "[MASK]")
 """Whatever the model prefers for these texts, it prefers for no reason."""
 
+Score = Callable[[Probe], Future[ProbeResult]]
+"""A function that starts a probe, as `Engine.score` does."""
+
 _MAX_KEPT = 1024
 _kept = weakref.WeakKeyDictionary[Engine, cachetools.LRUCache[object, ProbeResult]]()
 _lock = threading.Lock()
 
 
-def score_once(engine: Engine, probe: Probe) -> ProbeResult:
-    key = (probe.context_ids, probe.branches, probe.adapter and probe.adapter.digest)
+def score_once(engine: Engine, weights_version: int, probe: Probe, score: Score) -> ProbeResult:
+    """Return the probe's result, from the cache if it has been scored on this version of the engine's weights."""
+    key = (weights_version, probe.context_ids, probe.branches, probe.adapter and probe.adapter.digest)
     with _lock:
         results = _kept.setdefault(engine, cachetools.LRUCache(_MAX_KEPT))
         result = results.get(key)
     if result is None:
-        result = engine.score(probe).result()
+        result = score(probe).result()
         with _lock:
             results[key] = result
     return result
-
-
-def forget_priors(engine: Engine) -> None:
-    """Drop what was scored on weights that have since been replaced."""
-    with _lock:
-        _kept.pop(engine, None)

@@ -1,10 +1,10 @@
 """The words of a decision: a menu of the fields, any examples, the context, and the start of an answer in JSON."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any
 
+from tomlm.chat.literals import dumps
 from tomlm.decide.fields import Field, Question, field_named, label
 from tomlm.options.decide import Choice, DecideOptions
 
@@ -34,15 +34,15 @@ class Prompt:
         """The reply that gives each answer, as far as the mark that ends it: "new" is no prefix of "new york"."""
         keys = [question.field] if question.member is None else [question.field, question.member]
         earlier = f"{self._members(given)}, " if given else ""
-        opening = "{" + earlier + "{".join(f"{_json(key)}: " for key in keys)
+        opening = "{" + earlier + "{".join(f"{dumps(key)}: " for key in keys)
         siblings = self._fields if question.member is None else self._fields[question.field].choices
         ending = "," if len(siblings) > 1 else "}"
-        return [opening + _json(answer) + ending for answer in question.answers]
+        return [opening + dumps(answer) + ending for answer in question.answers]
 
     def _members(self, values: Mapping[str, Any]) -> str:
         """These values as a JSON object without its braces."""
         spelt = {name: _spelt(field_named(self._fields, name), value) for name, value in values.items()}
-        return _json(spelt).removeprefix("{").removesuffix("}")
+        return dumps(spelt).removeprefix("{").removesuffix("}")
 
 
 def _asking(text: str) -> dict[str, Any]:
@@ -58,21 +58,17 @@ def _spelt(field: Field, value: object) -> Choice | dict[str, bool]:
 
 
 def _menu_line(field: Field) -> str:
-    spelt = [_json(choice if field.count is None else label(choice)) for choice in field.choices]
+    spelt = [dumps(choice if field.count is None else label(choice)) for choice in field.choices]
     choices = ", ".join(f"{text} ({note})" if note else text for text, note in zip(spelt, field.notes, strict=True))
     kind = "One of" if field.count is None else "An object with true or false for each of"
-    return " ".join(filter(None, (f"- {_json(field.name)}:", field.description, f"{kind} {choices}.")))
+    return " ".join(filter(None, (f"- {dumps(field.name)}:", field.description, f"{kind} {choices}.")))
 
 
 def _neutral_menu_line(field: Field) -> str:
     """A line that does not depend on the order of the choices. It lists them only where the model needs the list."""
     if field.count is None and not any(field.notes):
-        return f"- {_json(field.name)}: {field.description}" if field.description else f"- {_json(field.name)}"
+        return f"- {dumps(field.name)}: {field.description}" if field.description else f"- {dumps(field.name)}"
     choices, notes = zip(
         *sorted(zip(field.choices, field.notes, strict=True), key=lambda pair: label(pair[0])), strict=True
     )
     return _menu_line(dataclasses.replace(field, choices=choices, notes=notes))
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""A request is first prepared (templated, tokenised and checked), and then submitted to the engine."""
+"""The frontend prepares each request (it applies the template, tokenises and checks), and submits it to the engine."""
 
 import contextlib
 import dataclasses
@@ -10,29 +10,18 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from tomlm.chat.style import ChatStyle
+from tomlm.chat.style import ChatStyle, Tools
 from tomlm.completion import Completion, CompletionDelta
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.tower import IMAGE_PREFILL, TowerInfo
 from tomlm.core.errors import TomlmError
 from tomlm.core.forks import refuse_forked_child
-from tomlm.frontend.long_text import encode_within
+from tomlm.frontend.context import RAW_NEW_TOKENS, ContextLengthError, ImagesTooLongError, encode_within, fit_to_context
+from tomlm.frontend.messages import image_parts, images_in, render_unfinished, with_images, without_pixels
 from tomlm.frontend.pooling import PoolingFrontend, WrongTaskError
-from tomlm.frontend.prompts import (
-    RAW_NEW_TOKENS,
-    ContextLengthError,
-    ImagesTooLongError,
-    Prompt,
-    as_ids,
-    fit_to_context,
-    image_parts,
-    images_in,
-    is_chat,
-    render_unfinished,
-    with_images,
-    without_pixels,
-)
+from tomlm.frontend.prompts import Prompt, as_ids, is_chat
 from tomlm.frontend.request import PreparedRequest, RunningRequest
+from tomlm.frontend.weights_lock import WeightsLock
 from tomlm.loading.models import LoadedModel, load_model
 from tomlm.loading.updates import read_updates
 from tomlm.options import LoadOptions, RequestOptions
@@ -47,8 +36,6 @@ from tomlm.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from tomlm.frontend.request_images import RequestImages
 
-Tools = Sequence[Mapping[str, Any]]
-
 
 class Frontend:
     """Takes the requests of `tomlm.Model`, the commands, batch files and the server. Any thread may call it."""
@@ -57,12 +44,16 @@ class Frontend:
         self.name = loaded.name
         self.any_engine = loaded.engine
         """The engine, whether the model generates or pools."""
+        self.weights_lock = WeightsLock()
+        """Work that takes several engine requests, such as a decision, holds this while it submits them."""
         self._text = loaded.text
         self._adapters, self._opened = loaded.adapters, loaded.opened
         self._pooling = None
         if isinstance(loaded.engine, PoolingEngine):
             self._pooling = PoolingFrontend(loaded.name, loaded.engine, loaded.text)
-        self._open_pooling, self._pooling_lock, self._is_closed = loaded.open_pooling, threading.Lock(), False
+        self._open_pooling = loaded.open_pooling
+        self._pooling_lock = threading.Lock()
+        self._is_closed = False
         stop_ids = (*loaded.text.stop_ids, *self.manifest.stop_ids)
         self._stop_ids = frozenset(id for id in stop_ids if 0 <= id < self.manifest.vocab_size)
 
@@ -74,20 +65,20 @@ class Frontend:
 
     @property
     def engine(self) -> Engine:
-        """The engine of a model that generates. Every request to generate needs it, so others are refused here."""
+        """The engine that generates. This raises `WrongTaskError` for a model that only embeds or scores."""
         if isinstance(self.any_engine, PoolingEngine):
             raise WrongTaskError(self.name, "generate", self.tasks)
         return self.any_engine
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """What the model can do. One that generates and also pools shows the second once it has been asked to pool."""
+        """What the model can do. If it both generates and pools, its pooling tasks appear once `pooler` is opened."""
         generating = () if self.manifest.pooler else ("generate",)
         return generating + (self._pooling.info.tasks if self._pooling else ())
 
     @property
     def pooler(self) -> PoolingFrontend | None:
-        """None for a model that only generates. For one that does both, the first call opens it."""
+        """The frontend that embeds or scores, if the model can. If the model also generates, first use opens it."""
         with self._pooling_lock:
             if self._pooling is None and self._open_pooling is not None:
                 if self._is_closed:
@@ -96,16 +87,18 @@ class Frontend:
             return self._pooling
 
     def pooling(self, task: str) -> PoolingFrontend:
-        """The way in for requests to `embed`, `rerank` or `classify`. A model that can't do this task is refused."""
+        """Return `pooler`, or raise if the model cannot do this task, which is "embed", "rerank" or "classify"."""
         pooler = self.pooler
-        if pooler is None or task not in self.tasks:
-            raise WrongTaskError(self.name, task, self.tasks)
+        self._require_task(task)
+        assert pooler is not None
         return pooler
 
     def prepare(self, prompt: Prompt, options: RequestOptions, raw_new_tokens: int = RAW_NEW_TOKENS) -> PreparedRequest:
-        """Do all of a request's slow work on the caller's thread. `raw_new_tokens` is a raw prompt's default limit."""
-        if "generate" not in self.tasks:
-            raise WrongTaskError(self.name, "generate", self.tasks)
+        """Turn a prompt and its options into a request that is ready to submit. This runs on the caller's thread.
+
+        `raw_new_tokens` is the default limit on new tokens for a prompt that is not a chat.
+        """
+        self._require_task("generate")
         if is_chat(prompt):
             return self.prepare_chat(prompt, options)
         if options.system is not None or options.chat_template_kwargs:
@@ -126,6 +119,7 @@ class Frontend:
         tools: Tools | None = None,
         style: ChatStyle | None = None,
     ) -> PreparedRequest:
+        """Prepare a chat, as `prepare` does. With no `style`, the model's own template and chat format are used."""
         refuse_forked_child()
         if options.image:
             messages = with_images(messages, options.image)
@@ -150,7 +144,7 @@ class Frontend:
         return self._prepare_ids(ids, options, self.engine.max_context)
 
     def encode(self, text: str, add_special_tokens: bool = True, may_crop: bool = False) -> list[int]:
-        """Tokenise a request's text, in time and memory that the context bounds."""
+        """Tokenise a request's text. One that is far longer than the context is refused, or cropped, beforehand."""
         return encode_within(self.tokenizer, text, self.any_engine.max_context, add_special_tokens, may_crop)
 
     def submit(
@@ -199,7 +193,9 @@ class Frontend:
         """Replace some weights, once the running requests have ended. New requests wait for that."""
         if self._opened is None:
             raise TomlmError(f"{self.name} embeds or scores, and its weights cannot be updated. Load the new ones.")
-        self.engine.update_weights(read_updates(self._opened, weights))
+        updates = read_updates(self._opened, weights)
+        with self.weights_lock.updating():
+            self.engine.update_weights(updates)
 
     def close(self) -> None:
         self.any_engine.close()
@@ -232,6 +228,10 @@ class Frontend:
     def has_chat_template(self) -> bool:
         return self._text.chat_template is not None and "generate" in self.tasks
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.require_tokenizer()
+
     def require_tokenizer(self) -> Tokenizer:
         if self._text.tokenizer is None:
             raise TomlmError(
@@ -251,14 +251,9 @@ class Frontend:
         return self.engine.load_tower()
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self.require_tokenizer()
-
-    @property
     def chat_template(self) -> ChatTemplate:
         refuse_forked_child()
-        if "generate" not in self.tasks:
-            raise WrongTaskError(self.name, "generate", self.tasks)
+        self._require_task("generate")
         if self._text.chat_template is None:
             raise TomlmError(
                 f"{self.name} has no chat template, so it cannot chat. "
@@ -273,6 +268,10 @@ class Frontend:
     @functools.cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer.json, self.manifest.vocab_size, self._stop_ids)
+
+    def _require_task(self, task: str) -> None:
+        if task not in self.tasks:
+            raise WrongTaskError(self.name, task, self.tasks)
 
     def _read_images(self, parts: Sequence[Mapping[str, Any]]) -> "RequestImages":
         from tomlm.frontend.request_images import RequestImages  # Text alone never imports Pillow.
@@ -329,7 +328,7 @@ class Frontend:
         return PreparedRequest(request, options)
 
     def _sampling(self, options: RequestOptions) -> Sampling:
-        if options.top_k == -1:  # Clients send this unasked, so unlike other filters it shows no wish to sample.
+        if options.top_k == -1:  # Clients send -1 by default, so unlike other filters it does not turn sampling on.
             return dataclasses.replace(self._text.defaults.sampling(options.replace(top_k=None)), top_k=0)
         return self._text.defaults.sampling(options)
 

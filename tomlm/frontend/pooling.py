@@ -1,23 +1,20 @@
 """The one path of every request to embed, rerank or classify."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
 from tomlm.core.contract.pooling import ScoreActivation
 from tomlm.core.errors import TomlmError
+from tomlm.frontend.futures import chained
 from tomlm.frontend.pooling_inputs import Input, InputReader
 from tomlm.options.pooling import EmbedOptions, PoolingOptions, ScoreOptions
 from tomlm.runtime.pooling import Pooled, PoolingEngine
 from tomlm.text.assets import TextAssets
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _WAYS = {
     "generate": "generate text (model.generate, model.chat, /v1/chat/completions)",
@@ -46,7 +43,10 @@ class PoolResult:
 
 
 class PoolingFrontend:
-    """Each method tokenises on the caller's thread, and promises the result. Cancelling the future frees the work."""
+    """Takes requests to embed, rerank and classify.
+
+    Each method tokenises on the caller's thread, and returns a future. Cancelling the future cancels the work.
+    """
 
     def __init__(self, name: str, engine: PoolingEngine, text: TextAssets) -> None:
         self.engine, self.info = engine, engine.info
@@ -90,7 +90,7 @@ class PoolingFrontend:
 
 
 def listed_inputs(given: Any) -> tuple[list[Any], bool]:
-    """The inputs that a caller means, and whether they gave one alone: a text, a list of ids or a chat."""
+    """Return the inputs as a list, and whether the caller gave just one (a text, token ids or a chat) with no list."""
     if isinstance(given, str):
         return [given], True
     if not isinstance(given, Iterable) or isinstance(given, bytes | Mapping):
@@ -98,33 +98,6 @@ def listed_inputs(given: Any) -> tuple[list[Any], bool]:
     inputs = list(given)
     is_one = bool(inputs) and isinstance(inputs[0], int | np.integer | Mapping)
     return ([inputs], True) if is_one else (inputs, False)
-
-
-def chained(source: Future[T], convert: Callable[[T], U]) -> Future[U]:
-    """Promise what `convert` makes of a future's result. Cancelling either future cancels the other."""
-    target = Future[U]()
-
-    def settle(_: object) -> None:
-        if source.cancelled():
-            target.cancel()
-            return
-        with contextlib.suppress(InvalidStateError):  # The target was cancelled.
-            try:
-                target.set_result(convert(source.result()))
-            except Exception as error:
-                target.set_exception(error)
-
-    source.add_done_callback(settle)
-    target.add_done_callback(lambda _: source.cancel())
-    return target
-
-
-def wait_for(future: Future[T]) -> T:
-    """The future's result. If the wait is interrupted, as by Ctrl-C, the work is cancelled."""
-    try:
-        return future.result()
-    finally:
-        future.cancel()
 
 
 def _activate(activation: ScoreActivation, scores: Pooled) -> Pooled:

@@ -19,7 +19,7 @@ Input = str | Sequence[str] | Sequence[int] | Sequence[Message]
 """A text, a pair of texts, token ids or a chat."""
 _TEXTS_AT_ONCE = 1024  # The tokenizer's own results take hundreds of bytes for each token.
 _USUAL_PROMPT_NAMES = {"query": (), "document": ("passage", "corpus")}
-"""Any model takes these names. One that lacks such a prompt, under this name or the others, needs none."""
+"""The prompt names that every model takes, with their synonyms. A model that has no such prompt uses none."""
 
 
 class InputTooLongError(TomlmError):
@@ -32,7 +32,7 @@ class InputTooLongError(TomlmError):
 
 
 class InputReader:
-    """Reads inputs as sentence-transformers does, but for refusing those that are too long."""
+    """Tokenises inputs as sentence-transformers does, except that an overlong one is refused unless cropping is on."""
 
     def __init__(self, name: str, text: TextAssets, settings: TextSettings, limit: int) -> None:
         self._name, self._text, self._settings, self._limit = name, text, settings, limit
@@ -90,7 +90,7 @@ class InputReader:
         return PoolInput(ids, types if self._settings.marks_pairs and any(types) else (), prompt_length)
 
     def _unframed(self, given: list[Any], index: int, options: PoolingOptions) -> PoolInput:
-        """Ids, or a chat. Neither gets the tokenizer's special tokens."""
+        """Make the input for token ids or for a chat. Neither gets the tokenizer's special tokens."""
         ids = self._chat_ids(given) if is_chat(given) else given
         if len(ids) <= self._limit:
             return PoolInput(ids)

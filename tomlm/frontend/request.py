@@ -22,7 +22,7 @@ class PreparedRequest:
     request: Request
     options: RequestOptions
     new_detokenizer: Callable[[], Detokenizer] | None = None
-    """Makes each sample's detokenizer, where the options alone don't describe it."""
+    """A function that makes each sample's detokenizer. If it is None, the options alone describe that."""
 
 
 class RunningRequest:
@@ -36,13 +36,13 @@ class RunningRequest:
         on_delta: Callable[[CompletionDelta], object] | None,
     ) -> None:
         self.future: Future[list[Completion]] = Future()
-        """Resolves after the last delta. Cancelling it cancels the request."""
+        """The completions, which are set after the last delta. Cancelling this cancels the request."""
         self._on_delta = on_delta
         self._samples = [_Sample(prepared, tokenizer) for _ in range(prepared.request.n)]
         self._error: Exception | None = None
         self._cancel: Callable[[], object] | None = engine.submit(prepared.request, self._listen).cancel
         # No cycle may outlast the request, or a busy server's tokens would pile up between garbage collections.
-        self.future.add_done_callback(functools.partial(self._let_go, weakref.ref(self)))
+        self.future.add_done_callback(functools.partial(self._release, weakref.ref(self)))
 
     def cancel(self) -> None:
         """End the request early. It is harmless if the request has ended."""
@@ -50,14 +50,17 @@ class RunningRequest:
             cancel()
 
     @staticmethod
-    def _let_go(reference: "weakref.ref[RunningRequest]", future: Future[list[Completion]]) -> None:
+    def _release(reference: "weakref.ref[RunningRequest]", future: Future[list[Completion]]) -> None:
         if running := reference():
             if future.cancelled():
                 running.cancel()
             running._cancel = None
 
     def _listen(self, update: Update) -> bool:
-        """This runs on the engine's thread for every token, so the usual update must cost little."""
+        """Take an update from the engine, and return whether its sample should go on.
+
+        This runs on the engine's thread for every token, so the usual update must cost little.
+        """
         sample = self._samples[update.sample]
         finish_reason = update.finish_reason or ("cancelled" if self._error else None)
         tokens, text = sample.advance(update, finish_reason)

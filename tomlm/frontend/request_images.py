@@ -10,8 +10,7 @@ import numpy as np
 from tomlm.core.contract.manifest import Manifest
 from tomlm.core.contract.tower import IMAGE_PREFILL, TowerInfo
 from tomlm.core.errors import TomlmError
-from tomlm.frontend.long_text import LongTextError
-from tomlm.frontend.prompts import ImagesTooLongError
+from tomlm.frontend.context import ImagesTooLongError, LongTextError
 from tomlm.images.preprocessing import PreparedImage, prepare_image
 from tomlm.images.reading import read_data_url, read_image
 from tomlm.runtime.prompt_images import PromptImages, Tile
@@ -75,7 +74,7 @@ class RequestImages:
 
 
 def _picture(part: Mapping[str, Any]) -> Any:
-    """What comes as a URL may be a stranger's, so it is never taken for a path."""
+    """Read the image in a content part. A URL may come from an untrusted client, so it is never taken for a path."""
     match part:
         case {"url": str(url)} | {"image_url": {"url": str(url)} | str(url)}:
             return read_data_url(url)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import json
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tomlm.chat.argument_grammar import UnenforceableError
 from tomlm.chat.chat_format import ChatFormat
+from tomlm.chat.literals import object_or_none
 from tomlm.chat.parser import ReplyParser, gather
 from tomlm.chat.reply_grammar import Demand, reply_grammar
 from tomlm.chat.schemas import Schema
@@ -42,7 +42,7 @@ class ReplyRules:
 
 @dataclasses.dataclass(frozen=True)
 class PreparedTurn:
-    """A chat's request, with a maker of parsers: one for each sample."""
+    """A chat's request, and a function that makes a parser for each sample's reply."""
 
     prepared: PreparedRequest
     new_parser: Callable[[], ReplyParser]
@@ -59,7 +59,7 @@ class PreparedTurn:
             **fields,
             content=content,
             reasoning=reasoning or None,
-            tool_calls=[Call(new_call_id(), name, _object_or_none(arguments), arguments) for name, arguments in calls],
+            tool_calls=[Call(new_call_id(), name, object_or_none(arguments), arguments) for name, arguments in calls],
         )
 
 
@@ -130,11 +130,3 @@ def _demand(functions: Sequence[Mapping[str, Any]], rules: ReplyRules, style: Ch
 def _parameters(function: Mapping[str, Any]) -> Schema:
     parameters = function.get("parameters")
     return parameters if isinstance(parameters, Mapping) else _NO_ARGUMENTS
-
-
-def _object_or_none(text: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None

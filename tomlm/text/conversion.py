@@ -34,7 +34,7 @@ class Converted:
 
 
 def convert(path: Path, config: Mapping[str, Any], listed: Mapping[int, str]) -> Converted:
-    """`config` is the tokenizer_config.json, and `listed` gives the tokens that other files add, by id."""
+    """Convert one file. `config` is the tokenizer_config.json, and `listed` has the tokens that other files add."""
     if path.suffix == ".json":
         return _tekken(path)
     data = read_file(path)
@@ -121,7 +121,7 @@ def _tekken(path: Path) -> Converted:
 
 
 def _by_rank(tokens: list[str], ranked: list[str], patterns: list[str], added: list[AddedToken]) -> TokenizerJson:
-    """tiktoken takes a word whole if it can, and otherwise makes the token of the lowest rank first."""
+    """Build a tokenizer that acts as tiktoken does: it takes a word whole if it can, or else merges by rank."""
     merges = vocabularies.merges_by_priority({token: -rank for rank, token in enumerate(ranked)})
     return vocabularies.byte_level(tokens, merges, Splitter(patterns=patterns, whole_words=True), added)
 

@@ -84,7 +84,7 @@ class Grammars:
 
 
 class _SampleGrammar:
-    """One sample's place in a grammar. Its process hears of each move with the next question, so a token costs one.
+    """One sample's place in a grammar. Moves are sent with the next request for a mask, so a token costs one message.
 
     Stop ids are counted here and never shown to llguidance, which can roll back some of them and not others.
     """

@@ -15,7 +15,7 @@ from typing import Any
 from tomlm.core.errors import TomlmError
 
 MAX_CPU_SECONDS = 3.0
-"""For compiling a grammar, and again for each token."""
+"""The limit for compiling a grammar, and again for each token."""
 MAX_MEMORY_BYTES = 2**29
 
 

@@ -113,8 +113,9 @@ class CompiledGrammar:
         return matcher, tokens
 
     def _mask(self, matcher: LLMatcher, tokens: list[int]) -> tuple[LLMatcher, bytes]:
-        """Where the grammar leaves one text, llguidance allows only the tokenizer's spelling, which models know best.
+        """Return the mask of allowed tokens, and the matcher to go on with.
 
+        Where the grammar forces a text, llguidance allows only the tokenizer's spelling of it, which models know best.
         A tokenizer may change that text, by normalising it or by finding an added token in it. Then any spelling goes.
         """
         forced = matcher.compute_ff_tokens()

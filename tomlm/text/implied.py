@@ -47,10 +47,8 @@ def _read_if_present(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _tokenizer_class(config: dict[str, Any], tokenizer_config: dict[str, Any]) -> TokenizerClass:
-    model_type, named = (
-        config.get("model_type"),
-        tokenizer_config.get("tokenizer_class") or config.get("tokenizer_class"),
-    )
+    model_type = config.get("model_type")
+    named = tokenizer_config.get("tokenizer_class") or config.get("tokenizer_class")
     if (model_type is None and named is None) or model_type in _known()["files_alone"]:
         return TokenizerClass()
     for name, entry in _known()["classes"].items():

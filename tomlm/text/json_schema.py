@@ -70,7 +70,7 @@ Schema = dict[str, Any]
 
 
 def lark_definition(schema: Mapping[str, Any], is_checked: bool = True) -> str:
-    """What follows the name of a Lark rule that matches the schema.
+    """Return the definition of a Lark rule that matches the schema: all that follows the rule's name.
 
     If llguidance can't enforce it all, the rule captures its value under the schema's text, to be checked by that.
     """
@@ -90,6 +90,15 @@ def lark_definition(schema: Mapping[str, Any], is_checked: bool = True) -> str:
 def is_annotation(keyword: str) -> bool:
     """Whether a keyword leaves the valid values as they are. `x-guidance` could switch llguidance's checks off."""
     return keyword in _ANNOTATIONS or (keyword.startswith("x-") and keyword != "x-guidance")
+
+
+def resolve_reference(reference: object, root: Mapping[str, Any]) -> Any:
+    """Return the part of `root` that a `$ref` such as "#/$defs/City" points to, or None if there is none."""
+    start, *keys = str(reference).split("/")
+    part: Any = root if start == "#" else None
+    for key in keys:
+        part = part.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(part, Mapping) else None
+    return part
 
 
 def require_small(kind: str, size: int) -> None:
@@ -198,9 +207,7 @@ def _target(schema: Any, root: Schema) -> Schema:
     """The schema that this one refers to, or itself if it has no `$ref`."""
     reference = _as_schema(schema).get("$ref")
     if isinstance(reference, str) and reference.startswith("#/"):
-        schema = root
-        for key in reference.split("/")[1:]:
-            schema = _as_schema(schema).get(key.replace("~1", "/").replace("~0", "~"))
+        schema = resolve_reference(reference, root)
     return _as_schema(schema)
 
 

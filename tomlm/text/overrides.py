@@ -17,7 +17,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def apply_overrides(
     file: dict[str, Any], config: dict[str, Any], kind: TokenizerClass, named_tokens: Collection[str]
 ) -> None:
-    """Change `file` in place."""
+    """Apply the config's settings to `file`, the contents of a tokenizer.json, in place."""
     listed = {token["content"]: token for token in config.get("added_tokens_decoder", {}).values()}
     for token in file.get("added_tokens") or ():
         if token["content"] in listed:

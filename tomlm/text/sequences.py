@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import tokenizers
 
-from tomlm.core.errors import TomlmError
-from tomlm.text.tokenizer import Tokenizer, library_faults
+from tomlm.text.tokenizer import Tokenizer, library_faults, require_unicode
 
 _FIRST_LOOK_CHARACTERS = 2**15
 
@@ -43,7 +42,10 @@ class Framing:
 
 
 class SequenceTokenizer:
-    """`limit` is the most tokens in one input. Cropping keeps a text's start, or with `crops_start` its end."""
+    """Tokenises and crops the inputs of a model that embeds or scores.
+
+    `limit` is the most tokens in one input. Cropping keeps a text's start, or with `crops_start` its end.
+    """
 
     def __init__(self, tokenizer: Tokenizer, limit: int, lower_case: bool, crops_start: bool) -> None:
         self._limit, self._crops_start = limit, crops_start
@@ -55,15 +57,12 @@ class SequenceTokenizer:
                 self._backend.normalizer = tokenizers.normalizers.Sequence(steps)
             word = next((word for word in ("a", "0") if self._encode([word])[0]), tokenizer.decode([0], True))
             self.framings = {1: Framing.of(self._backend.encode(word)), 2: Framing.of(self._backend.encode(word, word))}
-            """For one text, and for a pair."""
+            """The framing of one text, and that of a pair."""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's own ids. Of a text far past the limit, only enough is tokenised to show that, and to crop it."""
         for text in texts:
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise TomlmError(f"Character {error.start} of a text is not valid Unicode. Send UTF-8 text.") from None
+            require_unicode(text, "a text")
         with library_faults("The tokenizer cannot encode this text"):
             return self._encode([self._shortened(text) for text in texts])
 

@@ -27,6 +27,14 @@ def library_faults(problem: str, repair: str = "Check its tokenizer.json.") -> I
         raise TomlmError(f"{problem}: {error}. {repair}") from None
 
 
+def require_unicode(text: str, name: str) -> None:
+    """Refuse a text that holds half of a surrogate pair, which the tokenizers library cannot take."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise TomlmError(f"Character {error.start} of {name} is not valid Unicode. Send UTF-8 text.") from None
+
+
 class Tokenizer:
     """A checkpoint's tokenizer, which is safe to share between threads.
 
@@ -60,10 +68,7 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise TomlmError(f"Character {error.start} of the prompt is not valid Unicode. Send UTF-8 text.") from None
+        require_unicode(text, "the prompt")
         with library_faults("The tokenizer cannot encode this text"):
             # Unlike `encode`, this lets go of the GIL, so a long prompt doesn't stall the engine.
             return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)

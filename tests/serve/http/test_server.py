@@ -20,7 +20,7 @@ import tomlm
 from tests.serve.http.process import KEY, Server, wait_for
 from tests.support_text import EOS, open_frontend, tiny_text_checkpoint
 from tomlm.cli import app
-from tomlm.serve.http.gate import MAX_BODY_BYTES
+from tomlm.serve.http.request_bodies import MAX_BODY_BYTES
 from tomlm.serve.protocol.bodies import MAX_SAMPLES, MAX_SCHEMA_BYTES
 from tomlm.tools.bench.results import BenchRun
 

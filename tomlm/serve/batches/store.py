@@ -23,7 +23,10 @@ MAX_REMEMBERED = 10_000
 
 
 class BatchStore:
-    """Any thread may call it. Every change is on the disk before it shows, except for the counts of a running batch."""
+    """The server's files and batches. Any thread may call it.
+
+    Every change is on the disk before a client can see it, except for the counts of a running batch.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.files = Files(folder / "files")
@@ -77,7 +80,7 @@ class BatchStore:
             batch.status, batch.failed_at = "failed", now()
             batch.errors = BatchFaults(data=[BatchFault(code="invalid_file", message=message)])
         with self.lock:
-            self.files[file.id]  # It may have been deleted meanwhile.
+            self.files[file.id]  # This raises a 404 if the file was deleted meanwhile.
             if len(self.unfinished()) >= MAX_UNFINISHED:
                 message = f"The server already has its limit of {MAX_UNFINISHED:,} unfinished batches. Try again later."
                 raise RequestError(message, status=429, code="queue_full")

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application: its routes and its middleware."""
 
 import asyncio
 import functools
@@ -15,8 +15,9 @@ from tomlm.serve.batches.worker import BatchWorker
 from tomlm.serve.http.access_log import AccessLog
 from tomlm.serve.http.batch_routes import add_batch_routes, add_file_routes
 from tomlm.serve.http.delivery import ClientWatch, Delivery, Doorbell
-from tomlm.serve.http.gate import Gate, Preparation
+from tomlm.serve.http.gate import Gate
 from tomlm.serve.http.metrics import Metrics
+from tomlm.serve.http.request_bodies import Preparation
 from tomlm.serve.http.responses import error_response, json_response
 from tomlm.serve.protocol.errors import RequestError
 from tomlm.serve.protocol.exchange import Json

@@ -18,7 +18,7 @@ from tomlm.serve.batches import files
 from tomlm.serve.batches.folder import new_id, page
 from tomlm.serve.batches.store import BatchStore
 from tomlm.serve.batches.worker import BatchWorker
-from tomlm.serve.http.gate import Preparation, arriving_within, chunks_within
+from tomlm.serve.http.request_bodies import Preparation, arriving_within, chunks_within
 from tomlm.serve.http.responses import json_response
 from tomlm.serve.protocol.bodies import Body
 from tomlm.serve.protocol.errors import RequestError

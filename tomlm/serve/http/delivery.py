@@ -1,4 +1,4 @@
-"""Carry an exchange from the engine's thread to a client, and free it when the client leaves."""
+"""Carry a running request's output from the engine's thread to its client, and cancel it if the client leaves."""
 
 import asyncio
 import collections
@@ -73,7 +73,7 @@ class ClientWatch:
 
 
 class Delivery(Response):
-    """Runs the exchange while it responds, so that one `finally` covers every way for the request to end."""
+    """The response to a request to generate. It also runs the request, so that one `finally` covers every ending."""
 
     def __init__(self, exchange: AnyExchange, doorbell: Doorbell, metrics: Metrics) -> None:
         super().__init__()

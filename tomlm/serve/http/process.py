@@ -55,8 +55,8 @@ def run(
         logger.warning("Anyone who can reach %s can use this server. Guard it with --api-key.", host)
     if api_key is None and ANY_ORIGIN in origins:
         logger.warning("Any page that you visit can use this server. Name its origin, or guard it with --api-key.")
-    if service.frontend.has_chat_template:
-        logger.info("Chat format: %s", service.chat_format or "none, since the model has no chat template")
+    if service.chat_format:
+        logger.info("Chat format: %s", service.chat_format)
     service.frontend.any_engine.warm_up()
 
     app = create_app(service, api_key=api_key, max_requests=max_requests, origins=origins, batches=batches)

@@ -12,7 +12,7 @@ from tomlm.serve.jobs.runner import Record, error_of
 def decide_lines(lines: Iterator[Line], decider: Decider, key: str = "text") -> Iterator[Record]:
     ahead, behind = itertools.tee(lines)
     # A line with no text holds its place in the stream as the error that says so.
-    for line, outcome in zip(behind, decider.outcomes(_text(line, key) for line in ahead), strict=True):
+    for line, outcome in zip(behind, decider.outcomes(line.text(key) for line in ahead), strict=True):
         record = {"id": line.get("id"), "line": line.number}
         if line.cells is not None:
             record["columns"] = line.cells
@@ -20,10 +20,3 @@ def decide_lines(lines: Iterator[Line], decider: Decider, key: str = "text") -> 
             yield record | {"value": None, "error": error_of(outcome)}
         else:
             yield record | outcome.to_dict() | {"error": None}
-
-
-def _text(line: Line, key: str) -> str | TomlmError:
-    if isinstance(line.value, TomlmError):
-        return line.value
-    text = line.get(key)
-    return text if isinstance(text, str) else TomlmError(f'The line has no string under "{key}". Add one.')

@@ -29,12 +29,10 @@ def embed_lines(lines: Iterator[Line], embedder: PoolingFrontend, options: Embed
 
 
 def _start(line: Line, embedder: PoolingFrontend, options: EmbedOptions) -> Future[PoolResult]:
-    """A line that is refused holds its place as a future that has failed."""
+    """Start to embed a line. A line that is refused gets a future that has failed, and so keeps its place."""
     refused = Future[PoolResult]()
-    if isinstance(line.value, TomlmError):
-        refused.set_exception(line.value)
-    elif not isinstance(text := line.get("text"), str):
-        refused.set_exception(TomlmError('The line has no string under "text". Add one.'))
+    if isinstance(text := line.text("text"), TomlmError):
+        refused.set_exception(text)
     else:
         try:
             return embedder.embed([text], options)

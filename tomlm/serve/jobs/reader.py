@@ -38,6 +38,13 @@ class Line:
     def get(self, key: str) -> Any:
         return None if isinstance(self.value, TomlmError) else self.value.get(key)
 
+    def text(self, key: str) -> str | TomlmError:
+        """The string under this key, or the reason why the line has none."""
+        if isinstance(self.value, TomlmError):
+            return self.value
+        text = self.value.get(key)
+        return text if isinstance(text, str) else TomlmError(f'The line has no string under "{key}". Add one.')
+
 
 class JobInput(abc.ABC):
     """A text file that can be iterated over any number of times, and that must not change meanwhile."""

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tomlm.core.contract.drafter import DRAFTER_PREFIX
-from tomlm.core.contract.manifest import Manifest
 from tomlm.core.errors import TomlmError
 from tomlm.serve.jobs.journal import Journal
 from tomlm.serve.jobs.reader import InputFile, JobInput, Line
@@ -88,18 +86,6 @@ def open_job(source: JobInput | Path, output_path: Path) -> Iterator[Job]:
 def error_of(error: TomlmError) -> dict[str, str]:
     code = error.code if isinstance(error, RequestError) else None
     return {"code": code or "invalid_request", "message": str(error)}
-
-
-def model_identity(manifest: Manifest) -> dict[str, Any]:
-    """What a model's results depend on. Pool sizes, layouts, devices and drafting are free to change between runs."""
-    weights = {
-        name: (info.dtype, info.encoding and str(info.encoding))
-        for name, info in sorted(manifest.weights.items())
-        if not name.startswith(DRAFTER_PREFIX)
-    }
-    # Only rollback's journal is int32.
-    cache = sorted({array.dtype for group in manifest.cache_groups for array in group.arrays} - {"int32"})
-    return {"model": manifest.identity.model_dump(), "dtypes": [weights, cache]}
 
 
 def _unfinished(lines: Iterable[Line], finished: Iterator[int]) -> Iterator[Line]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tomlm.core.errors import TomlmError, did_you_mean
-from tomlm.serve.jobs.reader import MAX_LINE_CHARACTERS, UNDECODED, JobInput, Line
+from tomlm.serve.jobs.reader import MAX_LINE_CHARACTERS, UNDECODED, InputFile, JobInput, Line
 
 DELIMITERS = ",;\t|"
 MAX_ROWS_ABOVE_HEADER = 50
@@ -30,9 +30,19 @@ def is_spreadsheet(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".tsv")
 
 
-class CsvInput(JobInput):
-    """Each row under the header is a line, numbered as a spreadsheet numbers it. Its value has the text under `key`.
+def open_texts(path: Path, key: str, encoding: str | None = None) -> JobInput:
+    """Open a file of texts: a spreadsheet with them in the column `key`, or JSONL with them under that key."""
+    if is_spreadsheet(path):
+        return CsvInput(path, key, encoding)
+    if encoding:
+        raise TomlmError("--encoding is for a .csv or .tsv file. Save a JSONL file as UTF-8.")
+    return InputFile(path, key)
 
+
+class CsvInput(JobInput):
+    """A CSV file as a job's input.
+
+    Each row under the header is a line, numbered as a spreadsheet numbers it. Its value has the text under `key`.
     The header is the first row that names the column `key`, in any letter case, and is not a title. That also tells the
     delimiter.
     """
@@ -75,7 +85,8 @@ class CsvInput(JobInput):
             rows = (row for top in tops.values() for _, row in top[:5])
             names = max(([cell.strip() for cell in row if cell.strip()] for row in rows), key=len, default=[])
             seen = did_you_mean(self._key, names) or f" Its first rows have {names!r:.200}."
-            raise TomlmError(f"{self.path} has no column '{self._key}'.{seen} Name the text's with --text-column.")
+            repair = "Rename the column of texts, or give its name to `tomlm decide` with --text-column."
+            raise TomlmError(f"{self.path} has no column '{self._key}'.{seen} {repair}")
         # A title may hold the column's name too, but the rows under it do not have its shape.
         cells = {each: [row for _, row in top] for each, top in tops.items()}
         headers = [(number, row, each) for number, row, each in found if _heads_a_table(cells[each], number - 1)]
@@ -110,7 +121,7 @@ class CsvInput(JobInput):
             if UNDECODED in text or "\0" in text:
                 raise TomlmError(
                     f"{self.path}, line {number}: this is not {self._encoding.removesuffix('-sig').upper()} text. "
-                    "Save the file as 'CSV UTF-8', or name its encoding, such as --encoding cp1252."
+                    "Save the file as 'CSV UTF-8', or give `tomlm decide` its encoding, as in --encoding cp1252."
                 )
             yield text.removeprefix("\ufeff")
 
@@ -128,12 +139,12 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def carried(cell: str) -> str:
-    """A cell of the input. It stays as it is, unless a spreadsheet would run it as a formula."""
+    """Copy a cell of the input to the output. It stays as it is, unless a spreadsheet would run it as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
 def written(value: Cell) -> Cell:
-    """A value of ours. Text that a spreadsheet would take for a formula, a date or another number is marked as text."""
+    """Make a cell for a result. Text that a spreadsheet would take for a formula, a date or a number is escaped."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, str) and (

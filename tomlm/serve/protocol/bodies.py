@@ -95,7 +95,7 @@ def with_fields_of(options: type[Options]) -> Callable[[type[AnyBody]], type[Any
 class StreamOptions(BodyPart):
     include_usage: bool = False
     include_obfuscation: bool = False
-    """It asks for padding, which says nothing."""
+    """This asks for random padding in each chunk. It changes no output, so it is accepted and ignored."""
     continuous_usage_stats: Literal[False] = False
 
 
@@ -150,7 +150,7 @@ class GenerationBody(Body):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     n_predict: Literal[-1] | None = None
-    """It lifts the default limit. Any other value has become `max_tokens`."""
+    """llama.cpp's -1 lifts the default limit. By now, any other value has been turned into `max_tokens`."""
 
     @model_validator(mode="before")
     @classmethod

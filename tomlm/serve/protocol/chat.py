@@ -101,20 +101,20 @@ class ChatChoice:
         # The role has a chunk to itself, since the OpenAI client counts a first chunk's log-probs twice.
         entries = [] if self._opened else [_entry({"role": "assistant", "content": ""})]
         self._opened = True
-        news = self._news(delta)
+        fields = self._message_fields(delta)
         scores = logprobs.for_chat(self._frontend, delta.tokens) if self._logprobs and delta.tokens else None
-        if news or scores or (self._token_ids and delta.tokens):
-            entries.append(_entry(news, scores) | self._ids(delta))
+        if fields or scores or (self._token_ids and delta.tokens):
+            entries.append(_entry(fields, scores) | self._ids(delta))
         if delta.completion:
             entries.append(_entry({}) | self._ending(delta))
         return entries
 
     def whole(self, delta: CompletionDelta) -> Json:
-        news = self._news(delta)
-        for call in news.get("tool_calls", ()):
+        fields = self._message_fields(delta)
+        for call in fields.get("tool_calls", ()):
             del call["index"]
         return {
-            "message": {"role": "assistant", "content": None if self._calls else "", "refusal": None} | news,
+            "message": {"role": "assistant", "content": None if self._calls else "", "refusal": None} | fields,
             "logprobs": logprobs.for_chat(self._frontend, delta.tokens) if self._logprobs else None,
             **self._ending(delta),
             **self._ids(delta),
@@ -128,25 +128,26 @@ class ChatChoice:
     def _ids(self, delta: CompletionDelta) -> Json:
         return {"token_ids": [token.id for token in delta.tokens]} if self._token_ids else {}
 
-    def _news(self, delta: CompletionDelta) -> Json:
-        news: Json = {}
+    def _message_fields(self, delta: CompletionDelta) -> Json:
+        """What this delta adds to the message's content, reasoning and tool calls."""
+        fields: Json = {}
         for piece in self._parser.feed(delta.text, last=delta.completion is not None):
-            self._add(piece, news)
-        return news
+            self._add(piece, fields)
+        return fields
 
-    def _add(self, piece: ReplyPiece, news: Json) -> None:
+    def _add(self, piece: ReplyPiece, fields: Json) -> None:
         if piece.kind == "call":
             function = {"name": piece.text, "arguments": ""}
             call = {"index": self._calls, "id": new_call_id(), "type": "function", "function": function}
-            news.setdefault("tool_calls", []).append(call)
+            fields.setdefault("tool_calls", []).append(call)
             self._calls += 1
         elif piece.kind == "arguments":
-            calls = news.setdefault("tool_calls", [{"index": self._calls - 1, "function": {"arguments": ""}}])
+            calls = fields.setdefault("tool_calls", [{"index": self._calls - 1, "function": {"arguments": ""}}])
             calls[-1]["function"]["arguments"] += piece.text
         else:
             field = "content" if piece.kind == "content" else "reasoning_content"
-            news[field] = news.get(field, "") + piece.text
+            fields[field] = fields.get(field, "") + piece.text
 
 
-def _entry(news: Json, scores: Json | None = None) -> Json:
-    return {"delta": news, "logprobs": scores, "finish_reason": None}
+def _entry(fields: Json, scores: Json | None = None) -> Json:
+    return {"delta": fields, "logprobs": scores, "finish_reason": None}

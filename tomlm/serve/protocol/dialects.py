@@ -65,7 +65,7 @@ UNTIL_CONTEXT_IS_FULL = -1
 
 
 def in_our_dialect(sent: dict[str, Any], own_fields: Container[str]) -> dict[str, Any]:
-    """A completion's or a chat's body as ours is spelt. What can't be honoured is left in, to be refused by name."""
+    """Respell a completion's or a chat's body with tomlm's names. Unsupported fields stay, to be refused by name."""
     fields = {
         name: value
         for name, value in sent.items()

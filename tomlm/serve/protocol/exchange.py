@@ -30,7 +30,7 @@ class Choice(Protocol):
 
 
 class Exchange:
-    """A request's prompts, and the writers of its `choices`, of which there are `n` for each prompt."""
+    """A completion or chat request, from its start to its response. It has a `Choice` for each sample of a prompt."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Exchange:
             raise
 
     def cancel(self) -> None:
-        """Free whatever still runs."""
+        """Cancel the samples that are still running."""
         running, self._running = self._running, []
         for request in running:
             request.cancel()

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tomlm.frontend import Frontend
-from tomlm.frontend.pooling import PoolResult, chained, listed_inputs
+from tomlm.frontend.futures import chained
+from tomlm.frontend.pooling import PoolResult, listed_inputs
 from tomlm.frontend.pooling_inputs import InputTooLongError
 from tomlm.options.pooling import EmbedOptions, ScoreOptions
 from tomlm.serve.protocol.bodies import Body, BodyPart, Many, with_fields_of

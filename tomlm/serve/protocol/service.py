@@ -1,24 +1,21 @@
 """A model behind the request and response bodies of OpenAI's and Anthropic's APIs."""
 
-import contextlib
-import dataclasses
 import functools
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from tomlm.chat.style import ChatStyle
 from tomlm.core.errors import TomlmError
-from tomlm.decide import Decider
 from tomlm.frontend import ContextLengthError, Frontend
-from tomlm.options import DecideOptions
-from tomlm.runtime.request import Probe, ProbeResult
+from tomlm.frontend.futures import settle
 from tomlm.serve.protocol import tokens
 from tomlm.serve.protocol.bodies import Body, ChatBody, CompletionBody, DecideBody
 from tomlm.serve.protocol.chat import open_chat
 from tomlm.serve.protocol.completions import open_completion
+from tomlm.serve.protocol.decisions import answer_decision
 from tomlm.serve.protocol.errors import RequestError, past_the_context
 from tomlm.serve.protocol.exchange import Exchange, Json
 from tomlm.serve.protocol.messages.body import CountTokensBody, MessagesBody
@@ -123,7 +120,7 @@ class Service:
         return count_tokens(self.frontend, CountTokensBody.parse(body), self._open_chat, self._thinking)
 
     def answer(self, url: str, body: Any, is_background: bool = False) -> Future[Json]:
-        """Start a request, and promise its whole response. Cancelling the future frees the request."""
+        """Start a request, and return a future of its whole response. Cancelling the future cancels the request."""
         if url == EMBEDDINGS:
             embeddings = EmbeddingsBody.parse(body)
             return answer_embeddings(self.frontend, self._target(embeddings)[0], embeddings, is_background)
@@ -131,12 +128,14 @@ class Service:
             rerank = RerankBody.parse(body)
             return answer_rerank(self.frontend, self._target(rerank)[0], rerank, is_background)
         if url == DECIDE:
-            return self._decide(DecideBody.parse(body), is_background)
+            decision = DecideBody.parse(body)
+            threads = self._background_deciders if is_background else self._deciders
+            return answer_decision(self.frontend, *self._target(decision), decision, threads, is_background)
         exchange = self.open(url, body)
         response = Future[Json]()
         if exchange.stream:
             raise RequestError("Only a server can stream. Remove stream.", param="stream")
-        exchange.start(lambda: _settle(response, exchange.response), is_background)
+        exchange.start(lambda: settle(response, exchange.response), is_background)
         response.add_done_callback(lambda _: exchange.cancel())
         return response
 
@@ -147,27 +146,6 @@ class Service:
     @functools.cached_property
     def _thinking(self) -> ThinkingSwitch:
         return ThinkingSwitch.of(self._style or self.frontend.chat_style)
-
-    def _decide(self, body: DecideBody, is_background: bool) -> Future[Json]:
-        name, adapter = self._target(body)
-        response = Future[Json]()  # The executor's own future could not be cancelled once it runs.
-
-        def score(probe: Probe) -> Future[ProbeResult]:
-            limit, answer = self.frontend.engine.max_context, max((len(each.ids) for each in probe.branches), default=0)
-            if len(probe.context_ids) + answer > limit:
-                raise past_the_context(ContextLengthError(probe.context_ids, answer, limit), "context", None)
-            scoring = self.frontend.engine.score(dataclasses.replace(probe, is_background=is_background))
-            response.add_done_callback(lambda _: scoring.cancel())
-            return scoring
-
-        def decide() -> Json:
-            options = DecideOptions.parse(adapter=adapter, **body.fields_for(DecideOptions))
-            decision = Decider(self.frontend, body.schema_, options, score).decide(body.context)
-            return {"object": "decision", "model": name} | decision.to_dict()
-
-        work = (self._background_deciders if is_background else self._deciders).submit(_settle, response, decide)
-        response.add_done_callback(lambda _: work.cancel())
-        return response
 
     def _target(self, body: Body) -> tuple[str, Path | None]:
         """The name under which a request is answered, and its adapter's folder."""
@@ -187,7 +165,7 @@ class Service:
 
 
 def _refuse_many_messages(body: Any) -> None:
-    """This comes before the body is checked, since checking and rendering take time for each message."""
+    """Refuse too many messages before the body is validated, since validating and rendering take time for each."""
     for field in ("messages", "input"):
         if isinstance(body, dict) and isinstance(body.get(field), list) and len(body[field]) > MAX_MESSAGES:
             message = f"There are more than {MAX_MESSAGES:,} messages. Shorten {field}."
@@ -200,11 +178,3 @@ def _limit_field(url: str, body: Json) -> str | None:
     if given:
         return given[0]
     return "max_tokens" if url == COMPLETIONS else None
-
-
-def _settle(response: Future[Json], result: Callable[[], Json]) -> None:
-    with contextlib.suppress(InvalidStateError):  # It was cancelled, or a sample has failed already.
-        try:
-            response.set_result(result())
-        except Exception as error:
-            response.set_exception(error)

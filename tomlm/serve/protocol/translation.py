@@ -138,13 +138,13 @@ class TranslatedExchange(abc.ABC):
         events, self._events = self._events, []
         return events
 
-    def _read(self, news: Json, choice: Json) -> None:
+    def _read(self, message: Json, choice: Json) -> None:
         """Take in a chat's message, or a delta of one."""
-        calls = list(news.get("tool_calls") or ())
+        calls = list(message.get("tool_calls") or ())
         if calls and "id" not in calls[0]:  # It goes on with the open call, so it came before any text.
             self._add("call", calls.pop(0)["function"]["arguments"])
-        self._add("reasoning", news.get("reasoning_content"))
-        self._add("text", news.get("content"))
+        self._add("reasoning", message.get("reasoning_content"))
+        self._add("text", message.get("content"))
         for call in calls:
             self._next_block("call", call["function"]["name"], call["id"])
             self._add("call", call["function"]["arguments"])

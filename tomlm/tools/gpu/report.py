@@ -16,7 +16,7 @@ from tomlm.runtime.schedule.cache import sizing
 from tomlm.tools.gpu.steps import StepReport, bucket_for, cache_bytes, compile_step
 
 LOOKUP_TABLES = ("embedding.", "positions", "side.table.")
-"""How the names begin of the weights of which a step reads only a few rows."""
+"""The name prefixes of the weights of which a step reads only a few rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +62,7 @@ class TargetReport:
 
         floor = self.estimated_floor_seconds
         rows = [
-            ("Card", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
-            ("Weights", f"{_gib(self.weight_bytes)} on each device"),
+            *_card_and_weights(self),
             (
                 "Fits",
                 f"{'yes' if self.fits else 'NO'}: {self.batch} x {self.context:,} tokens need "
@@ -102,8 +101,7 @@ class PoolingReport:
     def rows(self) -> list[tuple[str, str]]:
         step = self.step
         return [
-            ("Card", f"{self.devices} x {TARGETS[self.name].device_kind} (compiled, not run)"),
-            ("Weights", f"{_gib(self.weight_bytes)} on each device"),
+            *_card_and_weights(self),
             (
                 "Fits",
                 f"{'yes' if self.fits else 'NO'}: it needs {_gib(self.needed_bytes)} of {_gib(self.usable_bytes)}",
@@ -195,6 +193,13 @@ def _bytes_read(compiled: CompiledSpec, tokens: int) -> dict[str, float]:
         elif is_head or not request.name.startswith(LOOKUP_TABLES):
             read[request.name] = size
     return read
+
+
+def _card_and_weights(report: TargetReport | PoolingReport) -> list[tuple[str, str]]:
+    return [
+        ("Card", f"{report.devices} x {TARGETS[report.name].device_kind} (compiled, not run)"),
+        ("Weights", f"{_gib(report.weight_bytes)} on each device"),
+    ]
 
 
 def _usable_bytes(target: str) -> int:

@@ -37,7 +37,7 @@ class StepReport:
 
 
 def bucket_for(manifest: Manifest, phase: Phase, tokens: int | None = None) -> Bucket:
-    """The smallest bucket that holds so many tokens, or else the largest."""
+    """The smallest bucket that holds this many tokens. If `tokens` is None, the largest bucket."""
     buckets = [bucket for bucket in manifest.buckets if bucket.phase == phase]
     if tokens is None:
         return buckets[-1]
@@ -49,7 +49,7 @@ def bucket_for(manifest: Manifest, phase: Phase, tokens: int | None = None) -> B
 def compile_step(
     compiled: CompiledSpec, target: str, bucket: Bucket, pages: tuple[int, ...], drafts: bool = False
 ) -> tuple[StepReport, jax.stages.Compiled]:
-    """With `drafts`, compile the program that drafts for a decode bucket's sequences after a step."""
+    """Compile a bucket's step for a card. With `drafts`, compile the program that drafts after that decode step."""
     manifest = compiled.manifest
     if not driver.has_cuda_build():
         raise TomlmError(

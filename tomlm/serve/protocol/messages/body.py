@@ -76,7 +76,7 @@ class ThinkingBlock(Cacheable):
 
 
 class RedactedThinkingBlock(Cacheable):
-    """Only the model that wrote it could read it, and ours write none."""
+    """Encrypted reasoning, which is dropped. Only the model that wrote it could read it, and tomlm's write none."""
 
     type: Literal["redacted_thinking"]
     data: str
@@ -197,4 +197,4 @@ class MessagesBody(CountTokensBody):
     max_tokens: Count
     stop_sequences: Many[StopString] = Field(default_factory=list, max_length=MAX_STOP_STRINGS)
     thread: dict[str, Any] | None = None
-    """It is refused, but with a code that a client acts on."""
+    """A thread is refused, but with a code that makes the client send the request again without one."""

@@ -82,7 +82,7 @@ class ReasoningItem(ItemLabels):
     content: Many[ReasoningText] = Field(default_factory=list)
     summary: Many[ReasoningText] = Field(default_factory=list)
     encrypted_content: str | None = None
-    """Only the model that wrote it could read it, and ours write none."""
+    """This is dropped. Only the model that wrote it could read it, and tomlm's write none."""
 
 
 class CallItem(ItemLabels):
