@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tomlm.compiler.drafter_identity import check_same_target
+from tomlm.compiler.layers.blueprint import WeightRequest
 from tomlm.compiler.layers.drafter import DRAFT_IDS, DrafterNetwork
-from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network, WeightRequest
+from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network
 from tomlm.compiler.plan.drafter import DrafterPlan
 from tomlm.compiler.source import Source
-from tomlm.compiler.spec.drafter import (
-    BoundDrafter,
-    bind_drafter,
+from tomlm.compiler.spec.drafter import BoundDrafter, bind_drafter
+from tomlm.compiler.spec.drafter_lookup import (
     describes_drafter,
     local_drafter_file,
     published_kind,

@@ -21,7 +21,7 @@ _PLACEHOLDER_ARCHITECTURES = ("LlamaForCausalLM",)
 
 
 def check_same_target(expected: ExpectedTarget, drafter: Source, target: Source | None, tokenizer: str | None) -> None:
-    """`tokenizer` is the identity of the target's. Of an artifact, nothing else is known."""
+    """Raise if the drafter is for another model. Of an artifact, only the hash of its `tokenizer` is known."""
     if tokenizer is not None and drafter.tokenizer_identity() not in (None, tokenizer):
         raise TomlmError("The drafter is for another target: its tokenizer differs. Choose one made for this model.")
     if target is None:

@@ -28,7 +28,7 @@ from tomlm.core.expressions import Evaluator, parse
 from tomlm.core.formats.gguf.file import FLOATS, GgufFile
 from tomlm.core.formats.gguf.store import GgufStore, Rewrite
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 DIALECTS = SHIPPED / "gguf"
 MAX_CONSTANTS = 4096
@@ -64,7 +64,7 @@ def translate(path: Path) -> Translation:
             f"{file.path} has metadata or tensors that make no model. Download it again.\n{error}"
         ) from None
     if unread := scope.unread_keys():
-        logger.warning("%s sets %s, which tomlm does not read. The output may be wrong.", file.path, ", ".join(unread))
+        log.warning("%s sets %s, which tomlm does not read. The output may be wrong.", file.path, ", ".join(unread))
 
     read_by_spec = find_spec(config).config
     config = {key: value for key, value in config.items() if value is not None or key in read_by_spec}

@@ -1,6 +1,5 @@
 """Decide what a checkpoint does with a text: generate, embed or score it. For the last two, plan its pooler."""
 
-import copy
 import dataclasses
 import functools
 from typing import Any
@@ -21,7 +20,6 @@ from tomlm.compiler.plan.output import (
 from tomlm.compiler.sentence_files import SentenceModules, read_modules, read_text_settings
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound
-from tomlm.compiler.spec.document import Entry
 from tomlm.compiler.spec.lookup import architectures, why_no_text
 from tomlm.compiler.spec.model import StoredName, WeightMap
 from tomlm.compiler.spec.problems import Origin
@@ -43,9 +41,8 @@ def with_pooler(bound: Bound, source: Source, task: Task | None = None) -> Bound
     pooler = choice.pooler()
     if pooler is None:
         return bound
-    scope = copy.copy(bound.scope)
-    scope.spec = dataclasses.replace(scope.spec, weights=choice.weight_map(scope.spec.weights))
-    return dataclasses.replace(bound, plan=bound.plan.model_copy(update={"pooler": pooler}), scope=scope)
+    bound = bound.with_weight_map(choice.weight_map(bound.scope.spec.weights))
+    return dataclasses.replace(bound, plan=bound.plan.model_copy(update={"pooler": pooler}))
 
 
 def could_generate(bound: Bound, source: Source) -> bool:
@@ -67,7 +64,7 @@ def with_pooler_weights(store: Store, bound: Bound, source: Source) -> Store:
 
 @dataclasses.dataclass(frozen=True)
 class _OutputChoice:
-    """All that has a say in a model's output. `settings` is None if the spec has no `[output]` table."""
+    """Everything that decides what a model outputs. `settings` is None if the spec has no `[output]` table."""
 
     source: Source
     decoder_config: dict[str, Any]
@@ -109,9 +106,10 @@ class _OutputChoice:
         names = {"output.scores": _stored("output.scores", "score")} | weights.names
         heads = [name for role in names if role == "head" or role.startswith("output.") for name in names[role]]
         ignored = tuple(f"{each.name.value}.*" for each in heads)
-        for step in self._modules.steps if self._modules else ():
-            if self._modules and isinstance(step, DenseStep | NormStep):
-                folder, residual = self._modules.folders[step.role], f"{step.role}.residual"
+        modules = self._modules
+        for step in modules.steps if modules else ():
+            if modules and isinstance(step, DenseStep | NormStep):
+                folder, residual = modules.folders[step.role], f"{step.role}.residual"
                 names[step.role] = _stored(step.role, f"{folder}.{'norm' if isinstance(step, NormStep) else 'linear'}")
                 names[residual] = _stored(residual, f"{folder}.residual")
         return dataclasses.replace(weights, names=names, ignore=weights.ignore + ignored)
@@ -163,7 +161,7 @@ class _OutputChoice:
         labels: tuple[str, ...] = (),
     ) -> Pooler:
         model, modules, source = self.plan.model, self._modules, self.source
-        width = (model.embedding_width or model.hidden) * len(poolings)
+        width = model.head_width * len(poolings)
         text = read_text_settings(source.folder, source.tokenizer or source.folder)
         for step in steps:
             width = width_after(step, width)
@@ -189,8 +187,7 @@ def _never_generates(plan: Plan, settings: OutputSettings | None) -> bool:
 
 
 def _stored(role: str, name: str) -> tuple[StoredName, ...]:
-    origin = Origin("the pooler", 1, f"weights.{role}")
-    return (StoredName(Entry(name, origin), (role,), Entry(1, origin), transposed=False),)
+    return (StoredName.alone(role, name, Origin("the pooler", 1, f"weights.{role}")),)
 
 
 def _numbered(count: int) -> tuple[str, ...]:

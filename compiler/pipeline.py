@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,7 +33,7 @@ from tomlm.compiler.stored_plan import read_drafter_plan, read_plan, read_tower_
 from tomlm.compiler.tower import compile_tower
 from tomlm.compiler.weights.adapter_sites import adapter_sites
 from tomlm.compiler.weights.match import Matcher, Matching
-from tomlm.compiler.weights.sources import already_converted, at_random, from_store, unpacked
+from tomlm.compiler.weights.sources import WeightSource, already_converted, at_random, from_store, unpacked
 from tomlm.core.contract.compiled import CompiledSpec, WeightReader
 from tomlm.core.contract.manifest import Identity, Manifest
 from tomlm.core.errors import TomlmError
@@ -64,25 +64,8 @@ def compile_model(
         else:
             source = Source.of(source)
     packing, bound = Packing.of(source.config), _bind_source(source, options)
-
-    if options.random_weights:
-        network = build_network(bound.plan, options, _likely_dtype([source.config, bound.scope.config], packing))
-        network = _with_shared_weights(network, bound)
-        matcher = Matcher(bound, network.weight_requests())
-        sources = {each.name: at_random(each, *matcher.usual_form(each, packing)) for each in matcher.requests}
-        fingerprint = "random"
-    else:
-        store = with_pooler_weights(source.open(), bound, source)
-        network = build_network(bound.plan, options, stored_dtype(store.headers))
-        network = _with_shared_weights(network, bound)
-        matching = Matcher(source.as_stored(bound), network.weight_requests()).match(store.headers, packing)
-        if matching.problems:
-            raise SpecError(matching.problems)
-        network = _untie_if_needed(network, matching, store)
-        sources = {
-            each.name: from_store(store, matching.parts[each.name], each.slot) for each in network.weight_requests()
-        }
-        fingerprint = store.fingerprint()
+    find_weights = _random_weights if options.random_weights else _stored_weights
+    network, sources, fingerprint = find_weights(source, bound, packing, options)
     if options.quantize and (kept := {str(each.encoding) for each in sources.values()} - {"plain"}):
         log.warning(
             "--quantize %s applies only to the weights that are stored plain. Those packed as %s stay as they are.",
@@ -141,18 +124,16 @@ def relower(
     It keeps the drafter that it has, unless it is given another.
     """
     if manifest.tower is not None:
-        devices = Devices(
-            choose_kernels(options.dtype or manifest.kernels.dtype, options.target), options.tp, options.ep
-        )
+        kernels = choose_kernels(options.dtype or manifest.kernels.dtype, options.target)
+        devices = Devices(kernels, options.tp, options.ep)
         return lower_tower(read_tower_plan(plan), already_converted(manifest, read_weight), manifest.identity, devices)
     network = build_network(read_plan(plan), options, manifest.kernels.dtype)
     requests, drafter_plan = network.weight_requests(), read_drafter_plan(plan) if manifest.drafter else None
     own = {request.name for request in requests}
     if drafter_plan is not None:
         requests += DrafterNetwork.of(drafter_plan, network).weight_requests(len(network.layers))
-    if {each.name: each.slot.shape for each in requests} != {
-        name: info.shape for name, info in manifest.weights.items()
-    }:
+    stored_shapes = {name: info.shape for name, info in manifest.weights.items()}
+    if {each.name: each.slot.shape for each in requests} != stored_shapes:
         raise TomlmError("The stored plan and the stored weights do not belong together. Compile the model again.")
     sources = already_converted(manifest, read_weight)
     if drafter is not None:
@@ -187,11 +168,38 @@ def _bind_source(source: Source, options: CompileOptions) -> Bound:
     return bound
 
 
+class _NetworkAndWeights(NamedTuple):
+    """These are found together, since the tensors decide the network's dtype and whether its head is tied."""
+
+    network: Network
+    sources: dict[str, WeightSource]
+    fingerprint: str
+
+
+def _stored_weights(source: Source, bound: Bound, packing: Packing, options: CompileOptions) -> _NetworkAndWeights:
+    store = with_pooler_weights(source.open(), bound, source)
+    network = _with_shared_weights(build_network(bound.plan, options, stored_dtype(store.headers)), bound)
+    matching = Matcher(source.as_stored(bound), network.weight_requests()).match(store.headers, packing)
+    if matching.problems:
+        raise SpecError(matching.problems)
+    network = _untie_if_needed(network, matching, store)
+    sources = {each.name: from_store(store, matching.parts[each.name], each.slot) for each in network.weight_requests()}
+    return _NetworkAndWeights(network, sources, store.fingerprint())
+
+
+def _random_weights(source: Source, bound: Bound, packing: Packing, options: CompileOptions) -> _NetworkAndWeights:
+    dtype = _likely_dtype([source.config, bound.scope.config], packing)
+    network = _with_shared_weights(build_network(bound.plan, options, dtype), bound)
+    matcher = Matcher(bound, network.weight_requests())
+    sources = {each.name: at_random(each, *matcher.usual_form(each, packing)) for each in matcher.requests}
+    return _NetworkAndWeights(network, sources, "random")
+
+
 def _with_shared_weights(network: Network, bound: Bound) -> Network:
     """The network with one weight for all the places whose weights are stored in the same rows."""
     if not (shared := Matcher(bound, network.weight_uses()).shared_weights()):
         return network
-    return Network(network.plan.model_copy(update={"shared_weights": shared}), network.devices, network.cache_dtype)
+    return network.with_plan(network.plan.model_copy(update={"shared_weights": shared}))
 
 
 def build_network(plan: Plan, options: CompileOptions, stored: str) -> Network:
@@ -202,9 +210,8 @@ def build_network(plan: Plan, options: CompileOptions, stored: str) -> Network:
     dtype: Dtype = options.dtype or ("bfloat16" if is_narrow else "float32")
     if options.dtype is None and stored != dtype:
         log.info("The weights are stored as %s, and run as %s.", stored, dtype)
-    return Network(
-        plan, Devices(choose_kernels(dtype, options.target), options.tp, options.ep), options.kv_dtype or dtype
-    )
+    devices = Devices(choose_kernels(dtype, options.target), options.tp, options.ep)
+    return Network(plan, devices, options.kv_dtype or dtype)
 
 
 def _untie_if_needed(network: Network, matching: Matching, store: Store) -> Network:
@@ -216,8 +223,8 @@ def _untie_if_needed(network: Network, matching: Matching, store: Store) -> Netw
     if np.array_equal(head, embedding):
         return network
     log.warning("The config ties the head to the embedding, but the stored head differs. Using the stored head.")
-    untied = plan.model_copy(update={"model": plan.model.model_copy(update={"tied_head": False})})
-    return Network(untied, network.devices, network.cache_dtype)
+    untied = plan.model.model_copy(update={"tied_head": False})
+    return network.with_plan(plan.model_copy(update={"model": untied}))
 
 
 def stored_dtype(headers: Mapping[str, Header]) -> str:

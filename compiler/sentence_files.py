@@ -22,8 +22,14 @@ _POOLINGS: dict[str, tuple[Pooling, str]] = {
     "lasttoken": ("last", "lasttoken"),
 }
 """For each mode, our name and the end of the flag that older files have. Their results are joined in this order."""
-_FORMULAS = {"Identity": "x", "Tanh": "tanh(x)", "ReLU": "relu(x)", "GELU": "gelu(x)", "SiLU": "silu(x)"}
-_FORMULAS |= {"Sigmoid": "sigmoid(x)"}
+_FORMULAS = {
+    "Identity": "x",
+    "Tanh": "tanh(x)",
+    "ReLU": "relu(x)",
+    "GELU": "gelu(x)",
+    "SiLU": "silu(x)",
+    "Sigmoid": "sigmoid(x)",
+}
 _UNHONOURED = ("query_expansion", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
 _GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 

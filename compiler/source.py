@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tomlm.compiler.spec.bind import Bound
-from tomlm.compiler.spec.document import Document
-from tomlm.compiler.spec.file import SpecFile
 from tomlm.compiler.spec.model import WeightMap
-from tomlm.compiler.spec.reader import SHIPPED
+from tomlm.compiler.spec.reader import published_weight_map
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import MAX_CONFIG_BYTES, foreign_tokenizer, member, read_file, read_json
 from tomlm.core.formats.gguf.names import is_gguf
@@ -18,8 +16,6 @@ from tomlm.core.formats.opening import open_store
 from tomlm.core.formats.published import SAVED_BY_MLX, SETTINGS_FILES, is_from_mlx, quantization_settings
 from tomlm.core.formats.safetensors import saved_by
 from tomlm.core.formats.stores import Store
-
-MLX_NAMES = SHIPPED / "published" / "mlx.toml"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +36,8 @@ class Source:
         if is_gguf(folder):
             from tomlm.compiler.gguf import translate  # The gguf package is slow to import.
 
-            return cls(**vars(translate(folder)))
+            file = translate(folder)
+            return cls(file.config, file.weights, weight_map=file.weight_map, vocabulary=file.vocabulary)
         if not (folder / "config.json").exists():
             raise TomlmError(f"{folder} has no config.json. Give a checkpoint's folder, an artifact or a hub id.")
         config = read_json(member(folder, "config.json"), MAX_CONFIG_BYTES)
@@ -65,10 +62,10 @@ class Source:
         """The bound spec, with the weight map that these tensors are named by."""
         weights = self.weight_map or bound.scope.spec.weights
         if is_from_mlx(self.config):
-            renamed = SpecFile(Document(MLX_NAMES), []).over(None).weights.names
+            renamed = published_weight_map("mlx").names
             names = {role: (*first, *weights.names.get(role, ())) for role, first in renamed.items()}
             weights = dataclasses.replace(weights, names=weights.names | names)
-        return dataclasses.replace(bound, scope=bound.scope.with_weight_map(weights))
+        return bound.with_weight_map(weights)
 
     def stop_ids(self, decoder_config: dict[str, Any]) -> tuple[int, ...]:
         """Every `eos_token_id` that any of the checkpoint's configs lists."""

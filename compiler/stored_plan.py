@@ -1,6 +1,8 @@
 """Write the plan that a compiled model carries as JSON, and read it in any format that tomlm has written."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -25,35 +27,33 @@ def write_plan(plan: Plan, drafter: DrafterPlan | None) -> str:
 
 def read_plan(text: str) -> Plan:
     """The model's own plan, without any drafter's."""
-    try:
+    with _reading() as binding:
         stored = _JSON_OBJECT.validate_json(text)
         stored.pop(DRAFTER_PLAN, None)
         if stored.get("format") == 1:
             layers = _LAYERS.validate_python(stored.get("layers"))
             stored |= {"format": 2, "layers": [_upgrade_layer(layer) for layer in layers]}
-        return Plan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
-    except ValidationError as error:
-        raise _invalid(error) from None
+        return Plan.model_validate(stored, context=binding)
 
 
 def read_drafter_plan(text: str) -> DrafterPlan:
-    try:
-        stored = _JSON_OBJECT.validate_json(text).get(DRAFTER_PLAN)
-        return DrafterPlan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
-    except ValidationError as error:
-        raise _invalid(error) from None
+    with _reading() as binding:
+        return DrafterPlan.model_validate(_JSON_OBJECT.validate_json(text).get(DRAFTER_PLAN), context=binding)
 
 
 def read_tower_plan(text: str) -> TowerPlan:
+    with _reading() as binding:
+        return TowerPlan.model_validate(_JSON_OBJECT.validate_json(text), context=binding)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[Binding]:
+    """Give the context in which a stored plan is validated, and turn any fault in the plan into a `TomlmError`."""
     try:
-        stored = _JSON_OBJECT.validate_json(text)
-        return TowerPlan.model_validate(stored, context=Binding(branch_validators=branch_validators()))
+        yield Binding(branch_validators=branch_validators())
     except ValidationError as error:
-        raise _invalid(error) from None
-
-
-def _invalid(error: ValidationError) -> TomlmError:
-    return TomlmError(f"The stored plan is not valid ({error.errors()[0]['msg']}). Compile the model again.")
+        reason = error.errors()[0]["msg"]
+        raise TomlmError(f"The stored plan is not valid ({reason}). Compile the model again.") from None
 
 
 def _upgrade_layer(layer: dict[str, dict[str, Any] | None]) -> dict[str, Any]:

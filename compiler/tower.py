@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tomlm.compiler.layers.network import WeightRequest
+from tomlm.compiler.layers.blueprint import WeightRequest
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.layers.tower import TowerNetwork
 from tomlm.compiler.lower.tower import lower_tower

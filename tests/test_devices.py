@@ -27,9 +27,9 @@ from tests.support_text import open_frontend, tiny_text_checkpoint
 from tests.tiny_drafters import tiny_drafter
 from tomlm.authoring.compare import check_golden
 from tomlm.cli import app
+from tomlm.compiler.layers.blueprint import Blueprint
 from tomlm.compiler.layers.branch import BranchSite
 from tomlm.compiler.layers.branches.moe import Experts, Moe
-from tomlm.compiler.layers.network import Blueprint
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.plan.layer import LayerPlan

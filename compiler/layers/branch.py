@@ -62,7 +62,7 @@ class CacheNeed:
     lender: int | None = None
     """The earlier layer whose cache of the same label meets this need."""
     with_rollback: Callable[[int], tuple[jax.ShapeDtypeStruct, ...]] | None = None
-    """For state, gives the `pages` with which it can take back so many tokens. See `StepContext.settled_lengths`."""
+    """For state: a function from the number of tokens that it must be able to roll back to the `pages` for that."""
 
 
 @jax.tree_util.register_dataclass
@@ -87,8 +87,8 @@ class Surroundings:
     """Runs another branch of the layer, by its name, on an input and any operands."""
     equations: dict[str, Array] = dataclasses.field(default_factory=dict)
     """The value of each equation that has run, as `[tokens, width]`."""
-    built_ins: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    """The functions that a shorthand lists as its `[built_ins]`. They take and give `[tokens, width]` arrays."""
+    callbacks: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    """The functions that a shorthand lists as its `[callbacks]`. They take and give `[tokens, width]` arrays."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,7 +48,10 @@ def lay_out(
     max_step_tokens: int,
     rollback: int = 0,
 ) -> CacheLayout:
-    """`forced` takes the place of the layouts that the spec asks for. State can take back `rollback` tokens."""
+    """Give each cache of each branch a place in a group.
+
+    `forced` replaces the layouts that the spec asks for. Recurrent state gets room to roll back `rollback` tokens.
+    """
     members: dict[_GroupKey, list[PageArray]] = {}
 
     def place(need: CacheNeed) -> CachePlace:

@@ -11,7 +11,7 @@ MOST_TO_COUNT = 256
 
 
 class Dispatch:
-    """There is a row for each choice of each token. A choice that is no expert's number gives zeros."""
+    """One step's rows, sorted by expert. Each choice of each token is a row, and one of no expert gives zeros."""
 
     def __init__(self, chosen: Int[Array, "tokens active"], experts: int, step: StepContext) -> None:
         held = experts // step.devices.ep

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from tomlm.compiler.layers.blueprint import Blueprint, WeightRequest
 from tomlm.compiler.layers.branch import CacheDtype, Surroundings
 from tomlm.compiler.layers.cache_layout import CacheLayout
 from tomlm.compiler.layers.equations.module import GraphModule
-from tomlm.compiler.layers.network import Blueprint, Network, WeightRequest
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.plan.drafter import CONFIDENCE, FEATURES, MEMORY, DrafterPlan
@@ -38,7 +39,7 @@ class DrafterNetwork:
         """Every weight that the drafter reads, its target's among them, by the drafter's own names."""
         uses = self.body.weight_uses()
         for prefix, block in self.blocks.items():
-            uses += [WeightRequest(prefix + name, None, slot) for name, slot in block.slots.items()]
+            uses += block.requests(prefix)
         if self.plan.has_reduced_vocab:
             uses.append(WeightRequest(DRAFT_IDS, None, Slot("int64", (Part(DRAFT_IDS, self.plan.vocab),), 2)))
         return uses

@@ -75,7 +75,7 @@ class Embedding(nnx.Module):
     def __init__(self, plan: Plan, devices: Devices):
         model, position = plan.model, plan.added_position
         self.model, self.position = model, position
-        hidden, width = model.hidden, model.embedding_width or model.hidden
+        hidden, width = model.hidden, model.head_width
         rows = model.context + position.offset if isinstance(position, Learned) else 0
         self.embedding = VocabTable("embedding", model.vocab, width, devices)
         self.positions = Weight(Slot("operand", (Part("positions", rows),), hidden)) if rows else None
@@ -111,7 +111,7 @@ class LMHead(nnx.Module):
 
     def __init__(self, model: ModelSettings, devices: Devices, gives_logits: bool = True):
         self.model = model
-        hidden, width = model.hidden, model.embedding_width or model.hidden
+        hidden, width = model.hidden, model.head_width
         self.final_norm = NormModule(model.final_norm, "final_norm", hidden)
         # Weights are named after attributes, so a tied head asks for the very weight that the embedding does.
         self.embedding = VocabTable("embedding", model.vocab, width, devices) if model.tied_head else None

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 
 from tomlm.compiler.layers.branch import BranchCache, BranchInputs, BranchSite, CacheDtype, Carry, Surroundings
 from tomlm.compiler.layers.branches import kind_called
-from tomlm.compiler.layers.equations.arrays import size_of
 from tomlm.compiler.layers.equations.block import BlockBranch
 from tomlm.compiler.layers.equations.module import GraphModule
 from tomlm.compiler.layers.equations.shorthand import expand
@@ -60,15 +59,20 @@ class Layer(nnx.Module):
             y, pools[name] = branch(BranchInputs(x, normed, caches[name], operands, surroundings), step)
             return normed, branch.post_norm(y, step) * self.plan.branches[name].scale
 
-        surroundings = Surroundings(dict(carry or {}), lambda *call: run(*call)[1])
+        def call(name: str, x: Array, operands: tuple[Array, ...]) -> Array:
+            _, output = run(name, x, operands)
+            return output
+
+        surroundings = Surroundings(dict(carry or {}), call)
         for block, join in zip(self.plan.layer.blocks, self.joins, strict=True):
-            normed, (first, *others) = zip(*(run(name, x) for name in block), strict=True)
-            y, add_norm = sum(others, first), functools.partial(self._add_norm, block, step)
+            normed, outputs = zip(*(run(name, x) for name in block), strict=True)
+            y = sum(outputs[1:], outputs[0])
+            add_norm = functools.partial(self._add_norm, block, step)
             if join is None:
                 x = add_norm(y if self.plan.layer.body else x.astype(jnp.float32) + y)
             else:
                 inputs = {"x": x, "y": y, "normed": normed[_normed_residual_at(self.plan, block) or 0]}
-                x = join(step, inputs, (), Surroundings(built_ins={"add_norm": add_norm})).out
+                x = join(step, inputs, (), Surroundings(callbacks={"add_norm": add_norm})).out
             streams.append(x)
         return LayerResult(streams, pools, surroundings.carry, surroundings.equations)
 
@@ -96,9 +100,9 @@ def _expand_join(plan: LayerPlan, block: Block, model: ModelSettings) -> Graph |
     normed_residual = _normed_residual_at(plan, block) is not None
     if not (sum_norm or gain or normed_residual):
         return None
-    width = size_of(first.graph.out_axes) if isinstance(first, BlockBranch) else model.hidden
+    width = first.graph.out_width if isinstance(first, BlockBranch) else model.hidden
     keys = {"sum_norm": sum_norm, "gain": gain, "normed_residual": normed_residual, "width": width}
-    return expand("residual", "layer", wiring, model, sum_norm, None, **keys)
+    return expand("residual", "layer", wiring, model, norm=sum_norm, constants=keys)
 
 
 def _normed_residual_at(plan: LayerPlan, block: Block) -> int | None:

@@ -53,7 +53,7 @@ class LearnedActivation(GraphModule):
         self.roles = tuple(f"{name}.{scalar}" for scalar in plan.learned)
         formula = re.sub(rf"\b({'|'.join(plan.learned)})\b(?!\()", r"weight('\1')", plan.activation)
         keys = {"formula": formula, "names": list(plan.learned), "channels": site.devices.units_here(plan.width)}
-        super().__init__(expand("learned", name, plan, site.model, None, None, **keys), site.devices)
+        super().__init__(expand("learned", name, plan, site.model, constants=keys), site.devices)
 
     def key_of(self, site: OperationSite) -> str:
         """Artifacts know a scalar by its place in `learned`."""

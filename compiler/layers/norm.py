@@ -48,10 +48,10 @@ class NormModule(nnx.Module):
         return y.reshape(x.shape)
 
     def once(self, x: Float[Array, "tokens *width"], step: StepContext) -> Float[Array, "tokens *width"]:
-        """The same, for a norm that XLA:CPU must not fuse into what reads it. Only a branch stops it.
+        """Apply the norm inside a `cond`, which alone keeps XLA:CPU from fusing it into what reads it.
 
-        It would work out a norm of the residual stream again inside each later norm, at a cost that grows with the
-        square of the depth. And it would not vectorise a loop that norms each head and then joins the heads.
+        XLA would work out a norm of the residual stream again inside each later norm, at a cost that grows with
+        the square of the depth. And it would not vectorise a loop that norms each head and then joins the heads.
         """
         if self.plan is None or step.batch.decoding or not step.devices.profile.is_host:
             return self(x, step)

@@ -62,12 +62,12 @@ class PoolerModule(nnx.Module):
         logits: Logits,
     ) -> Float[Array, "texts width"]:
         batch, texts = step.batch, step.batch.lengths.size
-        counts = batch.is_live
+        is_pooled = batch.is_live
         if prompt_lengths is not None:
-            counts &= batch.slots >= prompt_lengths[batch.owners]
+            is_pooled &= batch.slots >= prompt_lengths[batch.owners]
         if self.plan.pad_id is not None:
-            counts &= (ids != self.plan.pad_id) | (batch.slots == 0)
-        members = (batch.owners[None, :] == jnp.arange(texts)[:, None]) & counts[None, :]
+            is_pooled &= (ids != self.plan.pad_id) | (batch.slots == 0)
+        members = (batch.owners[None, :] == jnp.arange(texts)[:, None]) & is_pooled[None, :]
         x = jnp.concatenate([_pool(each, hidden.astype(jnp.float32), members, batch) for each in self.plan.poolings], 1)
 
         live = jnp.sum(batch.lengths > 0, dtype=jnp.int32)

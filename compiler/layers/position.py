@@ -86,7 +86,7 @@ def shared_rotation(
     table = functools.partial(rotation, rope, head_dim, positions, total_lengths)
     if not step.devices.profile.is_host:
         return table()
-    # XLA:CPU would fuse cos and sin into every layer, and work them out for each head. Only a branch stops it.
+    # XLA:CPU would fuse cos and sin into every layer, and work them out for each head. Only a `cond` stops it.
     turn: Rotation = jax.lax.cond(
         step.batch.live > 0, table, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(table))
     )

@@ -1,9 +1,23 @@
-"""The names under which values inside the forward pass can be read."""
+"""The names under which values inside the forward pass can be read: hidden states, and the results of equations."""
 
+from tomlm.compiler.layers.blueprint import layer_prefix
 from tomlm.compiler.layers.equations.arrays import size_of
 from tomlm.compiler.layers.equations.block import BlockBranch
 from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.model import Plan
+
+
+def block_state_names(plan: Plan, layer: int) -> list[str]:
+    """The names of the residual stream after each block of a layer, such as `layers.3.attention`."""
+    return [layer_prefix(layer) + "+".join(block) for block in plan.layers[layer].layer.blocks]
+
+
+def hidden_state_names(plan: Plan) -> list[str]:
+    """Every point at which the residual stream can be read: after the embedding, each block and each layer."""
+    names = ["embedding"]
+    for layer in range(len(plan.layers)):
+        names += [*block_state_names(plan, layer), f"layers.{layer}"]
+    return names
 
 
 def graphs_by_stage(plan: Plan) -> dict[str, list[Graph]]:
@@ -23,7 +37,7 @@ def equation_prefix(stage: str) -> str:
 
 
 def equation_widths(plan: Plan) -> dict[str, int]:
-    """How many numbers a token has in each equation that a step can give out. Those inside a loop it cannot."""
+    """The width of each equation that a step can output. Equations inside a loop are left out."""
     return {
         equation_prefix(stage) + label: size_of(graph.instructions[at].axes)
         for stage, graphs in graphs_by_stage(plan).items()

@@ -21,7 +21,10 @@ Rotation = tuple[Float[Array, "tokens pairs"], Float[Array, "tokens pairs"]]
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """Layers run on every device at once, each on its share of the weights. With one device, all of this is free."""
+    """The mesh as a layer sees it, and the kernels.
+
+    A layer runs on every device at once, each with its share of the weights. With one device, these methods are free.
+    """
 
     kernels: Kernels
     tp: int = 1
@@ -44,7 +47,7 @@ class Devices:
         return total.astype(x.dtype)
 
     def inputs_of(self, matrix: Matrix, x: Array, is_split: bool) -> Array:
-        """What a device multiplies by its share of a matrix. Its share of ordered columns reads every device's `x`."""
+        """The input for a device's share of a matrix. If the columns are stored permuted, it needs all devices' `x`."""
         if self.tp == 1 or not is_split or matrix.order is None:
             return x
         whole: Array = jax.lax.all_gather(x, "tp", axis=1, tiled=True)
@@ -84,7 +87,7 @@ class StepContext:
     tokens: Int[Array, " tokens"] | None = None
     """The tokens' ids."""
     settled_lengths: Int[Array, " sequences"] | None = None
-    """If state was laid out with rollback: a later step may start anywhere from here up to the sequence's length."""
+    """How many of each sequence's tokens are final, where state can roll back. A later step may undo the rest."""
 
     def as_operand(self, x: Array) -> Array:
         """Cast to the dtype that kernels take their activations in."""

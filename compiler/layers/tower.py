@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
+from tomlm.compiler.layers.blueprint import Blueprint, WeightRequest, layer_prefix
 from tomlm.compiler.layers.branch import Carry
 from tomlm.compiler.layers.equations.module import GraphModule
-from tomlm.compiler.layers.layer import Layer
-from tomlm.compiler.layers.network import Blueprint, WeightRequest, layer_prefix, run_layer
 from tomlm.compiler.layers.position import shared_rotation
+from tomlm.compiler.layers.stack import branches_of, build_layers, distinct_attention_shapes, run_layer
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.plan.tower import TowerPlan
 from tomlm.core.contract.compiled import Arrays, Weights
@@ -24,28 +24,24 @@ class TowerNetwork:
 
     def __init__(self, plan: TowerPlan, devices: Devices) -> None:
         self.plan, self.devices = plan, devices
-        body, dtype = plan.body, devices.kernels.dtype
-        distinct = {each: Blueprint(Layer(each, body.model, devices, dtype)) for each in set(body.layers)}
-        self.layers = [distinct[each] for each in body.layers]
+        self.layers = build_layers(plan.body, devices, devices.kernels.dtype)
         self.patches = Blueprint(GraphModule(plan.patches, devices))
         self.projector = Blueprint(GraphModule(plan.projector, devices))
         self.taps = {
             layer: Blueprint(GraphModule(tap, devices)) for layer, tap in zip(plan.image.taps, plan.taps, strict=True)
         }
-        branches = (branch for layer in distinct.values() for branch in layer.module.branches.values())
-        if any(branch.cache_needs(devices) for branch in branches):
+        if any(branch.cache_needs(devices) for branch in branches_of(self.layers)):
             raise TomlmError('A tower keeps no cache. Give its attention mask = "full", and use no recurrent branch.')
 
     def attention_shapes(self) -> list[AttentionShape]:
-        branches = (branch for layer in self.layers for branch in layer.module.branches.values())
-        return list(dict.fromkeys(shape for branch in branches for shape in branch.attention_shapes()))
+        return distinct_attention_shapes(self.layers)
 
     def weight_requests(self) -> list[WeightRequest]:
-        requests = _requests(self.patches, "patches.", None) + _requests(self.projector, "projector.", None)
+        requests = self.patches.requests("patches.") + self.projector.requests("projector.")
         for index, layer in enumerate(self.layers):
-            requests += _requests(layer, layer_prefix(index), index)
+            requests += layer.requests(layer_prefix(index), index)
         for index, tap in self.taps.items():
-            requests += _requests(tap, f"taps.{index}.", index)
+            requests += tap.requests(f"taps.{index}.", index)
         return requests
 
     def forward(self, weights: Weights, inputs: Arrays) -> Float[Array, "rows features hidden"]:
@@ -112,7 +108,3 @@ class TowerNetwork:
 
 def _batch(offsets: Int[Array, " bounds"], tokens: int) -> Batch:
     return Batch.of(offsets, jnp.diff(offsets), tokens, decoding=False)
-
-
-def _requests(module: Blueprint[Layer] | Blueprint[GraphModule], prefix: str, layer: int | None) -> list[WeightRequest]:
-    return [WeightRequest(prefix + name, layer, slot) for name, slot in module.slots.items()]

@@ -23,9 +23,15 @@ class Slot:
     """A weight of shape `[*experts, rows, *inputs]`, whose rows are its parts end to end."""
 
     kind: Literal["linear", "table", "exact", "operand", "array", "bias", "int64"]
-    """`linear` is a `Matrix` that may be quantised, `table` one that keeps at least 8 bits, and `exact` one that stays
-    float32. `operand` is a bare array in the activations' dtype; `array` and `bias` are bare and float32. `int64` is
-    a vector of such numbers, held as their low and high 32 bits, which are its two `inputs`."""
+    """How the weight is held:
+
+    - `linear`: a `Matrix` that may be quantised.
+    - `table`: a `Matrix` that keeps at least 8 bits.
+    - `exact`: a `Matrix` that stays float32.
+    - `operand`: a plain array in the activations' dtype.
+    - `array` and `bias`: a plain float32 array.
+    - `int64`: a vector of 64-bit integers, each as its low and high 32 bits, which are the two `inputs`.
+    """
     parts: tuple[Part, ...]
     inputs: int = 0
     input_units: int = 0

@@ -73,8 +73,7 @@ def lower_drafter(
     drafter: DrafterNetwork, layout: CacheLayout, target: Plan, weights: Mapping[str, WeightInfo]
 ) -> LoweredDrafter:
     plan, block = drafter.plan, drafter.plan.settings.block
-    head_width = target.model.embedding_width or target.model.hidden
-    width = sum(head_width if name == "hidden" else target.stream_width for name in plan.tapped_states)
+    width = sum(target.model.head_width if name == "hidden" else target.stream_width for name in plan.tapped_states)
     dtype = drafter.devices.profile.activation_dtype(drafter.devices.kernels.dtype)
     taps = Port(per="token", shape=(width,), dtype=dtype)
     table_widths = [group.table_width for group in layout.groups]

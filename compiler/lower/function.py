@@ -12,12 +12,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from tomlm.compiler.layers.network import Network
+from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.stored_plan import read_plan
 from tomlm.compiler.weights.sources import unpacked
 from tomlm.core.contract.compiled import CompiledSpec
 from tomlm.core.contract.programs import block_table
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.formats.matrix import Matrix
+from tomlm.core.kernels.interface import Kernels
 from tomlm.core.kernels.xla.loops import differentiable
 
 Params = dict[str, Array]
@@ -41,9 +43,9 @@ class ModelFunction:
 
     def __init__(self, compiled: CompiledSpec) -> None:
         manifest = compiled.manifest
-        plain = Network.plain(read_plan(compiled.plan), manifest.kernels.platform, manifest.kernels.dtype)
+        devices = Devices(Kernels(manifest.kernels.platform, manifest.kernels.dtype))
         # Narrower keys would be stored as integers on a CPU, and those have no gradient.
-        self._network = Network(plain.plan, plain.devices, "float32")
+        self._network = Network(read_plan(compiled.plan), devices, "float32")
         self._weights, self._vocab, self._max_context = manifest.weights, manifest.vocab_size, manifest.max_context
         self._run = jax.jit(self._run_batch, static_argnums=3)
 

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-from tomlm.compiler.layers.network import WeightRequest
+from tomlm.compiler.layers.blueprint import WeightRequest
 from tomlm.compiler.layers.step import Devices
 from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.errors import TomlmError
@@ -59,7 +59,7 @@ def offload_experts(
 
 
 def _require_cpp_kernels(stacks: Mapping[str, WeightInfo], devices: Devices) -> None:
-    """Only they keep to the budget as they read the file of experts."""
+    """Refuse experts that another kernel would read: only the C++ ones keep to the budget as they read from disk."""
     if CPP not in devices.kernels.backends:
         raise TomlmError("On a CPU, --expert-memory needs the C++ kernels. Install GCC or Clang, then reinstall.")
     for name, info in stacks.items():

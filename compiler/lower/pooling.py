@@ -12,7 +12,7 @@ from tomlm.compiler.layers.step import StepContext
 from tomlm.core.contract.compiled import Adapters, Arrays, Cache, Function, Weights
 from tomlm.core.contract.manifest import Bucket, Manifest
 from tomlm.core.contract.pooling import pool_program
-from tomlm.core.contract.programs import Port, Program, block_table
+from tomlm.core.contract.programs import Program, block_table
 from tomlm.core.errors import TomlmError
 from tomlm.core.kernels.operands import Batch
 from tomlm.core.kernels.scratch_pages import pages_for_step
@@ -31,7 +31,7 @@ def lower_pooling(
         raise TomlmError("A model that embeds or scores keeps no KV cache. Leave out kv_layout and kv_dtype.")
     max_context = options.max_context or min(pooler.info.text.max_tokens or model.context, model.context)
     program = pool_program(pooler.info.width, bool(model.token_types), pooler.skips_prompt)
-    states = dict.fromkeys(hidden_states, Port(per="token", shape=(model.hidden,), dtype="float32"))
+    states = {name: manifest.programs["prefill"].outputs[name] for name in hidden_states}
     program = program.model_copy(update={"outputs": program.outputs | states})
     changes = {
         "pooler": pooler.info,
@@ -56,7 +56,7 @@ def _buckets(manifest: Manifest, max_context: int) -> tuple[Bucket, ...]:
 
 
 def reusing_pages(layout: CacheLayout) -> CacheLayout:
-    """Let like layers write over each other's pages, since no later step reads them.
+    """Let layers with caches of one shape write over each other's pages, since no later step reads them.
 
     XLA drops the arrays that are left unused. Recurrent state, and pages that a later layer reads, stay as they are.
     """

@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from tomlm.compiler.layers.network import hidden_state_names
-from tomlm.compiler.layers.stages import equation_widths
+from tomlm.compiler.layers.stages import equation_widths, hidden_state_names
 from tomlm.compiler.plan.model import Plan
 from tomlm.core.contract.drafter import TAPS
 from tomlm.core.contract.manifest import Manifest
@@ -43,11 +42,7 @@ class ExtraPorts:
             inputs["positions"] = Port(per="token")
         if "spans" in plan.masks:
             inputs["last_visible"] = Port(per="token")
-        return Program(
-            inputs=inputs,
-            outputs=program.outputs | states,
-            stateful=program.stateful,
-        )
+        return Program(inputs=inputs, outputs=program.outputs | states, stateful=program.stateful)
 
 
 def image_prefill(prefill: Program, plan: Plan) -> Program:

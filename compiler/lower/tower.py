@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.layers.tower import TowerNetwork
-from tomlm.compiler.lower.programs import read_weight
 from tomlm.compiler.lower.shard import shard
+from tomlm.compiler.lower.weights import checked_kernels, weight_reader
 from tomlm.compiler.plan.tower import ImageSettings, TowerPlan
 from tomlm.compiler.weights.canonical import describe
 from tomlm.compiler.weights.sources import WeightSource
@@ -18,9 +18,7 @@ from tomlm.core.contract.manifest import Identity, Manifest, WeightInfo
 from tomlm.core.contract.programs import Counts, Port
 from tomlm.core.contract.tower import TOWER, TowerInfo, tower_program
 from tomlm.core.errors import TomlmError
-from tomlm.core.formats.matrix import Matrix
-from tomlm.core.formats.selection import WHOLE
-from tomlm.core.kernels.choice import KernelChoice, check_kernels
+from tomlm.core.kernels.choice import KernelChoice
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ FEWEST_PATCHES = 256
 def lower_tower(
     plan: TowerPlan, sources: Mapping[str, WeightSource], identity: Identity, devices: Devices
 ) -> CompiledSpec:
-    """The weights are never quantised here: a tower is small beside its decoder, and rounding costs it more."""
+    """Lower a tower, with its weights as stored: it is small beside its decoder, and quantising it costs more."""
     try:
         network = TowerNetwork(plan, devices)
         weights = _describe(network, sources)
@@ -39,13 +37,12 @@ def lower_tower(
         log.info("Each device runs the whole image tower, since it can't be shared out: %s", error)
         network = TowerNetwork(plan, Devices(devices.kernels))
         weights = _describe(network, sources)
-    shares = (info.share(devices.tp, devices.ep) for info in weights.values())
     shapes = network.attention_shapes()
-    kernels = check_kernels(devices.kernels, shapes, [share for share in shares if isinstance(share, Matrix)])
+    kernels = checked_kernels(devices, shapes, weights.values())
     if kernels != devices.kernels:
         network = TowerNetwork(plan, dataclasses.replace(network.devices, kernels=kernels))
 
-    image, width = plan.image, math.prod(size for _, size in plan.projector.out_axes)
+    image, width = plan.image, plan.projector.out_width
     rows = Port(per="row", shape=(1 + len(image.taps), width), dtype=devices.profile.activation_dtype(kernels.dtype))
     manifest = Manifest(
         identity=identity,
@@ -71,7 +68,7 @@ def lower_tower(
         manifest=manifest,
         plan=plan.model_dump_json(),
         functions={TOWER: shard(functools.partial(_tower, network), manifest)},
-        read_weight=lambda name, selection=WHOLE: read_weight(name, sources[name], weights[name], selection),
+        read_weight=weight_reader(sources, weights),
     )
 
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from tomlm.compiler.layers.network import Network, block_names
+from tomlm.compiler.layers.network import Network
+from tomlm.compiler.layers.stages import block_state_names
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.lower.programs import Provenance, lower
 from tomlm.compiler.stored_plan import read_plan
@@ -27,7 +28,11 @@ def trace(
     `logits`. Any `equations`, such as `layers.0.mamba.dt`, come before the last two.
     """
     plan, manifest = read_plan(compiled.plan), compiled.manifest
-    names = ("embedding", *(name for layer in range(len(plan.layers)) for name in block_names(plan, layer)), *equations)
+    names = (
+        "embedding",
+        *(name for layer in range(len(plan.layers)) for name in block_state_names(plan, layer)),
+        *equations,
+    )
     traced = lower(
         Network.plain(plan, manifest.kernels.platform, manifest.kernels.dtype),
         already_converted(manifest, compiled.read_weight),

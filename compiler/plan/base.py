@@ -48,7 +48,7 @@ class Binding:
     branch_names: tuple[str, ...] | None = None
     """The names that `layer.blocks` may use. With None, it may use any."""
     branch_validators: Mapping[str, BranchValidator] = dataclasses.field(default_factory=dict)
-    """One for each kind of branch."""
+    """The validator of each kind of branch, by the kind's name."""
 
 
 def binding_of(info: ValidationInfo) -> Binding:

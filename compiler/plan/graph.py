@@ -1,5 +1,6 @@
 """A block's equations once they are bound: operations in the order in which they run, each with its axes."""
 
+import math
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, computed_field, model_validator
@@ -69,6 +70,10 @@ class Graph(Node):
     @property
     def out_axes(self) -> Axes:
         return self.instructions[dict(self.outputs)["out"]].axes
+
+    @property
+    def out_width(self) -> int:
+        return math.prod(axis.size for axis in self.out_axes)
 
     @model_validator(mode="after")
     def _refers_backwards(self) -> Self:

@@ -16,7 +16,8 @@ class Kv(Node):
     """How a layer's keys and values are held."""
 
     layout: KvLayout = "paged"
-    """Any pages; one run of pages a sequence; or pages reused behind the window (paged, if there is no window)."""
+    """`paged` takes any free pages, and `contiguous` one run of pages for each sequence. `ring` reuses the pages that
+    fall behind the window, and without a window is `paged`."""
 
 
 def _split_block(block: Any) -> Any:

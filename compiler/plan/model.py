@@ -1,6 +1,5 @@
 """The plan of a whole model: its settings, and a plan for each layer."""
 
-import math
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -31,7 +30,7 @@ class Plan(Node):
     @property
     def stream_width(self) -> int:
         """How many numbers each token has between layers."""
-        return math.prod(axis.size for axis in self.enter.out_axes) if self.enter else self.model.hidden
+        return self.enter.out_width if self.enter else self.model.hidden
 
     @property
     def added_position(self) -> Learned | Sinusoidal | None:

@@ -74,7 +74,7 @@ class Pooler(Node):
     """Everything between the last layer's norm and a text's result."""
 
     poolings: tuple[Pooling, ...]
-    """Their results are joined end to end."""
+    """The ways in which the tokens' states are pooled. Their results are concatenated."""
     skips_prompt: bool = False
     pad_id: int | None = None
     """`last` takes the last token that is not this one."""

@@ -35,7 +35,7 @@ class DynamicScaling(Node):
 
     type: Literal["dynamic"]
     factor: Positive
-    """It would act only past `model.context`, so it changes nothing."""
+    """Has no effect, since it would act only past `model.context`."""
 
 
 class BandScaling(Node):
@@ -47,7 +47,7 @@ class BandScaling(Node):
     low_freq_factor: Positive
     """A pair that turns fewer times than this over the original length is slow."""
     high_freq_factor: Positive
-    """One that turns more times than this is fast."""
+    """A pair that turns more times than this is fast."""
     original_max_position_embeddings: Size
     """The length that the model was first trained on."""
 
@@ -63,7 +63,7 @@ class YarnScaling(Node):
     beta_fast: Positive = 32.0
     """A pair that turns more times than this over the original length is kept."""
     beta_slow: Positive = 1.0
-    """One that turns fewer times than this is fully slowed."""
+    """A pair that turns fewer times than this is fully slowed."""
     truncate: bool = True
     """Round the ends of the ramp outwards, to whole pairs."""
     attention_factor: Positive | None = None
@@ -85,7 +85,7 @@ class LongScaling(Node):
     short_factor: tuple[Positive, ...]
     """Divides each pair's frequency, while the sequence fits that length."""
     long_factor: tuple[Positive, ...]
-    """The same, once it does not."""
+    """Divides each pair's frequency, once the sequence is longer than that."""
     attention_factor: Positive | None = None
     """The factor on cos and sin. By default, `sqrt(1 + log(factor) / log(original length))`."""
 
@@ -110,7 +110,7 @@ class Rope(Node):
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of each head that turns, counted from its start."""
     width: Size | None = None
-    """The same as a count of elements. It wins over `fraction`."""
+    """The number of elements of each head that turn. It overrides `fraction`."""
     reverse: bool = False
     """Turn the other way."""
     scaling: Annotated[Scaling, Field(discriminator="type")] = Unscaled()

@@ -13,7 +13,7 @@ class SideInput(Node):
     """An extra input for each layer: a second embedding plus a normed projection of the first, both cut by layer."""
 
     width: Size
-    """Of one layer's slice."""
+    """The width of one layer's slice."""
     table_scale: float = 1.0
     """Multiplies the second embedding."""
     projection_scale: float = 1.0
@@ -32,11 +32,11 @@ class ModelSettings(Node):
     hidden: Size
     """The width of the residual stream."""
     layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    """How many."""
+    """The number of layers."""
     context: Size
     """The longest sequence that the model was made for."""
     embedding_width: Size | None = None
-    """If it is not `hidden`, maps lead from the embedding and to the head."""
+    """The width of the embedding and of the head. If it is not `hidden`, a linear map joins each to the stream."""
     embedding_scale: float = 1.0
     """Multiplies the embedding."""
     embedding_norm: NormSlot = None
@@ -67,3 +67,8 @@ class ModelSettings(Node):
     """Multiplies the logits."""
     logit_cap: Positive | None = None
     """Scaled logits pass through `logit_cap * tanh(logit / logit_cap)`."""
+
+    @property
+    def head_width(self) -> int:
+        """The width of a row of the embedding and of the head."""
+        return self.embedding_width or self.hidden

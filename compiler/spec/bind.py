@@ -1,5 +1,6 @@
 """Bind a spec to a config: evaluate every expression, for every layer, into a plan."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ from tomlm.compiler.spec.blame import blame, describe
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
 from tomlm.compiler.spec.document import Key
-from tomlm.compiler.spec.model import Settings, Spec, override
+from tomlm.compiler.spec.model import Settings, Spec, WeightMap, override
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.scope import Scope
 from tomlm.compiler.spec.tables import branch_kinds
@@ -39,6 +40,12 @@ class Bound:
     output: OutputSettings | None = None
     """The spec's `[output]` table. The checkpoint has a say too, so `with_pooler` is what puts it in the plan."""
 
+    def with_weight_map(self, weights: WeightMap) -> "Bound":
+        """The same plan, for tensors that are named in another way than the spec says."""
+        scope = copy.copy(self.scope)
+        scope.spec = dataclasses.replace(scope.spec, weights=weights)
+        return dataclasses.replace(self, scope=scope)
+
 
 def bind(spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = None) -> Bound:
     """Work out the plan for a config, or raise `SpecError` with every problem found. `given` is as for `Scope`."""
@@ -46,7 +53,10 @@ def bind(spec: Spec, config: dict[str, Any], given: Mapping[str, Any] | None = N
 
 
 def bind_in(scope: Scope, carries: Mapping[str, Axes] | None = None, first_layer: int = 0) -> Bound:
-    """As `bind`. `carries` has the axes of what the first block is handed, and `layer` counts from `first_layer`."""
+    """Bind a scope's spec, as `bind` does.
+
+    `carries` has the axes of the values that the first block is handed, and `layer` counts from `first_layer`.
+    """
     spec = scope.spec
     if refused := list(_refusals(scope)):
         raise SpecError(refused)

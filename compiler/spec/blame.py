@@ -1,17 +1,29 @@
 """Turn pydantic's complaint about a plan into a problem at the line of the spec that caused it."""
 
+import contextlib
 import dataclasses
 import re
+from collections.abc import Iterator
 
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Settings, Spec, is_inside
-from tomlm.compiler.spec.problems import Problem
+from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.vocabulary import is_expression
 from tomlm.core.errors import did_you_mean
 
 MAX_VALUE_SHOWN = 80
+
+
+@contextlib.contextmanager
+def blaming(spec: Spec, settings: Settings, at: Key) -> Iterator[None]:
+    """Raise `SpecError` for any faults that pydantic finds in the table `at` of these settings."""
+    try:
+        yield
+    except ValidationError as error:
+        raise SpecError(blame(each, spec, settings, at) for each in error.errors()) from None
 
 
 def blame(error: ErrorDetails, spec: Spec, settings: Settings, at: Key) -> Problem:

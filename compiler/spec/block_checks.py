@@ -22,8 +22,8 @@ _TAKEN = {*expressions.CONSTANTS, "carry", "next", "scan"}
 
 
 def _entries(spec: Spec, table: str) -> Iterator[tuple[Key, Entry]]:
-    for settings in (spec.settings, *(rule.settings for rule in spec.rules)):
-        yield from ((key[1:], entry) for key, entry in settings.items() if key[0] == table and entry.value != {})
+    """The settings under a top-level table, by their keys within it."""
+    return ((key[1:], entry) for key, entry in spec.all_settings if key[0] == table and entry.value != {})
 
 
 def block_names(spec: Spec) -> tuple[str, ...]:

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import ValidationError
-
 from tomlm.compiler.layers.branch import BranchKind
 from tomlm.compiler.layers.equations.binder import bind_block
 from tomlm.compiler.layers.equations.block import BlockBranch
@@ -14,7 +12,7 @@ from tomlm.compiler.layers.equations.definitions import Definitions, EquationErr
 from tomlm.compiler.plan.base import Binding
 from tomlm.compiler.plan.branch import BranchPlan
 from tomlm.compiler.plan.graph import Axes, Axis, Graph
-from tomlm.compiler.spec.blame import blame
+from tomlm.compiler.spec.blame import blaming
 from tomlm.compiler.spec.block_checks import BRANCH_KEYS
 from tomlm.compiler.spec.document import Key
 from tomlm.compiler.spec.model import Settings, Spec
@@ -112,10 +110,8 @@ class BlockBinder:
 
     def _validate(self, validator: Any, table: dict[str, Any], at: Key) -> BranchPlan:
         binding = Binding(self._norm, functools.partial(self._scope.evaluate, layer=self._layer))
-        try:
+        with blaming(self._scope.spec, self._settings, at):
             branch: BranchPlan = validator(table, context=binding)
-        except ValidationError as error:
-            raise SpecError(blame(each, self._scope.spec, self._settings, at) for each in error.errors()) from None
         return branch
 
 

@@ -1,33 +1,22 @@
-"""Find a drafter's spec, and bind it to its config and to its target."""
+"""Bind a drafter's spec to its config and to its target."""
 
 import dataclasses
-import functools
-import tomllib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from tomlm.compiler.layers.equations.arrays import size_of
 from tomlm.compiler.plan.drafter import CONFIDENCE, FEATURES, MEMORY, DrafterPlan, DrafterSettings
 from tomlm.compiler.plan.graph import Axes, Axis, Graph
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.spec.bind import Bound, bind_in
-from tomlm.compiler.spec.blame import blame
+from tomlm.compiler.spec.blame import blaming
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
-from tomlm.compiler.spec.document import Document, Entry
-from tomlm.compiler.spec.lookup import architectures
+from tomlm.compiler.spec.document import Entry
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
-from tomlm.compiler.spec.reader import SHIPPED, TARGET, read_drafter, shipped_drafters
 from tomlm.compiler.spec.scope import Scope
 from tomlm.core.errors import TomlmError, did_you_mean
-from tomlm.core.expressions import Evaluator, parse
-from tomlm.core.files import LOCAL_SPEC, member
-
-PUBLISHED_DRAFTERS = SHIPPED / "published" / "drafters.toml"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,58 +24,6 @@ class BoundDrafter:
     plan: DrafterPlan
     body: Bound
     """The layers, with the scope in which the weights' names are evaluated."""
-
-
-@functools.cache
-def published_drafters() -> dict[str, Any]:
-    """How each kind of `checkpoints` is told by its config, and which spec reads each family's `mtp` layers."""
-    return tomllib.loads(PUBLISHED_DRAFTERS.read_text("utf-8"))
-
-
-def published_kind(config: dict[str, Any]) -> dict[str, str] | None:
-    """The first kind of drafter that this config shows. It has a `spec`, or else says why not under `because`."""
-    known = {"config": config, "names": " ".join(architectures(config))}
-    kinds = published_drafters()["checkpoints"]
-    return next((kind for kind in kinds if Evaluator()(parse(kind["when"][1:]), known.__getitem__)), None)
-
-
-def describes_drafter(spec_file: Path) -> bool:
-    """Whether a spec file has a `[drafter]` table, or extends a shipped drafter's spec or its target's."""
-    data = Document(spec_file).data
-    return "drafter" in data or data.get("extends") in (TARGET, *shipped_drafters())
-
-
-def local_drafter_file(folder: Path | None) -> Path | None:
-    """The spec file that lies beside a checkpoint, if it is a drafter's."""
-    if folder is None or not (folder / LOCAL_SPEC).exists():
-        return None
-    return path if describes_drafter(path := member(folder, LOCAL_SPEC)) else None
-
-
-def spec_of_checkpoint(config: dict[str, Any], folder: Path | None) -> Spec:
-    """The spec for a drafter that is a checkpoint of its own."""
-    if path := local_drafter_file(folder):
-        return read_drafter(path, within=folder)
-    kind = published_kind(config) or {"because": "its config is not that of a drafter that reads hidden states"}
-    if "spec" not in kind:
-        raise TomlmError(
-            f"No shipped spec serves this drafter, as {kind['because']}. "
-            f"Choose another, or put a drafter's spec beside its weights as {LOCAL_SPEC}."
-        )
-    return read_drafter(shipped_drafters()[kind["spec"]])
-
-
-def spec_of_mtp(target: Spec) -> Spec:
-    """The spec for a family's multi-token prediction layers. A spec has those of the nearest one that it extends."""
-    by_family = published_drafters()["mtp"]
-    entry = next((by_family[link.name] for link in reversed(target.chain) if link.name in by_family), None)
-    if not isinstance(entry, str):
-        reason = entry["because"] if entry else "its family has no multi-token prediction layers that tomlm knows"
-        raise TomlmError(
-            f"--draft mtp does not serve the spec '{target.name}', as {reason}. "
-            "Use --draft ngram, or name a drafter that was trained for this model."
-        )
-    return read_drafter(shipped_drafters()[entry], target=target)
 
 
 def bind_drafter(spec: Spec, config: dict[str, Any], target: Plan) -> BoundDrafter:
@@ -129,10 +66,8 @@ def bind_drafter(spec: Spec, config: dict[str, Any], target: Plan) -> BoundDraft
 
 def _settings(scope: Scope) -> DrafterSettings:
     written = {("drafter", *key): entry for key, entry in scope.spec.drafter.items()}
-    try:
+    with blaming(scope.spec, written, ("drafter",)):
         return DrafterSettings.model_validate(scope.table(written, None, ("drafter",)))
-    except ValidationError as error:
-        raise SpecError(blame(each, scope.spec, written, ("drafter",)) for each in error.errors()) from None
 
 
 def _model_size(scope: Scope, key: str) -> int:
@@ -158,8 +93,7 @@ def _misfits_with_target(settings: DrafterSettings, vocab: int, target: Plan) ->
 
 
 def _tapped_axes(settings: DrafterSettings, target: Plan) -> Axes:
-    head_width = target.model.embedding_width or target.model.hidden
-    widths = {head_width if tap == "final_norm" else target.stream_width for tap in settings.taps}
+    widths = {target.model.head_width if tap == "final_norm" else target.stream_width for tap in settings.taps}
     if len(widths) > 1:
         raise TomlmError(
             "The drafter taps both the model's residual stream and its final norm, which differ in width. "

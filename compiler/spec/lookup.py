@@ -12,7 +12,7 @@ from tomlm.compiler.spec.reader import SHIPPED, read_spec, shipped_parts, shippe
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.files import LOCAL_SPEC, member
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 OTHER_TYPES = SHIPPED / "published" / "model_types.toml"
 
@@ -59,7 +59,7 @@ def _shipped_for(config: dict[str, Any]) -> Path:
     if reason := _why_unserved(config):
         raise TomlmError(f"{unserved}: {reason}. Choose another model, or describe this one in a spec of your own.")
     if path := _by_architecture(config):
-        logger.warning("%s. Using '%s', since the config's architectures name that model.", unserved, path.stem)
+        log.warning("%s. Using '%s', since the config's architectures name that model.", unserved, path.stem)
         return path
     inner = config.get("text_config")
     if isinstance(inner, dict) and (decoder := _serving(str(inner.get("model_type")))):

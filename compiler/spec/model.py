@@ -51,6 +51,11 @@ class StoredName:
     """The tensor's rows are this many runs, each with its share of every role."""
     transposed: bool
 
+    @classmethod
+    def alone(cls, role: str, name: str, origin: Origin) -> "StoredName":
+        """A tensor that holds just this role, untransposed."""
+        return cls(Entry(name, origin), (role,), Entry(1, origin), transposed=False)
+
 
 @dataclasses.dataclass(frozen=True)
 class WeightMap:
@@ -103,6 +108,13 @@ class Spec:
     def chain(self) -> list["Spec"]:
         """The spec as it stood after each of its files, from the first to this one."""
         return [*self.base.chain, self] if self.base else [self]
+
+    @property
+    def all_settings(self) -> list[tuple[Key, Entry]]:
+        """Every setting as it is written: the spec's own, and then those of each rule for layers."""
+        return [
+            item for settings in (self.settings, *(rule.settings for rule in self.rules)) for item in settings.items()
+        ]
 
     @property
     def part_files(self) -> list[Path]:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from tomlm.compiler.layers.branch import BRANCH_ROLES
 from tomlm.compiler.layers.branches import BRANCH_KINDS
-from tomlm.compiler.spec.document import Entry
 from tomlm.compiler.spec.model import StoredName
 from tomlm.compiler.spec.problems import Origin, Problem, SpecError
 from tomlm.compiler.spec.scope import Scope
@@ -26,7 +25,7 @@ def stored_names(scope: Scope, role: str, layer: int | None) -> Iterator[StoredN
     listed = scope.spec.weights.names.get(f"{instance.table}.{own}", ())
     if not listed and instance.table not in BRANCH_KINDS:
         origin = Origin(str(scope.spec.path), 1, f"weights.{instance.table}.{own}")
-        yield StoredName(Entry(own, origin), (role,), Entry(1, origin), transposed=False)
+        yield StoredName.alone(role, own, origin)
     for stored in listed:
         roles = tuple(f"{instance_name}.{each.partition('.')[2]}" for each in stored.roles)
         yield dataclasses.replace(stored, roles=roles)
@@ -40,7 +39,7 @@ def full_name(scope: Scope, role: str, name: str, layer: int | None) -> str:
     while instance and not name.startswith(ROOT):
         prefix = scope.spec.weights.names.get(f"{instance.table}.prefix")
         if prefix and not is_outside_block:
-            name = _text(scope, prefix[0].name, layer) + name
+            name = scope.name_prefix(prefix[0].name, layer) + name
         name = name.replace("{call}", instance.call)
         instance, is_outside_block = instances.get(instance.caller or ""), False
     if instance:
@@ -48,13 +47,6 @@ def full_name(scope: Scope, role: str, name: str, layer: int | None) -> str:
     if layer is not None and not name.startswith(ROOT):
         name = scope.layer_prefix(layer) + name
     return re.sub(r"\{(\w+)\}", lambda found: _fill(scope, found, layer), name.removeprefix(ROOT))
-
-
-def _text(scope: Scope, entry: Entry, layer: int | None) -> str:
-    text = scope.value(entry, layer)
-    if not isinstance(text, str):
-        raise SpecError([Problem(entry.origin, f"expected the start of a tensor's name, not {text!r}.")])
-    return text
 
 
 def _fill(scope: Scope, placeholder: re.Match[str], layer: int | None) -> str:

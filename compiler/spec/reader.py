@@ -1,13 +1,14 @@
 """Read a spec: first the spec that it extends, then the parts that it uses, and last its own file."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 
 from tomlm.compiler.spec import vocabulary
 from tomlm.compiler.spec.document import Document
 from tomlm.compiler.spec.file import SpecFile
-from tomlm.compiler.spec.model import Spec
+from tomlm.compiler.spec.model import Spec, WeightMap
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 from tomlm.core.files import member
@@ -64,6 +65,12 @@ def read_drafter(path: Path, *, within: Path | None = None, target: Spec | None 
     if problems := [*reader.problems, *vocabulary.check(spec)]:
         raise SpecError(problems)
     return spec
+
+
+@functools.cache
+def published_weight_map(name: str) -> WeightMap:
+    """The names that another library gives to the weights of any model, from `published/NAME.toml`."""
+    return SpecFile(Document(SHIPPED / "published" / f"{name}.toml"), []).over(None).weights
 
 
 def with_part(spec: Spec, name: str) -> Spec:

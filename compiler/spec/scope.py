@@ -1,8 +1,6 @@
-"""What names mean: a config, seen through a spec's declarations."""
+"""The values of the names that a spec's expressions read, for one config."""
 
 import ast
-import copy
-import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from tomlm.compiler.layers.equations.definitions import Instance
 from tomlm.compiler.spec import rope_config, vocabulary
 from tomlm.compiler.spec.document import Document, Entry, Key
 from tomlm.compiler.spec.inert import is_inert_everywhere, matches_any
-from tomlm.compiler.spec.model import Settings, Spec, WeightMap, is_inside
+from tomlm.compiler.spec.model import Settings, Spec, is_inside
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.reader import SHIPPED
 from tomlm.core.errors import did_you_mean
@@ -40,12 +38,6 @@ class Scope:
         """For each layer, the calls of blocks and branches that have been bound. Their weights are named by them."""
         self._values: dict[tuple[str, int | None], Any] = {}
         self._chain: list[str] = []
-
-    def with_weight_map(self, weights: WeightMap) -> "Scope":
-        """The same scope, for tensors that are named in another way than the spec says."""
-        scope = copy.copy(self)
-        scope.spec = dataclasses.replace(self.spec, weights=weights)
-        return scope
 
     def value(self, entry: Entry, layer: int | None) -> Any:
         """Return a literal as it is, an expression's result, or a list of those."""
@@ -84,8 +76,10 @@ class Scope:
     def layer_prefix(self, layer: int) -> str:
         """Return what comes before the names of this layer's weights. `{layer}` may be left in it."""
         entry = self.spec.weights.layers
-        if entry is None:
-            return ""
+        return "" if entry is None else self.name_prefix(entry, layer)
+
+    def name_prefix(self, entry: Entry, layer: int | None) -> str:
+        """Evaluate an entry that gives the start of tensors' names."""
         prefix = self.value(entry, layer)
         if not isinstance(prefix, str):
             raise SpecError([Problem(entry.origin, f"expected the start of a tensor's name, not {prefix!r}.")])

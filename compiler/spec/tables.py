@@ -76,5 +76,4 @@ def check_kinds(spec: Spec) -> Iterator[Problem]:
 
 
 def _stated_kinds(spec: Spec) -> Iterator[tuple[str, Entry]]:
-    for settings in (spec.settings, *(rule.settings for rule in spec.rules)):
-        yield from ((key[0], entry) for key, entry in settings.items() if key[1:] == ("kind",))
+    return ((key[0], entry) for key, entry in spec.all_settings if key[1:] == ("kind",))

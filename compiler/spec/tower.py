@@ -1,18 +1,15 @@
 """Find the spec of a model's image tower, and bind it to the config and to the processor's settings."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.compiler.plan.tower import ImageSettings, TowerPlan
 from tomlm.compiler.spec.bind import Bound, bind
-from tomlm.compiler.spec.blame import blame
+from tomlm.compiler.spec.blame import blaming
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
 from tomlm.compiler.spec.document import Entry
@@ -108,11 +105,9 @@ def _image_settings(scope: Scope) -> ImageSettings:
         value = _steps(entry, scope) if (*outer, name) == ("steps",) else scope.value(entry, None)
         if value is not None:
             (table.setdefault(outer[0], {}) if outer else table)[name] = value
-    try:
+    written = {("image", *key): entry for key, entry in scope.spec.image.items()}
+    with blaming(scope.spec, written, ("image",)):
         return ImageSettings.model_validate(table)
-    except ValidationError as error:
-        written = {("image", *key): entry for key, entry in scope.spec.image.items()}
-        raise SpecError(blame(each, scope.spec, written, ("image",)) for each in error.errors()) from None
 
 
 def _steps(entry: Entry, scope: Scope) -> Any:
@@ -158,14 +153,12 @@ def _misfits(plan: TowerPlan, decoder: ModelSettings) -> Iterator[str]:
     image, model = plan.image, plan.body.model
     for graph in (plan.patches, plan.projector, *plan.taps):
         needed = model.hidden if graph is plan.patches else decoder.hidden
-        if (width := math.prod(size for _, size in graph.out_axes)) != needed:
+        if (width := graph.out_width) != needed:
             yield f"block.{graph.name} gives rows of {width} numbers, and {needed} are needed. Check the config."
     if len(image.taps) != decoder.image_layers:
         yield f"image.taps has {len(image.taps)} layers, and the decoder's image_layers is {decoder.image_layers}."
-    if (
-        max((*image.taps, *image.windowed_layers), default=0) >= model.layers
-        or max(image.sources or [0]) > model.layers
-    ):
+    last_layer = max((*image.taps, *image.windowed_layers), default=0)
+    if last_layer >= model.layers or max(image.sources or [0]) > model.layers:  # Sources count the layers before them.
         yield f"[image] names a layer past the {model.layers} that the tower has."
     if plan.body.enter or plan.body.leave or plan.body.added_position:
         yield "a tower has no embedding and no head. Write what they would do in block.patches and block.projector."

@@ -72,16 +72,10 @@ def words(spec: Spec) -> set[str]:
     return set(re.findall(r"\w+", " ".join(str(entry.value) for entry in entries(spec))))
 
 
-def _all_settings(spec: Spec) -> Iterator[tuple[Key, Entry]]:
-    yield from spec.settings.items()
-    for rule in spec.rules:
-        yield from rule.settings.items()
-
-
 def _check_settings(spec: Spec) -> Iterator[Problem]:
     tables = _keys(settings_tables())
     branches = {name: tables[kind.name] for name, kind in branch_kinds(spec).items()}
-    for key, entry in _all_settings(spec):
+    for key, entry in spec.all_settings:
         if key[0] not in block_checks.TABLES:
             yield from _check_key(key, entry, tables | branches | {name: {} for name in block_checks.TABLES})
 
@@ -94,7 +88,7 @@ def _check_roles(spec: Spec) -> Iterator[Problem]:
         name: dict.fromkeys(block_checks.possible_roles(spec, name), "") for name in block_checks.block_names(spec)
     }
     # An activation's learned scalars are roles too. Their list may be an expression, so only its text is known here.
-    learned = " ".join(str(entry.value) for key, entry in _all_settings(spec) if key[-1] == "learned")
+    learned = " ".join(str(entry.value) for key, entry in spec.all_settings if key[-1] == "learned")
     for role, alternatives in spec.weights.names.items():
         table, _, name = role.rpartition(".")
         origin = alternatives[0].name.origin

@@ -1,38 +1,32 @@
 """Find the places that take a LoRA update, and the names that an adapter may know each by."""
 
 import contextlib
-import dataclasses
-import functools
 from collections.abc import Iterator
 
-from tomlm.compiler.layers.branches.attention import LatentAttention
+from tomlm.compiler.layers.blueprint import WeightRequest, layer_prefix
+from tomlm.compiler.layers.branches.attention.latent import LatentAttention
 from tomlm.compiler.layers.branches.moe import Moe
-from tomlm.compiler.layers.network import Network, WeightRequest, layer_prefix
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.layers.weight import Part
 from tomlm.compiler.spec.bind import Bound
-from tomlm.compiler.spec.document import Document
-from tomlm.compiler.spec.file import SpecFile
-from tomlm.compiler.spec.model import WeightMap
 from tomlm.compiler.spec.problems import SpecError
-from tomlm.compiler.spec.reader import SHIPPED
+from tomlm.compiler.spec.reader import published_weight_map
 from tomlm.compiler.weights.match import Matcher
 from tomlm.core.contract.manifest import AdapterSite, Rows
-
-PEFT_NAMES = SHIPPED / "published" / "peft.toml"
 
 
 def adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
     """A site for each part of each map that can be adapted."""
     requests = network.weight_uses()  # Each use of a shared weight takes the update.
-    renamed = dataclasses.replace(bound, scope=bound.scope.with_weight_map(_peft_names()))
-    own, in_memory = Matcher(bound, requests), Matcher(renamed, requests)
+    as_stored = Matcher(bound, requests)
+    as_in_peft = Matcher(bound.with_weight_map(published_weight_map("peft")), requests)
     places = [(each, part) for each in requests if _takes_adapters(each, network) for part in each.slot.parts]
-    named = [dict(_names(own, request, part)) for request, part in places]
+    named = [dict(_names(as_stored, request, part)) for request, part in places]
     taken = {module for names in named for module in names}
     sites = {}
     for (request, part), names in zip(places, named, strict=True):
-        with contextlib.suppress(SpecError):  # A spec need not have the keys that those names are worked out from.
-            names |= {module: rows for module, rows in _names(in_memory, request, part) if module not in taken}
+        with contextlib.suppress(SpecError):  # PEFT's names may read config keys that this spec lacks.
+            names |= {module: rows for module, rows in _names(as_in_peft, request, part) if module not in taken}
         usual = next(iter(names.values()), Rows(groups=1, stride=part.size, start=0, size=part.size))
         sites[("" if request.layer is None else layer_prefix(request.layer)) + part.role] = AdapterSite(
             modules=tuple(module for module, rows in names.items() if rows == usual),
@@ -64,8 +58,3 @@ def _names(matcher: Matcher, request: WeightRequest, part: Part) -> Iterator[tup
     for candidate in matcher.candidates(request.layer, part):
         yield from ((module, candidate.rows) for module in candidate.modules if module not in seen)
         seen.update(candidate.modules)
-
-
-@functools.cache
-def _peft_names() -> WeightMap:
-    return SpecFile(Document(PEFT_NAMES), []).over(None).weights

@@ -7,7 +7,8 @@ import itertools
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
-from tomlm.compiler.layers.network import EMBEDDING, HEAD, WeightRequest
+from tomlm.compiler.layers.blueprint import WeightRequest
+from tomlm.compiler.layers.network import EMBEDDING, HEAD
 from tomlm.compiler.layers.weight import Part, Slot
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import StoredName

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tomlm.compiler.layers.network import WeightRequest
+from tomlm.compiler.layers.blueprint import WeightRequest
 from tomlm.compiler.layers.weight import Slot
 from tomlm.compiler.weights.match import StoredPart
 from tomlm.core.contract.compiled import WeightReader
@@ -61,7 +61,7 @@ def already_converted(manifest: Manifest, read_weight: WeightReader) -> dict[str
 
 
 def from_store(store: Store, parts: list[StoredPart], slot: Slot) -> WeightSource:
-    """Neighbouring parts that are packed alike become one band of the weight."""
+    """A weight that is read from a checkpoint. Neighbouring parts that are packed alike become one band of it."""
     runs = [(form, list(run)) for form, run in itertools.groupby(parts, lambda part: _form_of(part, slot, store))]
     bands = [
         Band(sum(part.rows.groups * part.rows.size for part in run), form.encoding, form.group) for form, run in runs
@@ -98,7 +98,7 @@ class _Form:
 
 
 def _form_of(part: StoredPart, slot: Slot, store: Store) -> _Form:
-    """A part stays packed if all its tensors are packed alike, and none has to be transposed."""
+    """The form that a part is read in. It stays packed if its tensors are packed alike and need no transposing."""
     first, packings = part.tensors[0], {(tensor.encoding, tensor.group) for tensor in part.tensors}
     if packings == {("plain", 0)}:
         return _Form()
@@ -119,6 +119,8 @@ def _say_unpacked(which: str) -> None:
 
 
 def _assemble(store: Store, parts: list[StoredPart], slot: Slot, keep_packed: bool, selection: Selection) -> Tensor:
+    """Read the selected rows of these parts, from just the tensors that hold them, and join them."""
+
     @functools.lru_cache(maxsize=1)  # The parts of a fused tensor follow each other, so it is read once.
     def read(stored: tuple[Stored, ...], shape: tuple[int, ...], transposed: bool) -> list[Tensor]:
         tensors = [each.read(store) for each in stored]

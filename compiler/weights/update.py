@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network, WeightRequest
+from tomlm.compiler.layers.blueprint import WeightRequest
+from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.weights.canonical import convert, describe
@@ -49,7 +50,7 @@ class WeightUpdater:
 
     def from_checkpoint(self, store: Store, bound: Bound, packing: Packing) -> dict[str, WeightUpdate]:
         """Read any of the tensors that the spec's weight map names."""
-        # Each part is asked for alone, since a weight may be given only some of those that it fuses.
+        # Each part is asked for alone, since an update may hold only some of the parts of a fused weight.
         alone = [part for request in self._requests.values() for part in _each_part(request)]
         matching = Matcher(bound, alone).match(store.headers, packing)
         if problems := [*matching.misshapen, *(Problem(name, UNUSED_ADVICE) for name in matching.unused)]:

@@ -11,7 +11,8 @@ from typing import Any
 from tomlm.authoring import patterns
 from tomlm.authoring.catalog import merged_files
 from tomlm.authoring.outline import read_source
-from tomlm.compiler.layers.network import Network, layer_prefix
+from tomlm.compiler.layers.blueprint import layer_prefix
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.pipeline import build_network, compile_model, stored_dtype
 from tomlm.compiler.plan.base import Node
 from tomlm.compiler.plan.graph import Graph

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from tomlm.authoring.golden import PoolingGolden
-from tomlm.compiler.layers.network import block_names
+from tomlm.compiler.layers.stages import block_state_names
 from tomlm.compiler.lower.ports import ExtraPorts
 from tomlm.compiler.pipeline import compile_model
 from tomlm.compiler.plan.model import Plan
@@ -103,7 +103,7 @@ def _gap(ours: Float[np.ndarray, "inputs _ours"], expected: Float[np.ndarray, "i
 
 def _stages(folder: Path, options: CompileOptions, plan: Plan, ids: list[int]) -> dict[str, np.ndarray]:
     """The residual stream of one input, after the embedding and after each block."""
-    names = ("embedding", *(name for layer in range(len(plan.layers)) for name in block_names(plan, layer)))
+    names = ("embedding", *(name for layer in range(len(plan.layers)) for name in block_state_names(plan, layer)))
     compiled = compile_model(Source.of(folder), options, ExtraPorts(hidden_states=names))
     ports = compiled.manifest.programs["pool"].abstract_inputs(Counts(tokens=len(ids), sequences=1))
     inputs = {name: np.zeros(port.shape, port.dtype) for name, port in ports.items()}

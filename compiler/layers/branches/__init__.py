@@ -1,4 +1,4 @@
-"""The kinds of branch that a layer can have, one to a file.
+"""The kinds of branch that a layer can have, each in a file or a folder of its own.
 
 To add a kind, add a file here that sets `KIND` to a `BranchKind`. Specs, their schema, the reference, loading,
 sharding and the cache all follow from it. `ffn.py` is the shortest example.

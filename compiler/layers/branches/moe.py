@@ -63,7 +63,7 @@ class Router(Node):
     renormalize: bool = False
     """Divide the chosen scores by their sum plus `eps`."""
     eps: Annotated[float, Field(ge=0)] = 1e-20
-    """See `renormalize`."""
+    """Added to the sum that `renormalize` divides by."""
     scale: float = 1.0
     """Multiplies the weights."""
     expert_gain: bool = False
@@ -74,9 +74,9 @@ class Moe(Mlp, BranchPlan):
     """A routed feed-forward branch. The keys of a dense one describe each expert."""
 
     experts: Annotated[int, Field(gt=0, le=2**14)]
-    """How many there are."""
+    """The number of routed experts."""
     active: Size
-    """How many each token takes."""
+    """The number of experts that each token is routed to."""
     weigh: Literal["output", "input"] = "output"
     """Which side of an expert its routing weight multiplies."""
     latent: Size | None = None
@@ -189,8 +189,10 @@ class MoeModule(BranchModule):
         self.experts = Experts(plan, site)
         self.equations = _expand_routing(plan, site)
         self.shared = MlpModule(plan.shared, f"{name}.shared", site) if plan.shared else None
-        self.gating = plan.shared.output_gate if plan.shared else None
-        self.shared_gate = Linear(hidden, Part(f"{name}.shared.output_gate", 1), exact=True) if self.gating else None
+        self.shared_gate_formula = plan.shared.output_gate if plan.shared else None
+        self.shared_gate = (
+            Linear(hidden, Part(f"{name}.shared.output_gate", 1), exact=True) if self.shared_gate_formula else None
+        )
 
     def __call__(self, inputs: BranchInputs, step: StepContext) -> BranchResult:
         x = inputs.normed
@@ -204,10 +206,11 @@ class MoeModule(BranchModule):
         if self.equations is None:
             y = run_experts(x, *route(x))
         else:
-            surroundings = Surroundings(built_ins={"route": route, "run_experts": run_experts})
+            surroundings = Surroundings(callbacks={"route": route, "run_experts": run_experts})
             y = self.equations(step, {"x": x, "stream": inputs.residual}, (), surroundings).out
         if self.shared is not None:
-            gate = apply(self.gating, x=self.shared_gate(x, step)) if self.gating and self.shared_gate else 1.0
+            formula = self.shared_gate_formula
+            gate = apply(formula, x=self.shared_gate(x, step)) if formula and self.shared_gate else 1.0
             y += gate * self.shared(x, step)
         return y, ()
 
@@ -217,9 +220,8 @@ def _expand_routing(plan: Moe, site: BranchSite) -> GraphModule | None:
     router = plan.router or Router()
     if not (plan.latent or router.norm or router.expert_gain):
         return None
-    graph = expand(
-        "moe", site.name, plan, site.model, router.norm, router_norm=router.norm, expert_gain=router.expert_gain
-    )
+    keys = {"router_norm": router.norm, "expert_gain": router.expert_gain}
+    graph = expand("moe", site.name, plan, site.model, norm=router.norm, constants=keys)
     return GraphModule(graph, site.devices)
 
 

@@ -27,7 +27,8 @@ class SideModule(BlockModule):
         assert site.model.side_input is not None
         width = site.model.side_input.width
         carries = {"side_input": (Axis("depth", site.model.layers), Axis("side", width))}
-        super().__init__(plan, site, expand("side", site.name, plan, site.model, carries=carries, width=width))
+        graph = expand("side", site.name, plan, site.model, carries=carries, constants={"width": width})
+        super().__init__(plan, site, graph)
 
 
 KIND = BranchKind("side", {Side: SideModule}, {"gate": "The gate map.", "down": "The down map."})

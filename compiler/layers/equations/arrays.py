@@ -10,7 +10,7 @@ from jaxtyping import Array
 from tomlm.compiler.plan.graph import Axis
 
 TOKEN = "@token"
-"""The axis of a step's packed tokens. No equation can spell it, and weights and constants lack it."""
+"""The name of the axis of a step's packed tokens. No equation can spell it, and weights and constants lack it."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tomlm.compiler.expr import formulas
 from tomlm.compiler.layers.equations.arguments import call_builtin, takes_no_arguments
 from tomlm.compiler.layers.equations.branch_call import call_branch
 from tomlm.compiler.layers.equations.builder import Builder
-from tomlm.compiler.layers.equations.built_in_call import call_built_in
+from tomlm.compiler.layers.equations.callback import call_back
 from tomlm.compiler.layers.equations.definitions import EquationError, Instance, Written
 from tomlm.compiler.layers.equations.functions import elementwise, inputs, norm, scan
 from tomlm.compiler.layers.equations.operation import Operation
@@ -37,6 +37,7 @@ class Frame:
         self.branch_keys: dict[str, Any] = {}
         """The norms and scale that this frame applies itself."""
         self._values: dict[str, Any] = {}
+        self._result: Any = _UNREAD
         self._reading: list[str] = []
         self._states: dict[str, Term] = {}
         self._state_axes: dict[str, Axes] = {}
@@ -47,23 +48,28 @@ class Frame:
         stated = self.builder.definitions.blocks[self.block].get("inputs")
         return list(stated.value) if stated else ["x"]
 
+    @property
+    def first_line(self) -> Written:
+        """Where a fault of the whole block is reported."""
+        return next(iter(self.builder.definitions.blocks[self.block].values()), Written(None, None))
+
     def key_of(self, name: str) -> str | None:
+        """The key of the equation that has this name, which may be one of the scan's."""
         return next((key for key in (name, SCAN + name) if key in self.equations), None)
 
     def result(self) -> Any:
         """The value of `out`, after the block's `post_norm` and `scale`."""
-        if "@result" not in self._values:
+        if self._result is _UNREAD:
             if self.key_of("out") is None:
-                first = next(iter(self.builder.definitions.blocks[self.block].values()), Written(None, None))
-                raise EquationError(first.origin, f"the block '{self.block}' needs an equation called `out`.")
+                raise EquationError(self.first_line.origin, f"the block '{self.block}' needs an equation called `out`.")
             reader = Reader(self, "out")
             value = settled(self.read("out", in_scan=False))
             if self.branch_keys:
                 value = norm.branch_norm(reader, reader.as_term(value), "post_norm", self.branch_keys)
                 if (scale := self.branch_keys.get("scale", 1)) != 1:
                     value = elementwise.apply(reader, "multiply", value, scale)
-            self._values["@result"] = value
-        return self._values["@result"]
+            self._result = value
+        return self._result
 
     def hand_on(self) -> None:
         """Read the `next` equations, whose values later blocks see."""
@@ -124,13 +130,13 @@ class Frame:
 
 
 def settled(value: Any) -> Any:
-    """A call of a block stands for its result, unless one of its other equations is asked for."""
+    """The value itself, or for a call of a block, its result. Only `call.NAME` reads a call's other equations."""
     return value.result() if isinstance(value, Frame) else value
 
 
 @contextlib.contextmanager
 def located(written: Written) -> Iterator[None]:
-    """Place any fault that has no place yet."""
+    """Report at this line of the spec any fault that has no line yet."""
     try:
         yield
     except EquationError:
@@ -338,11 +344,11 @@ class Reader(Evaluator, Call):
             while isinstance(passed, Unread) and (source := passed.source()) is not passed:
                 passed = source
             caller = passed.reader if isinstance(passed, Unread) else self
-        if name in definitions.built_ins:
+        if name in definitions.callbacks:
             results = {
-                key: tuple(map(self.frame.builder.axis, axes)) for key, axes in definitions.built_ins[name].items()
+                key: tuple(map(self.frame.builder.axis, axes)) for key, axes in definitions.callbacks[name].items()
             }
-            return call_built_in(self, name, [each.term() for each in positional], results)
+            return call_back(self, name, [each.term() for each in positional], results)
         if name in definitions.blocks or name in definitions.branches:
             call = str(keywords.pop("name").value()) if "name" in keywords else caller.equation
             if name in definitions.blocks:
@@ -387,8 +393,7 @@ def bind_block(builder: Builder, instance: Instance, given: Mapping[str, Axes], 
     """Bind a block on inputs that have these axes, flattened in this order. The block may rename its inputs."""
     block = instance.table
     frame = Frame(builder, block, builder.name(instance), None)
-    first = next(iter(builder.definitions.blocks[block].values()), Written(None, None))
-    with located(builder.definitions.blocks[block].get("inputs", first)):
+    with located(builder.definitions.blocks[block].get("inputs", frame.first_line)):
         if len(frame.inputs) != len(given):
             raise ExpressionError(f"here the block '{block}' is given {', '.join(given)}, and nothing else.")
         reader = Reader(frame, "inputs")

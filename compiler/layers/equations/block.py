@@ -49,10 +49,11 @@ class BlockBranch(BranchPlan):
 
 
 class BlockModule(BranchModule):
-    def __init__(self, plan: BranchPlan, site: BranchSite, graph: Graph | None = None):
-        """A kind of branch that is shorthand for a block gives the `graph` that its plan expands to."""
+    """A branch that runs a graph: a spec's own block, or the one that a shorthand expands to."""
+
+    def __init__(self, plan: BranchPlan, site: BranchSite, graph: Graph):
         super().__init__(plan, site)
-        self.equations = GraphModule(graph or dict(plan)["graph"], site.devices, site.cache_dtype, site.layer)
+        self.equations = GraphModule(graph, site.devices, site.cache_dtype, site.layer)
         states = [page for need in self.equations.cache_needs() if need.layout == "state" for page in need.pages]
         if (state_bytes := sum(page.size * page.dtype.itemsize for page in states)) > MAX_STATE_BYTES:
             raise TomlmError(
@@ -75,4 +76,9 @@ class BlockModule(BranchModule):
         return {work: kernel for each in explained for work, kernel in each.items()}
 
 
-BLOCK = BranchKind("block", {BlockBranch: BlockModule}, {}, mixes_tokens=True)
+class SpecBlockModule(BlockModule):
+    def __init__(self, plan: BlockBranch, site: BranchSite):
+        super().__init__(plan, site, plan.graph)
+
+
+BLOCK = BranchKind("block", {BlockBranch: SpecBlockModule}, {}, mixes_tokens=True)

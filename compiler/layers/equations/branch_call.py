@@ -12,6 +12,8 @@ from tomlm.core.expressions import ExpressionError
 
 
 class BranchCall(Operation):
+    """A call of one of the layer's other branches, by the name of its instance."""
+
     is_local: ClassVar[bool] = False
     shards_itself: ClassVar[bool] = True
 

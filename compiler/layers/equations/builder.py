@@ -30,6 +30,8 @@ _LOOP_ADVICE = {
 
 
 class Builder:
+    """Makes the terms of one layer's blocks, and closes each block into a graph."""
+
     def __init__(self, definitions: Definitions, carries: Mapping[str, Axes], instances: dict[str, Instance]) -> None:
         self.definitions = definitions
         self.carries = dict(carries)
@@ -121,6 +123,7 @@ class Builder:
                 raise ExpressionError(f"{key} differs by key. Pass it to select(...), or to attend(...) as a bias.")
         self.carries |= {carry: term.axes for carry, term in self._handed_on.items()}
         graph = close(name, outputs, self._labels, self.definitions.split)
+        # Under these keys no later call finds a term, but all still count towards MAX_OPERATIONS.
         self._terms = {(name, index): term for index, term in enumerate(self._terms.values())}
         self._labels, self._handed_on = {}, {}
         return graph

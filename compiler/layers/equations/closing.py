@@ -69,6 +69,6 @@ def _fuse(terms: list[Term]) -> None:
         members = sorted(group, key=lambda term: term.rank)
         operations = [term.operation for term in members if isinstance(term.operation, Fusable)]
         operands = tuple(operand for term in members for operand in term.operands)
-        whole = Term(operations[0].fused(operations), operands, (), True, None, members[0].rank)
+        whole = Term(Fusable.fused(operations), operands, (), True, None, members[0].rank)
         for result, term in enumerate(members):
             term.operation, term.operands = Pick(result=result), (whole,)

@@ -48,7 +48,7 @@ class Definitions:
     """The names that `lookup` knows."""
     lookup: Lookup
     evaluator: Evaluator = dataclasses.field(default_factory=Evaluator)
-    """It holds the budget of steps that binding draws on."""
+    """Evaluates constants, and holds the budget of steps that binding draws on."""
     norm: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The defaults of every norm."""
     branch_keys: Callable[[str], dict[str, Any]] = lambda block: {}
@@ -57,8 +57,8 @@ class Definitions:
     """Gives the layer's `[position]` table."""
     branches: Mapping[str, Callable[[dict[str, Any], bool], BranchPlan]] = dataclasses.field(default_factory=dict)
     """Each gives a built-in branch's plan, from the keys that a call overrides and whether it passes operands."""
-    built_ins: Mapping[str, Mapping[str, list[str]]] = dataclasses.field(default_factory=dict)
-    """For each built-in part that a shorthand may call, the axes of each of its results."""
+    callbacks: Mapping[str, Mapping[str, list[str]]] = dataclasses.field(default_factory=dict)
+    """For each Python function that a shorthand may call, the axes of each of its results."""
     in_layer: bool = False
     has_tokens: bool = True
     """Whether `token` and `position` are known."""

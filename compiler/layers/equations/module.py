@@ -26,6 +26,8 @@ class GraphResult(NamedTuple):
 
 
 class GraphModule(nnx.Module):
+    """A graph with its weights. `layer` is None for a block outside the layers."""
+
     def __init__(
         self, graph: Graph, devices: Devices, cache_dtype: CacheDtype = "float32", layer: LayerPlan | None = None
     ):
@@ -61,7 +63,7 @@ class GraphModule(nnx.Module):
         """Run the graph. What it hands on, and the value of each of its equations, go to `surroundings`."""
         graph, surroundings = self.origin.graph, surroundings or Surroundings()
         run = _GraphRun(self, step, inputs, surroundings)
-        pools = run.all(caches)
+        pools = run.run_all(caches)
         outputs = {key: run.whole(index) for key, index in graph.outputs}
         out = outputs.pop("out").astype(jnp.float32)
         surroundings.carry |= {key.removeprefix("next."): value for key, value in outputs.items()}
@@ -73,7 +75,7 @@ class GraphModule(nnx.Module):
     def by_part(self, x: Float[Array, "tokens inputs"], step: StepContext) -> list[Float[Array, "tokens _part"]]:
         """This device's share of each output, as a `Linear` gives its parts."""
         run = _GraphRun(self, step, {"x": x}, Surroundings())
-        run.all(())
+        run.run_all(())
         return [run.flat(index, run.values[index]) for _, index in self.origin.graph.outputs]
 
 
@@ -87,7 +89,8 @@ class _GraphRun:
         self.sites, self.instructions = module.sites, module.origin.graph.instructions
         self.values: dict[int, Any] = {}
 
-    def all(self, caches: Sequence[BranchCache]) -> tuple[Pool, ...]:
+    def run_all(self, caches: Sequence[BranchCache]) -> tuple[Pool, ...]:
+        """Evaluate every instruction that is not deferred to a loop, and return the caches' new pools."""
         pools: tuple[Pool, ...] = ()
         for site, instruction in zip(self.sites, self.instructions, strict=True):
             if not instruction.deferred:
@@ -113,6 +116,7 @@ class _GraphRun:
         select_rows: SelectRows,
         given: Mapping[int, NamedArray] | None = None,
     ) -> list[NamedArray]:
+        """Evaluate deferred instructions for one turn of a loop. See `Run.replay`."""
         outside = {**self.values, **(given or {})}
         needed = {each.index for each in wanted if isinstance(each, Deferred)}
         for index in reversed(range(len(self.instructions))):

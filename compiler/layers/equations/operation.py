@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from jaxtyping import Array
 from pydantic import Field, PlainSerializer
@@ -102,17 +102,18 @@ class Operation(OperationPlan):
     """One kind of instruction. Its fields are its settings, and are stored in the plan."""
 
     is_local: ClassVar[bool] = True
-    """It treats all axes that it does not name alike, the token's too. So it may run inside a loop."""
+    """Whether it treats alike all the axes that it does not name, the token's too, and so may run inside a loop."""
     opens: ClassVar[str | None] = None
     """The kind of loop that supplies its value. Whatever reads it is deferred."""
     closes: ClassVar[str | None] = None
     """The kind of loop that it runs. Operands that are in such a loop arrive as `Deferred`."""
     keeps_cache: ClassVar[bool] = False
+    """Whether it reads other tokens, and so may stand only in a layer."""
     also_reads: ClassVar[tuple[str, ...]] = ()
     """Which of the layer's `position` and `kv` tables matter to it."""
     shards_itself: ClassVar[bool] = False
-    """Operands arrive cut as they lie, and the result says how it is cut. Otherwise they arrive whole along `across`,
-    and all cut alike along any other axis."""
+    """Whether it deals with `--tp` itself: its operands then arrive cut as they are, and its result says how it is cut.
+    Otherwise they arrive whole along `across`, and all cut alike along any other axis."""
 
     @property
     def across(self) -> tuple[str, ...]:
@@ -153,20 +154,44 @@ class Operation(OperationPlan):
         raise NotImplementedError
 
 
+class AlongAxis(Operation):
+    """An operation that works along one axis, and treats all others alike."""
+
+    over: str
+
+    @property
+    def across(self) -> tuple[str, ...]:
+        return (self.over,)
+
+
+class Output(NamedTuple):
+    """The rows of a weight that one call makes."""
+
+    role: str
+    axes: Axes
+
+
 class Fusable(Operation):
-    """An operation that is joined with its like into one, which returns a tuple with a result for each."""
+    """An operation with weights that is joined with others of its class into one, which gives a tuple of results."""
 
     is_local: ClassVar[bool] = False
     shards_itself: ClassVar[bool] = True
+
+    outputs: tuple[Output, ...]
+    """One for each call that has been fused into this."""
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(output.role for output in self.outputs)
 
     def fusion_key(self, operand: Hashable, operands_key: Hashable | None) -> Hashable:
         """Operations with equal keys are fused. `operands_key` is the fusion key of the operand, if it has one."""
         raise NotImplementedError
 
-    @classmethod
-    def fused(cls, members: Sequence[Any]) -> "Fusable":
+    @staticmethod
+    def fused(members: Sequence["Fusable"]) -> "Fusable":
         """The one operation for these. Its operands are all of theirs, in order."""
-        raise NotImplementedError
+        return members[0].model_copy(update={"outputs": tuple(each for member in members for each in member.outputs)})
 
 
 class Pick(Operation):

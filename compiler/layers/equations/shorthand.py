@@ -1,8 +1,8 @@
 """Tables and keys that are shorthand for a shipped block, which reads the table's keys as its constants.
 
 A file in `model_specs/shorthand/` has `[axes]` and a `[block]`. It may also have `[inputs]`, which gives the axes of
-each input; `outputs`, which lists equations in place of `out`; and `[built_ins]`, which lists the built-in parts that
-the block calls and the axes of their results.
+each input; `outputs`, which lists equations in place of `out`; and `[callbacks]`, which lists the Python functions
+that the block calls and the axes of their results.
 """
 
 import functools
@@ -37,15 +37,20 @@ def expand(
     name: str,
     table: Node,
     model: ModelSettings,
+    *,
     norm: Norm | None = None,
     carries: Mapping[str, Axes] | None = None,
-    **more_keys: Any,
+    constants: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """Bind `shorthand/BLOCK.toml`, with its roles under `name` and with `norm` as the default of its norms."""
+    """Bind `shorthand/BLOCK.toml`, with its roles under `name` and with `norm` as the default of its norms.
+
+    Its equations may read the keys of `table`, and any more `constants`.
+    """
     # Layers with equal plans share a graph, in which `layer` may serve only as an index.
-    constants = {**dict(table), "hidden_size": model.hidden, "layers": model.layers, "layer": 0, **more_keys}
+    known = {**dict(table), "hidden_size": model.hidden, "layers": model.layers, "layer": 0, **(constants or {})}
     file = _read(block)
-    sizes, equations, inputs = dict(file["axes"]), dict(file["block"]), file.get("inputs", {"x": ["hidden"]})
+    sizes = file["axes"] | {"hidden": model.hidden, "vocab": model.vocab}
+    equations, inputs = dict(file["block"]), file.get("inputs", {"x": ["hidden"]})
     split = tuple(sizes.pop("split", ()))
     equations |= {f"next.{key}": text for key, text in equations.pop("next", {}).items()}
     if "outputs" in file:
@@ -54,14 +59,12 @@ def expand(
     equations["inputs"] = list(inputs)
     definitions = Definitions(
         blocks={name: {key: Written(text, key) for key, text in equations.items()}},
-        axes={
-            key: Written(size, key) for key, size in (sizes | {"hidden": model.hidden, "vocab": model.vocab}).items()
-        },
+        axes={key: Written(size, key) for key, size in sizes.items()},
         split=split,
-        constants=constants,
-        lookup=constants.__getitem__,
+        constants=known,
+        lookup=known.__getitem__,
         norm=dict(norm or {}),
-        built_ins=file.get("built_ins", {}),
+        callbacks=file.get("callbacks", {}),
         in_layer=True,
     )
     builder = Builder(definitions, carries or {}, {})

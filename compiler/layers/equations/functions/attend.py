@@ -29,7 +29,7 @@ VALUES, LOGSUM = Pick(result=0), Pick(result=1)
 
 
 class Attend(Operation):
-    """Its results are the weighted values, and the log of the softmax's denominator."""
+    """Softmax attention. It has two results: the weighted values, and the log of the softmax's denominator."""
 
     is_local: ClassVar[bool] = False
     closes: ClassVar[str | None] = "keys"
@@ -60,7 +60,10 @@ class Attend(Operation):
         return self.mask
 
     def cuts(self, site: OperationSite) -> tuple[Axis | None, Axis | None]:
-        """How the queries are cut, and how the keys and values are."""
+        """The axis along which `--tp` cuts the queries, and the one for the keys and values.
+
+        If the devices cannot each get whole groups of queries with their KV heads, neither is cut.
+        """
         cut = site.sharding.cut_of(self.heads)
         if cut is None or cut in self.kv_heads:
             return cut, cut

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from tomlm.compiler.layers.equations.arrays import NamedArray, joint_axes, names_of, size_of
-from tomlm.compiler.layers.equations.operation import Operation, Run
+from tomlm.compiler.layers.equations.operation import AlongAxis, Operation, Run
 from tomlm.compiler.layers.equations.terms import Argument, Call, Term, builtin, joint, show
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
@@ -17,12 +17,8 @@ STEPS_FOR_A_TURN = 30
 """What a turn of `repeat` takes of the budget of steps, so that nested ones are refused quickly."""
 
 
-class Gather(Operation):
-    over: str
-
-    @property
-    def across(self) -> tuple[str, ...]:
-        return (self.over,)
+class Gather(AlongAxis):
+    """The elements of its first operand at the indices that its second holds. Indices are clipped to the axis."""
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         x, indices = operands
@@ -36,16 +32,13 @@ class Gather(Operation):
         return NamedArray.of(taken, sizes | {name: x.sizes[name] for name in x_only})
 
 
-class Slice(Operation):
-    over: str
+class Slice(AlongAxis):
+    """A run of elements, or one element, at a constant place on an axis."""
+
     start: int
     new: Axis | None
     """With None, one element is taken, and the axis goes."""
     step: int = 1
-
-    @property
-    def across(self) -> tuple[str, ...]:
-        return (self.over,)
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         (x,) = operands
@@ -57,14 +50,8 @@ class Slice(Operation):
         return NamedArray(part, (*x.axes[:at], self.new.name, *x.axes[at + 1 :]))
 
 
-class TakeLayer(Operation):
+class TakeLayer(AlongAxis):
     """The element at the layer's number. That is not in the plan, so the layers stay alike and are traced once."""
-
-    over: str
-
-    @property
-    def across(self) -> tuple[str, ...]:
-        return (self.over,)
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         (x,) = operands
@@ -103,6 +90,8 @@ def _slice(
 
 
 class Regroup(Operation):
+    """The same elements under other axes: a reshape."""
+
     shards_itself: ClassVar[bool] = True
 
     old: Axes
@@ -132,6 +121,8 @@ def _regroup(call: Call, x: Term, old: Axes, new: Axes) -> Term:
 
 
 class Spread(Operation):
+    """Each element repeated to fill a longer axis, as a KV head serves several query heads."""
+
     shards_itself: ClassVar[bool] = True
 
     old: Axis
@@ -157,6 +148,8 @@ def spread(call: Call, x: Term, old: Axis, new: Axis) -> Term:
 
 
 class Broadcast(Operation):
+    """Its operand, repeated along new axes."""
+
     added: Axes
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
@@ -171,6 +164,8 @@ def broadcast(call: Call, x: Term, *axes: Axes) -> Term:
 
 
 class Join(Operation):
+    """Its operands, concatenated along a new axis."""
+
     along: tuple[str | None, ...]
     """The axis that each operand gives. With None, it gives one element."""
     new: str

@@ -69,6 +69,8 @@ def _known(function: str) -> str:
 
 
 class Elementwise(Operation):
+    """A function or an operator, applied to each element."""
+
     function: Annotated[str, AfterValidator(_known)]
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
@@ -111,10 +113,12 @@ Narrow = Literal["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float4_
 
 
 class RoundTo(Operation):
+    """Each element rounded to the nearest value of a narrow float type. The result is still float32."""
+
     dtype: Narrow
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
-        """The arithmetic is written out, since XLA may drop a cast there and back, and not every card has each type."""
+        # The arithmetic is written out, since XLA may drop a cast there and back, and not every card has each type.
         info, x = jnp.finfo(self.dtype), operands[0].array.astype(jnp.float32)  # type: ignore[no-untyped-call]
         _, exponent = jnp.frexp(x)
         spacing = jnp.maximum(exponent - 1, info.minexp) - info.nmant

@@ -17,6 +17,8 @@ Words = UInt32[Array, "..."]
 
 
 class Hash(Operation):
+    """The XOR of each id times its stored 64-bit multiplier, modulo the second operand."""
+
     is_local: ClassVar[bool] = False
 
     role: str

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from tomlm.compiler.layers.branch import CacheNeed
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of
-from tomlm.compiler.layers.equations.functions.linear import MapWeights, Output, fused_parts
-from tomlm.compiler.layers.equations.operation import ExtendedFloat, Fusable, Operation, OperationSite, Run
+from tomlm.compiler.layers.equations.functions.linear import MapWeights, fused_parts
+from tomlm.compiler.layers.equations.operation import ExtendedFloat, Fusable, Operation, OperationSite, Output, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin
 from tomlm.compiler.layers.linear import split
 from tomlm.compiler.layers.weight import Part, Slot
@@ -34,6 +34,8 @@ def history_need(lags: Sequence[int], channels: int) -> CacheNeed:
 
 
 class Past(Operation):
+    """Its operand as it was `lags` tokens earlier, or `fill` before the sequence's start."""
+
     is_local: ClassVar[bool] = False
     keeps_cache: ClassVar[bool] = True
     shards_itself: ClassVar[bool] = True
@@ -75,20 +77,11 @@ class Convolution(Fusable):
 
     keeps_cache: ClassVar[bool] = True
 
-    outputs: tuple[Output, ...]
     lags: tuple[int, ...]
     bias: bool
 
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return tuple(output.role for output in self.outputs)
-
     def fusion_key(self, operand: Hashable, operands_key: Hashable | None) -> Hashable:
         return operands_key or operand, self.lags, self.bias
-
-    @classmethod
-    def fused(cls, members: Sequence["Convolution"]) -> "Convolution":
-        return members[0].model_copy(update={"outputs": tuple(each for member in members for each in member.outputs)})
 
     def _parts(self, site: OperationSite) -> tuple[Part, ...]:
         return fused_parts(self.outputs, [site.sharding.row_cut(output.axes) for output in self.outputs])
@@ -110,7 +103,8 @@ class Convolution(Fusable):
             run.for_each_token(sharding.recut(operand, cut)).as_float().flattened([TOKEN], names_of(output.axes))
             for operand, output, cut in zip(operands, self.outputs, cuts, strict=True)
         ]
-        gap, (cache,) = self.lags[-2] if len(self.lags) > 1 else 1, run.caches
+        (cache,) = run.caches
+        gap = self.lags[-2] if len(self.lags) > 1 else 1  # The lags end with the gap and then 0.
         y, tails = run.step.devices.kernels.convolve(
             jnp.concatenate(columns, axis=-1),
             run.weights.matrix.get_value(),

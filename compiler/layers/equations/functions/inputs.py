@@ -14,6 +14,8 @@ from tomlm.core.expressions import ExpressionError
 
 
 class BlockInput(Operation):
+    """One of the block's inputs, whose elements lie in this `order` of axes."""
+
     is_local: ClassVar[bool] = False
 
     name: str
@@ -28,6 +30,8 @@ def block_input(call: Call, name: str, axes: Axes) -> Term:
 
 
 class Carried(Operation):
+    """A value that an earlier block handed on with `next.NAME`."""
+
     is_local: ClassVar[bool] = False
 
     name: str
@@ -37,6 +41,8 @@ class Carried(Operation):
 
 
 class TokenFact(Operation):
+    """Each token's id, or its position."""
+
     is_local: ClassVar[bool] = False
 
     fact: Literal["token", "position"]
@@ -103,6 +109,8 @@ def _vector(call: Call, numbers: list[Any], axis: Axis) -> Term:
 
 
 class Count(Operation):
+    """The numbers from 0 up, along one axis."""
+
     def evaluate(self, run: Run, *operands: Any) -> NamedArray:
         (axis,) = run.site.axes
         return NamedArray(jnp.arange(axis.size, dtype=jnp.int32), (axis.name,))

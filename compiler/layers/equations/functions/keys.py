@@ -16,9 +16,8 @@ from tomlm.compiler.layers.equations.functions.reductions import Contract, Reduc
 from tomlm.compiler.layers.equations.functions.stored import (
     NewRows,
     StoredValue,
-    new_rows,
+    keep_rows,
     page_shapes,
-    paged_rows,
     rewritten,
     to_be_stored,
 )
@@ -42,7 +41,7 @@ LayerNumber = Annotated[int, Field(ge=0)]
 
 
 class Keep(Operation):
-    """It stores its operand in pages. If it reads those of the layer `kv_from`, it has no operand."""
+    """A cache of its operand, in pages. With `kv_from` it has no operand, and reads the cache of that layer."""
 
     is_local: ClassVar[bool] = False
     keeps_cache: ClassVar[bool] = True
@@ -65,18 +64,11 @@ class Keep(Operation):
         return (CacheNeed(site.layer.kv.layout, pages, label=label, lender=self.kv_from),)
 
     def evaluate(self, run: Run, *operands: NamedArray | NewRows) -> StoredValue:
-        site = run.site
-        sizes = site.sharding.sizes_here(site.axes, site.cut)
-        rows = paged_rows(self._format(site), run.caches[0], site.devices.kernels)
-        if operands:
-            new = new_rows(run, operands[0])
-            rows = rows.write(new.as_array(site, site.cut, sizes, *([name] for name in sizes)), new.batch)
-        run.pools = (rows.pool,)
-        return StoredValue(rows, sizes, site.cut)
+        return keep_rows(run, self._format(run.site), operands[0] if operands else None)
 
 
 class AtKey(Operation):
-    """What its operand holds for the key, or with no operand the key's position."""
+    """A cached value at the key that is being scored. With no operand, the position of that key."""
 
     opens: ClassVar[str | None] = "keys"
 
@@ -120,7 +112,10 @@ def _key_position(call: Call) -> Term:
 
 
 def tokens_for_a_key(term: Term) -> int:
-    """The size of the groups for which all the `kept` values that a term reads exist. It also bounds the term."""
+    """How many tokens one key stands for: the least common multiple of `every` over what a term reads with `kept`.
+
+    A term that is too large to work out for every pair of a query and a key is refused.
+    """
     sizes, seen, pending = [1], {term}, [term]
     while pending:
         each = pending.pop()
@@ -160,6 +155,8 @@ def pair_function(run: Run, operand: Deferred | NamedArray, sizes: dict[str, int
 
 
 class Select(Operation):
+    """The positions of the keys that score best for each query."""
+
     is_local: ClassVar[bool] = False
     closes: ClassVar[str | None] = "keys"
     shards_itself: ClassVar[bool] = True

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from tomlm.compiler.layers.dispatch import Dispatch
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.functions.weights import part_of
-from tomlm.compiler.layers.equations.operation import Fusable, Operation, OperationSite, Run
+from tomlm.compiler.layers.equations.operation import Fusable, Operation, OperationSite, Output, Run
 from tomlm.compiler.layers.equations.sharding import units_of
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint, show
 from tomlm.compiler.layers.linear import Linear
@@ -22,15 +22,8 @@ from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
 
 
-class Output(NamedTuple):
-    """The rows of a weight that one call makes."""
-
-    role: str
-    axes: Axes
-
-
 def fused_parts(outputs: Sequence[Output], cuts: Sequence[Axis | None]) -> tuple[Part, ...]:
-    """Beside a part that is cut, a whole one is a single unit, of which every device holds a copy."""
+    """The parts of a fused weight. If some are cut, each of the others is one unit, which every device holds."""
     whole = 1 if any(cuts) else 0
     return tuple(part_of(role, axes, units_of(cut) or whole) for (role, axes), cut in zip(outputs, cuts, strict=True))
 
@@ -38,21 +31,12 @@ def fused_parts(outputs: Sequence[Output], cuts: Sequence[Axis | None]) -> tuple
 class Projection(Fusable):
     """One product, for every plain map that reads the same input."""
 
-    outputs: tuple[Output, ...]
     over: Axes
     bias: bool
     exact: bool
 
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return tuple(output.role for output in self.outputs)
-
     def fusion_key(self, operand: Hashable, operands_key: Hashable | None) -> Hashable:
         return operand, self.over, self.bias, self.exact
-
-    @classmethod
-    def fused(cls, members: Sequence["Projection"]) -> "Projection":
-        return members[0].model_copy(update={"outputs": tuple(each for member in members for each in member.outputs)})
 
     def _cuts(self, site: OperationSite) -> tuple[Axis | None, list[Axis | None]]:
         """How the input is cut, and how each output's rows are. Only one side of a product can be."""
@@ -90,6 +74,8 @@ def _with_more_rows(step: StepContext, times: int) -> StepContext:
 
 
 class MapWeights(nnx.Module):
+    """A matrix, and any bias with the same rows."""
+
     def __init__(self, slot: Slot, bias: bool):
         self.matrix = Weight(slot)
         self.bias = Weight(dataclasses.replace(slot, kind="bias", inputs=0)) if bias else None

@@ -15,6 +15,8 @@ from tomlm.core.expressions import ExpressionError
 
 
 class Normalize(Operation):
+    """An RMS norm or a layer norm, with any gain and bias."""
+
     shards_itself: ClassVar[bool] = True
 
     role: str | None

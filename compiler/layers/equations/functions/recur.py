@@ -18,7 +18,10 @@ from tomlm.core.kernels.operands import Batch, Pool
 
 
 class Recur(Operation):
-    """Its operands are the queries, the keys, the values, the log of the decay, and any strength."""
+    """Linear attention with a decay, or with a strength the delta rule.
+
+    Its operands are the queries, the keys, the values, the log of the decay, and any strength.
+    """
 
     is_local: ClassVar[bool] = False
     keeps_cache: ClassVar[bool] = True
@@ -69,7 +72,10 @@ class Recur(Operation):
 
 
 class SelectiveScan(Operation):
-    """Its operands are the queries, the keys, the values, and the two factors of the decay's log: steps and rates."""
+    """Mamba's selective scan, in which each element of the state decays at its own rate.
+
+    Its operands are the queries, the keys, the values, and the two factors of the decay's log: steps and rates.
+    """
 
     is_local: ClassVar[bool] = False
     keeps_cache: ClassVar[bool] = True

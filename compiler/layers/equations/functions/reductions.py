@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, joint_axes, names_of, size_of
 from tomlm.compiler.layers.equations.functions.elementwise import Elementwise, apply
 from tomlm.compiler.layers.equations.functions.linear import by_block
-from tomlm.compiler.layers.equations.operation import Operation, Run
+from tomlm.compiler.layers.equations.operation import AlongAxis, Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
@@ -29,6 +29,7 @@ def _finish(run: Run, reducer: Reducer, partial: NamedArray, cut: Axis | None) -
 
 
 def _working_cut(run: Run, over: tuple[str, ...], operands: tuple[NamedArray, ...]) -> Axis | None:
+    """The axis that stays cut during a reduction. None does if devices hold copies, which would be counted twice."""
     sharding = run.site.sharding
     cut = sharding.cut_of(operand.cut for operand in operands if operand.cut)
     has_copies = cut is not None and cut.name in over and not sharding.divides(cut)
@@ -36,6 +37,8 @@ def _working_cut(run: Run, over: tuple[str, ...], operands: tuple[NamedArray, ..
 
 
 class Reduce(Operation):
+    """The sum, the largest or the smallest along some axes."""
+
     shards_itself: ClassVar[bool] = True
 
     reducer: Reducer
@@ -108,6 +111,7 @@ def total(call: Call, x: Term, *axes: Axes) -> Term:
 
 
 def _covers(factor: Term, product: Term) -> bool:
+    """Whether a factor is as large as the whole product."""
     return (factor.axes, factor.per_token) == (product.axes, product.per_token) and product.loop != "keys"
 
 
@@ -142,13 +146,10 @@ def _logsumexp(call: Call, x: Term, *axes: Axes) -> Term:
     return apply(call, "add", largest, apply(call, "log", total(call, powers, over)))
 
 
-class Top(Operation):
-    over: str
-    best: Axis | None
+class Top(AlongAxis):
+    """The index of the largest element, or with `best` those of the largest few."""
 
-    @property
-    def across(self) -> tuple[str, ...]:
-        return (self.over,)
+    best: Axis | None
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         others = tuple(operands[0].sizes_without([self.over]))
@@ -166,13 +167,7 @@ def _top(call: Call, x: Term, axis: Axis, best: Axis | None = None) -> Term:
     return call.emit(Top(over=axis.name, best=best), x, axes=(*x.without(axis), *([best] if best else [])))
 
 
-class RunningSum(Operation):
-    over: str
-
-    @property
-    def across(self) -> tuple[str, ...]:
-        return (self.over,)
-
+class RunningSum(AlongAxis):
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
         (x,) = operands
         return NamedArray(jnp.cumsum(x.array, axis=x.axes.index(self.over)), x.axes)

@@ -7,7 +7,7 @@ from jaxtyping import Array
 from pydantic import Field, TypeAdapter
 
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, joint_axes
-from tomlm.compiler.layers.equations.operation import Operation, Run
+from tomlm.compiler.layers.equations.operation import AlongAxis, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, joint
 from tomlm.compiler.layers.position import rotation
 from tomlm.compiler.plan.base import Size
@@ -18,13 +18,12 @@ from tomlm.core.expressions import ExpressionError
 _POSITION: TypeAdapter[Position] = TypeAdapter(Position, config={"defer_build": True})
 
 
-class Rotate(Operation):
-    """Unlike the `attention` branch's rotation, it leaves every element in its place."""
+class Rotate(AlongAxis):
+    """RoPE at each token's position. Unlike the `attention` branch's, it leaves every element in its place."""
 
     is_local: ClassVar[bool] = False
     also_reads: ClassVar[tuple[str, ...]] = ("position",)
 
-    over: str
     start: int
     span: Size
     """The elements from `start` on that count as the head."""
@@ -34,15 +33,12 @@ class Rotate(Operation):
     backwards: bool
 
     @property
-    def across(self) -> tuple[str, ...]:
-        return (self.over,)
-
-    @property
     def rotary_widths(self) -> tuple[int, ...]:
         return (self.span,) if self.shares_angles else ()
 
     def evaluate(self, run: Run, *operands: NamedArray) -> NamedArray:
-        x, at = operands[0], operands[1] if len(operands) > 1 else NamedArray(run.step.batch.positions, (TOKEN,))
+        x = operands[0]
+        at = operands[1] if len(operands) > 1 else NamedArray(run.step.batch.positions, (TOKEN,))
         if self.shares_angles:
             turn = run.step.rotations[self.span]
         else:
@@ -95,8 +91,8 @@ def _rope(
     inherited = table if isinstance(of_layer, Rope) else {"scheme": "rope"}
     rope = Rope.model_validate(inherited | ({"fraction": 1, "width": None} if width else {}) | stated)
     rope.check_width(span)
-    is_layers = isinstance(of_layer, Rope) and rope.model_copy(update={"pairing": of_layer.pairing}) == of_layer
-    shares_angles = is_layers and at is None and call.definitions.in_layer
+    is_layers_own = isinstance(of_layer, Rope) and rope.model_copy(update={"pairing": of_layer.pairing}) == of_layer
+    shares_angles = is_layers_own and at is None and call.definitions.in_layer
     if isinstance(rope.scaling, LongScaling) and not shares_angles:
         raise ExpressionError("longrope can only be applied as [position] states it. Remove rope's other arguments.")
     operation = (Rotate if at is None else RotateAt)(

@@ -42,7 +42,10 @@ def _prev(call: Call, name: Argument, start: Term) -> Term:
 
 
 class Scan(Operation):
-    """Its operands are the states as `Previous`, their starts, their next values, and then every `scan` equation."""
+    """The loop over a sequence's tokens that runs a block's `scan` equations.
+
+    Its operands are the states as `Previous`, their starts, their next values, and then every `scan` equation.
+    """
 
     is_local: ClassVar[bool] = False
     closes: ClassVar[str | None] = "scan"
@@ -103,9 +106,10 @@ class _ScanStep:
         sites = run.site.operands
         self.run, self.states, self.input_sites = run, sites[:count], _token_inputs(run.site)
         picked = sorted(each.operation.result for each in run.site.readers if isinstance(each.operation, Pick))
-        self.wanted = {place: sites[3 * count + place] for place in picked}
-        self.starts = [start.as_float() for start in operands[count : 2 * count]]
-        places = [*range(2 * count, 3 * count), *(3 * count + place for place in picked)]
+        first_start, first_next, first_equation = count, 2 * count, 3 * count  # See `Scan` for the operands' order.
+        self.wanted = {place: sites[first_equation + place] for place in picked}
+        self.starts = [start.as_float() for start in operands[first_start:first_next]]
+        places = [*range(first_next, first_equation), *(first_equation + place for place in picked)]
         self.targets = [(sites[place], operands[place]) for place in places]
 
     def advance(self, inputs: Rows, pool: Pool, pages: Array, batch: Batch) -> tuple[Rows, Pool]:

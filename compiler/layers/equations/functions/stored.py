@@ -62,8 +62,20 @@ def new_rows(run: Run, operand: NamedArray | NewRows) -> NewRows:
     return operand if isinstance(operand, NewRows) else NewRows(operand, run.step.batch)
 
 
+def keep_rows(run: Run, form: RowFormat, operand: NamedArray | NewRows | None) -> StoredValue:
+    """Write an operand to the operation's one cache, and return all that the cache holds. With None, only read it."""
+    site = run.site
+    sizes = site.sharding.sizes_here(site.axes, site.cut)
+    rows = paged_rows(form, run.caches[0], site.devices.kernels)
+    if operand is not None:
+        new = new_rows(run, operand)
+        rows = rows.write(new.as_array(site, site.cut, sizes, *([name] for name in sizes)), new.batch)
+    run.pools = (rows.pool,)
+    return StoredValue(rows, sizes, site.cut)
+
+
 class RecentValues(Operation):
-    """It keeps its operand for the last few tokens, in a ring of pages."""
+    """A cache of its operand for the last few tokens, in a ring of pages."""
 
     is_local: ClassVar[bool] = False
     keeps_cache: ClassVar[bool] = True
@@ -78,15 +90,12 @@ class RecentValues(Operation):
         return (CacheNeed("ring", page_shapes(self._format(site), site), self.window),)
 
     def evaluate(self, run: Run, *operands: NamedArray) -> StoredValue:
-        site = run.site
-        sizes = site.sharding.sizes_here(site.axes, site.cut)
-        values = new_rows(run, operands[0]).as_array(site, site.cut, sizes, *([name] for name in sizes))
-        rows = paged_rows(self._format(site), run.caches[0], site.devices.kernels).write(values, run.step.batch)
-        run.pools = (rows.pool,)
-        return StoredValue(rows, sizes, site.cut)
+        return keep_rows(run, self._format(run.site), operands[0])
 
 
 class PastAtGroupEnds(Operation):
+    """A `Past` that is worked out only for the tokens that end a group, from `RecentValues`."""
+
     opens: ClassVar[str | None] = "groups"
 
     past: Past
@@ -107,6 +116,8 @@ class PastAtGroupEnds(Operation):
 
 
 class AtGroupEnds(Operation):
+    """Its operand, worked out only for the last token of each group of `every`."""
+
     is_local: ClassVar[bool] = False
     closes: ClassVar[str | None] = "groups"
     shards_itself: ClassVar[bool] = True

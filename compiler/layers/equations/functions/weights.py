@@ -21,6 +21,8 @@ def part_of(role: str, rows: Axes, units: int) -> Part:
 
 
 class BareWeight(Operation):
+    """A whole weight, as a value."""
+
     shards_itself: ClassVar[bool] = True
 
     role: str
@@ -50,6 +52,8 @@ def _weight(call: Call, role: str, *axes: Axes, exact: bool = True) -> Term:
 
 
 class TableRows(Operation):
+    """The rows of a stored table at the ids that its operand holds."""
+
     is_local: ClassVar[bool] = False
     shards_itself: ClassVar[bool] = True
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tomlm.compiler.layers.blueprint import Blueprint
 from tomlm.compiler.layers.equations.module import GraphModule
-from tomlm.compiler.layers.network import Blueprint
 from tomlm.compiler.layers.step import Devices, StepContext
 from tomlm.compiler.spec.bind import bind
 from tomlm.compiler.spec.blocks import BlockBinder

@@ -8,22 +8,24 @@ from tomlm.compiler.layers.branch import Surroundings
 from tomlm.compiler.layers.equations.module import GraphModule
 from tomlm.compiler.layers.equations.shorthand import expand
 from tomlm.compiler.layers.step import Devices, StepContext
+from tomlm.compiler.plan.graph import Graph
 from tomlm.compiler.plan.model import Plan
 from tomlm.core.kernels.operands import Batch
 
 
 class OuterBlocks(nnx.Module):
+    """Each method applies the blocks that stand at one place of the forward pass, if the model has any there."""
+
     def __init__(self, plan: Plan, devices: Devices):
-        side_input = plan.model.side_input
-        side = expand("side_input", "", side_input, plan.model, side_input.norm) if side_input else None
-        has_maps = plan.model.embedding_width not in (None, plan.model.hidden)
-        maps = (
-            expand(name, "", plan.model, plan.model) if has_maps else None for name in ("embedding_in", "embedding_out")
-        )
-        self.embedding_in, self.embedding_out, self.side, self.enter, self.leave, self.logits = (
-            nnx.data(GraphModule(graph, devices) if graph else None)
-            for graph in (*maps, side, plan.enter, plan.leave, plan.logits)
-        )
+        def module(graph: Graph | None) -> GraphModule | None:
+            return GraphModule(graph, devices) if graph else None
+
+        model, side = plan.model, plan.model.side_input
+        has_maps = model.head_width != model.hidden
+        self.embedding_in = module(expand("embedding_in", "", model, model) if has_maps else None)
+        self.embedding_out = module(expand("embedding_out", "", model, model) if has_maps else None)
+        self.side = module(expand("side_input", "", side, model, norm=side.norm) if side else None)
+        self.enter, self.leave, self.logits = module(plan.enter), module(plan.leave), module(plan.logits)
 
     def after_lookup(self, x: Float[Array, "tokens width"], step: StepContext) -> Float[Array, "tokens hidden"]:
         return _apply(self.embedding_in, x, step, Surroundings())

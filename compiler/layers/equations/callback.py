@@ -1,4 +1,4 @@
-"""Calls from a shorthand's equations to the built-in parts that it is wrapped around, such as a router."""
+"""Calls from a shorthand's equations back to the Python module that runs them, such as to its router."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -9,7 +9,9 @@ from tomlm.compiler.layers.equations.terms import Call, Term
 from tomlm.compiler.plan.graph import Axes
 
 
-class BuiltInCall(Operation):
+class Callback(Operation):
+    """A call of one of `Surroundings.callbacks`."""
+
     is_local: ClassVar[bool] = False
     shards_itself: ClassVar[bool] = True
 
@@ -21,17 +23,15 @@ class BuiltInCall(Operation):
             run.site.sharding.recut(operand, None).flattened([TOKEN], names_of(site.axes))
             for operand, site in zip(operands, run.site.operands, strict=True)
         )
-        given = run.surroundings.built_ins[self.name](*arrays)
+        given = run.surroundings.callbacks[self.name](*arrays)
         return tuple(
             NamedArray.of(array, {TOKEN: -1} | dict(axes))
             for array, axes in zip(given if len(self.results) > 1 else [given], self.results, strict=True)
         )
 
 
-def call_built_in(
-    call: Call, name: str, operands: Sequence[Term], results: Mapping[str, Axes]
-) -> Term | dict[str, Term]:
+def call_back(call: Call, name: str, operands: Sequence[Term], results: Mapping[str, Axes]) -> Term | dict[str, Term]:
     """Return the one result, or else a table of them."""
-    whole = call.emit(BuiltInCall(name=name, results=tuple(results.values())), *operands, axes=())
+    whole = call.emit(Callback(name=name, results=tuple(results.values())), *operands, axes=())
     picks = {key: call.emit(Pick(result=place), whole, axes=axes) for place, (key, axes) in enumerate(results.items())}
     return picks if len(picks) > 1 else picks["out"]
