@@ -24,6 +24,7 @@ from tomlm.compiler.output import could_generate, with_pooler, with_pooler_weigh
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import Bound, bind
+from tomlm.compiler.spec.departures import departures
 from tomlm.compiler.spec.lookup import find_spec, why_no_text
 from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import SpecError
@@ -165,6 +166,8 @@ def _bind_source(source: Source, options: CompileOptions) -> Bound:
             spec.name,
             ", ".join(bound.unread_keys),
         )
+    for warning in departures(bound.scope):
+        log.warning("The spec '%s' departs from transformers. %s", spec.name, warning)
     return bound
 
 

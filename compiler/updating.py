@@ -1,6 +1,9 @@
 """Match new tensors to the weights of a model that is compiled already."""
 
-from tomlm.compiler.pipeline import build_network
+import functools
+
+from tomlm.compiler.layers.blueprint import WeightRequest
+from tomlm.compiler.layers.network import Network
 from tomlm.compiler.plan.model import Plan
 from tomlm.compiler.source import Source
 from tomlm.compiler.spec.bind import bind
@@ -15,11 +18,9 @@ from tomlm.core.options import CompileOptions
 
 
 def match_updates(compiled: CompiledSpec, source: Source, options: CompileOptions) -> dict[str, WeightUpdate]:
-    """`options` are those that the model was compiled with."""
-    plan, store = read_plan(compiled.plan), source.open()
-    network = build_network(plan, options, compiled.manifest.kernels.dtype)
-    own = {request.name: compiled.manifest.weights[request.name] for request in network.weight_requests()}
-    updater = WeightUpdater(network, own, options.quantize)
+    """An update for each weight that `source` has tensors for. `options` are those that the model was loaded with."""
+    (plan, requests), store = _plan_and_requests(compiled.plan), source.open()
+    updater = WeightUpdater(requests, compiled.manifest.weights, options.quantize)
     if updater.has_own_names(store):
         return updater.from_params(store)
     if not source.config and options.spec is None:
@@ -32,6 +33,14 @@ def match_updates(compiled: CompiledSpec, source: Source, options: CompileOption
     return updater.from_checkpoint(store, source.as_stored(bound), Packing.of(source.config))
 
 
-def _computation(plan: Plan) -> object:
+@functools.lru_cache(maxsize=1)
+def _plan_and_requests(stored_plan: str) -> tuple[Plan, list[WeightRequest]]:
+    """A stored plan and the weights that it asks for. They are kept, since a trainer updates one model many times."""
+    plan = read_plan(stored_plan)
+    return plan, Network.plain(plan).weight_requests()
+
+
+def _computation(plan: Plan) -> Plan:
     """The plan, less what the tensors decide: which of them are shared."""
-    return plan.model.model_copy(update={"tied_head": False}), plan.layers
+    untied = plan.model.model_copy(update={"tied_head": False})
+    return plan.model_copy(update={"model": untied, "shared_weights": ()})

@@ -20,19 +20,14 @@ from tomlm.core.formats.quantize import choose_encoding, quantize
 
 
 def describe(slot: Slot, source: WeightSource, devices: Devices, quantize_to: NamedEncoding | None) -> WeightInfo:
-    """The weight's canonical form. A matrix that comes packed stays so, since rounding it again would lose more."""
+    """The weight's canonical form."""
     dtypes: dict[str, DTypeLike] = {
         "linear": devices.kernels.dtype,
         "table": devices.kernels.dtype,
         "operand": devices.kernels.activation_dtype,
         "int64": jnp.uint32,
     }
-    encoding: Encoding | None = "plain" if slot.kind == "exact" else None
-    group = 0
-    if slot.kind in ("linear", "table"):
-        encoding, group = source.encoding, source.group
-        if encoding == "plain" and quantize_to:
-            encoding, group = choose_encoding(quantize_to, slot.inputs, is_embedding=slot.kind == "table")
+    encoding, group = canonical_encoding(slot, source, quantize_to)
     return WeightInfo(
         shape=slot.shape,
         dtype=jnp.dtype(dtypes.get(slot.kind, jnp.float32)).name,
@@ -40,6 +35,17 @@ def describe(slot: Slot, source: WeightSource, devices: Devices, quantize_to: Na
         group=group,
         splits=tuple(_splits(slot, devices, encoding, group)),
     )
+
+
+def canonical_encoding(
+    slot: Slot, source: WeightSource, quantize_to: NamedEncoding | None
+) -> tuple[Encoding | None, int]:
+    """A weight's encoding and group size. One that comes packed stays so, since rounding it again would lose more."""
+    if slot.kind not in ("linear", "table"):
+        return "plain" if slot.kind == "exact" else None, 0
+    if source.encoding == "plain" and quantize_to:
+        return choose_encoding(quantize_to, slot.inputs, is_embedding=slot.kind == "table")
+    return source.encoding, source.group
 
 
 def convert(name: str, tensor: Tensor, info: WeightInfo) -> Tensor:

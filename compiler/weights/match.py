@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import itertools
+import math
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
@@ -216,6 +217,11 @@ def _stored_part(
 ) -> StoredPart:
     """Check the shapes of a part's tensors. Raises ValueError, with the repair, if one is wrong."""
     tensors, rows = tuple(packing.stored(name, headers, slot.inputs) for name in names), candidate.rows
+    if unlike := [tensor for tensor in tensors if math.prod(tensor.shape) != math.prod(tensors[0].shape)]:
+        raise ValueError(
+            f"'{unlike[0].name}' has the shape {list(unlike[0].shape)}, and '{tensors[0].name}' has "
+            f"{list(tensors[0].shape)}. The tensors that hold one weight must be equal in size. Save them so."
+        )
     first, *rest = slot.shape_with(rows.groups * rows.stride)
     is_stack = len(tensors) == 1 and len(tensors[0].shape) == len(slot.shape)
     shape = (

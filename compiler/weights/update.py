@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 
 from tomlm.compiler.layers.blueprint import WeightRequest
-from tomlm.compiler.layers.network import EMBEDDING, HEAD, Network
+from tomlm.compiler.layers.network import EMBEDDING, HEAD
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.problems import Problem, SpecError
-from tomlm.compiler.weights.canonical import convert, describe
+from tomlm.compiler.weights.canonical import canonical_encoding, convert
 from tomlm.compiler.weights.match import Matcher, StoredPart
 from tomlm.compiler.weights.sources import Tensor, WeightSource, from_store, unpacked
 from tomlm.core.contract.manifest import WeightInfo
@@ -27,9 +27,12 @@ UNUSED_ADVICE = "no weight of the model has this name. Correct it, or leave it o
 class WeightUpdater:
     """Reads updates for the weights of one compiled model. `quantize` is the option that it was loaded with."""
 
-    def __init__(self, network: Network, weights: Mapping[str, WeightInfo], quantize: NamedEncoding | None) -> None:
-        self._network, self._weights, self._quantize = network, weights, quantize
-        self._requests = {request.name: request for request in network.weight_requests()}
+    def __init__(
+        self, requests: Iterable[WeightRequest], weights: Mapping[str, WeightInfo], quantize: NamedEncoding | None
+    ) -> None:
+        self._requests = {request.name: request for request in requests}
+        self._weights = {name: weights[name] for name in self._requests}  # The manifest may have a drafter's too.
+        self._quantize = quantize
 
     def has_own_names(self, store: Store) -> bool:
         """Whether the tensors are named as the model's weights are, and not as a checkpoint's."""
@@ -85,8 +88,8 @@ class WeightUpdater:
 
     def _update(self, name: str, source: WeightSource) -> WeightUpdate:
         held = self._weights[name]
-        offered = describe(self._requests[name].slot, source, self._network.devices, self._quantize)
-        if held.encoding not in (None, "plain") and (offered.encoding, offered.group) != (held.encoding, held.group):
+        offered = canonical_encoding(self._requests[name].slot, source, self._quantize)
+        if held.encoding not in (None, "plain") and offered != (held.encoding, held.group):
             raise TomlmError(
                 f"'{name}' is packed as its checkpoint was, and the update is not packed that way. "
                 "Give it whole and packed alike, or load an unquantised checkpoint."

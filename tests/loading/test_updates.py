@@ -11,8 +11,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tomlm
-from tests.support import scratch_folder, tiny_checkpoint
+from tests.support import scratch_folder, tiny_checkpoint, tiny_compiled
 from tomlm import TomlmError
+from tomlm.compiler.source import Source
+from tomlm.compiler.updating import match_updates
+from tomlm.core.options import CompileOptions
 from tomlm.options import RequestOptions
 
 PROMPT = list(range(3, 43))
@@ -161,3 +164,11 @@ def test_offloaded_experts_are_refused_by_name():
             model.update_weights(changed("mixtral")[0])
         model.update_weights(changed("mixtral", "q_proj")[1])
         assert result(model) == fresh(changed("mixtral", "q_proj")[0])
+
+
+def test_a_config_that_changes_only_a_block_outside_the_layers_is_another_model():
+    name = "modernbert-decoder"
+    compiled = tiny_compiled(name)
+    assert match_updates(compiled, Source.of(tiny_checkpoint(name)), CompileOptions())
+    with pytest.raises(TomlmError, match="describes another model"):
+        match_updates(compiled, Source.of(tiny_checkpoint(name, classifier_activation="tanh")), CompileOptions())

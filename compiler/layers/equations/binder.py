@@ -10,7 +10,7 @@ from typing import Any
 
 from tomlm.compiler.expr import formulas
 from tomlm.compiler.layers.equations.arguments import call_builtin, takes_no_arguments
-from tomlm.compiler.layers.equations.branch_call import call_branch
+from tomlm.compiler.layers.equations.branch_call import call_branch, refuse_residual_keys
 from tomlm.compiler.layers.equations.builder import Builder
 from tomlm.compiler.layers.equations.callback import call_back
 from tomlm.compiler.layers.equations.definitions import EquationError, Instance, Written
@@ -382,6 +382,7 @@ def open_frame(frame: Frame, arguments: Mapping[str, Argument], applies_norms: b
     """Give a frame its arguments. A block in `layer.blocks` leaves its norms to the layer."""
     frame.arguments = dict(arguments)
     frame.branch_keys = frame.builder.definitions.branch_keys(frame.block) if applies_norms else {}
+    refuse_residual_keys(frame.block, frame.branch_keys)
     if frame.branch_keys.get("pre_norm"):
         first = frame.inputs[0]
         normed = norm.branch_norm(Reader(frame, "pre_norm"), arguments[first].term(), "pre_norm", frame.branch_keys)

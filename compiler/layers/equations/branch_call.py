@@ -1,7 +1,7 @@
 """Calls of the built-in branches, such as `attention(x)` and `moe(x, chosen, weights)`."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, names_of, size_of
 from tomlm.compiler.layers.equations.builder import Builder
@@ -43,6 +43,7 @@ def call_branch(
             f"{table} takes a tensor with the one axis hidden, but is given {show(x.axes)}. Reduce or take the others."
         )
     plan = call.definitions.branches[table]({key: each.value() for key, each in keywords.items()}, bool(given))
+    refuse_residual_keys(table, dict(plan))
     widths = plan.operand_widths
     if [size_of(term.axes) for term in given] != list(widths.values()):
         wanted = "".join(f", {name} of {width} elements" for name, width in widths.items())
@@ -51,3 +52,13 @@ def call_branch(
     name = builder.name(instance)
     builder.branches[name] = plan
     return call.emit(BranchCall(name=name), x, *given, axes=x.axes, per_token=True)
+
+
+def refuse_residual_keys(table: str, keys: Mapping[str, Any]) -> None:
+    """Refuse the keys of a branch that act only where a layer adds it to the residual stream."""
+    for key in ("add_norm", "normed_residual"):
+        if keys.get(key):
+            raise ExpressionError(
+                f"'{table}' has {key}, which acts only on an entry of layer.blocks, and would do nothing here. "
+                f"Set {key} = false, and write the residual in an equation."
+            )

@@ -139,3 +139,14 @@ def test_a_tensor_of_nans_cannot_be_quantised(folder):
     rewrite(folder, lambda old: old | {QUERY: old[QUERY] * np.nan})
     with pytest.raises(TomlmError, match=r"Cannot quantise layers\.0\.attention\.qkv"):
         compile_model(folder, CompileOptions(quantize="int8")).read_weight("layers.0.attention.qkv.matrix")
+
+
+def test_unequal_shards_of_a_table_are_refused(tmp_path):
+    def move_a_row(tensors):
+        first, second = sorted(name for name in tensors if ".shard_" in name)
+        return tensors | {first: np.concatenate([tensors[first], tensors[second][:1]]), second: tensors[second][1:]}
+
+    folder = shutil.copytree(tiny_checkpoint("qwen4_moe_text"), tmp_path / "model")
+    rewrite(folder, move_a_row)
+    with pytest.raises(TomlmError, match=r"shard_1.weight' has the shape .*shard_0.* must be equal in size"):
+        compile_model(folder)

@@ -88,6 +88,9 @@ def _lookup(
         raise ExpressionError("lookup needs rows=..., the number of rows in its table.")
     rows = rows or call.definitions.value(call.definitions.axes["vocab"].value)
     if rows % pieces:
-        raise ExpressionError(f"lookup cannot share {rows:,} rows evenly among {pieces} pieces. Check both numbers.")
+        raise ExpressionError(
+            f"a table's pieces must be equal in size, and {rows:,} rows do not divide into {pieces}. If the checkpoint "
+            "has unequal ones, save the table as one tensor, and set the number of pieces to 1."
+        )
     operation = TableRows(role=call.role(role), rows=rows, pieces=pieces, columns=columns, exact=exact)
     return call.emit(operation, ids, axes=(*ids.axes, *columns))

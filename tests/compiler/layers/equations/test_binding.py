@@ -57,11 +57,20 @@ def test_a_fault_names_its_line_its_cause_and_a_repair(tmp_path, equation):
             "y: this both reads the block's scan and feeds",
         ),
         ('scale = "x"\nout = "x"', "'scale' is a key of every branch"),
+        ('out = "ffn(x, add_norm=true)"', "'ffn' has add_norm, which acts only on an entry of layer.blocks"),
+        ('out = "g(x)"\n[block.g]\nnormed_residual = true\nout = "x"', "'g' has normed_residual"),
+        ("out = \"lookup('t', token, hidden, rows=7, pieces=2)\"", "7 rows do not divide into 2.*one tensor"),
     ],
 )
 def test_a_block_that_cannot_run_is_refused(tmp_path, equations, fault):
     with pytest.raises(TomlmError, match=fault):
         bind_layers(tmp_path, equations)
+
+
+def test_a_body_takes_no_norm_after_an_add(tmp_path):
+    spec = write_spec(tmp_path, 'layer.body = "f"\nblock.f = { add_norm = true, out = "x + ffn(x)" }')
+    with pytest.raises(TomlmError, match=r"mine.toml:8: .*'f' has add_norm"):
+        bind(read_spec(spec), {})
 
 
 def test_a_layers_operations_are_bounded(tmp_path, monkeypatch):
