@@ -15,8 +15,10 @@ from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.plan.graph import Axes, Axis
 from tomlm.core.expressions import ExpressionError
 from tomlm.core.kernels.xla.linear import contract
+from tomlm.core.kernels.xla.loops import differentiable
 
 Reducer = Literal["sum", "max", "min"]
+_REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 _OVER_DEVICES: dict[str, Callable[..., Any]] = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin}
 
 
@@ -36,6 +38,15 @@ def _working_cut(run: Run, over: tuple[str, ...], operands: tuple[NamedArray, ..
     return None if has_copies else cut
 
 
+def _reduce_array(reducer: Reducer, array: jax.Array, axes: list[int]) -> jax.Array:
+    if reducer == "sum" or not differentiable.value:
+        return _REDUCERS[reducer](array, axis=axes)
+    # The gradient of `max` looks for the element that equals it, and is NaN if XLA recomputes them a bit differently.
+    rows = jax.lax.collapse(jnp.moveaxis(array, axes, range(len(axes))), 0, len(axes))
+    place = rows.argmax(0, keepdims=True) if reducer == "max" else rows.argmin(0, keepdims=True)
+    return jnp.take_along_axis(rows, place, axis=0)[0]
+
+
 class Reduce(Operation):
     """The sum, the largest or the smallest along some axes."""
 
@@ -48,7 +59,7 @@ class Reduce(Operation):
         cut = _working_cut(run, self.over, operands)
         x = run.site.sharding.recut(operands[0], cut)
         array = x.array if x.array.dtype == jnp.int32 else x.array.astype(jnp.float32)
-        reduced = getattr(jnp, self.reducer)(array, axis=[x.axes.index(name) for name in self.over])
+        reduced = _reduce_array(self.reducer, array, [x.axes.index(name) for name in self.over])
         return _finish(run, self.reducer, NamedArray(reduced, tuple(n for n in x.axes if n not in self.over)), cut)
 
 

@@ -111,8 +111,10 @@ class PastAtGroupEnds(Operation):
         new = self.past.new.name if self.past.new else "@lag"
         earlier = recent.read(batch.owners[:, None], slots, TOKEN, new)
         exists = NamedArray((slots >= 0) & batch.is_live[:, None], (TOKEN, new)).arranged(earlier.axes)
+        # A padding row that was all -inf would make a NaN, which is never stored but would reach the gradients.
+        fill = NamedArray(jnp.where(batch.is_live, self.past.fill, 0.0), (TOKEN,)).arranged(earlier.axes)
         sizes = {name: size for name, size in earlier.sizes.items() if name != "@lag"}
-        return NamedArray.of(jnp.where(exists, earlier.array, self.past.fill), sizes, earlier.cut)
+        return NamedArray.of(jnp.where(exists, earlier.array, fill), sizes, earlier.cut)
 
 
 class AtGroupEnds(Operation):
