@@ -52,8 +52,10 @@ scores = "sum(q * past(k, span), d) / sqrt(size(d)) + added + past(0, span, fill
 weights = "exp(scores - logaddexp(logsumexp(max(scores, -1e30), span), sink))"
 out = "sum(weights * past(v, span), span)"
 
-[block.among_best]
-out = "0 if sum(regroup(x, span, other) > x, other) < size(best) else -inf"
+[block.among_best]  # A repeated token has the same score in the first layer, and then the earlier one wins.
+rivals = "regroup(x, span, other)"
+ahead = "rivals > x or (rivals == x and index(other) < index(span))"
+out = "0 if sum(ahead, other) < size(best) else -inf"
 
 [block.looped]
 inputs = ["q", "k", "v", "log_decay", "strength", "is_delta"]
