@@ -39,6 +39,8 @@ class Slot:
     experts: int = 0
     active_experts: int = 0
     """How many of the experts each token reads."""
+    is_adapted_operand: bool = False
+    """Whether it is an `operand` to whose products the forward pass adds a LoRA update."""
 
     @property
     def rows(self) -> int:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from tomlm.compiler.layers.blueprint import WeightRequest, layer_prefix
-from tomlm.compiler.layers.branches.attention.latent import LatentAttention
 from tomlm.compiler.layers.branches.moe import Moe
 from tomlm.compiler.layers.network import Network
 from tomlm.compiler.layers.weight import Part
@@ -47,9 +46,7 @@ def _takes_adapters(request: WeightRequest, network: Network) -> bool:
     branch = network.plan.layers[request.layer].branches.get(slot.parts[0].role.partition(".")[0])
     if slot.experts:
         return slot.kind == "linear" and isinstance(branch, Moe)
-    if slot.kind == "operand":
-        return isinstance(branch, LatentAttention) and slot.parts[0].role.endswith((".k_up", ".v_up"))
-    return slot.kind in ("linear", "exact")
+    return slot.kind in ("linear", "exact") or slot.is_adapted_operand
 
 
 def _names(matcher: Matcher, request: WeightRequest, part: Part) -> Iterator[tuple[str, Rows]]:

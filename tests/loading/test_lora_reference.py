@@ -51,6 +51,7 @@ def ours(base, folder, **options):
         ("gpt_neox", {"target_modules": "all-linear"}),
         ("gpt2", {"target_modules": "all-linear", "fan_in_fan_out": True}),
         ("deepseek_v3", {"target_modules": "all-linear"}),
+        ("deepseek_v32", {"target_modules": ["kv_b_proj"]}),  # Its equations multiply by it as a bare weight.
         ("gpt_oss", {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}),
         ("qwen3_next", {"target_modules": ["q_proj", "in_proj_qkvz", "in_proj_ba", "out_proj"]}),
     ],
@@ -74,9 +75,10 @@ def test_all_linear_on_every_spec_that_peft_can_adapt(tmp_path, name):
 
 
 @pytest.mark.full
-def test_the_experts_and_the_latents_updates_are_sharded(tmp_path):
-    expected, _ = save_with_peft(tiny_checkpoint("deepseek_v3"), tmp_path, target_modules="all-linear")
-    np.testing.assert_allclose(ours(tiny_checkpoint("deepseek_v3"), tmp_path, tp=2, ep=2), expected, atol=1e-4)
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32"])
+def test_the_experts_and_the_latents_updates_are_sharded(tmp_path, name):
+    expected, _ = save_with_peft(tiny_checkpoint(name), tmp_path, target_modules="all-linear")
+    np.testing.assert_allclose(ours(tiny_checkpoint(name), tmp_path, tp=2, ep=2), expected, atol=1e-4)
 
 
 @pytest.mark.full

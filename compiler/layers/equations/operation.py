@@ -114,6 +114,8 @@ class Operation(OperationPlan):
     shards_itself: ClassVar[bool] = False
     """Whether it deals with `--tp` itself: its operands then arrive cut as they are, and its result says how it is cut.
     Otherwise they arrive whole along `across`, and all cut alike along any other axis."""
+    adapts_weights: ClassVar[bool] = False
+    """Whether it multiplies two operands, and adds the LoRA update of one that is a bare weight."""
 
     @property
     def across(self) -> tuple[str, ...]:

@@ -72,8 +72,8 @@ class LatentAttentionModule(AttentionModule):
         )
         self.k_part = Part(site.role("k_up"), heads * plan.plain_dim, heads)
         self.v_part = Part(site.role("v_up"), heads * plan.value_dim, heads)
-        self.k_up = Weight(Slot("operand", (self.k_part,), plan.kv_rank))
-        self.v_up = Weight(Slot("operand", (self.v_part,), plan.kv_rank))
+        self.k_up = Weight(Slot("operand", (self.k_part,), plan.kv_rank, is_adapted_operand=True))
+        self.v_up = Weight(Slot("operand", (self.v_part,), plan.kv_rank, is_adapted_operand=True))
 
     def project(self, x: Float[Array, "tokens hidden"], step: StepContext) -> tuple[Heads, Heads | None, Heads | None]:
         plan = self.plan

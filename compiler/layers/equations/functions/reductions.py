@@ -1,7 +1,7 @@
 """Functions that read a whole axis: sums, extremes, softmax and the largest few."""
 
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from tomlm.compiler.layers.equations.arrays import TOKEN, NamedArray, joint_axes, names_of, size_of
 from tomlm.compiler.layers.equations.functions.elementwise import Elementwise, apply
 from tomlm.compiler.layers.equations.functions.linear import by_block
+from tomlm.compiler.layers.equations.functions.weights import BareWeight
 from tomlm.compiler.layers.equations.operation import AlongAxis, Operation, Run
 from tomlm.compiler.layers.equations.terms import Call, Term, builtin, show
 from tomlm.compiler.plan.graph import Axes, Axis
@@ -20,6 +21,8 @@ from tomlm.core.kernels.xla.loops import differentiable
 Reducer = Literal["sum", "max", "min"]
 _REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 _OVER_DEVICES: dict[str, Callable[..., Any]] = {"sum": jax.lax.psum, "max": jax.lax.pmax, "min": jax.lax.pmin}
+_SLOT, _RANK = "@slot", "@rank"
+"""The axes of adapters' factors. No equation can spell them."""
 
 
 def _finish(run: Run, reducer: Reducer, partial: NamedArray, cut: Axis | None) -> NamedArray:
@@ -67,6 +70,7 @@ class Contract(Operation):
     """The sum of a product, which is never built whole."""
 
     shards_itself: ClassVar[bool] = True
+    adapts_weights: ClassVar[bool] = True
 
     over: tuple[str, ...]
 
@@ -76,15 +80,31 @@ class Contract(Operation):
         x, weight = sorted((left, right), key=lambda factor: TOKEN not in factor.axes)
         is_in_loop = run.site.graph.instructions[run.site.index].deferred
         if TOKEN in x.axes and TOKEN not in weight.axes and not is_in_loop:
-            return _finish(run, "sum", self._by_block(run, x, weight), cut)
-        letters = dict(zip(joint_axes(operands), string.ascii_letters, strict=False))
-        shared_first = sorted(letters, key=lambda name: not (name in left.axes and name in right.axes))
-        kept = tuple(name for name in shared_first if name not in self.over)
-        spelled = ["".join(letters[name] for name in axes) for axes in (left.axes, right.axes, kept)]
-        # A weight that is kept narrow makes the product narrow, as in a linear map.
-        dtype = min(jnp.dtype(jnp.float32), left.array.dtype, right.array.dtype, key=lambda each: each.itemsize)
-        product = contract("{},{}->{}".format(*spelled), left.array.astype(dtype), right.array.astype(dtype))
-        return _finish(run, "sum", NamedArray(product, kept), cut)
+            product = self._by_block(run, x, weight)
+        else:
+            product = _sum_of_product(left, right, self.over)
+        for factor, other in zip(run.site.operands, (right, left), strict=True):
+            if isinstance(factor.operation, BareWeight) and factor.operation.role in run.step.adapters:
+                update = self._lora_update(run, other, factor.operation, cut)
+                product = NamedArray(product.arranged(update.axes) + update.array, update.axes)
+        return _finish(run, "sum", product, cut)
+
+    def _lora_update(self, run: Run, x: NamedArray, weight: BareWeight, cut: Axis | None) -> NamedArray:
+        """What adapters add to the product. Every adapter is applied, and each token keeps the result of its own."""
+        assert run.step.adapter_slots is not None
+        down, up = run.step.adapters[weight.role]
+        slots, rank, _ = down.shape
+        factors = (
+            NamedArray.of(down, {_SLOT: slots, _RANK: rank} | dict(weight.columns)),
+            NamedArray.of(up, {_SLOT: slots} | dict(weight.rows) | {_RANK: rank}),
+        )
+        # The factor that is summed over goes first, so that what lies between the two is as narrow as the rank.
+        first, second = sorted(factors, key=lambda factor: set(self.over).isdisjoint(factor.axes))
+        first, second = (run.site.sharding.recut(factor, cut) for factor in (first, second))
+        low = _sum_of_product(run.for_each_token(x).as_float(), first, set(self.over) - set(second.axes))
+        is_chosen = NamedArray(run.step.adapter_slots[:, None] == jnp.arange(slots)[None, :], (TOKEN, _SLOT))
+        low = NamedArray(jnp.where(is_chosen.arranged(low.axes), low.array, 0), low.axes)
+        return _sum_of_product(low, second, {*self.over, _SLOT, _RANK})
 
     def _by_block(self, run: Run, x: NamedArray, weight: NamedArray) -> NamedArray:
         """The product as a linear map with a matrix for each index of the axes that both keep."""
@@ -96,6 +116,16 @@ class Contract(Operation):
         matrices = matrices.astype(jnp.float32) if matrices.dtype == jnp.int32 else matrices
         product = by_block(run, x.flattened(rows, blocks, inputs), rows, matrices, transposed)
         return NamedArray.of(product, blocks | rows | outputs)
+
+
+def _sum_of_product(left: NamedArray, right: NamedArray, over: Collection[str]) -> NamedArray:
+    letters = dict(zip(joint_axes([left, right]), string.ascii_letters, strict=False))
+    shared_first = sorted(letters, key=lambda name: not (name in left.axes and name in right.axes))
+    kept = tuple(name for name in shared_first if name not in over)
+    spelled = ["".join(letters[name] for name in axes) for axes in (left.axes, right.axes, kept)]
+    # A weight that is kept narrow makes the product narrow, as in a linear map.
+    dtype = min(jnp.dtype(jnp.float32), left.array.dtype, right.array.dtype, key=lambda each: each.itemsize)
+    return NamedArray(contract("{},{}->{}".format(*spelled), left.array.astype(dtype), right.array.astype(dtype)), kept)
 
 
 def _reduced_axes(x: Term, groups: tuple[Axes, ...]) -> Axes:

@@ -1,5 +1,6 @@
 """Weights that equations read as values: bare arrays, and rows of tables."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -36,12 +37,22 @@ class BareWeight(Operation):
 
     def weights(self, site: OperationSite) -> Weight:
         part = part_of(self.role, self.rows, units_of(site.sharding.row_cut(self.rows, site.axes)))
-        return Weight(Slot("array" if self.exact else "operand", (part,), size_of(self.columns) if self.columns else 0))
+        slot = Slot("array" if self.exact else "operand", (part,), size_of(self.columns) if self.columns else 0)
+        return Weight(dataclasses.replace(slot, is_adapted_operand=self._takes_adapters(site)))
+
+    def _takes_adapters(self, site: OperationSite) -> bool:
+        """Whether it is a matrix, and all that read it are products that can add its update."""
+        return not self.exact and bool(self.columns) and all(map(_adds_update, site.readers))
 
     def evaluate(self, run: Run, *operands: Any) -> NamedArray:
         cut = run.site.sharding.row_cut(self.rows, run.site.axes)
         sizes = run.site.sharding.sizes_here((*self.rows, *self.columns), cut)
         return NamedArray.of(run.weights.get_value(), sizes, cut)
+
+
+def _adds_update(reader: OperationSite) -> bool:
+    weights = sum(isinstance(operand.operation, BareWeight) for operand in reader.operands)
+    return reader.operation.adapts_weights and weights == 1 and not reader.graph.instructions[reader.index].deferred
 
 
 @builtin("weight")
