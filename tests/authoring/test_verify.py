@@ -153,6 +153,13 @@ def test_recording_again_gives_the_same_golden(spec_command):
 
 
 @reference
+@pytest.mark.full
+def test_a_hybrid_whose_sizes_depend_on_each_other_is_recorded_from_its_model_type(spec_command):
+    assert spec_command("record", "hybrid.json", "--from", "falcon_h1").status == 0
+    assert spec_command("verify", "hybrid.json").status == 0
+
+
+@reference
 def test_a_variant_is_recorded_from_a_model_type(spec_command):
     switches = ["--set", "mlp_bias=true", "--set", "rope_parameters.rope_theta=500"]
     ended = spec_command("record", "biased.json", "--from", "llama", *switches, "--set", "atention_bias=true")

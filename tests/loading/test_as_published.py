@@ -106,6 +106,12 @@ def test_generation_settings_in_a_config_are_not_called_unread():
     assert bound({"model_type": "llama", "repetition_penalty": 1.3, "do_sample": True, "top_k": 5}).unread_keys == []
 
 
+def test_the_defaults_that_transformers_4_wrote_into_a_text_config_are_not_called_unread():
+    defaults = {"num_beams": 1, "max_length": 20, "top_k": 50, "temperature": 1.0, "bad_words_ids": None}
+    config = {"model_type": "idefics3", "text_config": {"model_type": "llama", "do_sample": False} | defaults}
+    assert bound(config).unread_keys == []
+
+
 @pytest.mark.reference
 @pytest.mark.parametrize(
     "model_type",

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tomlm
-from tests.support import tiny_checkpoint
+from tests.support import tiny_checkpoint, tiny_compiled
 from tests.support_text import tiny_frontend, tiny_model, tiny_text_checkpoint
 from tomlm.loading.lora import read_adapter
 
@@ -111,6 +111,24 @@ def test_bfloat16_factors_and_the_right_identity_are_taken(write, manifest):
 def pair(module, down, up):
     names = (f"base_model.model.{module}.lora_{side}.weight" for side in "AB")
     return dict(zip(names, (np.float32(down), np.float32(up)), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("exaone", "model"), ("sarvam_moe", "model"), ("gemma3", "model.language_model")]
+)
+def test_modules_are_found_by_pefts_names_where_the_checkpoint_has_others(tmp_path, name, prefix):
+    manifest, random = tiny_compiled(name).manifest, np.random.default_rng(0)
+    tensors, updates = {}, {}
+    for role in "qv":
+        site = manifest.adapter_sites[f"layers.1.attention.{role}"]
+        down, up = random.normal(size=(1, site.inputs)), random.normal(size=(site.outputs, 1))
+        tensors |= pair(f"{prefix}.layers.1.self_attn.{role}_proj", down, up)
+        updates[f"layers.1.attention.{role}"] = up @ down
+    write_adapter(tmp_path, tiny_checkpoint(name), [], rank=1, extra=tensors, lora_alpha=1)
+    factors = read_adapter(tmp_path, manifest).factors
+    assert factors.keys() == updates.keys()
+    for site, (down, up) in factors.items():
+        np.testing.assert_allclose(up @ down, updates[site], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,13 @@ def test_a_costly_grammar_fails_alone_whenever_its_cost_comes(tokenizer, monkeyp
     assert tokenizer.decode(walk(other, max, limit=5)) == "ab"
 
 
+def test_thousands_of_optional_properties_are_refused(tokenizer, monkeypatch):
+    monkeypatch.setattr(grammar_process, "MAX_CPU_SECONDS", 0.3)
+    schema = {"type": "object", "properties": {f"p{n}": {} for n in range(6000)}}
+    with pytest.raises(TomlmError, match="cannot be enforced"):
+        Grammars(tokenizer.to_str(), 300, STOPS).compile(json_schema=schema)
+
+
 def test_bounds_past_2_to_the_53_hold_and_the_int64_range_is_accepted(grammars, tokenizer):
     def allows(number, **bounds):
         return write(grammars.compile(json_schema={"type": "integer", **bounds})(), tokenizer.encode(str(number)).ids)

@@ -206,6 +206,11 @@ def test_packed_weights_stay_packed_and_equal_the_unpacked_ones(case):
     assert_same_weights(packed, plain)
 
 
+def test_a_config_may_say_that_its_scales_are_powers_of_two():
+    declared = Packing.of({"quantization_config": BLOCK_FP8 | {"scale_fmt": "ue8m0"}})
+    assert declared == Packing.of({"quantization_config": BLOCK_FP8})  # The scales' own dtype says how to read them.
+
+
 def test_a_scheme_is_found_wherever_it_is_declared():
     for config in ({"text_config": {"quantization_config": BLOCK_FP8}}, {"compression_config": BLOCK_FP8}):
         assert Packing.of(config) == Packing.of({"quantization_config": BLOCK_FP8}) != Packing()

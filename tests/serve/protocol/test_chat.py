@@ -211,10 +211,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(chat_format,
 
 
 @pytest.mark.parametrize("chat_format", ["qwen", "qwen_xml"])
-def test_a_format_that_only_labels_a_string_is_served(chat_format):
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_format_that_only_labels_a_string_is_served(chat_format, strict):
     parameters = {"properties": {"a": {"type": "string", "format": "path"}}, "required": ["a"]}
-    tool = NOW | {"function": {"name": "f", "parameters": parameters, "strict": True}}
-    reply = chat(scripted(None, chat_format=chat_format), tools=[tool], tool_choice="required", seed=0)
+    tool = NOW | {"function": {"name": "f", "parameters": parameters, "strict": strict}}
+    service = scripted(None, chat_format=chat_format)
+    reply = chat(service, tools=[tool], tool_choice="required", parallel_tool_calls=False, seed=0)
     assert json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]).keys() >= {"a"}
 
 
