@@ -1,7 +1,7 @@
 """Features combine freely: any mix of them gives the tokens of the plain run, or is refused by name.
 
 Some features are meant to change the output, such as an adapter or quantisation, so the plain run has them too. It
-lacks those that must change nothing, and it loads new weights from the start instead of being updated.
+lacks those that must change nothing, it reuses no prefix, and it loads any new weights instead of being updated.
 """
 
 import dataclasses
@@ -160,12 +160,14 @@ def checkpoint(model):
     else:  # A grammar needs a token to end on.
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": VOCAB - 1}))
     tensors = load_file(folder / "model.safetensors")
+    # As drawn, recurrent state fades within a few tokens, and a wrong snapshot of it would not show.
+    tensors |= {name: tensor - 4 for name, tensor in tensors.items() if name.endswith(("A_log", "time_decay"))}
     changed = list(filter(CHANGED_MAPS.fullmatch, tensors))
     write_adapter(root / "adapter", folder, [name.removesuffix(".weight") for name in changed])
     new_tensors = {name: -tensors[name] for name in changed if ".experts." not in name}
     if "mtp" in MODELS[model]:
         tensors |= mtp_tensors(DECODERS.get(model, model))
-        save_file(tensors, folder / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
     new_folder = shutil.copytree(folder, root / "new")
     save_file(tensors | new_tensors, new_folder / "model.safetensors")
     return Checkpoint(folder, new_folder, new_tensors, root / "adapter")
@@ -210,13 +212,13 @@ def requests(case, model):
     return {"greedy": every | {"temperature": 0}, **twins, "all": every | {"n": 2 if case.has("n") else 1}}
 
 
-def converse(case, model):
+def converse(case, model, **options):
     """Two turns of a batch. The second goes on from the first's replies, so it reads the pages that those wrote."""
     batch, marker = requests(case, model), golden(case.model).images.marker if case.has("image") else ""
     prompts = [f"{'Greedily' if name == 'greedy' else 'At random'}, {marker} say some letters: " for name in batch]
-    first = model.generate(prompts, per_prompt=list(batch.values()))
+    first = model.generate(prompts, per_prompt=list(batch.values()), **options)
     prompts = [f"{prompt}{reply.text} More: " for prompt, reply in zip(prompts, first, strict=False)]
-    return first + model.generate(prompts, per_prompt=list(batch.values()))
+    return first + model.generate(prompts, per_prompt=list(batch.values()), **options)
 
 
 def logprobs(reply):
@@ -227,8 +229,9 @@ def plain_replies(case):
     files, plain = checkpoint(case.model), case.plain
     folder = files.new_folder if case.is_updated else files.folder
     with tomlm.load(folder, kv_memory="8MiB", **compile_options(plain)) as model:
-        replies = converse(plain, model)
+        replies = converse(plain, model, logprobs=True)  # A prompt that is scored is run whole.
         first = dict(zip(requests(plain, model), replies, strict=False))
+    assert not any(reply.timings.cached_tokens for reply in replies)
     for feature in first.keys() & case.features:
         assert logprobs(first[feature]) != pytest.approx(logprobs(first["all"]), abs=0.01), f"{feature} did nothing"
     return replies
