@@ -152,5 +152,6 @@ def test_a_tree_that_lacks_a_weight_is_refused():
 
 @pytest.mark.full
 def test_the_example_raises_its_reward():
-    rewards = runpy.run_path("examples/reinforce/train.py")["train"]()
+    with jax.numpy_dtype_promotion("standard"):  # Optax raises a float to the power of its step count.
+        rewards = runpy.run_path("examples/reinforce/train.py")["train"]()
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.5

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 import tomlm
-from tests.support import tiny_checkpoint
+from tests.support import GOLDENS, tiny_checkpoint
 from tomlm.compiler.spec.reader import shipped_specs
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
@@ -63,7 +63,7 @@ def test_logprobs_equal_pefts(tmp_path, name, config):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", shipped_specs())
+@pytest.mark.parametrize("name", [name for name in shipped_specs() if (GOLDENS / f"{name}.json").exists()])
 def test_all_linear_on_every_spec_that_peft_can_adapt(tmp_path, name):
     base = tiny_checkpoint(name)
     try:

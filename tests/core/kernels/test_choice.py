@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import pkgutil
 import sys
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
@@ -61,9 +62,12 @@ def test_the_environment_can_force_plain_xla(monkeypatch, target):
     ("known", "target"),
     [("cpu.tiling:BITS", None), pytest.param("cuda.triton.unpack:UNPACKERS", "rtx4090", marks=pytest.mark.cuda)],
 )
-def test_an_encoding_that_a_fast_kernel_does_not_know_falls_back_to_xla(monkeypatch, known, target):
-    monkeypatch.delitem(pkgutil.resolve_name(f"tomlm.core.kernels.{known}"), "int8")
-    assert choose_kernels("bfloat16", target).explain_linear(MATRIX) == "xla: it cannot unpack int8"
+def test_an_encoding_that_a_fast_kernel_does_not_know_falls_back_to_xla(known, target):
+    with mock.patch.dict(
+        pkgutil.resolve_name(f"tomlm.core.kernels.{known}")
+    ) as encodings:  # It restores the order too.
+        del encodings["int8"]
+        assert choose_kernels("bfloat16", target).explain_linear(MATRIX) == "xla: it cannot unpack int8"
 
 
 def test_an_unknown_backend_in_the_environment_is_reported(monkeypatch, caplog):

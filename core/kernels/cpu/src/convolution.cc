@@ -7,7 +7,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int64_t kChannelsOfTask = 512, kRowsAhead = 2;
+constexpr int64_t kChannelsOfTask = 512, kTokensAhead = 2;
 
 // `x`, `tails` and `out` start at the band's first channel. `weights` is [tap][kChannelsOfTask].
 void ConvolveSequence(const Convolution& convolution, const Batch& batch, int64_t sequence, int64_t width,
@@ -28,8 +28,8 @@ void ConvolveSequence(const Convolution& convolution, const Batch& batch, int64_
     }
     for (int64_t at = 0; at < width; at += kLanes) {
       // A band's rows lie pages apart, where the core does not foresee them.
-      __builtin_prefetch(x + (row + kRowsAhead) * channels + at);
-      __builtin_prefetch(out + (row + kRowsAhead) * channels + at);
+      __builtin_prefetch(x + (row + kTokensAhead) * channels + at);
+      __builtin_prefetch(out + (row + kTokensAhead) * channels + at);
       Floats sum{};
       for (int64_t tap = first_tap; tap < taps; ++tap) {
         sum += Load(weights + tap * kChannelsOfTask + at) * LoadSome(sources[tap] + at, width - at);
