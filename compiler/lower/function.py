@@ -16,6 +16,7 @@ from tomlm.compiler.layers.step import Devices
 from tomlm.compiler.stored_plan import read_plan
 from tomlm.compiler.weights.sources import unpacked
 from tomlm.core.contract.compiled import CompiledSpec
+from tomlm.core.contract.manifest import WeightInfo
 from tomlm.core.contract.programs import block_table
 from tomlm.core.errors import TomlmError, did_you_mean
 from tomlm.core.formats.matrix import Matrix
@@ -28,11 +29,16 @@ HiddenStates = tuple[Float[Array, "*batch tokens _width"], ...]
 
 
 def read_params(compiled: CompiledSpec) -> Params:
-    """Every weight as an ordinary array. Those that the checkpoint packs are unpacked."""
-    return {
-        name: jnp.asarray(unpacked(compiled.read_weight(name)).astype(info.dtype))
-        for name, info in compiled.manifest.weights.items()
-    }
+    """Every weight that can have a gradient, as an ordinary array. Those that the checkpoint packs are unpacked."""
+    return {name: _read(compiled, name) for name, info in compiled.manifest.weights.items() if _is_float(info)}
+
+
+def _is_float(info: WeightInfo) -> bool:
+    return bool(jnp.issubdtype(jnp.dtype(info.dtype), jnp.floating))
+
+
+def _read(compiled: CompiledSpec, name: str) -> Array:
+    return jnp.asarray(unpacked(compiled.read_weight(name)).astype(compiled.manifest.weights[name].dtype))
 
 
 class ModelFunction:
@@ -46,7 +52,10 @@ class ModelFunction:
         devices = Devices(Kernels(manifest.kernels.platform, manifest.kernels.dtype))
         # Narrower keys would be stored as integers on a CPU, and those have no gradient.
         self._network = Network(read_plan(compiled.plan), devices, "float32")
-        self._weights, self._vocab, self._max_context = manifest.weights, manifest.vocab_size, manifest.max_context
+        self._weights = {name: info for name, info in manifest.weights.items() if _is_float(info)}
+        # `jax.grad` refuses a tree that holds integers, such as a hash's multipliers.
+        self._constants = {name: _read(compiled, name) for name in manifest.weights if name not in self._weights}
+        self._vocab, self._max_context = manifest.vocab_size, manifest.max_context
         self._run = jax.jit(self._run_batch, static_argnums=3)
 
     @overload
@@ -74,7 +83,7 @@ class ModelFunction:
         self, params: Params, ids: Int[Array, "*batch tokens"], mask: Bool[Array, "*batch tokens"], wants_states: bool
     ) -> tuple[Logits, HiddenStates]:
         weights = {name: Matrix.plain(each) if self._weights[name].encoding else each for name, each in params.items()}
-        run: Any = functools.partial(self._run_sequence, weights)
+        run: Any = functools.partial(self._run_sequence, weights | self._constants)
         for _ in ids.shape[:-1]:
             run = jax.vmap(run)
         with differentiable(True):
