@@ -12,7 +12,19 @@ from tomlm.compiler.spec.reader import shipped_specs
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
 
 PROMPT = [*b"Adapters change what comes next."]
-REFUSED = {"gemma3n_text": r".*altup_unembed_projections.*"}  # A map with `per` takes no adapter.
+LEFT_OUT = {
+    # A map with `per` takes no adapter.
+    "gemma3n_text": r".*altup_unembed_projections.*",
+    "deepseek_v4": r".*o_a_proj",
+    # The checkpoint calls this one `attn`, and its three siblings by the names that transformers has for them.
+    "inkling2_loop_text": r".*q_message_gate.*",
+    # PEFT gives each use of these shared layers an update of its own, where tomlm takes one for all.
+    "zamba": r".*shared_transf.*",
+    "zamba2": r".*shared_transf.*",
+    # transformers reads these modules' weights and never calls them, so PEFT neither applies nor trains their updates.
+    "jamba": r".*dt_proj",
+    "longcat_flash": r".*router\.classifier",
+}
 
 
 def save_with_peft(base, folder, **config):
@@ -67,8 +79,10 @@ def test_logprobs_equal_pefts(tmp_path, name, config):
 def test_all_linear_on_every_spec_that_peft_can_adapt(tmp_path, name):
     base = tiny_checkpoint(name)
     try:
-        expected, plain = save_with_peft(base, tmp_path, target_modules="all-linear", exclude_modules=REFUSED.get(name))
-    except (tomlm.TomlmError, ValueError, AttributeError) as error:  # transformers or PEFT cannot run it.
+        expected, plain = save_with_peft(
+            base, tmp_path, target_modules="all-linear", exclude_modules=LEFT_OUT.get(name)
+        )
+    except (tomlm.TomlmError, ValueError, AttributeError, ImportError) as error:  # transformers or PEFT cannot run it.
         pytest.skip(str(error))
     assert np.abs(expected - plain).max() > 0.05
     np.testing.assert_allclose(ours(base, tmp_path), expected, atol=1e-3)

@@ -7,7 +7,6 @@ from fastapi.testclient import TestClient
 
 from tests.serve.protocol.scripted import scripted
 from tomlm.runtime.request import Token
-from tomlm.serve.http import gate
 from tomlm.serve.http.app import create_app
 
 
@@ -35,7 +34,7 @@ def test_a_body_that_stalls_gets_a_408_and_gives_up_its_place(monkeypatch):
         transport = httpx2.ASGITransport(create_app(scripted("a"), api_key=None, max_requests=1))
         async with httpx2.AsyncClient(transport=transport, base_url="http://test") as client:
             with monkeypatch.context() as patch:
-                patch.setattr(gate, "BODY_SECONDS", 0.01)
+                patch.setattr("tomlm.serve.http.request_bodies.BODY_SECONDS", 0.01)
                 stalled = await client.post("/v1/completions", content=stalling())
             assert "did not arrive" in stalled.json()["error"]["message"]
             return stalled.status_code, (await client.post("/v1/completions", json={"prompt": "a"})).status_code
