@@ -3,7 +3,7 @@
 Every device sees every token and runs the experts that it holds, so no routing, however skewed, can drop a token.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -144,7 +144,7 @@ class Experts(nnx.Module):
         name, inputs = site.name, plan.latent or site.hidden
         self.plan = plan
         self.activation = Activation(plan, name, site)
-        routing = {"experts": plan.experts, "active_experts": plan.active}
+        routing: dict[str, Any] = {"experts": plan.experts, "active_experts": plan.active}
         up, down = self.activation.parts, (Part(f"{name}.down", inputs),)
         self.down_parts = down
         self.up = Weight(Slot("linear", up, inputs, **routing))
