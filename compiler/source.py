@@ -8,7 +8,7 @@ from typing import Any
 
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.model import WeightMap
-from tomlm.compiler.spec.reader import published_weight_map
+from tomlm.compiler.spec.reader import published_names
 from tomlm.core.errors import TomlmError
 from tomlm.core.files import MAX_CONFIG_BYTES, foreign_tokenizer, member, read_file, read_json
 from tomlm.core.formats.gguf.names import is_gguf
@@ -62,7 +62,7 @@ class Source:
         """The bound spec, with the weight map that these tensors are named by."""
         weights = self.weight_map or bound.scope.spec.weights
         if is_from_mlx(self.config):
-            renamed = published_weight_map("mlx").names
+            renamed = published_names("mlx").weights.names
             names = {role: (*first, *weights.names.get(role, ())) for role, first in renamed.items()}
             weights = dataclasses.replace(weights, names=weights.names | names)
         return bound.with_weight_map(weights)

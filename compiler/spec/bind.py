@@ -20,7 +20,7 @@ from tomlm.compiler.plan.settings import ModelSettings
 from tomlm.compiler.spec.blame import blame, describe
 from tomlm.compiler.spec.block_checks import block_names
 from tomlm.compiler.spec.blocks import BlockBinder
-from tomlm.compiler.spec.document import Key
+from tomlm.compiler.spec.document import Entry, Key
 from tomlm.compiler.spec.model import Settings, Spec, WeightMap, override
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.compiler.spec.scope import Scope
@@ -40,10 +40,10 @@ class Bound:
     output: OutputSettings | None = None
     """The spec's `[output]` table. The checkpoint has a say too, so `with_pooler` is what puts it in the plan."""
 
-    def with_weight_map(self, weights: WeightMap) -> "Bound":
-        """The same plan, for tensors that are named in another way than the spec says."""
+    def with_weight_map(self, weights: WeightMap, lets: Mapping[str, Entry] | None = None) -> "Bound":
+        """The same plan, for tensors that are named in another way. Of `lets`, it takes those that the spec lacks."""
         scope = copy.copy(self.scope)
-        scope.spec = dataclasses.replace(scope.spec, weights=weights)
+        scope.spec = dataclasses.replace(scope.spec, weights=weights, lets={**(lets or {}), **scope.spec.lets})
         return dataclasses.replace(self, scope=scope)
 
 

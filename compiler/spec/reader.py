@@ -8,7 +8,7 @@ from pathlib import Path
 from tomlm.compiler.spec import vocabulary
 from tomlm.compiler.spec.document import Document
 from tomlm.compiler.spec.file import SpecFile
-from tomlm.compiler.spec.model import Spec, WeightMap
+from tomlm.compiler.spec.model import Spec
 from tomlm.compiler.spec.problems import Problem, SpecError
 from tomlm.core.errors import did_you_mean
 from tomlm.core.files import member
@@ -68,9 +68,9 @@ def read_drafter(path: Path, *, within: Path | None = None, target: Spec | None 
 
 
 @functools.cache
-def published_weight_map(name: str) -> WeightMap:
+def published_names(name: str) -> Spec:
     """The names that another library gives to the weights of any model, from `published/NAME.toml`."""
-    return SpecFile(Document(SHIPPED / "published" / f"{name}.toml"), []).over(None).weights
+    return SpecFile(Document(SHIPPED / "published" / f"{name}.toml"), []).over(None)
 
 
 def with_part(spec: Spec, name: str) -> Spec:

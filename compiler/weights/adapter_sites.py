@@ -9,7 +9,7 @@ from tomlm.compiler.layers.network import Network
 from tomlm.compiler.layers.weight import Part
 from tomlm.compiler.spec.bind import Bound
 from tomlm.compiler.spec.problems import SpecError
-from tomlm.compiler.spec.reader import published_weight_map
+from tomlm.compiler.spec.reader import published_names
 from tomlm.compiler.weights.match import Matcher
 from tomlm.core.contract.manifest import AdapterSite, Rows
 
@@ -18,7 +18,8 @@ def adapter_sites(bound: Bound, network: Network) -> dict[str, AdapterSite]:
     """A site for each part of each map that can be adapted."""
     requests = network.weight_uses()  # Each use of a shared weight takes the update.
     as_stored = Matcher(bound, requests)
-    as_in_peft = Matcher(bound.with_weight_map(published_weight_map("peft")), requests)
+    peft = published_names("peft")
+    as_in_peft = Matcher(bound.with_weight_map(peft.weights, peft.lets), requests)
     places = [(each, part) for each in requests if _takes_adapters(each, network) for part in each.slot.parts]
     named = [dict(_names(as_stored, request, part)) for request, part in places]
     taken = {module for names in named for module in names}
