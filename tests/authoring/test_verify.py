@@ -79,13 +79,22 @@ def test_verify_names_the_first_sublayer_that_diverges(spec_command, name, mista
     [
         ("mamba", 'block.mamba.dt = "sigmoid(linear(low, c, bias=true))"', "mamba.dt, from position 0"),
         ("diffllama", 'block.diff.a = "attend(q, k, v, d, window=9)"', "diff.a, from position 9"),
-        ("gemma3n_text", 'block.body.mid = "h + attention(input) + laurel"', "body.mid, from position 0"),
+        ("gemma3n_text", 'block.body.mid = "h + attention(input) - laurel"', "body.mid, from position 0"),
     ],
 )
 def test_verify_names_the_first_equation_that_diverges(spec_command, name, mistake, equation):
     Path("wrong.toml").write_text(f'extends = "{name}"\n{mistake}\n')
     ended = spec_command("verify", tiny_checkpoint(name), "--spec", "wrong.toml")
     assert f"First equation that diverges: {equation} on." in ended.out
+
+
+@reference
+@pytest.mark.full
+def test_verify_points_to_an_equation_that_lacks_its_last_step(spec_command):
+    """The reference computes this very sum, and then divides it."""
+    Path("wrong.toml").write_text('extends = "gemma3n_text"\nblock.body.mid = "h + attention(input) + laurel"\n')
+    ended = spec_command("verify", tiny_checkpoint("gemma3n_text"), "--spec", "wrong.toml")
+    assert "a last step may be missing from body.mid or" in ended.out
 
 
 @reference

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from tomlm.authoring.equations import not_cleared
+from tomlm.authoring.equations import not_cleared, read_by
 from tomlm.authoring.reference import FirstOfEquals, logits_of
 from tomlm.compiler.plan.graph import Graph
 
@@ -73,6 +73,9 @@ def name_equation(model: Any, ids: list[int], graphs: Sequence[Graph], values: M
     sentences = [f"First equation that diverges: {first}, from position {_tokens_right(errors[first])} on."]
     if earlier := suspects[: suspects.index(first)]:
         sentences.append(f"The fault may also be in {', '.join(earlier)}, which could not be compared.")
+    if inputs := [label for graph in graphs for label in read_by(graph, first) if label in agreeing]:
+        # One that lacks its last step agrees with a value that the reference computes on the way.
+        sentences.append(f"If it is written rightly, a last step may be missing from {' or '.join(inputs)}.")
     if later:
         sentences.append(f"If the reference never computes {first}, look at {', '.join(later[:3])}.")
     return " ".join(sentences)

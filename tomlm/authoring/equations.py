@@ -34,6 +34,19 @@ def not_cleared(graph: Graph, agreeing: set[str]) -> list[str]:
     return [label for label, at in sorted(graph.equations, key=lambda each: each[1]) if at not in cleared]
 
 
+def read_by(graph: Graph, label: str) -> list[str]:
+    """The equations whose values this one reads directly."""
+    labels = {at: each for each, at in graph.equations}
+    found = []
+    reached = {operand for each, at in graph.equations if each == label for operand in graph.instructions[at].operands}
+    for at in reversed(range(len(graph.instructions))):
+        if at in reached and at in labels:
+            found.append(labels[at])
+        elif at in reached:
+            reached.update(graph.instructions[at].operands)
+    return found[::-1]
+
+
 def out_of_reach(plan: Plan, tokens: int) -> dict[str, int]:
     """Each equation whose window, group or selection has no effect on so few tokens, and the length that it spans."""
     lengths = {}
