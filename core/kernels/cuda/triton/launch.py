@@ -26,13 +26,15 @@ def launch(
     *,
     warps: int,
     stages: int,
+    registers: int | None = None,
     **arguments: Any,
 ) -> tuple[Array, ...]:
     """Runs `kernel` over `grid`, compiled for `card`, which need not be present, and returns its outputs.
 
     `arguments` go to the kernel's parameters by name: arrays become pointers, and `None` leaves a pointer out. The
     parameters that remain point to `outputs`, in order, which hold garbage until the kernel writes them. `stages` is
-    the depth to which loops' loads are pipelined.
+    the depth to which loops' loads are pipelined. `registers` is the most that a thread may use; by default ptxas
+    chooses that, and may spill a few values so that more blocks fit on a core.
 
     Nothing is autotuned, because timing a kernel fails while a CUDA graph is being captured.
     """
@@ -45,7 +47,7 @@ def launch(
         num_warps=warps,
         num_stages=stages,
         compute_capability=10 * major + minor,
-        backend_options={"ptx_version": PTX_VERSION, "enable_fp_fusion": True},
+        backend_options={"ptx_version": PTX_VERSION, "enable_fp_fusion": True, "maxnreg": registers},
         **arguments,
     )
     return tuple(results)

@@ -34,6 +34,7 @@ BAND = tl.constexpr(8)
 PLAIN_DEPTH = 64
 MIN_TILE_ROWS, MAX_TILE_ROWS = 8, 128
 MAX_SPLITS = 8
+MAX_REGISTERS = 255
 MIN_STEPS_PER_SPLIT = 4
 
 
@@ -145,6 +146,8 @@ def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, 
         [jax.ShapeDtypeStruct((blocking.splits, rows, outputs), dtype if blocking.splits == 1 else jnp.float32)],
         warps=blocking.warps,
         stages=blocking.stages,
+        # ptxas would rather spill than give such a block a whole core's registers.
+        registers=MAX_REGISTERS if isinstance(layout, AffineLayout) and blocking.warps > 4 else None,
         x=x.astype(jnp.bfloat16),
         weights=matrix.values,
         scales=matrix.scales,
