@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from tomlm.compiler.plan.drafter import ExpectedTarget
 from tomlm.compiler.source import Source
+from tomlm.compiler.spec.drafter_lookup import published_drafters
 from tomlm.compiler.spec.lookup import architectures
 from tomlm.core.errors import TomlmError
 
@@ -16,8 +17,6 @@ log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_FOLDER = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
-_PLACEHOLDER_ARCHITECTURES = ("LlamaForCausalLM",)
-"""Early training scripts of the `speculators` package record this, whatever the target is."""
 
 
 def check_same_target(expected: ExpectedTarget, drafter: Source, target: Source | None, tokenizer: str | None) -> None:
@@ -29,7 +28,7 @@ def check_same_target(expected: ExpectedTarget, drafter: Source, target: Source 
     hub_ids, names = _names_of(target)
     is_named = expected.name is not None and any(_are_related(expected.name, name) for name in names)
     own, recorded = architectures(target.config), expected.architectures
-    is_placeholder = is_named and recorded == _PLACEHOLDER_ARCHITECTURES
+    is_placeholder = is_named and recorded == tuple(published_drafters()["placeholder_architectures"])
     if own and recorded and not is_placeholder and {*map(_family, own)}.isdisjoint(map(_family, recorded)):
         _refuse(f"a {recorded[0]}", f"a {own[0]}")
     if not expected.name or is_named:
