@@ -10,7 +10,7 @@
 namespace tomlm {
 namespace {
 
-constexpr int kTileRows = kRoomy ? 8 : 6, kTilePanels = kRoomy ? 2 : 1, kBandRows = 96;
+constexpr int kTileRows = 6, kTilePanels = kRoomy ? 4 : 1, kBandRows = 96, kTilesBeforeWidening = 3;
 constexpr int kBlockPages = 8, kBlockKeys = kBlockPages * kPanel;
 // A lone token has too few rows to occupy the threads, so its keys are cut into spans.
 constexpr int64_t kMostSpans = 8, kLeastSpanKeys = 256;
@@ -29,28 +29,20 @@ struct alignas(kLine) State {
   float* mixed() { return reinterpret_cast<float*>(this + 1); }
 };
 
-// Lines of a panel's width, and memory to prefetch while they are read.
-template <class Entry>
-struct Panel {
-  const Entry *lines, *ahead;
-};
-
-// sums[panel][row] += a[row][i] * panels[panel].lines[i] for each i below `count`.
-template <int kPanels, int kRows, class Entry>
-INLINE void Accumulate(Floats (&sums)[kPanels][kRows][kParts], const float* a, int64_t a_stride,
-                       const Panel<Entry> (&panels)[kPanels], int64_t line_stride, int64_t count) {
-  _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; ++i) {
+// sums[panel][row] += a[row][i] * line_at(i, panel) for each i from `first` to `stop`. A line is a panel wide.
+template <int kPanels, int kRows, class LineAt>
+INLINE void Accumulate(Floats (&sums)[kPanels][kRows][kParts], const float* a, int64_t a_stride, int64_t first,
+                       int64_t stop, const LineAt& line_at) {
+  for (int64_t i = first; i < stop; ++i) {
     Floats entries[kPanels][kParts];
     UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      __builtin_prefetch(panels[panel].ahead + i * kPanel);
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        entries[panel][part] = Load(panels[panel].lines + i * line_stride + part * kLanes);
-      }
+      const auto* line = line_at(i, panel);
+      UNROLL for (int part = 0; part < kParts; ++part) entries[panel][part] = Load(line + part * kLanes);
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats factor = Splat(a[row * a_stride + i]);
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        UNROLL for (int part = 0; part < kParts; ++part) sums[panel][row][part] += factor * entries[panel][part];
+        UNROLL for (int part = 0; part < kParts; ++part) MultiplyAdd(sums[panel][row][part], factor, entries[panel][part]);
       }
     }
   }
@@ -64,7 +56,18 @@ INLINE void EachSum(Floats (&sums)[kPanels][kRows][kParts], const Body& body) {
   }
 }
 
-template <class Entry>
+// The `count` pages of the keys from `start` on. If they are in the pool, those of the next block follow, to prefetch.
+template <class Entry, bool kInPool>
+struct Block {
+  int64_t start, count;
+  Page<Entry> pages[kInPool ? 2 * kBlockPages : kBlockPages];
+  const Entry* values[kBlockKeys];  // Each key's.
+
+  void ListValues(int64_t stride) {
+    for (int key = 0; key < count * kPanel; ++key) values[key] = pages[key / kPanel].values + key % kPanel * stride;
+  }
+};
+
 class Attender {
  public:
   Attender(const Attention& attention, const Pool& pool, const Batch& batch)
@@ -86,15 +89,6 @@ class Attender {
   }
 
  private:
-  using Page = typename Pages<Entry>::Page;
-  static constexpr bool kScaled = std::is_same_v<Entry, int8_t>;
-
-  // The pages of the keys from `start` on, and those of the next block to prefetch.
-  struct Block {
-    int64_t start;
-    Page pages[2 * kBlockPages];
-  };
-
   int64_t Token(const Task& task, int64_t row) const {
     return batch_.offsets[task.sequence] + (task.first_row + row) / group_;
   }
@@ -159,36 +153,72 @@ class Attender {
       state.total = sink;
       std::fill_n(state.mixed(), (state_lines_ - 1) * kPanel, 0.0f);
     }
-    for (int64_t start = task.first_key / kPanel * kPanel; start < task.stop_key; start += kBlockKeys) {
-      const Block block = Open(task, start);
+    const auto visit = [&](const auto& block) {
       for (int64_t row = 0; row < task.rows; row += kTileRows) {
         WithConstant<kTileRows>(task.rows - row, [&](auto rows) {
           VisitTile<rows>(task, block, row, scaled + row * key_dim, positions + row, lasts + row);
         });
       }
-    }
+    };
+    WithEntry(pool_.encoding, [&](auto entry) {
+      const bool is_shared = task.rows > kTilesBeforeWidening * kTileRows && sizeof entry < sizeof(float);
+      for (int64_t start = task.first_key / kPanel * kPanel; start < task.stop_key; start += kBlockKeys) {
+        const auto block = Open<decltype(entry)>(task, start);
+        is_shared || attention_.latent ? visit(Widened(block)) : visit(block);
+      }
+    });
   }
 
-  Block Open(const Task& task, int64_t start) const {
+  template <class Entry>
+  Block<Entry, true> Open(const Task& task, int64_t start) const {
     const Pages<Entry> pages(attention_, pool_, batch_, task.sequence, task.head);
-    const int64_t first = start / kPanel, last = (task.stop_key - 1) / kPanel, value_dim = attention_.value_dim;
-    Block block;
-    block.start = start;
-    for (int i = 0; i < 2 * kBlockPages; ++i) block.pages[i] = first + i > last ? block.pages[i - 1] : pages[first + i];
-    if (!attention_.latent) return block;
-    // The values are the keys' first elements, turned the other way. A last panel of them may be read past its end.
-    static thread_local Scratch<Entry> turning;
-    Entry* turned = turning.Reserve(kBlockKeys * value_dim + kPanel);
-    for (int i = 0; i < kBlockPages && first + i <= last; ++i) {
-      block.pages[i].values = turned;
-      for (int slot = 0; slot < kPanel; ++slot) {
-        for (int64_t dim = 0; dim < value_dim; ++dim) *turned++ = block.pages[i].keys[dim * kPanel + slot];
-      }
-    }
+    const int64_t first = start / kPanel, last = (task.stop_key - 1) / kPanel;
+    Block<Entry, true> block;
+    block.start = start, block.count = std::min<int64_t>(last + 1 - first, kBlockPages);
+    for (int i = 0; i < 2 * kBlockPages; ++i) block.pages[i] = pages[std::min(first + i, last)];
+    block.ListValues(attention_.value_dim);
     return block;
   }
 
-  template <int kRows>
+  // A copy in float32, which spares each tile the conversion. It also gives a latent its values.
+  template <class Entry>
+  Block<float, false> Widened(const Block<Entry, true>& block) const {
+    const int64_t key_size = attention_.key_dim * kPanel, value_dim = attention_.value_dim;
+    // Rows an odd number of lines apart don't crowd into the same sets of the cache.
+    const int64_t stride = (CeilDiv(value_dim, kPanel) | 1) * kPanel;
+    Block<float, false> wide;
+    wide.start = block.start, wide.count = block.count;
+    const int64_t page_size = key_size + kPanel * stride;
+    static thread_local Scratch<float> widening;
+    float* const pages = widening.Reserve(block.count * page_size);
+    for (int i = 0; i < block.count; ++i) {
+      const Page<Entry>&from = block.pages[i], &next = block.pages[i + 1];
+      float *const keys = pages + i * page_size, *const values = keys + key_size;
+      wide.pages[i] = {values, keys, from.key_scales, from.value_scales};
+      for (int64_t at = 0; at < key_size; at += kLanes) {
+        __builtin_prefetch(next.keys + at);
+        Write(keys + at, Load(from.keys + at));
+      }
+      if (attention_.latent) {  // The values are the keys' first elements, turned the other way.
+        for (int64_t dim = 0; dim < value_dim; dim += kLanes) {
+          for (int slot = 0; slot < kPanel; slot += kLanes) {
+            TransposeSquare(keys + dim * kPanel + slot, kPanel, values + slot * stride + dim, stride);
+          }
+        }
+        continue;
+      }
+      for (int slot = 0; slot < kPanel; ++slot) {
+        for (int64_t dim = 0; dim < value_dim; dim += kLanes) {
+          __builtin_prefetch(next.values + slot * value_dim + dim);
+          Write(values + slot * stride + dim, Load(from.values + slot * value_dim + dim));
+        }
+      }
+    }
+    wide.ListValues(stride);
+    return wide;
+  }
+
+  template <int kRows, class Block>
   void VisitTile(const Task& task, const Block& block, int64_t first_row, const float* queries,
                  const int64_t* positions, const int64_t* lasts) const {
     // Keys are counted from the start of the block. Only slots that some row sees are known to be finite.
@@ -202,61 +232,59 @@ class Attender {
       WithConstant<kTilePanels>(stop_page - page, [&](auto pages) { Score<pages>(block, page, queries, weights); });
     }
 
-    float decays[kRows];
+    State* states[kRows];
     for (int row = 0; row < kRows; ++row) {
+      states[row] = &StateOf(task, first_row + row);
       const int64_t own = positions[row] - block.start, seen_from = FirstVisible(positions[row]) - block.start;
       const int64_t seen_until = lasts[row] + 1 - block.start;
       Adjust(weights[row], first_page * kPanel, stop_page * kPanel, own, task, first_row + row);
       std::fill(weights[row] + first_page * kPanel, weights[row] + std::clamp(seen_from, first, stop), -INFINITY);
       std::fill(weights[row] + std::clamp(seen_until, first, stop), weights[row] + stop_page * kPanel, -INFINITY);
-      decays[row] = Soften(weights[row], first_page * kPanel, stop_page * kPanel, StateOf(task, first_row + row));
-      for (int64_t key = first; kScaled && key < stop; ++key) {
-        weights[row][key] *= block.pages[key / kPanel].value_scales[key % kPanel];
-      }
+    }
+    float decays[kRows];
+    Soften(weights, first_page * kPanel, stop_page * kPanel, states, decays);
+    for (int64_t key = first; pool_.scales && key < stop; ++key) {
+      for (auto& row : weights) row[key] *= block.pages[key / kPanel].value_scales[key % kPanel];
     }
 
-    float* mixed[kRows];
-    for (int row = 0; row < kRows; ++row) mixed[row] = StateOf(task, first_row + row).mixed();
     for (int64_t dim = 0; dim < attention_.value_dim; dim += kTilePanels * kPanel) {
       WithConstant<kTilePanels>(CeilDiv(attention_.value_dim - dim, kPanel), [&](auto panels) {
-        Mix<panels>(block, first, stop, dim, weights, decays, mixed);
+        Mix<panels>(block, first, stop, dim, weights, decays, states);
       });
     }
   }
 
   // The queries times the keys of kPanels pages.
-  template <int kPanels, int kRows>
-  INLINE void Score(const Block& block, int64_t first_page, const float* queries,
+  template <int kPanels, int kRows, class Entry, bool kInPool>
+  NOINLINE void Score(const Block<Entry, kInPool>& block, int64_t first_page, const float* queries,
                     float (&scores)[kRows][kBlockKeys]) const {
-    const Page* pages = block.pages + first_page;
-    Panel<Entry> keys[kPanels];
-    UNROLL for (int panel = 0; panel < kPanels; ++panel) keys[panel] = {pages[panel].keys, pages[panel].values};
+    const Page<Entry>* pages = block.pages + first_page;
     Floats sums[kPanels][kRows][kParts] = {};
-    Accumulate(sums, queries, attention_.key_dim, keys, kPanel, attention_.key_dim);
-    EachSum(sums, [&](Floats sum, int row, int column) {
-      if constexpr (kScaled) sum *= Load(pages[column / kPanel].key_scales + column % kPanel);
+    Accumulate(sums, queries, attention_.key_dim, 0, attention_.key_dim, [&](int64_t dim, int panel) INLINE_LAMBDA {
+      if (kInPool) __builtin_prefetch(pages[panel].values + dim * kPanel);
+      return pages[panel].keys + dim * kPanel;
+    });
+    EachSum(sums, [&](Floats sum, int row, int column) INLINE_LAMBDA {
+      if (pool_.scales) sum *= Load(pages[column / kPanel].key_scales + column % kPanel);
       Write(&scores[row][first_page * kPanel + column], sum);
     });
   }
 
   // Shrinks kPanels panels of each row's mix, from `dim` on, and adds the weighted values of keys `first` to `stop`.
   // A last panel may run past the values and into the keys. Those lanes are never used.
-  template <int kPanels, int kRows>
-  INLINE void Mix(const Block& block, int64_t first, int64_t stop, int64_t dim,
-                  const float (&weights)[kRows][kBlockKeys], const float* decays, float* const* mixed) const {
+  template <int kPanels, int kRows, class Entry, bool kInPool>
+  NOINLINE void Mix(const Block<Entry, kInPool>& block, int64_t first, int64_t stop, int64_t dim,
+                  const float (&weights)[kRows][kBlockKeys], const float* decays, State* const* states) const {
     Floats sums[kPanels][kRows][kParts];
-    EachSum(sums, [&](Floats& sum, int row, int column) { sum = Load(mixed[row] + dim + column) * decays[row]; });
-    for (int64_t page = first / kPanel; page * kPanel < stop; ++page) {
-      const int64_t from = std::max(first, page * kPanel), count = std::min(stop, (page + 1) * kPanel) - from;
-      Panel<Entry> values[kPanels];
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        const int64_t at = dim + panel * kPanel;
-        values[panel] = {block.pages[page].values + from % kPanel * attention_.value_dim + at,
-                         block.pages[page + kBlockPages].keys + at * kPanel};
+    EachSum(sums, [&](Floats& sum, int row, int column) INLINE_LAMBDA { sum = Load(states[row]->mixed() + dim + column) * decays[row]; });
+    Accumulate(sums, weights[0], kBlockKeys, first, stop, [&](uint64_t key, int panel) INLINE_LAMBDA {
+      if (kInPool && panel * kPanel * sizeof(Entry) % kLine == 0) {
+        const Entry* next_keys = block.pages[key / kPanel + kBlockPages].keys;
+        __builtin_prefetch(next_keys + (dim + key % kPanel * kPanels + panel) * kPanel);
       }
-      Accumulate(sums, &weights[0][from], kBlockKeys, values, attention_.value_dim, count);
-    }
-    EachSum(sums, [&](Floats sum, int row, int column) { Write(mixed[row] + dim + column, sum); });
+      return block.values[key] + dim + panel * kPanel;
+    });
+    EachSum(sums, [&](Floats sum, int row, int column) INLINE_LAMBDA { Write(states[row]->mixed() + dim + column, sum); });
   }
 
   // Applies the cap and the position bias to the scores of a row whose own key is number `own`.
@@ -282,19 +310,30 @@ class Attender {
     }
   }
 
-  // Turns scores into weights, and returns the factor by which the row's earlier weights shrink.
-  static float Soften(float* scores, int64_t first, int64_t stop, State& state) {
-    Floats tops = Splat(state.top), totals = {};
-    for (int64_t key = first; key < stop; key += kLanes) tops = Max(tops, Load(scores + key));
-    const float top = MaxOf(tops), decay = Exp(Splat(state.top - top))[0];
+  // Turns scores into weights, and gives the factor by which each row's earlier weights shrink. Each step waits for the
+  // last, so the rows take them side by side.
+  template <int kRows>
+  static INLINE void Soften(float (&scores)[kRows][kBlockKeys], int64_t first, int64_t stop, State* const* states,
+                            float* decays) {
+    Floats tops[kRows], totals[kRows] = {};
+    UNROLL for (int row = 0; row < kRows; ++row) tops[row] = Splat(states[row]->top);
     for (int64_t key = first; key < stop; key += kLanes) {
-      const Floats weights = Exp(Load(scores + key) - top);
-      Write(scores + key, weights);
-      totals += weights;
+      UNROLL for (int row = 0; row < kRows; ++row) tops[row] = Max(tops[row], Load(scores[row] + key));
     }
-    state.top = top;
-    state.total = state.total * decay + SumOf(totals);
-    return decay;
+    UNROLL for (int row = 0; row < kRows; ++row) tops[row] = Splat(MaxOf(tops[row]));
+    for (int64_t key = first; key < stop; key += kLanes) {
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats weights = Exp(Load(scores[row] + key) - tops[row]);
+        Write(scores[row] + key, weights);
+        totals[row] += weights;
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      State& state = *states[row];
+      decays[row] = Exp(state.top - tops[row])[0];
+      state.top = tops[row][0];
+      state.total = state.total * decays[row] + SumOf(totals[row]);
+    }
   }
 
   // Joins the spans that start with `task`, and divides by the total weight.
@@ -329,7 +368,7 @@ class Attender {
 void Attend(const Attention& attention, const Pool& pool, const Batch& batch, const float* queries, float* out) {
   const int64_t width = attention.heads * attention.value_dim;
   std::fill(out + batch.offsets[batch.sequences] * width, out + batch.rows * width, 0.0f);
-  WithEntry(pool.encoding, [&](auto entry) { Attender<decltype(entry)>(attention, pool, batch).Run(queries, out); });
+  Attender(attention, pool, batch).Run(queries, out);
 }
 
 }  // namespace tomlm

@@ -53,6 +53,7 @@ struct Piece {
 };
 
 inline void WriteResult(const Piece& piece, int64_t outputs, const Result& result) {
+  constexpr int kRowsAhead = 12;  // Rows lie too far apart for the core to foresee.
   const int64_t width = result.Width(outputs);
   const int streams = result.swiglu ? kStreams / 2 : kStreams;
   for (int stream = 0; stream < streams; ++stream) {
@@ -60,10 +61,12 @@ inline void WriteResult(const Piece& piece, int64_t outputs, const Result& resul
     const int64_t count = std::min(piece.count * kPanel, width - start);
     for (int64_t row = 0; row < piece.band.rows; ++row) {
       const float* sums = piece.SumsAt(row, stream);
+      float* const to = result.data + (piece.band.first + row) * width + start;
+      __builtin_prefetch(to + kRowsAhead * width, 1);
       for (int64_t at = 0; at < count; at += kLanes) {
         Floats values = Load(sums + at);
         if (result.swiglu) values = values / (1 + Exp(-values)) * Load(piece.SumsAt(row, stream + streams) + at);
-        WriteSome(result.data + (piece.band.first + row) * width + start + at, values, count - at);
+        WriteSome(to + at, values, count - at);
       }
     }
   }

@@ -13,9 +13,6 @@ using Bfloat16s = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 INLINE Bfloat16s RoundToBfloat16(Floats values) { return Bfloat16s(_mm512_cvtneps_pbh(values)); }
 
-// A bit for each lane in which `a` is the greater.
-INLINE uint32_t LanesAbove(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-
 // Each lane gains the dot product of its pair of inputs and its pair of weights.
 INLINE void AddPairs(Floats& sum, Words inputs, Words weights) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
@@ -24,8 +21,6 @@ INLINE void AddPairs(Floats& sum, Words inputs, Words weights) {
 #else
 
 INLINE Bfloat16s RoundToBfloat16(Floats values) { return vreinterpret_u16_bf16(vcvt_bf16_f32(values)); }
-
-INLINE uint32_t LanesAbove(Floats a, Floats b) { return vaddvq_s32((a > b) & Ints{1, 2, 4, 8}); }
 
 INLINE void AddPairs(Floats& sum, Words inputs, Words weights) {
   sum = vbfdotq_f32(sum, vreinterpretq_bf16_u32(weights), vreinterpretq_bf16_u32(inputs));

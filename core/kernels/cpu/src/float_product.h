@@ -23,6 +23,16 @@ struct Tile {
   bool adds;  // Whether `out` holds the sums over earlier inputs.
 };
 
+// A tall band's results lie in many lines, far apart. Asked for now, they arrive before the sums are ready.
+template <int kRows, int kPanels, class Input>
+INLINE void PrefetchSums(const Tile<Input>& tile) {
+  UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      __builtin_prefetch(tile.out + row * tile.out_stride + panel * tile.out_panel_stride, 1);
+    }
+  }
+}
+
 template <int kRows, int kPanels, class Input>
 INLINE void WriteSums(const Tile<Input>& tile, const Floats (&sums)[kPanels][kRows][kParts]) {
   UNROLL for (int panel = 0; panel < kPanels; ++panel) {

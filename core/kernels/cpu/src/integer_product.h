@@ -68,11 +68,11 @@ template <class Format>
 struct IntegerProduct {
   using Math = ArithmeticFor<Format>;
   static constexpr int kMostRows = kRoomy ? 6 : 4, kTilePanels = kRoomy ? 2 : 1;
-  static constexpr int kLines = kIntegerGroup / Format::kFields;
+  static constexpr int kLines = kIntegerGroup / Format::kFields, kSteps = kLines * Math::kSteps;
   static constexpr int kScaleBytes = kPanel * Format::kScaleBytes, kBlockBytes = kScaleBytes + kLines * kLine;
 
   struct Input {
-    int32_t words[kLines * Math::kSteps];
+    int32_t words[kSteps];
     int32_t offset;  // Cancels the bias.
     float scale;
   };
@@ -100,11 +100,11 @@ struct IntegerProduct {
     const float limit = kKeepsOutliers ? kRarity * MeanSquare(x, matrix.inputs) : 0;
     Outlier *outlier = reinterpret_cast<Outlier*>(staged + layout.blocks), *const last = outlier + MostOutliers(layout);
     for (int64_t block = 0; block < layout.blocks; ++block, x += kIntegerGroup) {
+      Prefetch(reinterpret_cast<const uint8_t*>(x + matrix.inputs), sizeof(float[kIntegerGroup]));
       const int64_t count = matrix.inputs - block * kIntegerGroup;
-      if (count >= kIntegerGroup) {
+      if (count >= kIntegerGroup && !(kKeepsOutliers && SquaresOver(limit, x))) {
         StageGroup(x, staged[block]);
-        const float peak = staged[block].scale * (Math::kLargest + 1);
-        if (!kKeepsOutliers || peak * peak <= limit) continue;
+        continue;
       }
       float rest[kIntegerGroup] = {};
       count >= kIntegerGroup ? std::copy_n(x, kIntegerGroup, rest) : std::copy_n(x, count, rest);
@@ -120,13 +120,11 @@ struct IntegerProduct {
 
   // A bit for each input of a group.
   static INLINE uint32_t SquaresOver(float limit, const float* x) {
-    Words bits{};
+    uint32_t bits = 0;
     UNROLL for (int at = 0; at < kIntegerGroup; at += kLanes) {
-      bits |= Words(Load(x + at) * Load(x + at) > limit) & (Words{} + 1) << Words(LaneNumbers() + at);
+      bits |= LanesAbove(Load(x + at) * Load(x + at), Splat(limit)) << at;
     }
-    uint32_t all = 0;
-    for (int lane = 0; lane < kLanes; ++lane) all |= bits[lane];
-    return all;
+    return bits;
   }
 
   static INLINE void StageGroup(const float* x, Input& staged) {
@@ -136,20 +134,44 @@ struct IntegerProduct {
     staged.offset = 0u - Math::kBias * static_cast<uint32_t>(SumOf(codes, 0, kIntegerGroup));
   }
 
-  template <int kRows, int kPanels>
-  static NOINLINE void Multiply(const Tile<Input> tile) {
+  // One vector of a block's outputs, as the instructions take it.
+  struct Unpacked {
+    Floats scales;
+    Shorts steps[kSteps];
+  };
+
+  // Writes each block of a tile's panels in turn.
+  template <int kPanels>
+  static void Unpack(const Tile<Input>& tile, Unpacked* to) {
+    for (int64_t block = 0; block < tile.blocks; ++block) {
+      const Stored stored = {tile.weights + block * kBlockBytes, tile.panel_stride};
+      UNROLL for (int vector = 0; vector < kPanels * kParts; ++vector, ++to) {
+        to->scales = stored.Scales(vector);
+        UNROLL for (int step = 0; step < kSteps; ++step) to->steps[step] = stored.Step(step, vector);
+      }
+    }
+  }
+
+  // Given what `Unpack` wrote, it reads the stored weights only for outliers. The sums are the same.
+  template <int kRows, int kPanels, bool kUnpacked = false>
+  static NOINLINE void Multiply(const Tile<Input> tile, const Unpacked* unpacked = nullptr) {
     constexpr int kTogether = std::min(kPanels, kTilePanels);
     const int64_t pace = kRows == 1 ? kBlockBytes : kBlockBytes * tile.pace / kLine;
     Floats sums[kPanels][kRows][kParts] = {};
     const uint8_t *weights = tile.weights, *ahead = tile.ahead;
     const Input* x[kRows];
     UNROLL for (int row = 0; row < kRows; ++row) x[row] = tile.x + row * tile.x_stride;
+    if constexpr (kUnpacked) PrefetchSums<kRows, kPanels>(tile);
     for (int64_t block = 0; block < tile.blocks; ++block) {
       UNROLL for (int first = 0; first < kPanels; first += kTogether) {
         UNROLL for (int panel = first; panel < first + kTogether; ++panel) {
-          Prefetch(ahead + panel * tile.panel_stride, pace);
+          Prefetch(ahead + panel * tile.panel_stride, kUnpacked ? kLine : pace);
         }
-        AddBlocks<kTogether>(sums + first, x, weights + first * tile.panel_stride, tile.panel_stride);
+        if constexpr (kUnpacked) {
+          AddBlocks<kTogether>(sums + first, x, Ready{unpacked + (block * kPanels + first) * kParts});
+        } else {
+          AddBlocks<kTogether>(sums + first, x, Stored{weights + first * tile.panel_stride, tile.panel_stride});
+        }
       }
       UNROLL for (const Input*& row : x) asm("" : "+r"(++row));  // Or GCC keeps an address for every step of every row.
       weights += kBlockBytes;
@@ -158,6 +180,24 @@ struct IntegerProduct {
     if constexpr (kKeepsOutliers) AddOutliers(sums, x, tile);
     WriteSums(tile, sums);
   }
+
+  // Two sources of the same block of neighbouring panels.
+  struct Stored {
+    const uint8_t* blocks;
+    int64_t apart;
+
+    INLINE Floats Scales(int vector) const { return ScalesOf<Format>(blocks + vector / kParts * apart, vector % kParts); }
+    INLINE Shorts Step(int step, int vector) const {
+      const uint8_t* line = blocks + vector / kParts * apart + kScaleBytes + step / Math::kSteps * kLine;
+      return Math::Weights(Read<Words>(line + vector % kParts * sizeof(Words)), step % Math::kSteps);
+    }
+  };
+  struct Ready {
+    const Unpacked* vectors;
+
+    INLINE Floats Scales(int vector) const { return vectors[vector].scales; }
+    INLINE Shorts Step(int step, int vector) const { return vectors[vector].steps[step]; }
+  };
 
   // Each of `ends` points just past a row's groups.
   template <int kRows, int kPanels>
@@ -179,17 +219,13 @@ struct IntegerProduct {
   }
 
   // One block of each of `kPanels` neighbours among a tile's panels. They share each read of an input.
-  template <int kPanels, int kRows>
-  static INLINE void AddBlocks(Floats (*sums)[kRows][kParts], const Input* const (&x)[kRows], const uint8_t* blocks,
-                               int64_t apart) {
+  template <int kPanels, int kRows, class Source>
+  static INLINE void AddBlocks(Floats (*sums)[kRows][kParts], const Input* const (&x)[kRows], const Source& source) {
     Ints dots[kRows][kPanels * kParts];
-    SumSteps<Math, kLines * Math::kSteps>(dots, x, 0, [&](int step, int vector) INLINE_LAMBDA {
-      const uint8_t* line = blocks + vector / kParts * apart + kScaleBytes + step / Math::kSteps * kLine;
-      return Math::Weights(Read<Words>(line + vector % kParts * sizeof(Words)), step % Math::kSteps);
-    });
+    SumSteps<Math, kSteps>(dots, x, 0, [&](int step, int vector) INLINE_LAMBDA { return source.Step(step, vector); });
     UNROLL for (int vector = 0; vector < kPanels * kParts; ++vector) {
       const int panel = vector / kParts, part = vector % kParts;
-      const Floats scales = ScalesOf<Format>(blocks + panel * apart, part);
+      const Floats scales = source.Scales(vector);
       UNROLL for (int row = 0; row < kRows; ++row) {
         MultiplyAdd(sums[panel][row][part], ToFloats(dots[row][vector]), scales * x[row]->scale);
       }

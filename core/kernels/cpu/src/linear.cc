@@ -9,6 +9,8 @@ namespace {
 
 // Long rows are multiplied this many inputs at a time, so that a tile's weights stay in the cache beside a tall band.
 constexpr int64_t kSlabInputs = 2048, kSlabPanels = 4;
+// From this many tiles on, it pays to unpack integers once, and a line a block is enough to prefetch the next panel.
+constexpr int64_t kTallTiles = 8;
 
 // Writes a panel as if it were float32, with a line for each staged input.
 template <class Format>
@@ -43,7 +45,25 @@ void MultiplyBand(Tile<typename Product::Input> tile, int64_t rows, int64_t next
   }
 }
 
-// Weights that are unpacked to floats for several tiles are unpacked once.
+// The same for a tall band of integers, whose whole tiles share the work of unpacking.
+template <class Product, int kPanels>
+void MultiplyTallBand(Tile<typename Product::Input> tile, int64_t rows, int64_t next, int64_t bytes) {
+  constexpr int kRows = Product::kMostRows;
+  static thread_local Scratch<typename Product::Unpacked> unpacking;
+  auto* const unpacked = unpacking.Reserve(tile.blocks * kPanels * kParts);
+  Product::template Unpack<kPanels>(tile, unpacked);
+  const int64_t tiles = rows / kRows;
+  tile.pace = CeilDiv(kLine, tiles);
+  for (int64_t index = 0; index < tiles; ++index) {
+    tile.ahead = tile.weights + next + bytes * index / tiles;
+    Product::template Multiply<kRows, kPanels, true>(tile, unpacked);
+    tile.x += kRows * tile.x_stride;
+    tile.out += kRows * tile.out_stride;
+  }
+  MultiplyBand<Product, kPanels>(tile, rows % kRows, 0, 0);
+}
+
+// Weights that are unpacked for several tiles are unpacked once.
 template <class Product, class Format, int kPanels>
 void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, int64_t rows, int64_t next) {
   if constexpr (std::is_same_v<typename Product::Input, float> && Format::kScaleBytes > 0) {
@@ -59,6 +79,10 @@ void MultiplyPanels(Tile<typename Product::Input> tile, const Layout& layout, in
       tile.blocks = 1;
       tile.lines = lines;
       return MultiplyBand<FloatProduct<Float32Format>, kPanels>(tile, rows, 0, 0);
+    }
+  } else if constexpr (Format::kScaleBytes > 0) {
+    if (rows >= kTallTiles * Product::kMostRows) {
+      return MultiplyTallBand<Product, kPanels>(tile, rows, next, layout.panel_bytes);
     }
   }
   MultiplyBand<Product, kPanels>(tile, rows, next, layout.panel_bytes);

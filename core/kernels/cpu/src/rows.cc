@@ -3,7 +3,6 @@
 #include "rows.h"
 
 #include <cmath>
-#include <utility>
 
 #include "bands.h"
 #include "pages.h"
@@ -78,28 +77,6 @@ INLINE void MultiplyBlock(const float* block, const Floats* queries, int64_t wid
       }
     }
     UNROLL for (int row = 0; row < kRowTile; ++row) products[first + row] = sums[row];
-  }
-}
-
-template <int kFrom, size_t... kLane>
-INLINE Floats Interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
-  return Floats{(kLane % 2 ? b : a)[kFrom + kLane / 2]...};
-}
-
-// Turns [kLanes][width] into a vector for each element of a row. Both sides need room for `width` in whole vectors.
-INLINE void Transpose(const float* rows, int64_t width, Floats* columns) {
-  constexpr auto kEachLane = std::make_index_sequence<kLanes>();
-  for (int64_t at = 0; at < width; at += kLanes) {
-    Floats square[kLanes], shuffled[kLanes];
-    UNROLL for (int row = 0; row < kLanes; ++row) square[row] = Load(rows + row * width + at);
-    UNROLL for (int round = 0; 1 << round < kLanes; ++round) {
-      UNROLL for (int row = 0; row < kLanes / 2; ++row) {
-        shuffled[2 * row] = Interleave<0>(square[row], square[row + kLanes / 2], kEachLane);
-        shuffled[2 * row + 1] = Interleave<kLanes / 2>(square[row], square[row + kLanes / 2], kEachLane);
-      }
-      UNROLL for (int row = 0; row < kLanes; ++row) square[row] = shuffled[row];
-    }
-    UNROLL for (int row = 0; row < kLanes; ++row) columns[at + row] = square[row];
   }
 }
 
@@ -305,7 +282,10 @@ void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pair
           for (int ahead = row; ahead < row + kLanes; ahead += kRowTile) {
             PrefetchRows(pool, indices + key, keys - key, kScoredKeys + ahead, 0, width);
           }
-          Transpose(block + row * width, width, columns + part * padded_width);
+          for (int64_t at = 0; at < width; at += kLanes) {
+            float* const to = reinterpret_cast<float*>(columns + part * padded_width + at);
+            TransposeSquare(block + row * width + at, width, to, kLanes);
+          }
         }
         for (int64_t token = 0; token < pairs.tokens; ++token) {
           float* const scores = out + token * stride + start + key + first;

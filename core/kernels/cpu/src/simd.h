@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #ifdef __AVX2__
@@ -92,6 +93,18 @@ INLINE Ints LaneNumbers() {
   return lanes;
 }
 
+// A bit for each lane in which `a` is the greater.
+INLINE uint32_t LanesAbove(Floats a, Floats b) {
+#ifdef __AVX512F__
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(a > b));
+#else
+  const Ints bits = (a > b) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
 // Reads one narrow integer into each lane.
 template <class Narrow>
 INLINE Ints Widen(const void* from) {
@@ -158,6 +171,26 @@ INLINE float Reduce(Floats values, const Combine& combine) {
 
 INLINE float SumOf(Floats values) { return Reduce(values, [](Floats a, Floats b) { return a + b; }); }
 INLINE float MaxOf(Floats values) { return Reduce(values, [](Floats a, Floats b) { return Max(b, a); }); }
+
+template <int kFrom, size_t... kLane>
+INLINE Floats Interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
+  return Floats{(kLane % 2 ? b : a)[kFrom + kLane / 2]...};
+}
+
+// Writes the columns of a square of kLanes rows as rows.
+INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  constexpr auto kEachLane = std::make_index_sequence<kLanes>();
+  Floats square[kLanes], shuffled[kLanes];
+  UNROLL for (int row = 0; row < kLanes; ++row) square[row] = Load(from + row * from_stride);
+  UNROLL for (int round = 0; 1 << round < kLanes; ++round) {
+    UNROLL for (int row = 0; row < kLanes / 2; ++row) {
+      shuffled[2 * row] = Interleave<0>(square[row], square[row + kLanes / 2], kEachLane);
+      shuffled[2 * row + 1] = Interleave<kLanes / 2>(square[row], square[row + kLanes / 2], kEachLane);
+    }
+    UNROLL for (int row = 0; row < kLanes; ++row) square[row] = shuffled[row];
+  }
+  UNROLL for (int row = 0; row < kLanes; ++row) Write(to + row * to_stride, square[row]);
+}
 
 // Within two units in the last place, zero below -87, capped at exp(88), and NaN for NaN.
 INLINE Floats Exp(Floats x) {
