@@ -93,6 +93,18 @@ class BlockLinearKernel(Kernel):
     ) -> Float[Array, "blocks rows outputs"]: ...
 
 
+class NormKernel(Kernel):
+    @abc.abstractmethod
+    def norm(
+        self,
+        runs: Float[Array, "tokens runs span"],
+        eps: float,
+        centred: bool,
+        gain: Float[Array, " size"] | None,
+        bias: Float[Array, " size"] | None,
+    ) -> Float[Array, "tokens runs span"]: ...
+
+
 class ConvolutionKernel(Kernel):
     @abc.abstractmethod
     def convolve(

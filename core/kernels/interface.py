@@ -114,6 +114,21 @@ class Kernels(Machine):
         kernel, _ = self._select("block matmul", registry.BLOCK_LINEAR)
         return kernel.block_linear(x, matrices, live, transposed)
 
+    def norm(
+        self,
+        runs: Float[Array, "tokens runs span"],
+        eps: float,
+        centred: bool,
+        gain: Float[Array, " size"] | None,
+        bias: Float[Array, " size"] | None,
+    ) -> Float[Array, "tokens runs span"]:
+        """Divide each run by its root mean square, in float32. If `centred`, its mean is taken away first.
+
+        Then comes any gain, and any bias. They are a whole number of runs long, and are repeated to fit.
+        """
+        kernel, _ = self._select("norm", registry.NORM)
+        return kernel.norm(runs, eps, centred, gain, bias)
+
     def page_shapes(self, shape: AttentionShape) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The shape of one page of each array in a layer's pool."""
         return self._attention(shape, decoding=True)[0].page_shapes(shape, self.page_size)
@@ -227,6 +242,9 @@ class Kernels(Machine):
 
     def recurrence_verdict(self, key_dim: int, value_dim: int, decoding: bool) -> Verdict:
         return self._recurrence(key_dim, value_dim, decoding)[1]
+
+    def norm_verdict(self) -> Verdict:
+        return self._select("norm", registry.NORM)[1]
 
     def convolution_verdict(self) -> Verdict:
         return self._select("convolution", registry.CONVOLUTION)[1]

@@ -15,6 +15,7 @@ from tomlm.core.kernels.base import (
     ConvolutionKernel,
     Kernel,
     MatmulKernel,
+    NormKernel,
     RecurrenceKernel,
     SamplingKernel,
     SelectiveScanKernel,
@@ -61,6 +62,10 @@ GROUPED_LINEAR: list[Implementation[MatmulKernel]] = [
 BLOCK_LINEAR: list[Implementation[BlockLinearKernel]] = [
     Implementation(CPP, "cpu.block_linear:CpuBlockLinear"),
     Implementation(XLA, "xla.kernels:XlaBlockLinear"),
+]
+NORM: list[Implementation[NormKernel]] = [
+    Implementation(CPP, "cpu.norm:CpuNorm"),
+    Implementation(XLA, "xla.kernels:XlaNorm"),  # On a GPU this is one fusion, and no fallback.
 ]
 CONVOLUTION: list[Implementation[ConvolutionKernel]] = [
     Implementation(CPP, "cpu.recurrence:CpuConvolution"),

@@ -28,6 +28,8 @@ from tomlm.runtime.execute.sharding import cut, find_mesh, runs_of_experts, shar
 PINNED = "pinned_host"
 OVERLAP_COPIES = {"xla_gpu_enable_latency_hiding_scheduler": True}
 """Without this, XLA waits for each copy of experts as soon as it has started it."""
+NO_LIBRARY_REDUCTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+"""Between the C++ kernels only small sums are left, and XLA's library takes longer to start on one than to do it."""
 
 Progress = Callable[[str, int, int], None]
 """A callback that is told what is being done, how much of it is done, and how much there is."""
@@ -76,7 +78,8 @@ class Placement:
 
     def compile(self, lowered: jax.stages.Lowered, extra: Mapping[str, Any] | None = None) -> jax.stages.Compiled:
         overlap = OVERLAP_COPIES if self._streams_experts else {}
-        return graphs.compile_program(lowered, self.kernels, {**overlap, **(extra or {})})
+        reductions = NO_LIBRARY_REDUCTIONS if CPP in self.kernels.backends else {}
+        return graphs.compile_program(lowered, self.kernels, {**overlap, **reductions, **(extra or {})})
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which functions are traced for these devices."""

@@ -23,6 +23,7 @@ HANDLERS = (
     "keep_best_indexed",
     "key_products",
     "linear",
+    "norm",
     "recur",
     "sample",
     "score",

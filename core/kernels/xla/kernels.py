@@ -11,13 +11,14 @@ from tomlm.core.kernels.base import (
     BlockLinearKernel,
     ConvolutionKernel,
     MatmulKernel,
+    NormKernel,
     RecurrenceKernel,
     SamplingKernel,
     SelectiveScanKernel,
 )
 from tomlm.core.kernels.operands import AttentionShape, Batch, Pool, PositionBias
 from tomlm.core.kernels.sampling import Sampler
-from tomlm.core.kernels.xla import attention, linear, recurrence
+from tomlm.core.kernels.xla import attention, linear, norm, recurrence
 from tomlm.core.kernels.xla.history import look_back
 from tomlm.core.kernels.xla.sampler import XlaSampler
 
@@ -81,6 +82,18 @@ class XlaBlockLinear(BlockLinearKernel):
         transposed: bool,
     ) -> Float[Array, "blocks rows outputs"]:
         return linear.contract("rbi,bio->bro" if transposed else "rbi,boi->bro", x, matrices)
+
+
+class XlaNorm(NormKernel):
+    def norm(
+        self,
+        runs: Float[Array, "tokens runs span"],
+        eps: float,
+        centred: bool,
+        gain: Float[Array, " size"] | None,
+        bias: Float[Array, " size"] | None,
+    ) -> Float[Array, "tokens runs span"]:
+        return norm.norm(runs, eps, centred, gain, bias)
 
 
 class XlaConvolution(ConvolutionKernel):

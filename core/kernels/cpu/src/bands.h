@@ -14,11 +14,6 @@ constexpr int64_t kPrefetchBytes = 4096;
 // Staged inputs that a task multiplies by each of its panels. They should stay in the second-level cache.
 constexpr int64_t kBandBytes = 256 << 10;
 
-// Weights are fetched into the second-level cache. The first can wait for too few lines at once to keep memory busy.
-INLINE void Prefetch(const uint8_t* from, int64_t bytes = kLine) {
-  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at, 0, 2);
-}
-
 // Neighbouring rows that go to one expert.
 struct Band {
   int64_t expert, first, rows;

@@ -6,6 +6,7 @@
 #include "convolution.h"
 #include "expert_cache.h"
 #include "kernels.h"
+#include "norm.h"
 #include "recurrence.h"
 #include "rows.h"
 #include "sampler.h"
@@ -181,6 +182,13 @@ ffi::Error ConvolveCall(Floats x, Floats weights, Ints offsets, Ints lengths, In
   return ffi::Error::Success();
 }
 
+ffi::Error NormCall(Floats x, Floats gain, Floats bias, ffi::Result<Floats> out, float eps, bool centred) {
+  const int64_t span = x.dimensions().back(), size = std::max(gain.element_count(), bias.element_count());
+  Normalize({span, eps, centred, OrNull(gain), OrNull(bias), std::max<int64_t>(size / span, 1)}, x.typed_data(),
+            x.element_count() / span, out->typed_data());
+  return ffi::Error::Success();
+}
+
 // The shortlists are updated in place.
 ffi::Error KeepBestCall(Floats, Ints, Floats scores, Ints first, ffi::Result<Floats> best, ffi::Result<Ints> numbers) {
   const int64_t count = best->dimensions().back(), rows = best->element_count() / count;
@@ -338,6 +346,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_convolve, tomlm::ConvolveCall,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_block_linear, tomlm::BlockLinearCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
                                   .Attr<bool>("transposed"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_norm, tomlm::NormCall,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
+                                  .Attr<float>("eps").Attr<bool>("centred"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best, tomlm::KeepBestCall,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>()

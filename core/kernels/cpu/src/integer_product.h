@@ -100,7 +100,7 @@ struct IntegerProduct {
     const float limit = kKeepsOutliers ? kRarity * MeanSquare(x, matrix.inputs) : 0;
     Outlier *outlier = reinterpret_cast<Outlier*>(staged + layout.blocks), *const last = outlier + MostOutliers(layout);
     for (int64_t block = 0; block < layout.blocks; ++block, x += kIntegerGroup) {
-      Prefetch(reinterpret_cast<const uint8_t*>(x + matrix.inputs), sizeof(float[kIntegerGroup]));
+      Prefetch(x + matrix.inputs, kIntegerGroup * sizeof(float));  // What is staged next.
       const int64_t count = matrix.inputs - block * kIntegerGroup;
       if (count >= kIntegerGroup && !(kKeepsOutliers && SquaresOver(limit, x))) {
         StageGroup(x, staged[block]);

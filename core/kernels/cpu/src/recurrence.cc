@@ -35,11 +35,6 @@ const float* ChannelDecays(const Recurrence& recurrence, int64_t head, int64_t f
   return decays;
 }
 
-// A head's rows lie pages apart, where the core does not foresee them.
-INLINE void PrefetchFloats(const float* from, int64_t count) {
-  for (int64_t at = 0; at < count; at += kLine / sizeof(float)) __builtin_prefetch(from + at);
-}
-
 // Advances a strip of kCount elements of T, which is a vector, or a float for the columns left over.
 template <class T, int kCount, bool kByChannel>
 void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
@@ -71,12 +66,12 @@ void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
 
   for (int64_t row = strip.first_row; row < strip.stop_row; ++row) {
     const int64_t index = row * recurrence.heads + strip.head;
-    if (row + kRowsAhead < strip.stop_row) {
+    if (row + kRowsAhead < strip.stop_row) {  // A head's rows lie pages apart, where the core does not foresee them.
       const int64_t ahead = index + kRowsAhead * recurrence.heads;
-      PrefetchFloats(recurrence.queries + ahead * key_dim, key_dim);
-      PrefetchFloats(recurrence.keys + ahead * key_dim, key_dim);
-      PrefetchFloats(recurrence.values + ahead * value_dim + strip.column, kWidth);
-      PrefetchFloats(out + ahead * value_dim + strip.column, kWidth);
+      Prefetch(recurrence.queries + ahead * key_dim, key_dim * sizeof(float));
+      Prefetch(recurrence.keys + ahead * key_dim, key_dim * sizeof(float));
+      Prefetch(recurrence.values + ahead * value_dim + strip.column, kWidth * sizeof(float));
+      Prefetch(out + ahead * value_dim + strip.column, kWidth * sizeof(float));
     }
     const float head_decay = kByChannel ? 1 : std::exp(recurrence.log_decay[index]);
     T written[kCount], result[kCount] = {};

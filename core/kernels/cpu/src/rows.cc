@@ -4,7 +4,6 @@
 
 #include <cmath>
 
-#include "bands.h"
 #include "pages.h"
 #include "workers.h"
 

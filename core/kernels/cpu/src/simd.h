@@ -70,6 +70,11 @@ INLINE void Write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Fetches into the second-level cache. The first can wait for too few lines at once to keep memory busy.
+INLINE void Prefetch(const void* from, int64_t bytes = kLine) {
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+}
+
 // Left to choose the form of this instruction, GCC moves sums between registers and runs out of them.
 INLINE void MultiplyAdd(Floats& sum, Floats a, Floats b) {
 #ifdef __AVX2__
