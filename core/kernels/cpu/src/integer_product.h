@@ -140,11 +140,30 @@ struct IntegerProduct {
     Shorts steps[kSteps];
   };
 
+  // Two sources of the same block of neighbouring panels: the matrix, and what `Unpack` made of it.
+  struct StoredBlocks {
+    const uint8_t* first;
+    int64_t apart;
+
+    INLINE const uint8_t* BlockOf(int vector) const { return first + vector / kParts * apart; }
+    INLINE Floats Scales(int vector) const { return ScalesOf<Format>(BlockOf(vector), vector % kParts); }
+    INLINE Shorts Step(int step, int vector) const {
+      const uint8_t* line = BlockOf(vector) + kScaleBytes + step / Math::kSteps * kLine;
+      return Math::Weights(Read<Words>(line + vector % kParts * sizeof(Words)), step % Math::kSteps);
+    }
+  };
+  struct UnpackedBlocks {
+    const Unpacked* vectors;
+
+    INLINE Floats Scales(int vector) const { return vectors[vector].scales; }
+    INLINE Shorts Step(int step, int vector) const { return vectors[vector].steps[step]; }
+  };
+
   // Writes each block of a tile's panels in turn.
   template <int kPanels>
   static void Unpack(const Tile<Input>& tile, Unpacked* to) {
     for (int64_t block = 0; block < tile.blocks; ++block) {
-      const Stored stored = {tile.weights + block * kBlockBytes, tile.panel_stride};
+      const StoredBlocks stored = {tile.weights + block * kBlockBytes, tile.panel_stride};
       UNROLL for (int vector = 0; vector < kPanels * kParts; ++vector, ++to) {
         to->scales = stored.Scales(vector);
         UNROLL for (int step = 0; step < kSteps; ++step) to->steps[step] = stored.Step(step, vector);
@@ -156,7 +175,7 @@ struct IntegerProduct {
   template <int kRows, int kPanels, bool kUnpacked = false>
   static NOINLINE void Multiply(const Tile<Input> tile, const Unpacked* unpacked = nullptr) {
     constexpr int kTogether = std::min(kPanels, kTilePanels);
-    const int64_t pace = kRows == 1 ? kBlockBytes : kBlockBytes * tile.pace / kLine;
+    const int64_t apart = tile.panel_stride, pace = kRows == 1 ? kBlockBytes : kBlockBytes * tile.pace / kLine;
     Floats sums[kPanels][kRows][kParts] = {};
     const uint8_t *weights = tile.weights, *ahead = tile.ahead;
     const Input* x[kRows];
@@ -165,12 +184,12 @@ struct IntegerProduct {
     for (int64_t block = 0; block < tile.blocks; ++block) {
       UNROLL for (int first = 0; first < kPanels; first += kTogether) {
         UNROLL for (int panel = first; panel < first + kTogether; ++panel) {
-          Prefetch(ahead + panel * tile.panel_stride, kUnpacked ? kLine : pace);
+          Prefetch(ahead + panel * apart, kUnpacked ? kLine : pace);
         }
         if constexpr (kUnpacked) {
-          AddBlocks<kTogether>(sums + first, x, Ready{unpacked + (block * kPanels + first) * kParts});
+          AddBlocks<kTogether>(sums + first, x, UnpackedBlocks{unpacked + (block * kPanels + first) * kParts});
         } else {
-          AddBlocks<kTogether>(sums + first, x, Stored{weights + first * tile.panel_stride, tile.panel_stride});
+          AddBlocks<kTogether>(sums + first, x, StoredBlocks{weights + first * apart, apart});
         }
       }
       UNROLL for (const Input*& row : x) asm("" : "+r"(++row));  // Or GCC keeps an address for every step of every row.
@@ -180,24 +199,6 @@ struct IntegerProduct {
     if constexpr (kKeepsOutliers) AddOutliers(sums, x, tile);
     WriteSums(tile, sums);
   }
-
-  // Two sources of the same block of neighbouring panels.
-  struct Stored {
-    const uint8_t* blocks;
-    int64_t apart;
-
-    INLINE Floats Scales(int vector) const { return ScalesOf<Format>(blocks + vector / kParts * apart, vector % kParts); }
-    INLINE Shorts Step(int step, int vector) const {
-      const uint8_t* line = blocks + vector / kParts * apart + kScaleBytes + step / Math::kSteps * kLine;
-      return Math::Weights(Read<Words>(line + vector % kParts * sizeof(Words)), step % Math::kSteps);
-    }
-  };
-  struct Ready {
-    const Unpacked* vectors;
-
-    INLINE Floats Scales(int vector) const { return vectors[vector].scales; }
-    INLINE Shorts Step(int step, int vector) const { return vectors[vector].steps[step]; }
-  };
 
   // Each of `ends` points just past a row's groups.
   template <int kRows, int kPanels>

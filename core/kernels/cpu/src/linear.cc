@@ -138,9 +138,8 @@ void Run(const Matrix& matrix, const float* x, int64_t rows, const int32_t* size
   using Input = typename Product::Input;
   const Layout layout = Layout::Of<Format>(matrix);
   const std::vector<Slab> slabs = CutIntoSlabs<Product, Format>(matrix);
-  // Rows an odd number of lines apart don't crowd into the same sets of the cache.
   const int64_t length = slabs.back().first_staged + Product::StagedLength(slabs.back().layout);
-  const int64_t stride = sizeof(Input) * kPanel == kLine ? (CeilDiv(length, kPanel) | 1) * kPanel : length;
+  const int64_t stride = sizeof(Input) * kPanel == kLine ? OddLines(length) : length;
 
   const int64_t slab_row_bytes = Product::StagedLength(slabs[0].layout) * sizeof(Input);
   const std::vector<Band> bands = CutIntoBands(sizes, matrix.experts, rows, slab_row_bytes);

@@ -1,19 +1,16 @@
-// Scattered keys can't share a vector, so each lane holds one of the query's heads, and a key's elements are broadcast.
-// An indexer reads every key, so it transposes them instead, and each lane holds one key.
+// Attention and the indexer transpose the rows that they gather, so that each lane holds one key. For plain products
+// each lane holds one of the query's vectors instead, and a key's elements are broadcast.
 #include "rows.h"
 
-#include <cmath>
-
-#include "pages.h"
+#include "softmax.h"
 #include "workers.h"
 
 namespace tomlm {
 namespace {
 
 constexpr int kRowBlock = 16, kRowTile = 8;
-constexpr int64_t kKeysOfTask = 256, kPrefetched = 32;
-constexpr int kScoredVectors = 2, kScoredKeys = 2 * kRowBlock, kScoredHeads = kRoomy ? 8 : 4;
-constexpr float kNoKey = -1e30f;  // Finite, so that a query with no key makes no NaN.
+constexpr int64_t kKeysOfTask = 256, kPrefetched = 32, kGatheredPages = 4;
+constexpr int kScoredVectors = kRoomy ? 4 : 2, kScoredKeys = kScoredVectors * kRowBlock, kScoredHeads = 4;
 
 INLINE int64_t RowIndex(const RowPool& pool, const Batch& batch, int64_t sequence, uint32_t slot, int64_t head) {
   const int64_t page = batch.table[sequence * batch.table_width + slot / kPanel % uint32_t(batch.table_width)];
@@ -39,26 +36,26 @@ INLINE void PrefetchRows(const RowPool& pool, const int64_t* indices, int64_t li
 }
 
 // Makes the first block of the `listed` rows in float32, with zeros for any that it lacks.
-void ReadBlock(const RowPool& pool, const int64_t* indices, int64_t listed, float* block) {
+void ReadBlock(const RowPool& pool, const int64_t* indices, int64_t listed, float* block, int64_t stride) {
   const int64_t width = pool.width, count = std::min<int64_t>(listed, kRowBlock);
   WithEntry(pool.encoding, [&](auto entry) {
     for (int row = 0; row < count; ++row) {
       const auto* from = static_cast<const decltype(entry)*>(pool.entries) + indices[row] * width;
       const float scale = pool.scales ? pool.scales[indices[row]] : 1;
       int64_t at = 0;
-      for (; at + kLanes <= width; at += kLanes) Write(block + row * width + at, scale * Load(from + at));
-      for (; at < width; ++at) block[row * width + at] = scale * Decode(from[at]);
+      for (; at + kLanes <= width; at += kLanes) Write(block + row * stride + at, scale * Load(from + at));
+      for (; at < width; ++at) block[row * stride + at] = scale * Decode(from[at]);
     }
   });
-  std::fill(block + count * width, block + kRowBlock * width, 0.0f);
+  std::fill(block + count * stride, block + kRowBlock * stride, 0.0f);
 }
 
 // Turns [vectors][width] into [group of kLanes vectors][width], with zeros in the lanes left over.
-void SpreadOverLanes(const float* from, int64_t vectors, int64_t width, float scale, Floats* to) {
+void SpreadOverLanes(const float* from, int64_t vectors, int64_t width, Floats* to) {
   std::fill_n(to, CeilDiv(vectors, kLanes) * width, Floats{});
   for (int64_t vector = 0; vector < vectors; ++vector) {
     float* lane = reinterpret_cast<float*>(to + vector / kLanes * width) + vector % kLanes;
-    for (int64_t at = 0; at < width; ++at) lane[at * kLanes] = scale * from[vector * width + at];
+    for (int64_t at = 0; at < width; ++at) lane[at * kLanes] = from[vector * width + at];
   }
 }
 
@@ -111,96 +108,39 @@ INLINE void ScoreColumns(const Indexer& indexer, int64_t token, const Floats* co
   UNROLL for (int part = 0; part < kScoredVectors; ++part) Write(out + part * kLanes, scores[part]);
 }
 
-// The online softmax of the heads that share one KV head, for one query. Its sums lie in `state`.
-class RowSoftmax {
- public:
-  static int64_t StateSize(const Attention& shape) {
-    return CeilDiv(shape.heads / shape.kv_heads, kLanes) * (shape.value_dim + 2);
-  }
-
-  RowSoftmax(const RowAttention& attention, Floats* state)
-      : attention_(attention), shape_(attention.shape), heads_(shape_.heads / shape_.kv_heads),
-        groups_(CeilDiv(heads_, kLanes)), tops_(state), totals_(tops_ + groups_), mixed_(totals_ + groups_) {}
-
-  // A head with no sink gets one at kNoKey, which its first real score erases.
-  void Start(const float* queries, const float* sinks) {
-    thread_local Scratch<Floats> vectors;
-    thread_local Scratch<float> blocks;
-    queries_ = vectors.Reserve(groups_ * shape_.key_dim);
-    keys_ = blocks.Reserve(kRowBlock * (shape_.key_dim + shape_.value_dim));
-    values_ = shape_.latent ? keys_ : keys_ + kRowBlock * shape_.key_dim;
-    SpreadOverLanes(queries, heads_, shape_.key_dim, shape_.scale, queries_);
-    for (int64_t group = 0; group < groups_; ++group) {
-      tops_[group] = Splat(kNoKey);
-      if (sinks) tops_[group] = Max(tops_[group], LoadSome(sinks + group * kLanes, heads_ - group * kLanes));
-    }
-    std::fill_n(totals_, groups_, Splat(1));
-    std::fill_n(mixed_, groups_ * shape_.value_dim, Floats{});
-  }
-
-  // Takes in the same query's softmax over other keys.
-  void Join(const RowSoftmax& other) {
-    for (int64_t group = 0; group < groups_; ++group) {
-      const Floats top = Max(tops_[group], other.tops_[group]);
-      const Floats ours = Exp(tops_[group] - top), theirs = Exp(other.tops_[group] - top);
-      tops_[group] = top, totals_[group] = totals_[group] * ours + other.totals_[group] * theirs;
-      for (int64_t at = group * shape_.value_dim; at < (group + 1) * shape_.value_dim; ++at) {
-        mixed_[at] = mixed_[at] * ours + other.mixed_[at] * theirs;
+// The first block of the `listed` rows, as pages in float32.
+WideBlock Gather(const RowAttention& attention, const int64_t* indices, int64_t listed) {
+  const Attention& shape = attention.shape;
+  const int64_t key_stride = OddLines(shape.key_dim), value_stride = OddLines(attention.values.width);
+  thread_local Scratch<float> pages, rows;
+  WideBlock block;
+  block.count = std::min<int64_t>(CeilDiv(listed, kPanel), kGatheredPages);
+  float* keys = pages.Reserve(block.count * kPanel * (key_stride + value_stride));
+  for (int page = 0; page < block.count; ++page, indices += kPanel, listed -= kPanel) {
+    float* const values = keys + kPanel * key_stride;
+    float* const key_rows = shape.latent ? values : rows.Reserve(kPanel * key_stride);
+    ReadBlock(attention.keys, indices, listed, key_rows, key_stride);
+    if (!shape.latent) ReadBlock(attention.values, indices, listed, values, value_stride);
+    for (int64_t dim = 0; dim < shape.key_dim; dim += kLanes) {
+      for (int row = 0; row < kPanel; row += kLanes) {
+        TransposeSquare(key_rows + row * key_stride + dim, key_stride, keys + dim * kPanel + row, kPanel);
+      }
+      // Scattered rows are slow to arrive, so the next page's are fetched meanwhile.
+      for (int row = kPanel; dim % kPrefetched == 0 && row < 2 * kPanel; row += kRowTile) {
+        PrefetchRows(attention.keys, indices, listed, row, dim, dim + kPrefetched);
+        if (!shape.latent) PrefetchRows(attention.values, indices, listed, row, dim, dim + kPrefetched);
       }
     }
+    block.pages[page] = {values, keys, nullptr, nullptr};
+    keys = values + kPanel * value_stride;
   }
+  block.ListValues(value_stride);
+  return block;
+}
 
-  // Takes in the first block of the `listed` rows.
-  void Add(const int64_t* indices, int64_t listed) {
-    ReadBlock(attention_.keys, indices, listed, keys_);
-    if (!shape_.latent) ReadBlock(attention_.values, indices, listed, values_);
-    const int count = std::min<int64_t>(listed, kRowBlock);
-    const int64_t value_dim = shape_.value_dim, stride = attention_.values.width;
-    const float cap = shape_.cap, *values = values_;
-    for (int64_t group = 0; group < groups_; ++group) {
-      Floats weights[kRowBlock], top = tops_[group], total{};
-      MultiplyBlock(keys_, queries_ + group * shape_.key_dim, shape_.key_dim, weights, [&](auto... piece) {
-        if (group > 0) return;
-        PrefetchRows(attention_.keys, indices, listed, piece...);
-        if (!shape_.latent) PrefetchRows(attention_.values, indices, listed, piece...);
-      });
-      for (int row = 0; row < count; ++row) {
-        if (cap) weights[row] = cap - 2 * cap / (Exp(weights[row] * (2 / cap)) + 1);
-        top = Max(top, weights[row]);
-      }
-      for (int row = 0; row < count; ++row) total += weights[row] = Exp(weights[row] - top);
-      const Floats decay = Exp(tops_[group] - top);
-      tops_[group] = top, totals_[group] = totals_[group] * decay + total;
-      Floats* const mixed = mixed_ + group * value_dim;
-      for (int64_t at = 0; at < value_dim; ++at) {
-        Floats sums[2] = {mixed[at] * decay, {}};
-        UNROLL for (int row = 0; row < kRowBlock; ++row) sums[row % 2] += values[row * stride + at] * weights[row];
-        mixed[at] = sums[0] + sums[1];
-      }
-    }
-  }
-
-  void Finish(float* out, float* logsums) const {
-    const int64_t value_dim = shape_.value_dim;
-    for (int64_t head = 0; head < heads_; ++head) {
-      const int64_t group = head / kLanes, lane = head % kLanes;
-      const float total = totals_[group][lane], inverse = 1 / total;
-      const Floats* mixed = mixed_ + group * value_dim;
-      for (int64_t at = 0; at < value_dim; ++at) out[head * value_dim + at] = mixed[at][lane] * inverse;
-      logsums[head] = tops_[group][lane] + std::log(total);
-    }
-  }
-
- private:
-  const RowAttention& attention_;
-  const Attention& shape_;
-  const int64_t heads_, groups_;
-  Floats *const tops_, *const totals_, *const mixed_, *queries_ = nullptr;
-  float *keys_ = nullptr, *values_ = nullptr;
-};
-
+// `queries` and `softmaxes` are those of the heads that share one KV head.
 void AttendSpan(const RowAttention& attention, const Batch& batch, int64_t token, int64_t head, int64_t span,
-                RowSoftmax& softmax) {
+                const float* queries, Softmax* softmaxes) {
   const int32_t* end = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token);
   const int64_t sequence = end - batch.offsets - 1, own = batch.lengths[sequence] - (*end - token);
   const int64_t window = attention.shape.window, every = attention.keys.every;
@@ -218,7 +158,13 @@ void AttendSpan(const RowAttention& attention, const Batch& batch, int64_t token
     const int64_t slot = ((picks ? picks[at] / every : first / every + at) + 1) * every - 1;
     if (slot >= first && slot <= own) indices[count++] = RowIndex(attention.keys, batch, sequence, slot, head);
   }
-  for (int64_t done = 0; done < count; done += kRowBlock) softmax.Add(indices + done, count - done);
+  const Attention& shape = attention.shape;
+  for (int64_t done = 0; done < count; done += kGatheredPages * kPanel) {
+    const WideBlock block = Gather(attention, indices + done, count - done);
+    ForEachTile(shape, queries, softmaxes, shape.heads / shape.kv_heads, [&](auto& tile, int64_t, int) {
+      tile.Add(block, 0, std::min(count - done, block.count * kPanel), [](int, float*) {});
+    });
+  }
 }
 
 }  // namespace
@@ -235,7 +181,7 @@ void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch&
     thread_local Scratch<float> blocks;
     Floats* const queries = lanes.Reserve(CeilDiv(vectors, kLanes) * width);
     float* const block = blocks.Reserve(kRowBlock * width);
-    SpreadOverLanes(products.queries + row * products.query_stride, vectors, width, 1, queries);
+    SpreadOverLanes(products.queries + row * products.query_stride, vectors, width, queries);
 
     const int64_t keys = std::min(kKeysOfTask, products.keys - start);
     int64_t indices[kKeysOfTask];
@@ -243,7 +189,7 @@ void MultiplyKeys(const KeyProducts& products, const RowPool& pool, const Batch&
 
     for (int64_t key = 0; key < keys; key += kRowBlock) {
       const int count = std::min<int64_t>(kRowBlock, keys - key);
-      ReadBlock(pool, indices + key, keys - key, block);
+      ReadBlock(pool, indices + key, keys - key, block, width);
       for (int64_t vector = 0; vector < vectors; vector += kLanes) {
         Floats sums[kRowBlock];
         MultiplyBlock(block, queries + vector / kLanes * width, width, sums, [&](auto... piece) {
@@ -273,7 +219,7 @@ void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pair
     }
     for (int64_t key = 0; key < keys; key += kScoredKeys) {
       for (int64_t at = key; at < std::min(key + kScoredKeys, keys); at += kRowBlock) {
-        ReadBlock(pool, indices + at, keys - at, block + (at - key) * width);
+        ReadBlock(pool, indices + at, keys - at, block + (at - key) * width, width);
       }
       for (int first = 0; first < kScoredKeys; first += kScoredVectors * kLanes) {
         for (int part = 0; part < kScoredVectors; ++part) {
@@ -302,30 +248,38 @@ void AttendRows(const RowAttention& attention, const Batch& batch, const float* 
   std::fill(logsums + live * shape.heads, logsums + batch.rows * shape.heads, 0.0f);
 
   // A query is one token's heads of one KV head.
-  const int64_t count = shape.kv_heads * live, spans = attention.spans, size = RowSoftmax::StateSize(shape);
+  const int64_t count = shape.kv_heads * live, spans = attention.spans, value_dim = shape.value_dim;
+  const int64_t stride = Softmax::Stride(value_dim), size = group * stride;
   const auto first_head = [&](int64_t query) { return query % live * shape.heads + query / live * group; };
-  const auto attend = [&](int64_t query, int64_t span, Floats* state) {
+  const auto attend = [&](int64_t query, int64_t span, Softmax* softmaxes) {
     const int64_t at = first_head(query);
-    RowSoftmax softmax(attention, state);
-    softmax.Start(queries + at * shape.key_dim, shape.sinks && span == 0 ? shape.sinks + at : nullptr);
-    AttendSpan(attention, batch, query % live, query / live, span, softmax);
+    thread_local Scratch<float> scaling;
+    float* const scaled = scaling.Reserve(group * shape.key_dim);
+    for (int64_t i = 0; i < group * shape.key_dim; ++i) scaled[i] = shape.scale * queries[at * shape.key_dim + i];
+    for (int64_t head = 0; head < group; ++head) {
+      softmaxes[head * stride].Start(shape.sinks && span == 0 ? shape.sinks + at + head : nullptr, value_dim);
+    }
+    AttendSpan(attention, batch, query % live, query / live, span, scaled, softmaxes);
   };
-  const auto finish = [&](int64_t query, Floats* states) {
-    RowSoftmax softmax(attention, states);
-    for (int64_t span = 1; span < spans; ++span) softmax.Join(RowSoftmax(attention, states + span * size));
-    softmax.Finish(out + first_head(query) * shape.value_dim, logsums + first_head(query));
+  const auto finish = [&](int64_t query, Softmax* softmaxes) {
+    for (int64_t head = 0, at = first_head(query); head < group; ++head, ++at) {
+      Softmax& softmax = softmaxes[head * stride];
+      for (int64_t span = 1; span < spans; ++span) softmax.Join(softmaxes[span * size + head * stride], value_dim);
+      softmax.Finish(out + at * value_dim, value_dim);
+      logsums[at] = softmax.top + std::log(softmax.total);
+    }
   };
 
-  thread_local Scratch<Floats> scratch;
+  thread_local Scratch<Softmax> scratch;
   if (spans == 1) {
     return ParallelFor(count, [&](int64_t query) {
       attend(query, 0, scratch.Reserve(size));
       finish(query, scratch.Reserve(size));
     });
   }
-  Floats* const states = scratch.Reserve(count * spans * size);
-  ParallelFor(count * spans, [&](int64_t task) { attend(task / spans, task % spans, states + task * size); });
-  ParallelFor(count, [&](int64_t query) { finish(query, states + query * spans * size); });
+  Softmax* const softmaxes = scratch.Reserve(count * spans * size);
+  ParallelFor(count * spans, [&](int64_t task) { attend(task / spans, task % spans, softmaxes + task * size); });
+  ParallelFor(count, [&](int64_t query) { finish(query, softmaxes + query * spans * size); });
 }
 
 }  // namespace tomlm

@@ -37,7 +37,7 @@ struct PairBlock {
   int64_t sequence, first_token, tokens, first_key, keys;
 };
 
-// `out` is [token][stride]. Each row needs room for `keys` rounded up to two panels.
+// `out` is [token][stride]. Each row needs room for `keys` rounded up to four panels.
 void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pairs, float* out, int64_t stride);
 
 struct RowAttention {

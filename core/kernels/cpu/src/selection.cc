@@ -79,7 +79,7 @@ void KeepBestOfBlock(const Shortlists& lists, const Indexer& indexer, const Batc
                      int64_t first_slot, float open_score) {
   const int64_t every = indexer.keys.every, keys = (first_slot + pairs.tokens) / every;
   // Short runs of keys come first, to raise each list's worst score early.
-  const int64_t longest = RoundUp(kPairsOfBlock / pairs.tokens, 2 * kPanel), stride = longest + kPanel;
+  const int64_t longest = RoundUp(kPairsOfBlock / pairs.tokens, 4 * kPanel), stride = longest + kPanel;
   int64_t run = std::min(RoundUp(8 * lists.count, 16 * kPanel), longest);
   thread_local Scratch<float> scratch;
   float* const scores = scratch.Reserve(pairs.tokens * stride);

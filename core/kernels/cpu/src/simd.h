@@ -57,6 +57,8 @@ struct Bfloat16 {
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return CeilDiv(a, b) * b; }
+// Room for `width` floats. Rows an odd number of lines apart don't crowd into the same sets of the cache.
+constexpr int64_t OddLines(int64_t width) { return (CeilDiv(width, kPanel) | 1) * kPanel; }
 
 template <class T>
 INLINE T Read(const void* from) {
