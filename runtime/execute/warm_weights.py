@@ -4,16 +4,21 @@ import functools
 import hashlib
 import itertools
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from tomlm.core.contract.compiled import CompiledSpec, Weights
+from tomlm.core.kernels.cpu.cores import thread_count
 from tomlm.core.kernels.cpu.tiling import LINE, aligned_bytes
 from tomlm.runtime.execute.placement import Placement, Progress
 
 logger = logging.getLogger(__name__)
+
+PIECE_BYTES = 2**24
 
 
 def load_weights(compiled: CompiledSpec, progress: Progress) -> Weights:
@@ -43,11 +48,19 @@ def _read_weights(placement: Placement, progress: Progress, file: Any) -> Weight
     sizes = [shape.size * shape.dtype.itemsize for shape in shapes]
     starts = [0, *itertools.accumulate(size + -size % LINE for size in sizes)]
     buffer = aligned_bytes(starts[-1])
-    for start, end in itertools.pairwise(starts):
-        progress("Loading weights", start, buffer.size)
-        if file.readinto(buffer[start:end]) != end - start:
-            raise EOFError
-    progress("Loading weights", buffer.size, buffer.size)
+
+    def read_piece(start: int) -> int:
+        piece = buffer[start : start + PIECE_BYTES]
+        with Path(file.name).open("rb") as own:
+            own.seek(start)
+            if own.readinto(piece.data) != piece.size:
+                raise EOFError
+        return start + piece.size
+
+    progress("Loading weights", 0, buffer.size)
+    with ThreadPoolExecutor(thread_count()) as threads:  # The time goes on clearing and filling pages of memory.
+        for done in threads.map(read_piece, range(0, buffer.size, PIECE_BYTES)):
+            progress("Loading weights", done, buffer.size)
     arrays = [
         buffer[start : start + size].view(shape.dtype).reshape(shape.shape)
         for shape, start, size in zip(shapes, starts, sizes, strict=False)
