@@ -104,6 +104,8 @@ class TritonBlocking:
     splits: int
     warps: int
     stages: int
+    registers: int | None
+    """The most that a thread may use, or None to leave that to ptxas."""
 
     @classmethod
     def choose(cls, rows: int, matrix: Matrix, card: Card) -> "TritonBlocking":
@@ -132,7 +134,9 @@ class TritonBlocking:
         step_bytes = strip * bytes_per_output + tile_rows * 2 * depth
         room = card.shared_bytes_per_block // step_bytes
         stages = 4 if room >= 4 else 2 if room < 3 and isinstance(layout, AffineLayout) else 3
-        return cls(tile_rows, tiles, strip, strips, depth, steps_per_split, splits, warps, stages)
+        # ptxas would rather spill than give such a block a whole core's registers.
+        registers = MAX_REGISTERS if isinstance(layout, AffineLayout) and warps > 4 else None
+        return cls(tile_rows, tiles, strip, strips, depth, steps_per_split, splits, warps, stages, registers)
 
 
 def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, card: Card, dtype: DTypeLike) -> Array:
@@ -146,8 +150,7 @@ def _multiply(x: Array, matrix: Matrix, sizes: Array, blocking: TritonBlocking, 
         [jax.ShapeDtypeStruct((blocking.splits, rows, outputs), dtype if blocking.splits == 1 else jnp.float32)],
         warps=blocking.warps,
         stages=blocking.stages,
-        # ptxas would rather spill than give such a block a whole core's registers.
-        registers=MAX_REGISTERS if isinstance(layout, AffineLayout) and blocking.warps > 4 else None,
+        registers=blocking.registers,
         x=x.astype(jnp.bfloat16),
         weights=matrix.values,
         scales=matrix.scales,
