@@ -207,8 +207,12 @@ def test_bad_input_exits_with_2_and_a_message(run, arguments, given, message):
     assert message in result.stderr
 
 
-def test_running_out_of_memory_is_not_a_traceback(run, loaded, monkeypatch):
-    monkeypatch.setattr(loaded, "prepare", lambda *arguments: bytearray(2**60))
+@pytest.mark.parametrize("error", [MemoryError(), ValueError("RESOURCE_EXHAUSTED: tomlm: a kernel is out of memory")])
+def test_running_out_of_memory_is_not_a_traceback(run, loaded, monkeypatch, error):
+    def prepare(*arguments):
+        raise error
+
+    monkeypatch.setattr(loaded, "prepare", prepare)
     result = run("--prompt=a")
     assert result.exit_code == 2
     assert "Out of memory" in result.stderr

@@ -38,7 +38,7 @@ class _Commands(TyperGroup):
             _fail(str(error))
         except OSError as error:
             _fail(f"{error.filename or 'The system reports'}: {error.strerror or error}.")
-        except (MemoryError, RuntimeError) as error:
+        except (MemoryError, RuntimeError, ValueError) as error:  # JAX raises either of the last two.
             if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
                 _fail(_TOO_LITTLE_MEMORY)
             raise

@@ -1,5 +1,6 @@
 // What XLA and library.py call. Shapes are right by construction in Python. Indices are data, and are checked here.
 #include <algorithm>
+#include <new>
 
 #include "affine.h"
 #include "block_linear.h"
@@ -287,97 +288,103 @@ ffi::Error ScoreCall(Floats logits, Ints candidates, ffi::Buffer<ffi::PRED> want
   return ffi::Error::Success();
 }
 
+// XLA catches no exception, so one that left a handler would end the process.
+template <auto kCall>
+constexpr auto kGuarded = [](auto... arguments) -> ffi::Error {
+  try {
+    return kCall(arguments...);
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "tomlm: a kernel is out of memory"};
+  }
+};
+
 }  // namespace
 }  // namespace tomlm
 
 using tomlm::Floats, tomlm::Ints;
 
+#define HANDLER(name, call, binding) XLA_FFI_DEFINE_HANDLER_SYMBOL(name, tomlm::kGuarded<tomlm::call>, binding)
+
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_linear, tomlm::LinearCall<false>,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<bool>("exact"));
+HANDLER(tomlm_linear, LinearCall<false>,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>().Attr<int64_t>("encoding")
+            .Attr<int64_t>("group").Attr<bool>("exact"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_swiglu, tomlm::LinearCall<true>,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<bool>("exact"));
+HANDLER(tomlm_swiglu, LinearCall<true>,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>().Attr<int64_t>("encoding")
+            .Attr<int64_t>("group").Attr<bool>("exact"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_embed, tomlm::EmbedCall,
-                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<int64_t>("encoding").Attr<int64_t>("group").Attr<int64_t>("outputs"));
+HANDLER(tomlm_embed, EmbedCall,
+        ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>().Attr<int64_t>("encoding")
+            .Attr<int64_t>("group").Attr<int64_t>("outputs"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_linear, tomlm::AffineLinearCall<false>,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
+HANDLER(tomlm_affine_linear, AffineLinearCall<false>,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+            .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_swiglu, tomlm::AffineLinearCall<true>,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
+HANDLER(tomlm_affine_swiglu, AffineLinearCall<true>,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
+            .Attr<ffi::Span<const int32_t>>("form").Attr<bool>("exact"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_affine_embed, tomlm::AffineEmbedCall,
-                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<ffi::Span<const int32_t>>("form").Attr<int64_t>("outputs"));
+HANDLER(tomlm_affine_embed, AffineEmbedCall,
+        ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>().Attr<ffi::Span<const int32_t>>("form")
+            .Attr<int64_t>("outputs"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend, tomlm::AttendCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets()
-                                  .Attr<int64_t>("encoding").Attr<int64_t>("window").Attr<bool>("aligned_window")
-                                  .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
+HANDLER(tomlm_attend, AttendCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>()
+            .Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets().Attr<int64_t>("encoding")
+            .Attr<int64_t>("window").Attr<bool>("aligned_window").Attr<bool>("latent").Attr<float>("scale")
+            .Attr<float>("cap"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend_masked, tomlm::AttendMaskedCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>()
-                                  .RemainingRets().Attr<int64_t>("encoding").Attr<int64_t>("window")
-                                  .Attr<bool>("aligned_window").Attr<bool>("latent").Attr<float>("scale")
-                                  .Attr<float>("cap"));
+HANDLER(tomlm_attend_masked, AttendMaskedCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>()
+            .Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets().Attr<int64_t>("encoding")
+            .Attr<int64_t>("window").Attr<bool>("aligned_window").Attr<bool>("latent").Attr<float>("scale")
+            .Attr<float>("cap"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_recur, tomlm::RecurCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+HANDLER(tomlm_recur, RecurCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>()
+            .Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_selective_scan, tomlm::SelectiveScanCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+HANDLER(tomlm_selective_scan, SelectiveScanCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>()
+            .Arg<Ints>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_convolve, tomlm::ConvolveCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                                  .Arg<Floats>().Ret<Floats>().Ret<Floats>().Attr<int64_t>("gap"));
+HANDLER(tomlm_convolve, ConvolveCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Ret<Floats>()
+            .Ret<Floats>().Attr<int64_t>("gap"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_block_linear, tomlm::BlockLinearCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>()
-                                  .Attr<bool>("transposed"));
+HANDLER(tomlm_block_linear, BlockLinearCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Ints>().Ret<Floats>().Attr<bool>("transposed"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_norm, tomlm::NormCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>()
-                                  .Attr<float>("eps").Attr<bool>("centred"));
+HANDLER(tomlm_norm, NormCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps")
+            .Attr<bool>("centred"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best, tomlm::KeepBestCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>()
-                                  .Ret<Ints>());
+HANDLER(tomlm_keep_best, KeepBestCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Ints>().Ret<Floats>().Ret<Ints>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_keep_best_indexed, tomlm::KeepBestIndexedCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                                  .Arg<ffi::AnyBuffer>().Ret<Floats>().Ret<Ints>().Attr<int64_t>("every")
-                                  .Attr<float>("open_score"));
+HANDLER(tomlm_keep_best_indexed, KeepBestIndexedCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>()
+            .Ret<Floats>().Ret<Ints>().Attr<int64_t>("every").Attr<float>("open_score"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_key_products, tomlm::KeyProductsCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>()
-                                  .Ret<Floats>().Attr<int64_t>("every"));
+HANDLER(tomlm_key_products, KeyProductsCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<ffi::AnyBuffer>().Ret<Floats>()
+            .Attr<int64_t>("every"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_attend_rows, tomlm::AttendRowsCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                                  .Arg<Ints>().RemainingArgs().Ret<Floats>().Ret<Floats>().Attr<int64_t>("spans")
-                                  .Attr<int64_t>("every").Attr<int64_t>("window").Attr<bool>("aligned_window")
-                                  .Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
+HANDLER(tomlm_attend_rows, AttendRowsCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().RemainingArgs()
+            .Ret<Floats>().Ret<Floats>().Attr<int64_t>("spans").Attr<int64_t>("every").Attr<int64_t>("window")
+            .Attr<bool>("aligned_window").Attr<bool>("latent").Attr<float>("scale").Attr<float>("cap"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_sample, tomlm::SampleCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>()
-                                  .Arg<ffi::Buffer<ffi::U16>>().Arg<Ints>().Arg<Ints>().Ret<Ints>()
-                                  .Attr<int64_t>("top"));
+HANDLER(tomlm_sample, SampleCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::U32>>().Arg<ffi::Buffer<ffi::U16>>()
+            .Arg<Ints>().Arg<Ints>().Ret<Ints>().Attr<int64_t>("top"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tomlm_score, tomlm::ScoreCall,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>()
-                                  .Ret<Ints>().Attr<int64_t>("vocab").Attr<int64_t>("top"));
+HANDLER(tomlm_score, ScoreCall,
+        ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<ffi::Buffer<ffi::PRED>>().Arg<Ints>().Ret<Ints>()
+            .Attr<int64_t>("vocab").Attr<int64_t>("top"));
 
 extern "C" void tomlm_set_threads(int threads) { tomlm::SetThreads(threads); }
 

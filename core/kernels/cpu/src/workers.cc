@@ -10,6 +10,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -103,6 +104,16 @@ class alignas(128) Seat {
 #endif
 };
 
+// Adds one to a count for as long as it lives.
+class Counted {
+ public:
+  explicit Counted(std::atomic<size_t>& count) : count_(count) { ++count_; }
+  ~Counted() { --count_; }
+
+ private:
+  std::atomic<size_t>& count_;
+};
+
 class Workers {
  public:
   explicit Workers(int threads) : shares_(threads), seats_(threads) {
@@ -122,9 +133,8 @@ class Workers {
     std::unique_lock lock(caller_, std::try_to_lock);
     int64_t first = 0;
     if (!lock) {
-      ++lone_callers_;
+      const Counted alone(lone_callers_);
       while (first < count && !lock.try_lock()) run(context, first++);
-      --lone_callers_;
       if (!lock) return;
     }
     for (Seat& seat : seats_) seat.MakeWay();
@@ -139,6 +149,9 @@ class Workers {
     started_.Notify();
     Drain(0);
     finished_.Await([this] { return unfinished_ == 0; });
+    if (!lacked_memory_) return;
+    lacked_memory_ = false;
+    throw std::bad_alloc();
   }
 
  private:
@@ -166,9 +179,17 @@ class Workers {
     int64_t done = 0;
     for (size_t step = 0; step < shares_.size(); ++step) {
       Share& share = shares_[(self + step) % shares_.size()];
-      for (int64_t task; IsNeeded(self) && (task = share.Take(step == 0)) >= 0; ++done) run_(context_, task);
+      for (int64_t task; IsNeeded(self) && (task = share.Take(step == 0)) >= 0; ++done) RunTask(task);
     }
     if (done > 0 && (unfinished_ -= done) == 0) finished_.Notify();
+  }
+
+  void RunTask(int64_t task) {
+    try {
+      run_(context_, task);
+    } catch (const std::bad_alloc&) {
+      lacked_memory_ = true;
+    }
   }
 
   std::vector<Share> shares_;
@@ -178,6 +199,7 @@ class Workers {
   alignas(128) std::atomic<uint64_t> loops_{0};
   void (*run_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
+  std::atomic<bool> lacked_memory_{false};
   alignas(128) std::atomic<int64_t> unfinished_{0};
   alignas(128) Signal started_, finished_;
 };

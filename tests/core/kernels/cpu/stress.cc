@@ -12,6 +12,7 @@
 #include "block_linear.h"
 #include "convolution.h"
 #include "kernels.h"
+#include "norm.h"
 #include "recurrence.h"
 #include "rows.h"
 #include "sampler.h"
@@ -60,10 +61,10 @@ struct Stress {
     std::vector<uint8_t> tiles(TiledBytes(matrix));
     for (uint8_t& byte : tiles) byte = Between(32, 63);
     matrix.data = tiles.data();
-    const int rows = Between(1, 20);
+    const int tallest = Between(0, 9) ? 9 : 60, rows = Between(1, 2 * tallest);  // Tall bands unpack their weights.
     const bool exact = Between(0, 1);
     std::vector<int32_t> sizes(matrix.experts), ids(rows);
-    for (int32_t& size : sizes) size = Between(-1, 9);  // They may claim more rows than there are.
+    for (int32_t& size : sizes) size = Between(-1, tallest);  // They may claim more rows than there are.
     for (int32_t& id : ids) id = Between(-1, matrix.outputs);
     auto x = Floats(rows * matrix.inputs);
     for (float& input : x) input *= Between(0, 19) ? 1 : 50;  // Outliers have a path of their own.
@@ -144,6 +145,27 @@ struct Stress {
     Twice(rows * blocks * outputs, [&](float* out) { BlockLinear(matrices, x.data(), rows, live, out); });
   }
 
+  void Norms() {
+    const int span = Between(1, 70), period = Between(1, 3), runs = period * Between(1, 99);
+    const auto x = Floats(runs * span), weights = Floats(period * span);
+    const auto maybe = [&] { return Between(0, 1) ? weights.data() : nullptr; };
+    const Norm norm = {span, 1e-5f, Between(0, 1) == 1, maybe(), maybe(), period};
+    Twice(runs * span, [&](float* out) { Normalize(norm, x.data(), runs, out); });
+  }
+
+  // The other caller's loops must go on as if nothing had happened.
+  void Shortage() {
+    try {
+      ParallelFor(9, [failing = Between(0, 8)](int64_t task) {
+        if (task == failing) throw std::bad_alloc();
+      });
+    } catch (const std::bad_alloc&) {
+      return;
+    }
+    std::puts("a task's lack of memory did not reach its caller");
+    std::exit(1);
+  }
+
   void Selections() {
     const int rows = Between(1, 4), count = Between(1, 40), offered = Between(1, 50);
     std::vector<float> best(rows * count, -INFINITY);
@@ -154,7 +176,7 @@ struct Stress {
   }
 
   void SparseReads() {
-    const int heads = Between(1, 20), width = Between(1, 40), every = Between(1, 20), picks = Between(0, 40);
+    const int heads = Between(1, 20), width = Between(1, 40), every = Between(1, 20), picks = Between(0, 90);
     const int tokens = Between(1, 3), pages = 4, page_rows = (kPanel + every - 1) / every, spans = Between(1, 3);
     const std::vector<int32_t> offsets = {0, tokens}, lengths = {Between(tokens, pages * kPanel)}, table = {2, 0, 3, 1};
     const Batch batch = {offsets.data(), lengths.data(), table.data(), tokens, 1, pages};
@@ -206,6 +228,8 @@ int main(int, char** arguments) {
       stress.Attentions();
       stress.Recurrences();
       stress.Blocks();
+      stress.Norms();
+      stress.Shortage();
       stress.Selections();
       stress.SparseReads();
       stress.Samples();
