@@ -184,7 +184,7 @@ def models() -> Iterator[str]:
             "A wrapper's config holds the config of a decoder. The types in the last column take "
             "[images](../guides/images.md), and the others run on text alone."
         )
-        yield table(["Spec", "`model_type`", "Decoder", "Takes images"], wrappers)
+        yield table(["Spec", "`model_type`", "Extends", "Takes images"], wrappers)
 
 
 PAGES = {"spec-reference.md": spec_reference, "models.md": models}
