@@ -18,7 +18,7 @@ class CpuNorm(NormKernel):
         gain: Float[Array, " size"] | None,
         bias: Float[Array, " size"] | None,
     ) -> Float[Array, "tokens runs span"]:
-        # An empty array stands for one that is absent. Axes that `vmap` adds are only more runs.
+        # An empty array stands for one that is absent.
         weights = [jnp.zeros(0, jnp.float32) if part is None else part.astype(jnp.float32) for part in (gain, bias)]
         result = jax.ShapeDtypeStruct(runs.shape, jnp.float32)
         call = jax.ffi.ffi_call(library.target("norm", self.machine.cpu_build), result, vmap_method="expand_dims")

@@ -183,7 +183,10 @@ ffi::Error ConvolveCall(Floats x, Floats weights, Ints offsets, Ints lengths, In
   return ffi::Error::Success();
 }
 
+// `vmap` puts its axes before each operand's own. Those of `x` are only more runs.
 ffi::Error NormCall(Floats x, Floats gain, Floats bias, ffi::Result<Floats> out, float eps, bool centred) {
+  const auto is_mapped = [](const Floats& row) { return int64_t(row.element_count()) != row.dimensions().back(); };
+  if (is_mapped(gain) || is_mapped(bias)) return ffi::Error::InvalidArgument("tomlm: a norm takes one gain and bias");
   const int64_t span = x.dimensions().back(), size = std::max(gain.element_count(), bias.element_count());
   Normalize({span, eps, centred, OrNull(gain), OrNull(bias), std::max<int64_t>(size / span, 1)}, x.typed_data(),
             x.element_count() / span, out->typed_data());

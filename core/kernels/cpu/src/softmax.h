@@ -65,8 +65,8 @@ class QueryTile {
 
   // Takes in a block's keys from `first` to `stop`. Others may hold anything. `adjust(row, scores)` may change a row's
   // scores, in whole pages, before they count.
-  template <class Block, class Adjust>
-  INLINE void Add(const Block& block, int64_t first, int64_t stop, const Adjust& adjust) {
+  template <class Entry, bool kInPool, class Adjust>
+  INLINE void Add(const Block<Entry, kInPool>& block, int64_t first, int64_t stop, const Adjust& adjust) {
     const int64_t first_page = first / kPanel, stop_page = CeilDiv(stop, kPanel);
     for (int64_t page = first_page; page < stop_page; page += kTilePanels) {
       WithConstant<kTilePanels>(stop_page - page, [&](auto pages) { Score<pages>(block, page); });

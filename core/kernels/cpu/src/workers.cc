@@ -9,9 +9,9 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <new>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -123,7 +123,7 @@ class Workers {
         seats_[self].thread = worker.native_handle();
         worker.detach();
       }
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {
       // The shares of threads that the system refused get stolen.
     }
   }

@@ -2,6 +2,8 @@ import platform
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 from tomlm.core.kernels import backends, cpu
@@ -49,3 +51,11 @@ def test_a_build_for_another_cpu_is_never_chosen(builds, monkeypatch, tmp_path):
 def test_a_kernel_that_is_out_of_memory_fails_its_call_and_the_next_one_works(builds):
     run = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], capture_output=True, text=True)
     assert run.stdout == "RESOURCE_EXHAUSTED: tomlm: a kernel is out of memory\n4096.0\n", run.stderr
+
+
+def test_a_norm_refuses_a_batch_of_gains(builds):
+    def norm(gain):
+        return builds[0].norm(jnp.ones((2, 1, 4)), 1e-6, False, gain, None)
+
+    with pytest.raises((RuntimeError, ValueError), match="one gain"):
+        jax.jit(jax.vmap(norm))(jnp.ones((3, 4))).block_until_ready()
