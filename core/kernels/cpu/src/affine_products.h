@@ -67,7 +67,7 @@ struct ShortSteps : Dots {
 // Codes of 7 and 8 bits deserve finer inputs. Sums of 16 bits would also saturate on a table's values.
 template <class Format>
 using StepsFor = std::conditional_t<
-    kHasShortDots && (kWideByteSums ? Format::kBits : Format::kValueBits) >= 7, ShortSteps<ShortDots<8>>,
+    kHasShortDots && (kWideByteSums ? Format::kBits : Format::kValueBits) >= 7, ShortSteps<ShortDots>,
     ByteSteps<kWideByteSums ? kUnitSteps : Format::kValueBits == 6 ? 2 : 4>>;
 
 // Rounds each unit's inputs under one scale. Zeros and offsets then meet the sum of a group's inputs.
@@ -85,7 +85,7 @@ struct AffineIntegers {
 
   static INLINE void Stage(const float* x, Input& staged) {
     Rounded codes;
-    staged.scale = RoundToIntegers(x, Steps::kLargest, codes);
+    staged.scale = Steps::Round(x, codes);
     Steps::Pack(codes, staged.words);
     UNROLL for (int half = 0; half < kHalves; ++half) {
       staged.totals[half] = staged.scale * SumOf(codes, half * kUnit / 2, kUnit / kHalves);

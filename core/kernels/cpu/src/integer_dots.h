@@ -3,12 +3,13 @@
 //
 // x86_dots.h and neon_dots.h each define these:
 //
-//   Rounded, RoundToIntegers, SumOf   32 inputs as integers under one scale.
-//   ByteDots<kFields>                 Products of bytes, for weights that are stored `kFields` to a word. Inputs are
-//                                     rounded to at most `kLargest`, and `Pack` puts them in the order of the steps,
-//                                     of which a word of weights takes `kSteps`.
-//   ShortDots<kFields>                The same for 16 bits, if `kHasShortDots`.
-//   kWideByteSums                     Whether products of bytes are summed in 32 bits. Sums of 16 can overflow.
+//   Rounded, SumOf                    32 inputs as integers under one scale.
+//   ByteDots<kFields>                 Products of bytes, for weights that are stored `kFields` to a word. `Round`
+//                                     rounds inputs and returns their scale, and `Pack` puts them in the order of the
+//                                     steps, of which a word of weights takes `kSteps`.
+//   WideByteDots<kFields>             The same, and no int8 or fp4 weights can overflow its sums.
+//   ShortDots                         The same for 16 bits, if `kHasShortDots`.
+//   kWideByteSums                     Whether `ByteDots` sums in 32 bits. Sums of 16 can overflow.
 //   LookUp(table, codes)              The entry of a table of 16 bytes that each byte of a vector names.
 //   SumSteps<Dots, kSteps>(dots, x, first, weights_at)
 //                                     Sets `dots[row][vector]` to `x[row]->offset` plus the products of `kSteps` steps

@@ -1,5 +1,5 @@
-// A product in integers. Each group of inputs is rounded under one scale, and then an instruction multiplies two or
-// four times as many weights as in float32.
+// A product in integers. Each group of inputs is rounded under one scale, and then an instruction multiplies four
+// times as many weights as in float32.
 //
 // Most of the harm of rounding to 8 bits comes from the outliers: about one input in two hundred, far larger than the
 // rest. They are taken out of their groups and multiplied in float32.
@@ -27,46 +27,34 @@ INLINE float MeanSquare(const float* x, int64_t count) {
   return total / count;
 }
 
-// How a format meets inputs of 16 bits, or of 8. `Weights` gives those of one step, each raised by `kBias`.
-template <class Format, bool kShortInputs>
+// How a format meets inputs of 8 bits. `Weights` gives those of one step, each raised by `kBias`.
+template <class Format>
 struct Arithmetic;
 
-// Inputs of 8 bits are twice as fast, but their products with int8 weights would overflow a sum of 16 bits.
-template <class Format>
-using ArithmeticFor = Arithmetic<Format, !kWideByteSums && !std::is_same_v<Format, Int4Format>>;
-
-template <bool kShortInputs, int kFields>
-using DotsFor = std::conditional_t<kShortInputs, ShortDots<kFields>, ByteDots<kFields>>;
-
-template <bool kShortInputs>
-struct Arithmetic<Int8Format, kShortInputs> : DotsFor<kShortInputs, 4> {
-  static constexpr int kBias = kShortInputs || ByteDots<4>::kSignedWeights ? 0 : 128;
-  static INLINE Shorts Weights(Words words, int step) {
-    if constexpr (kShortInputs) return Shorts(step == 0 ? words << 8 : words) >> 8;
-    return Shorts(words ^ 0x01010101u * kBias);
-  }
+template <>
+struct Arithmetic<Int8Format> : WideByteDots<4> {
+  static constexpr int kBias = kSignedWeights ? 0 : 128;
+  static INLINE Shorts Weights(Words words, int) { return Shorts(words ^ 0x01010101u * kBias); }
 };
 
-template <bool kShortInputs>
-struct Arithmetic<Fp4Format, kShortInputs> : DotsFor<kShortInputs, 8> {
+template <>
+struct Arithmetic<Fp4Format> : WideByteDots<8> {
   static constexpr int kBias = 12;
   static constexpr uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
   static INLINE Shorts Weights(Words words, int step) {
-    if constexpr (kShortInputs) return LookUp(kValues, Shorts(words >> 4 * step) & 15) & 255;
     return LookUp(kValues, Shorts(words >> 4 * step & 0x0f0f0f0f));
   }
 };
 
-// Beside the error of 4-bit weights, that of 8-bit inputs is small.
 template <>
-struct Arithmetic<Int4Format, false> : ByteDots<8> {
+struct Arithmetic<Int4Format> : ByteDots<8> {
   static constexpr int kBias = 8;
   static INLINE Shorts Weights(Words words, int step) { return Shorts(words >> 4 * step & 0x0f0f0f0f); }
 };
 
 template <class Format>
 struct IntegerProduct {
-  using Math = ArithmeticFor<Format>;
+  using Math = Arithmetic<Format>;
   static constexpr int kMostRows = kRoomy ? 6 : 4, kTilePanels = kRoomy ? 2 : 1;
   static constexpr int kLines = kIntegerGroup / Format::kFields, kSteps = kLines * Math::kSteps;
   static constexpr int kScaleBytes = kPanel * Format::kScaleBytes, kBlockBytes = kScaleBytes + kLines * kLine;
@@ -86,7 +74,7 @@ struct IntegerProduct {
   static constexpr uint32_t kNoMore = -1;
 
   // An outlier would coarsen its whole group. That matters if the weights are as fine as the inputs.
-  static constexpr bool kKeepsOutliers = Math::kLargest == 127 && !std::is_same_v<Format, Int4Format>;
+  static constexpr bool kKeepsOutliers = !std::is_same_v<Format, Int4Format>;
   // An outlier's square is more than this many times the row's mean square, so at most one input in so many is one.
   static constexpr int kRarity = 25;
 
@@ -129,7 +117,7 @@ struct IntegerProduct {
 
   static INLINE void StageGroup(const float* x, Input& staged) {
     Rounded codes;
-    staged.scale = RoundToIntegers(x, Math::kLargest, codes);
+    staged.scale = Math::Round(x, codes);
     Math::Pack(codes, staged.words);
     staged.offset = 0u - Math::kBias * static_cast<uint32_t>(SumOf(codes, 0, kIntegerGroup));
   }

@@ -8,7 +8,6 @@ namespace tomlm {
 
 // NEON multiplies 16-bit integers no faster than floats, so every format meets inputs of 8 bits.
 constexpr bool kHasShortDots = false, kWideByteSums = true;
-template <int kFields>
 struct ShortDots;
 
 using Rounded = int8x16_t[2];
@@ -34,8 +33,10 @@ INLINE int32_t SumOf(const Rounded& codes, int first, int count) {
 // A word of four fields is one step. Of eight fields, one step takes the even ones and the next the odd ones.
 template <int kFields>
 struct ByteDots {
-  static constexpr int kSteps = kFields / 4, kLargest = 127;
+  static constexpr int kSteps = kFields / 4;
   static constexpr bool kSignedWeights = true;
+
+  static INLINE float Round(const float* x, Rounded& codes) { return RoundToIntegers(x, 127, codes); }
 
   static INLINE void Pack(const Rounded& codes, int32_t* to) {
     const uint8x16_t order = {0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15};
@@ -44,6 +45,9 @@ struct ByteDots {
     }
   }
 };
+
+template <int kFields>
+using WideByteDots = ByteDots<kFields>;
 
 INLINE Shorts LookUp(const uint8_t* table, Shorts codes) {
   return Shorts(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));

@@ -49,7 +49,10 @@ struct Block {
   const Entry* values[kBlockKeys];  // Each key's.
 
   void ListValues(int64_t stride) {
-    for (int key = 0; key < count * kPanel; ++key) values[key] = pages[key / kPanel].values + key % kPanel * stride;
+    for (int page = 0; page < count; ++page) {
+      const Entry* const first = pages[page].values;
+      UNROLL for (int slot = 0; slot < kPanel; ++slot) values[page * kPanel + slot] = first + slot * stride;
+    }
   }
 };
 

@@ -21,12 +21,19 @@ INLINE int32_t Across(__m256i lanes, const Combine& combine) {
   return _mm256_cvtsi256_si32(combine(lanes, _mm256_shuffle_epi32(lanes, 0b10110001)));
 }
 
-// Rounds 32 inputs to integers of at most `largest`, and returns their scale.
+// Rounds 32 inputs to integers of at most `largest`, and returns their scale. If `kBoundsPairs`, the sum of each pair
+// is at most one more than that.
+template <bool kBoundsPairs = false>
 INLINE float RoundToIntegers(const float* x, int largest, Rounded& codes) {
   const auto larger = [](__m256i a, __m256i b) { return _mm256_max_epi32(a, b); };
   __m256i tops = {};
   // Compared as integers, a NaN is the largest, and so reaches the scale.
-  UNROLL for (int i = 0; i < 4; ++i) tops = larger(tops, Read<__m256i>(x + 8 * i) & _mm256_set1_epi32(0x7fffffff));
+  const auto size = [](__m256 values) { return __m256i(values) & _mm256_set1_epi32(0x7fffffff); };
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const __m256 values = Read<__m256>(x + 8 * i);
+    tops = larger(tops, size(values));
+    if (kBoundsPairs) tops = larger(tops, size(values + _mm256_permute_ps(values, 0b10110001)));
+  }
   const int32_t top = Across(tops, larger);
   const float peak = std::max(Read<float>(&top), 1e-30f), inverse = largest / peak;
   UNROLL for (int i = 0; i < 4; ++i) codes[i] = _mm256_cvtps_epi32(Read<__m256>(x + 8 * i) * inverse);
@@ -50,14 +57,12 @@ INLINE Ints ShortPairs(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m25
 INLINE Shorts BytePairs(Shorts a, Shorts b) { return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 #endif
 
-// Inputs of 16 bits are finer than bfloat16. Step `j` takes fields `j` and `j + kSteps`.
-template <int kFields>
+// Inputs of 16 bits are finer than bfloat16. Of each eight, step `j` takes numbers `j` and `j + 4`.
 struct ShortDots {
-  static constexpr int kSteps = kFields / 2, kLargest = 32767;
+  static INLINE float Round(const float* x, Rounded& codes) { return RoundToIntegers(x, 32767, codes); }
 
   static INLINE void Pack(const Rounded& codes, int32_t* to) {
-    const __m128i order = kSteps == 2 ? _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15)
-                                      : _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
+    const __m128i order = _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
     UNROLL for (int half = 0; half < 2; ++half) {
       const __m256i packed = _mm256_packs_epi32(codes[2 * half], codes[2 * half + 1]);
       const __m256i in_order = _mm256_permute4x64_epi64(packed, 0b11011000);
@@ -86,8 +91,10 @@ struct ShortDots {
 // A word of four fields is one step. Of eight fields, one step takes the even ones and the next the odd ones.
 template <int kFields>
 struct ByteDots {
-  static constexpr int kSteps = kFields / 4, kLargest = 127;
+  static constexpr int kSteps = kFields / 4;
   static constexpr bool kSignedWeights = false;
+
+  static INLINE float Round(const float* x, Rounded& codes) { return RoundToIntegers(x, 127, codes); }
 
   static INLINE void Pack(const Rounded& codes, int32_t* to) {
     const __m256i low = _mm256_packs_epi32(codes[0], codes[1]), high = _mm256_packs_epi32(codes[2], codes[3]);
@@ -117,6 +124,26 @@ struct ByteDots {
   static INLINE Ints Total(Ints dots, int32_t offset) { return ShortPairs(Shorts(dots), Shorts{} + 1) + offset; }
 #endif
 };
+
+#ifdef __AVX512VNNI__
+template <int kFields>
+using WideByteDots = ByteDots<kFields>;
+#else
+// Each step's sums are widened at once, so only a pair of products has to fit in 16 bits. Weights are never negative,
+// so it does if the pair's inputs sum to at most 128: 255 * 128 < 32768. That costs the inputs a third of a bit.
+template <int kFields>
+struct WideByteDots : ByteDots<kFields> {
+  static INLINE float Round(const float* x, Rounded& codes) { return RoundToIntegers<kFields == 4>(x, 127, codes); }
+
+  static INLINE Ints Start(int32_t offset) { return Ints{} + offset; }
+  static INLINE void Add(Ints& dots, Shorts weights, const int32_t& inputs) { Add(dots, weights, Ints{} + inputs); }
+  static INLINE void Add(Ints& dots, Shorts weights, Ints inputs) {
+    dots += ShortPairs(BytePairs(weights, Shorts(inputs)), Shorts{} + 1);
+    asm("" : "+v"(dots));
+  }
+  static INLINE Ints Total(Ints dots, int32_t) { return dots; }
+};
+#endif
 
 INLINE Shorts LookUp(const uint8_t* table, Shorts codes) {
   const __m128i entries = Read<__m128i>(table);

@@ -13,6 +13,7 @@ from tomlm.core.formats.matrix import Matrix
 from tomlm.core.kernels.interface import Kernels
 
 TWIN = Kernels("cpu", "float32")
+WITHOUT_VNNI = ("avx2", "avx512")
 # Runs of every length that has a tile of its own, an idle expert, several tiles, and several bands.
 SIZES = np.array([1, 2, 0, 3, 4, 5, 6, 7, 8, 17, 61], np.int32)
 FORMATS = [
@@ -76,7 +77,8 @@ def as_rounded(kernels, matrix, x):
     if largest == 127 and matrix.encoding in ("int8", "fp4"):
         is_outlier = outliers_of(x, 5)
         assert is_outlier.any() or x.shape[1] < 5**2
-        return np.where(is_outlier, x, as_integers(np.where(is_outlier, 0, x), largest))
+        by_pairs = matrix.encoding == "int8" and kernels.cpu_build in WITHOUT_VNNI
+        return np.where(is_outlier, x, as_integers(np.where(is_outlier, 0, x), largest, by_pairs))
     if matrix.order is None:
         return as_integers(x, largest)
     orders = matrix.order[np.repeat(np.arange(len(SIZES)), SIZES)]
@@ -86,17 +88,17 @@ def as_rounded(kernels, matrix, x):
 
 def largest_input(kernels, matrix):
     fine = 32767 if kernels.cpu_build.startswith("avx") else 127  # Arm has no dot product of 16 bits.
-    has_vnni = kernels.cpu_build not in ("avx2", "avx512")
+    has_vnni = kernels.cpu_build not in WITHOUT_VNNI
     if isinstance(matrix.encoding, Affine):
         return fine if matrix.encoding.bits >= 7 or (matrix.encoding.table and not has_vnni) else 127
-    if matrix.group != 32 or matrix.encoding not in ("int4", "int8", "fp4"):
-        return None
-    return 127 if has_vnni or matrix.encoding == "int4" else fine
+    return 127 if matrix.group == 32 and matrix.encoding in ("int4", "int8", "fp4") else None
 
 
-def as_integers(x, largest):
+def as_integers(x, largest, by_pairs=False):
     groups = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
     peaks = np.abs(groups).max(-1, keepdims=True)
+    if by_pairs:
+        peaks = np.maximum(peaks, np.abs(groups[..., ::2] + groups[..., 1::2]).max(-1, keepdims=True))
     return (np.rint(groups * (largest / peaks)) * (peaks / largest)).reshape(len(x), -1)[:, : x.shape[1]]
 
 
@@ -119,6 +121,16 @@ def test_grouped_linear_equals_its_twin(builds, format, group, inputs):
     for kernels in [*builds, dataclasses.replace(builds[0], dtype="float32")]:
         expected = twin(as_rounded(kernels, matrix, x), widened(matrix), SIZES)
         assert_close(np.asarray(jax.jit(kernels.grouped_linear)(x, tiled, SIZES))[:live], np.asarray(expected)[:live])
+
+
+@pytest.mark.parametrize("pair", [(1, 1), (-1, -1), (1, -1), (1, 0), (63.5, 63.5), (0.5, 126.5)], ids=str)
+def test_the_largest_weights_and_inputs_overflow_no_sum(builds, pair):
+    x, like = np.tile(np.float32(pair), (1, 16)), draw_matrix((16, 32), "int8", 32)
+    codes = np.resize(np.int8([127, 127, 127, -128, -128, -128]), (16, 32))
+    matrix = dataclasses.replace(like, values=codes, scales=np.ones_like(like.scales))
+    for kernels in builds:
+        product = jax.jit(kernels.linear)(x, kernels.tile(matrix), np.int32(1))
+        np.testing.assert_allclose(product, x @ codes.T, atol=0.01 * np.abs(x).sum() * 128)
 
 
 @pytest.mark.parametrize(("format", "group", "inputs"), FORMATS)
