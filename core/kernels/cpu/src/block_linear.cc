@@ -32,15 +32,6 @@ class BlockProduct {
         matrix_(static_cast<const Entry*>(matrices.entries) + block * outputs_ * inputs_),
         x_(x + (row * blocks_ + block) * inputs_), out_(out + (row * blocks_ + block) * outputs_) {}
 
-  // Lanes past `count` hold zero.
-  template <class T>
-  static INLINE Floats LoadUpTo(const T* from, int64_t count) {
-    if (count >= kLanes) return Load(from);
-    T some[kLanes] = {};
-    std::copy_n(from, std::max<int64_t>(count, 0), some);
-    return Load(some);
-  }
-
   // Each sum is the product of a row of `x` and a row of the matrix, and its lanes are added at the end.
   template <int kCount>
   void AlongInputs(int64_t first, int64_t stop) const {
@@ -48,11 +39,11 @@ class BlockProduct {
       Floats sums[kCount][kWide] = {};
       const auto add = [&](int64_t at, int64_t lanes) __attribute__((always_inline)) {
         Floats values[kCount];
-        UNROLL for (int row = 0; row < kCount; ++row) values[row] = LoadUpTo(x_ + row * blocks_ * inputs_ + at, lanes);
+        UNROLL for (int row = 0; row < kCount; ++row) values[row] = LoadSome(x_ + row * blocks_ * inputs_ + at, lanes);
         UNROLL for (int column = 0; column < kWide; ++column) {
           const Entry* from = matrix_ + std::min(output + column, stop - 1) * inputs_ + at;
           if (kCount < kRows) __builtin_prefetch(from + kWide * inputs_, 0, 2);
-          const Floats weights = LoadUpTo(from, lanes);
+          const Floats weights = LoadSome(from, lanes);
           UNROLL for (int row = 0; row < kCount; ++row) sums[row][column] += values[row] * weights;
         }
       };
@@ -83,14 +74,14 @@ class BlockProduct {
     Floats sums[kCount][kVectors];
     UNROLL for (int row = 0; row < kCount; ++row) {
       UNROLL for (int part = 0; part < kVectors; ++part) {
-        sums[row][part] = first_input ? LoadUpTo(place(row, part), lanes) : Floats{};
+        sums[row][part] = first_input ? LoadSome(place(row, part), lanes) : Floats{};
       }
     }
     for (int64_t input = first_input; input < std::min(first_input + kInputsOfPass, inputs_); ++input) {
       UNROLL for (int part = 0; part < kVectors; ++part) {
         const Entry* from = matrix_ + input * outputs_ + output + part * kLanes;
         if (kCount < kRows) __builtin_prefetch(from + kInputsOfPass * outputs_, 0, 2);
-        const Floats weights = LoadUpTo(from, lanes);
+        const Floats weights = LoadSome(from, lanes);
         UNROLL for (int row = 0; row < kCount; ++row) sums[row][part] += x_[row * blocks_ * inputs_ + input] * weights;
       }
     }

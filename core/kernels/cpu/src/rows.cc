@@ -9,20 +9,13 @@ namespace tomlm {
 namespace {
 
 constexpr int kRowBlock = 16, kRowTile = 8;
-constexpr int64_t kKeysOfTask = 256, kPrefetched = 32, kGatheredPages = 4;
-constexpr int kScoredVectors = kRoomy ? 4 : 2, kScoredKeys = kScoredVectors * kRowBlock, kScoredHeads = 4;
+constexpr int64_t kKeysOfTask = 512, kPrefetched = 32, kGatheredPages = 4;
+constexpr int kScoredVectors = kRoomy ? 4 : 2, kScoredKeys = kScoredVectors * kLanes, kScoredHeads = 4;
 
 INLINE int64_t RowIndex(const RowPool& pool, const Batch& batch, int64_t sequence, uint32_t slot, int64_t head) {
   const int64_t page = batch.table[sequence * batch.table_width + slot / kPanel % uint32_t(batch.table_width)];
   const int64_t row = slot % kPanel / uint32_t(pool.every);
   return (std::clamp<int64_t>(page, 0, pool.pages - 1) * pool.rows + row) * pool.heads + head;
-}
-
-INLINE float Decode(float entry) { return entry; }
-INLINE float Decode(int8_t entry) { return entry; }
-INLINE float Decode(Bfloat16 entry) {
-  const uint32_t bits = uint32_t{entry.bits} << 16;
-  return Read<float>(&bits);
 }
 
 // Prefetches some elements of kRowTile rows from `first` on, as far as rows are `listed`.
@@ -42,12 +35,40 @@ void ReadBlock(const RowPool& pool, const int64_t* indices, int64_t listed, floa
     for (int row = 0; row < count; ++row) {
       const auto* from = static_cast<const decltype(entry)*>(pool.entries) + indices[row] * width;
       const float scale = pool.scales ? pool.scales[indices[row]] : 1;
-      int64_t at = 0;
-      for (; at + kLanes <= width; at += kLanes) Write(block + row * stride + at, scale * Load(from + at));
-      for (; at < width; ++at) block[row * stride + at] = scale * Decode(from[at]);
+      for (int64_t at = 0; at < width; at += kLanes) {
+        WriteSome(block + row * stride + at, scale * LoadSome(from + at, width - at), width - at);
+      }
     }
   });
   std::fill(block + count * stride, block + kRowBlock * stride, 0.0f);
+}
+
+// Makes a vector for each element of kLanes unscaled rows from `first` on, and fetches those that are `ahead` further
+// on. The last of the `listed` rows stands for any after it. `columns` needs room for the width in whole vectors.
+void ReadColumns(const RowPool& pool, const int64_t* indices, int64_t listed, int64_t first, int64_t ahead,
+                 Floats* columns) {
+  const int64_t width = pool.width;
+  WithEntry(pool.encoding, [&](auto entry) {
+    using Entry = decltype(entry);
+    const Entry* const entries = static_cast<const Entry*>(pool.entries);
+    const Entry *rows[kLanes], *later[kLanes];
+    for (int row = 0; row < kLanes; ++row) {
+      rows[row] = entries + indices[std::min(first + row, listed - 1)] * width;
+      later[row] = entries + indices[std::min(first + row + ahead, listed - 1)] * width;
+    }
+    const auto turn = [&](int64_t at, int64_t count) INLINE_LAMBDA {
+      const auto row_at = [&](int row) INLINE_LAMBDA { return LoadSome(rows[row] + at, count); };
+      TransposeSquare(row_at, reinterpret_cast<float*>(columns + at), kLanes);
+    };
+    int64_t at = 0;
+    for (; at + kLanes <= width; at += kLanes) {
+      if (at * sizeof entry % kLine == 0) {
+        UNROLL for (const auto* row : later) Prefetch(row + at);
+      }
+      turn(at, kLanes);
+    }
+    if (at < width) turn(at, width - at);
+  });
 }
 
 // Turns [vectors][width] into [group of kLanes vectors][width], with zeros in the lanes left over.
@@ -207,9 +228,7 @@ void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pair
   const RowPool& pool = indexer.keys;
   const int64_t width = pool.width, padded_width = RoundUp(width, kLanes);
   ParallelFor(CeilDiv(pairs.keys, kKeysOfTask), [&](int64_t task) {
-    thread_local Scratch<float> blocks;
     thread_local Scratch<Floats> vectors;
-    float* const block = blocks.Reserve(kScoredKeys * width + kLanes);
     Floats* const columns = vectors.Reserve(kScoredVectors * padded_width);
 
     const int64_t start = task * kKeysOfTask, keys = std::min(kKeysOfTask, pairs.keys - start);
@@ -218,24 +237,11 @@ void ScoreKeys(const Indexer& indexer, const Batch& batch, const PairBlock& pair
       indices[key] = RowIndex(pool, batch, pairs.sequence, (pairs.first_key + start + key + 1) * pool.every - 1, 0);
     }
     for (int64_t key = 0; key < keys; key += kScoredKeys) {
-      for (int64_t at = key; at < std::min(key + kScoredKeys, keys); at += kRowBlock) {
-        ReadBlock(pool, indices + at, keys - at, block + (at - key) * width, width);
+      for (int part = 0; part < kScoredVectors; ++part) {
+        ReadColumns(pool, indices, keys, key + part * kLanes, kScoredKeys, columns + part * padded_width);
       }
-      for (int first = 0; first < kScoredKeys; first += kScoredVectors * kLanes) {
-        for (int part = 0; part < kScoredVectors; ++part) {
-          const int row = first + part * kLanes;
-          for (int ahead = row; ahead < row + kLanes; ahead += kRowTile) {
-            PrefetchRows(pool, indices + key, keys - key, kScoredKeys + ahead, 0, width);
-          }
-          for (int64_t at = 0; at < width; at += kLanes) {
-            float* const to = reinterpret_cast<float*>(columns + part * padded_width + at);
-            TransposeSquare(block + row * width + at, width, to, kLanes);
-          }
-        }
-        for (int64_t token = 0; token < pairs.tokens; ++token) {
-          float* const scores = out + token * stride + start + key + first;
-          ScoreColumns(indexer, pairs.first_token + token, columns, padded_width, scores);
-        }
+      for (int64_t token = 0; token < pairs.tokens; ++token) {
+        ScoreColumns(indexer, pairs.first_token + token, columns, padded_width, out + token * stride + start + key);
       }
     }
   });
@@ -255,7 +261,8 @@ void AttendRows(const RowAttention& attention, const Batch& batch, const float* 
     const int64_t at = first_head(query);
     thread_local Scratch<float> scaling;
     float* const scaled = scaling.Reserve(group * shape.key_dim);
-    for (int64_t i = 0; i < group * shape.key_dim; ++i) scaled[i] = shape.scale * queries[at * shape.key_dim + i];
+    const float* const own = queries + at * shape.key_dim;
+    std::transform(own, own + group * shape.key_dim, scaled, [scale = shape.scale](float x) { return scale * x; });
     for (int64_t head = 0; head < group; ++head) {
       softmaxes[head * stride].Start(shape.sinks && span == 0 ? shape.sinks + at + head : nullptr, value_dim);
     }

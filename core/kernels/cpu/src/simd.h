@@ -139,11 +139,12 @@ INLINE Floats Load(const Bfloat16* from) { return Floats(Words(Widen<uint16_t>(f
 INLINE Floats Load(const int8_t* from) { return ToFloats(Widen<int8_t>(from)); }
 
 // Lanes past `count` hold zero.
-INLINE Floats LoadSome(const float* from, int64_t count) {
+template <class T>
+INLINE Floats LoadSome(const T* from, int64_t count) {
   if (count >= kLanes) return Load(from);
-  Floats some{};
-  std::memcpy(&some, from, count * sizeof(float));
-  return some;
+  T some[kLanes] = {};
+  std::memcpy(some, from, std::max<int64_t>(count, 0) * sizeof(T));
+  return Load(some);
 }
 
 INLINE void WriteSome(float* to, Floats values, int64_t count) {
@@ -184,11 +185,12 @@ INLINE Floats Interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
   return Floats{(kLane % 2 ? b : a)[kFrom + kLane / 2]...};
 }
 
-// Writes the columns of a square of kLanes rows as rows.
-INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+// Writes as rows the columns of the square whose rows are `row_at(0)` to `row_at(kLanes - 1)`.
+template <class RowAt>
+INLINE void TransposeSquare(const RowAt& row_at, float* to, int64_t to_stride) {
   constexpr auto kEachLane = std::make_index_sequence<kLanes>();
   Floats square[kLanes], shuffled[kLanes];
-  UNROLL for (int row = 0; row < kLanes; ++row) square[row] = Load(from + row * from_stride);
+  UNROLL for (int row = 0; row < kLanes; ++row) square[row] = row_at(row);
   UNROLL for (int round = 0; 1 << round < kLanes; ++round) {
     UNROLL for (int row = 0; row < kLanes / 2; ++row) {
       shuffled[2 * row] = Interleave<0>(square[row], square[row + kLanes / 2], kEachLane);
@@ -197,6 +199,10 @@ INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to, i
     UNROLL for (int row = 0; row < kLanes; ++row) square[row] = shuffled[row];
   }
   UNROLL for (int row = 0; row < kLanes; ++row) Write(to + row * to_stride, square[row]);
+}
+
+INLINE void TransposeSquare(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  TransposeSquare([&](int row) INLINE_LAMBDA { return Load(from + row * from_stride); }, to, to_stride);
 }
 
 // Within two units in the last place, zero below -87, capped at exp(88), and NaN for NaN.
