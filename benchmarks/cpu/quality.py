@@ -74,10 +74,11 @@ def divergences(checkpoint: Path, formats: list[str], peers: list[str], work: Pa
 
     def measure(engine: Any) -> dict[str, float]:
         scores = np.array([_compare(truth, engine.logits(ids)) for truth, ids in zip(truths, windows, strict=True)])
+        size = engine.weight_bytes
         engine.close()
         prose, code = (float(part[:, 0].mean()) for part in np.split(scores, [len(PROSE)]))
         kl, same = map(float, scores.mean(0))
-        return {"kl": kl, "kl_prose": prose, "kl_code": code, "same_top": same, "weight_bytes": engine.weight_bytes}
+        return {"kl": kl, "kl_prose": prose, "kl_code": code, "same_top": same, "weight_bytes": size}
 
     def theirs(format: str, engines: list[str]) -> dict[str, Any]:
         return {name: measure(GGUF_PEERS[name](gguf_file(checkpoint, format, work))) for name in engines}
