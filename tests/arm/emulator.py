@@ -79,7 +79,8 @@ def emulate(folder: Path, stack: ExitStack):
         def call(*arguments, **attributes):
             def run(*values):
                 # Under vmap the results have more axes than were declared.
-                added = values[0].shape[: values[0].ndim - arguments[0].ndim]
+                pairs = zip(values, arguments, strict=True)
+                added = np.broadcast_shapes(*(x.shape[: x.ndim - np.ndim(own)] for x, own in pairs))
                 shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(added + x.shape, x.dtype), results)
                 return builds[register(build)].call(handler, shapes, input_output_aliases or {}, attributes, *values)
 
