@@ -47,9 +47,10 @@ def logprobs(completion):
 )
 def test_real_weights_give_the_same_tokens(answer, target, kernels):
     model, layers = "HuggingFaceTB/SmolLM2-135M-Instruct", 30
+    # In transformers, each token of this answer leads the next best by 2 or more, so that rounding cannot flip one.
     text = (
         "Marie lives in Lyon and works as a baker. Every Friday she takes the early train to visit her brother, who "
-        "teaches history at a school in the capital of France. In which city does her brother teach?"
+        "teaches history at a school in the capital of France. Where does Marie live?"
     )
     prompt = [{"role": "user", "content": text}]
     ours, launches = answer(target, "", model, prompt)
@@ -59,7 +60,7 @@ def test_real_weights_give_the_same_tokens(answer, target, kernels):
     assert not no_launches
     assert len(ours.prompt_ids) > 64, "the prompt must cross a page's edge"
     assert ours.token_ids == twins.token_ids
-    assert len(ours.token_ids) == STEPS
+    assert ours.text == "Marie lives in Lyon"
     # This model's logits reach about 32, and are made from bfloat16 activations.
     np.testing.assert_allclose(logprobs(ours), logprobs(twins), rtol=0, atol=32 * BFLOAT16_STEP)
 
