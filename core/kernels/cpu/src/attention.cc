@@ -113,8 +113,8 @@ class Attender {
         tile.Add(block, first, stop, [&](int row_of_tile, float* scores) {
           const int64_t row = first_row + row_of_tile;
           AddPositionBias(scores, first / kPanel * kPanel, stop, positions[row] - start, task, row);
-          std::fill(scores + first, scores + std::clamp(FirstVisible(positions[row]) - start, first, stop), -INFINITY);
-          std::fill(scores + std::clamp(lasts[row] + 1 - start, first, stop), scores + stop, -INFINITY);
+          Hide(scores, first, std::min(FirstVisible(positions[row]) - start, stop));
+          Hide(scores, std::max(lasts[row] + 1 - start, first), stop);
         });
       });
     };
@@ -175,8 +175,8 @@ class Attender {
   }
 
   // The row's own key is number `own`.
-  INLINE void AddPositionBias(float* scores, int64_t first, int64_t stop, int64_t own, const Task& task,
-                              int64_t row) const {
+  NOINLINE void AddPositionBias(float* scores, int64_t first, int64_t stop, int64_t own, const Task& task,
+                                int64_t row) const {
     if (attention_.slopes) {
       const float slope = attention_.slopes[Head(task, row)];
       for (int64_t key = first; key < stop; key += kLanes) {

@@ -59,6 +59,26 @@ struct Block {
 // A copy of some keys in float32, which is in the cache already.
 using WideBlock = Block<float, false>;
 
+// Gives no weight to the keys from `first` to `stop`, if there are any. Inlined in every tile, these loops would take
+// longer to compile than all the rest.
+NOINLINE inline void Hide(float* scores, int64_t first, int64_t stop) {
+  for (int64_t key = first; key < stop; ++key) scores[key] = -INFINITY;
+}
+
+NOINLINE inline void Cap(float* scores, int64_t first, int64_t stop, float cap) {
+  for (int64_t key = first; key < stop; key += kLanes) {
+    Write(scores + key, cap - 2 * cap / (Exp(Load(scores + key) * (2 / cap)) + 1));
+  }
+}
+
+// Calls `body(start, length)` for runs of kLength from `first` to `stop`, and then for one of each half of that which
+// still fits. Every length is a loop to compile.
+template <int kLength, class Body>
+INLINE void InRuns(int64_t first, int64_t stop, const Body& body) {
+  for (; first + kLength <= stop; first += kLength) body(first, std::integral_constant<int, kLength>{});
+  if constexpr (kLength > 1) InRuns<kLength / 2>(first, stop, body);
+}
+
 // kRows queries, which are already scaled, and their softmaxes.
 template <int kRows>
 class QueryTile {
@@ -71,23 +91,19 @@ class QueryTile {
   template <class Entry, bool kInPool, class Adjust>
   INLINE void Add(const Block<Entry, kInPool>& block, int64_t first, int64_t stop, const Adjust& adjust) {
     const int64_t first_page = first / kPanel, stop_page = CeilDiv(stop, kPanel);
-    for (int64_t page = first_page; page < stop_page; page += kTilePanels) {
-      WithConstant<kTilePanels>(stop_page - page, [&](auto pages) { Score<pages>(block, page); });
-    }
+    InRuns<kTilePanels>(first_page, stop_page, [&](int64_t page, auto pages) { Score<pages>(block, page); });
     for (int row = 0; row < kRows; ++row) {
-      if (shape_.cap) Cap(scores_[row], first_page * kPanel, stop_page * kPanel);
+      if (shape_.cap) Cap(scores_[row], first_page * kPanel, stop_page * kPanel, shape_.cap);
       adjust(row, scores_[row]);
-      std::fill(scores_[row] + first_page * kPanel, scores_[row] + first, -INFINITY);
-      std::fill(scores_[row] + stop, scores_[row] + stop_page * kPanel, -INFINITY);
+      Hide(scores_[row], first_page * kPanel, first);
+      Hide(scores_[row], stop, stop_page * kPanel);
     }
     Soften(first_page * kPanel, stop_page * kPanel);
     for (int64_t key = first; block.pages[0].value_scales && key < stop; ++key) {
       for (auto& weights : scores_) weights[key] *= block.pages[key / kPanel].value_scales[key % kPanel];
     }
-    for (int64_t dim = 0; dim < shape_.value_dim; dim += kTilePanels * kPanel) {
-      const int64_t left = CeilDiv(shape_.value_dim - dim, kPanel);
-      WithConstant<kTilePanels>(left, [&](auto panels) { Mix<panels>(block, first, stop, dim); });
-    }
+    InRuns<kTilePanels>(0, CeilDiv(shape_.value_dim, kPanel),
+                        [&](int64_t panel, auto panels) { Mix<panels>(block, first, stop, panel * kPanel); });
   }
 
  private:
@@ -134,13 +150,6 @@ class QueryTile {
       if (is_scaled) sum *= Load(pages[column / kPanel].key_scales + column % kPanel);
       Write(&scores_[row][first_page * kPanel + column], sum);
     });
-  }
-
-  void Cap(float* scores, int64_t first, int64_t stop) const {
-    const float cap = shape_.cap;
-    for (int64_t key = first; key < stop; key += kLanes) {
-      Write(scores + key, cap - 2 * cap / (Exp(Load(scores + key) * (2 / cap)) + 1));
-    }
   }
 
   // Turns scores into weights. Each of a row's steps waits for the last, so the rows take them side by side.
