@@ -42,7 +42,7 @@ class BlockProduct {
         UNROLL for (int row = 0; row < kCount; ++row) values[row] = LoadSome(x_ + row * blocks_ * inputs_ + at, lanes);
         UNROLL for (int column = 0; column < kWide; ++column) {
           const Entry* from = matrix_ + std::min(output + column, stop - 1) * inputs_ + at;
-          if (kCount < kRows) __builtin_prefetch(from + kWide * inputs_, 0, 2);
+          if (kCount < kRows) Prefetch(from + kWide * inputs_);
           const Floats weights = LoadSome(from, lanes);
           UNROLL for (int row = 0; row < kCount; ++row) sums[row][column] += values[row] * weights;
         }
@@ -80,7 +80,7 @@ class BlockProduct {
     for (int64_t input = first_input; input < std::min(first_input + kInputsOfPass, inputs_); ++input) {
       UNROLL for (int part = 0; part < kVectors; ++part) {
         const Entry* from = matrix_ + input * outputs_ + output + part * kLanes;
-        if (kCount < kRows) __builtin_prefetch(from + kInputsOfPass * outputs_, 0, 2);
+        if (kCount < kRows) Prefetch(from + kInputsOfPass * outputs_);
         const Floats weights = LoadSome(from, lanes);
         UNROLL for (int row = 0; row < kCount; ++row) sums[row][part] += x_[row * blocks_ * inputs_ + input] * weights;
       }

@@ -49,7 +49,7 @@ void Advance(const Recurrence& recurrence, const Strip& strip, float* out) {
     UNROLL for (int part = 0; part < kCount; ++part) {
       const T value = strip.starts_empty ? T{} : Read<T>(stored + dim * value_dim + part * kStep);
       Write(state + dim * kWidth + part * kStep, value);
-      __builtin_prefetch(strip.next_state + strip.column * key_dim + dim * kWidth + part * kStep, 0, 2);
+      Prefetch(strip.next_state + strip.column * key_dim + dim * kWidth + part * kStep);
     }
   }
 
@@ -131,7 +131,7 @@ void ScanStrip(const SelectiveScan& scan, const Strip& strip, float* out) {
     const int64_t at = dim * value_dim + strip.column;
     state[dim] = strip.starts_empty ? Floats{} : LoadSome(strip.state + at, columns);
     rates[dim] = Floats{};
-    __builtin_prefetch(strip.state + at + kStripsAhead * kLanes, 0, 2);
+    Prefetch(strip.state + at + kStripsAhead * kLanes);
   }
   const float* stored_rates = scan.rates + (strip.head * value_dim + strip.column) * key_dim;
   for (int64_t lane = 0; lane < std::min<int64_t>(columns, kLanes); ++lane) {
